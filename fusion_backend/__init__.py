@@ -1,0 +1,9 @@
+"""A `torch.compile` backend that runs model blocks written in plain PyTorch as generated Triton kernels."""
+
+from fusion_backend import ops
+from fusion_backend.compiler import backend, explain
+from fusion_backend.matching.by_example import register_pattern
+from fusion_backend.registry import register_search, unregister_pattern
+from fusion_backend.report import Report
+
+__all__ = ["Report", "backend", "explain", "ops", "register_pattern", "register_search", "unregister_pattern"]

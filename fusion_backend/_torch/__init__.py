@@ -1,0 +1,1 @@
+"""Every use of PyTorch's private interfaces, which differ between its versions."""

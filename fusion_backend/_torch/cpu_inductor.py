@@ -1,0 +1,52 @@
+"""Runs Inductor's real generated module, with our kernels inlined as on a GPU, on CPU tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.graph import GraphLowering
+
+from fusion_backend._torch import inductor
+from fusion_backend.codegen import interpreter, runtime
+from fusion_backend.codegen.plan import Kernel
+
+
+@contextlib.contextmanager
+def inlining() -> Iterator[list[str]]:
+    """Yields a list that receives the source of each module that Inductor generates."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    stub = types.SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_benchmarker=lambda: None,
+    )
+    modules: list[str] = []
+    with (
+        torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
+        mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
+        mock.patch.object(type(triton.runtime.driver), "active", stub),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: "interpreter"),
+        mock.patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Launcher(name, source)),
+        mock.patch.object(GraphLowering, "save_output_code", modules.append),
+    ):
+        yield modules
+
+
+class _Launcher:
+    def __init__(self, name: str, source: str) -> None:
+        imports = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+        self._kernel = Kernel(name, imports + source[re.search(r"^@triton.jit", source, re.M).start() :])  # type: ignore[union-attr]
+
+    def run(self, *arguments: Any, stream: Any = None) -> None:
+        grid = tuple(arguments[-3:])
+        if all(grid):
+            interpreter.run(runtime.load(self._kernel), grid, arguments[:-3])

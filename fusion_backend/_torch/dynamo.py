@@ -1,0 +1,284 @@
+"""Reads Dynamo's graphs, and manages its caches."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import types
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusion_backend._torch import eager
+
+leaves = pytree.tree_leaves
+set_grad_enabled = torch._C._set_grad_enabled
+
+# Higher-order ops whose bodies are ordinary code, and whether gradients flow in there.
+_BODIES = {
+    "tag_activation_checkpoint": True,
+    "invoke_subgraph": True,
+    "cond": True,
+    "while_loop": True,
+    "wrap": True,
+    "autograd_function_apply": False,
+}
+_SHAPE_QUERIES = {
+    "size",
+    "numel",
+    "dim",
+    "stride",
+    "sym_size",
+    "sym_numel",
+    "sym_stride",
+    "shape",
+    "storage_offset",
+}
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The switches that change what a node computes."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype | None], ...]
+
+    @staticmethod
+    def current() -> Modes:
+        kinds = ("cpu", "cuda")
+        autocast = tuple(
+            (k, torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None) for k in kinds
+        )
+        return Modes(torch.is_grad_enabled(), autocast)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind, dtype in self.autocast:
+                stack.enter_context(eager.autocast_state(kind, dtype))
+            yield
+
+
+def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
+    """The modes in force just before each node."""
+    found = {}
+    for node in graph.nodes:
+        found[node] = modes
+        name = target_name(node)
+        if name == "_set_grad_enabled":
+            modes = Modes(bool(node.args[0]), modes.autocast)
+        elif name == "_enter_autocast":
+            kind, dtype, enabled = (*node.args, None, True)[:2] + (
+                node.args[2] if len(node.args) > 2 else True,
+            )
+            state = dict(modes.autocast)
+            state[kind] = (dtype or state.get(kind) or torch.get_autocast_dtype(kind)) if enabled else None
+            modes = Modes(modes.grad, tuple(state.items()))
+        elif name == "_exit_autocast":
+            modes = Modes(modes.grad, found[node.args[0]].autocast)
+        elif name == "_enter_inference_mode" and node.args[0]:
+            modes = Modes(False, modes.autocast)
+        elif name == "_exit_inference_mode":
+            modes = Modes(found[node.args[0]].grad, modes.autocast)
+    return found
+
+
+def target_name(node: fx.Node) -> str:
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    target = getattr(node.target, "overloadpacket", node.target)
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def bodies(node: fx.Node) -> list[tuple[fx.GraphModule, bool]]:
+    """The subgraphs that `node` runs, each with whether gradients flow in it."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator) or node.target.name() not in _BODIES:
+        return []
+    attributes = [
+        operator.attrgetter(str(a.target))(node.graph.owning_module)
+        for a in node.all_input_nodes
+        if a.op == "get_attr"
+    ]
+    return [(body, _BODIES[node.target.name()]) for body in attributes if isinstance(body, fx.GraphModule)]
+
+
+def is_shape_query(node: fx.Node) -> bool:
+    return (node.args[1] if target_name(node) == "getattr" else target_name(node)) in _SHAPE_QUERIES
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_fake(value: Any) -> bool:
+    """Whether `value` stands for an ordinary dense tensor, not a subclass or a vmapped one."""
+    return (
+        type(value) is FakeTensor
+        and value.layout == torch.strided
+        and not value.is_conj()
+        and not value.is_neg()
+    )
+
+
+def storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def call_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def is_pytorch_call(node: fx.Node) -> bool:
+    """Whether the ATen calls under `node` tell all it does. A user's function may hide a custom gradient."""
+    if node.op == "call_method" or isinstance(
+        node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket
+    ):
+        return True
+    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return False
+    module = getattr(node.target, "__module__", None) or ""
+    return (
+        isinstance(node.target, types.MethodDescriptorType | types.WrapperDescriptorType)
+        or module
+        in ("torch", "_operator", "builtins", "torch.functional", "torch.nn.functional", "torch._tensor")
+        or module in ("torch._C._nn", "torch._C._linalg", "torch._C._special")
+    )
+
+
+@contextlib.contextmanager
+def faking(tensors: Collection[Any], modes: Modes) -> Iterator[None]:
+    """Runs PyTorch calls on fake tensors as Dynamo did."""
+    fake_mode = next(t.fake_mode for t in tensors if isinstance(t, FakeTensor))
+    shapes = fake_mode.shape_env
+    with fake_mode, enable_python_dispatcher(), modes.entered():
+        with shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext():
+            yield
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """One ATen call, with every argument by its name in the schema and defaults filled in."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: Any
+
+
+@dataclass
+class Recording:
+    """What a piece of PyTorch code does, in ATen calls."""
+
+    calls: list[AtenCall] = field(default_factory=list)
+    written: list[torch.Tensor] = field(default_factory=list)
+    reshaped: bool = False  # it changes a tensor's sizes or strides in place
+    repeatable: bool = True  # it has no randomness and calls no op from outside ATen
+    result: Any = None
+
+
+def record(
+    code: Callable[[], Any], tensors: Collection[Any], modes: Modes, whole: Collection[str]
+) -> Recording:
+    """Runs `code` on fake tensors. Composite ops are opened, but for those named in `whole`."""
+    recorder = _Recorder(whole)
+    with faking(tensors, modes), torch._C._AutoDispatchBelowAutograd(), recorder:
+        recorder.recording.result = code()
+    return recorder.recording
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, whole: Collection[str]) -> None:
+        super().__init__()
+        self.whole = whole
+        self.recording = Recording()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if func.namespace == "prim" or name in _SHAPE_QUERIES:
+            return func(*args, **kwargs)
+        if func.namespace == "aten" and name not in self.whole and func._can_decompose():
+            with self:
+                return func.decompose(*args, **kwargs)
+        schema = func._schema
+        arguments = {
+            a.name: args[at] if at < len(args) else kwargs.get(a.name, a.default_value)
+            for at, a in enumerate(schema.arguments)
+        }
+        written = [
+            t for a in schema.arguments if a.is_write for t in leaves(arguments[a.name]) if t is not None
+        ]
+        self.recording.written += written
+        self.recording.reshaped |= torch.Tag.inplace_view in func.tags
+        self.recording.repeatable &= func.namespace == "aten" and (
+            torch.Tag.nondeterministic_seeded not in func.tags or arguments.get("dropout_p") == 0
+        )
+        # A write is not repeated: it would change Dynamo's own example of the tensor.
+        in_place = len(schema.returns) == 1 and schema.returns[0].alias_info is not None and written
+        result = written[0] if in_place else func(*args, **kwargs)
+        self.recording.calls.append(
+            AtenCall(name if func.namespace == "aten" else str(func), arguments, result)
+        )
+        return result
+
+
+def without_guards(fake: Any) -> contextlib.AbstractContextManager[None]:
+    """For trying something on fake tensors that the graph will not rely on."""
+    shapes = fake.fake_mode.shape_env
+    return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
+
+def as_fakes(make: Callable[[], Any]) -> Any:
+    """What `make` returns, with fake tensors: it needs neither memory nor the device that it names."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        return pytree.tree_map_only(
+            torch.Tensor, lambda t: t if isinstance(t, FakeTensor) else mode.from_tensor(t), make()
+        )
+
+
+def distinct(fake: Any, transposed: bool = False) -> torch.Tensor:
+    """Another tensor object for the same fake data."""
+    with faking([fake], Modes(False, ())):
+        tensor = fake.detach().transpose(-1, -2).detach() if transposed else fake.detach()
+        return tensor.requires_grad_(fake.requires_grad)
+
+
+def guard_value(number: Any) -> None:
+    """Makes Dynamo recompile when a symbolic number takes another value."""
+    torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
+def symbol_as_size(symbol: Any, beside: torch.SymInt) -> tuple[Any, int | None]:
+    """A symbol of the same graph as `beside`, as a SymInt, and its value when traced."""
+    shapes = beside.node.shape_env
+    value = shapes.backed_var_to_val.get(symbol)
+    value = None if value is None else int(value)
+    return shapes.create_symintnode(symbol, hint=value), value
+
+
+def forget_compiled_code() -> None:
+    torch._dynamo.reset_code_caches()
+
+
+@contextlib.contextmanager
+def scratch_compiles() -> Iterator[None]:
+    """Compiles made inside neither hit the recompile limit nor count towards it afterwards."""
+    compiled: list[types.CodeType] = []
+    hook = torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.append(code))
+    limits = torch._dynamo.config.accumulated_recompile_limit
+    try:
+        with torch._dynamo.config.patch(recompile_limit=limits):
+            yield
+    finally:
+        hook.remove()
+        for code in compiled:
+            torch._dynamo.eval_frame.reset_code(code)

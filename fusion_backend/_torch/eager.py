@@ -1,0 +1,53 @@
+"""Dispatcher state and symbolic numbers. Imports neither Dynamo nor Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from fusion_backend.ir.index import Expr
+
+
+def is_plain_call(tensors: Sequence[Any]) -> bool:
+    """Whether nothing needs to see a call on these tensors, so that it may skip the dispatcher."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not tensors[0].is_meta
+    )
+
+
+@contextlib.contextmanager
+def autocast_state(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Autocast to `dtype`, or off. Unlike `torch.autocast`, works for a device that is absent."""
+    before = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_enabled(device_type, dtype is not None)
+    torch.set_autocast_dtype(device_type, dtype or before[1])
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, before[0])
+        torch.set_autocast_dtype(device_type, before[1])
+        torch.set_autocast_cache_enabled(cached)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return autocast_state(device.type, None)
+
+
+def as_expr(size: Any) -> Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic number had when it was traced, without a guard; None if it is data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number

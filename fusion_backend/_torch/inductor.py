@@ -1,0 +1,126 @@
+"""Hands a graph to Inductor, and lowers template ops to kernels inside Inductor's own code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+from torch._inductor import ir, lowering
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.virtualized import V
+from torch.utils._sympy import functions as symbolic
+
+from fusion_backend.codegen import op as template_op
+from fusion_backend.codegen import runtime
+from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.plan import Buffer, Kernel
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Expr
+
+INLINE_ON: tuple[str, ...] = ("cuda",)  # Elsewhere the op is called, and interprets its kernels.
+
+_FUNCTIONS = {
+    ix.Quotient: symbolic.FloorDiv,
+    ix.Remainder: symbolic.PythonMod,
+    ix.Least: symbolic.Min,
+    ix.Greatest: symbolic.Max,
+}
+
+
+def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's configuration for a mode or its own options, checked as `backend="inductor"` does."""
+    parameters = inspect.signature(torch._TorchCompileInductorWrapper).parameters
+    arguments = dict.fromkeys(parameters) | {"mode": mode, "options": dict(options)}
+    return torch._TorchCompileInductorWrapper(**arguments).config
+
+
+def compile_graph(
+    gm: torch.fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]
+) -> Callable[..., Any]:
+    for op in template_op.CUSTOM_OPS.values():
+        _register(op)
+    return compile_fx(gm, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def reset() -> None:
+    """Frees CUDA graphs, as `torch.compiler.reset` does for Inductor."""
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+@functools.cache
+def _register(custom_op: Any) -> None:
+    interpreted = lowering.fallback_handler(custom_op, add_to_fallback_set=False)
+
+    def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
+        if tensors[0].get_device().type not in INLINE_ON:
+            return interpreted(tensors, sizes, key)
+        return _inline(template_op.lookup(key), tensors, sizes)
+
+    lowering.register_lowering(custom_op, type_promotion_kind=None)(lower)
+    lowering.add_layout_constraint(custom_op, lowering.constrain_to_fx_strides)
+
+
+def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+    device = tensors[0].get_device()
+    tensors = [_in_memory(tensor) for tensor in tensors]
+    simplify = V.graph.sizevars.simplify
+    geometry = [([*map(simplify, t.get_size())], [*map(simplify, t.get_stride())]) for t in tensors]
+    launches, symbols = template_op.specialise(op, geometry, sizes, describe(device))
+
+    def value(expr: Expr) -> Any:
+        if expr.is_Atom:
+            return sympy.sympify(symbols.get(expr, expr))
+        return _FUNCTIONS.get(expr.func, expr.func)(*map(value, expr.args))
+
+    def number(expr: Expr) -> Any:
+        return int(result) if (result := value(expr)).is_Integer else result
+
+    memory = {buffer.name: tensor for buffer, tensor in zip(op.inputs, tensors, strict=True)}
+
+    def tensor(buffer: Buffer) -> Any:
+        if buffer.name not in memory:
+            shape = [*map(value, buffer.shape)]
+            memory[buffer.name] = lowering.empty_strided(
+                shape, ix.dense_strides(shape), dtype=buffer.dtype, device=device
+            )
+        return memory[buffer.name]
+
+    call = lowering.lowerings[triton_kernel_wrapper_mutation]
+    for launch in launches:
+        grid = (*map(number, launch.grid), 1, 1)[:3]
+        if 0 not in grid:
+            call(
+                kernel_idx=kernel_side_table.add_kernel(_pinned(launch.kernel)),
+                constant_args_idx=kernel_side_table.add_constant_args({}),
+                grid=[grid],
+                tma_descriptor_metadata={},
+                kwargs={
+                    name: tensor(a) if isinstance(a, Buffer) else number(a) for name, a in launch.arguments
+                },
+            )
+    return [tensor(buffer) for buffer in op.outputs]
+
+
+def _in_memory(tensor: Any) -> Any:
+    """`tensor` as a buffer, or a view of one, whose strides Inductor can no longer change."""
+    stored = ir.ExternKernel.realize_input(tensor)
+    if ir.is_storage_and_layout(stored):
+        ir.as_storage_and_layout(stored, freeze=True)
+    return stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
+
+
+@functools.cache
+def _pinned(kernel: Kernel) -> Any:
+    """Inductor takes warps and stages only from an autotuner; with one choice it measures nothing."""
+    import triton
+
+    choice = triton.Config({}, num_warps=kernel.num_warps, num_stages=kernel.num_stages)
+    return triton.autotune([choice], key=[])(runtime.load(kernel))

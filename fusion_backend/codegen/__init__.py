@@ -1,0 +1,1 @@
+"""From an op's plan to running Triton kernels."""

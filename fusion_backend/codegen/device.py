@@ -1,0 +1,52 @@
+"""What a plan needs to know about a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one program may use
+
+
+# The cards that kernels are planned for when none is present.
+CARDS = {
+    80: Device(80, 108, 163 * 1024),
+    89: Device(89, 142, 99 * 1024),
+    90: Device(90, 132, 227 * 1024),
+    100: Device(100, 148, 227 * 1024),
+}
+
+
+_stand_in = contextvars.ContextVar("stand_in", default=CARDS[90])
+
+
+@contextlib.contextmanager
+def planning_for(card: Device) -> Iterator[None]:
+    """Chooses the card that CPU tensors get the kernels of. It is an H100 otherwise."""
+    token = _stand_in.set(card)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+def describe(device: torch.device) -> Device:
+    return _real(device) if device.type == "cuda" else _stand_in.get()
+
+
+@functools.cache
+def _real(device: torch.device) -> Device:
+    card = torch.cuda.get_device_properties(device)
+    return Device(
+        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )

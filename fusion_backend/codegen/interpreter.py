@@ -1,0 +1,138 @@
+"""Runs Triton kernels on CPU tensors.
+
+Triton's own interpreter does the work. It holds bfloat16 and float8 as raw bits and computes on
+those, has no libdevice, and lets a kernel touch any memory. The patches here correct that, and
+last for one launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter as triton_interpreter
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.jit import JITFunction
+
+_PACKED = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+_LIBDEVICE = {"pow": np.power, "expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh}
+_lock = threading.RLock()  # The interpreter patches `triton.language` for the whole process.
+
+
+def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+    with _lock, _corrected([a for a in arguments if isinstance(a, torch.Tensor)]), np.errstate(all="ignore"):
+        plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
+        _interpreted(kernel.fn)[grid](*plain)
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
+    return InterpretedFunction(function)
+
+
+def _numbers(handle: TensorHandle) -> np.ndarray:
+    if (dtype := _PACKED.get(handle.dtype.scalar)) is None:
+        return handle.data
+    bits = np.array(handle.data, order="C").view(f"int{8 * dtype.itemsize}")
+    return torch.from_numpy(bits).view(dtype).float().numpy()
+
+
+def _handle(numbers: np.ndarray, kind: Any) -> TensorHandle:
+    storage = triton_interpreter._get_np_dtype(kind)
+    if (dtype := _PACKED.get(kind)) is None:
+        return TensorHandle(numbers.astype(storage, copy=False), kind)
+    exact = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C"))
+    if dtype.itemsize == 1:  # The hardware's conversions to float8 saturate.
+        exact = exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return TensorHandle(
+        exact.to(dtype).view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(storage), kind
+    )
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+@contextlib.contextmanager
+def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    builder = triton_interpreter.interpreter_builder
+    original = type(builder)
+    spans = [_span(tensor) for tensor in tensors if tensor.numel()]
+
+    def convert(source: TensorHandle, kind: Any, rounding: Any = None) -> TensorHandle:
+        return _handle(_numbers(source), kind.scalar)
+
+    def binary_op(left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
+        if left.dtype.scalar not in _PACKED:
+            return original.binary_op(builder, left, right, op)
+        result = op(_numbers(left), _numbers(right))
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _handle(result, left.dtype.scalar)
+
+    def dot(a: TensorHandle, b: TensorHandle, total: TensorHandle, *_: Any) -> TensorHandle:
+        # In order along K, as the hardware sums: BLAS would pick its order by the tile's shape.
+        product = np.einsum("...mk,...kn->...mn", *(_numbers(x).astype(np.float64) for x in (a, b)))
+        return _handle(product + total.data, total.dtype.scalar)
+
+    def checked(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            addresses, mask = np.broadcast_arrays(args[0].data, args[mask_at].data.astype(bool))
+            addresses = addresses[mask]
+            if addresses.size and not any(a <= addresses.min() and addresses.max() < b for a, b in spans):
+                raise IndexError("the kernel touches memory outside its arguments")
+            return access(builder, *args, **kwargs)
+
+        return call
+
+    def elementwise(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            args = tl.broadcast(*args) if len(args) == 2 else args
+            result = function(*(arg.handle.data for arg in args))
+            return tl.tensor(_handle(result, args[0].dtype), args[0].type)
+
+        return call
+
+    def call_jitted(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    patch_lang = triton_interpreter._patch_lang
+
+    def patch_language(function: Callable[..., Any]) -> Any:
+        scope = patch_lang(function)
+        triton_interpreter._patch_builtin(tl.core, builder, scope)  # `tl.sum` and its kin call these.
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        for name, member in vars(tl.standard).items():
+            if isinstance(member, JITFunction) and hasattr(tl.tensor, name):
+                scope.set_attr(tl.tensor, name, functools.partialmethod(member.fn))
+        return scope
+
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    with (
+        mock.patch.multiple(
+            builder,
+            create=True,
+            options=dataclasses.replace(
+                builder.options, allowed_dot_input_precisions=precisions, sanitize_overflow=False
+            ),
+            cast_impl=convert,
+            create_fp_to_fp=convert,
+            binary_op=binary_op,
+            create_dot=dot,
+            get_bf16=lambda value: _handle(np.array([value]), tl.bfloat16),
+            create_masked_load=checked(original.create_masked_load, 1),
+            create_masked_store=checked(original.create_masked_store, 2),
+        ),
+        mock.patch.multiple(libdevice, **{name: elementwise(f) for name, f in _LIBDEVICE.items()}),
+        mock.patch.object(JITFunction, "__call__", call_jitted),
+        mock.patch.object(triton_interpreter, "_patch_lang", patch_language),
+    ):
+        yield

@@ -1,0 +1,217 @@
+"""Template ops: PyTorch custom ops whose kernels come from a plan."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import sympy
+import torch
+
+from fusion_backend._torch import eager
+from fusion_backend.codegen import runtime
+from fusion_backend.codegen.device import Device, describe
+from fusion_backend.codegen.layout import Layouts, abstract, bind
+from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
+from fusion_backend.ir.evaluate import compute
+from fusion_backend.ir.index import Expr
+
+# Told of each plan while a graph is traced. `explain` lists kernels this way, whatever is cached.
+plan_observer: contextvars.ContextVar[Callable[[TemplateOp, Sequence[Launch]], None] | None]
+plan_observer = contextvars.ContextVar("plan_observer", default=None)
+
+CUSTOM_OPS: dict[str, Any] = {}
+_BY_KEY: dict[str, TemplateOp] = {}
+
+
+class TemplateOp(abc.ABC):
+    """One computation, with everything fixed but its tensors' data, strides and symbolic sizes.
+
+    Subclass it as a frozen dataclass whose fields have stable `repr`s, with `name="..."` among the
+    class arguments. That defines the custom op `fusion::<name>`, its Inductor lowering and its
+    gradient. An instance is called with its input tensors and returns a list of new tensors.
+    """
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            check_name(name)
+            cls.name = name
+            if name not in CUSTOM_OPS:
+                CUSTOM_OPS[name] = _define(name)
+
+    @property
+    @abc.abstractmethod
+    def inputs(self) -> Sequence[Buffer]:
+        """Each symbol in these shapes is, by itself, the size of some dimension, or is in `sizes`."""
+
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> Sequence[Buffer]:
+        """Contiguous tensors, which the kernels write in full."""
+
+    @property
+    def sizes(self) -> Sequence[Expr]:
+        """Symbols that the caller passes as `sizes`, because no input's shape gives them."""
+        return ()
+
+    @abc.abstractmethod
+    def plan(self, planner: Planner) -> None:
+        """Adds the op's launches to `planner`. Depends on nothing but `self` and `planner`."""
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The same function in plain PyTorch. The default `backward` differentiates it."""
+        raise NotImplementedError(f"{self.name} has no gradient: give it a `reference` or a `backward`")
+
+    def backward(
+        self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:  # fmt: skip
+        """The gradient of each input that `needed` marks. Autocast is off."""
+        return recomputed_gradients(self.reference, tensors, grads, needed)
+
+    def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The outputs that `backward` receives."""
+        return ()
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Stands for this op in a graph, and so in every cache that PyTorch keys by the graph.
+
+        It hashes the fields, our source, and the source and templates beside a subclass from elsewhere.
+        """
+        text = f"{type(self).__qualname__} {self!r} {_package_digest()} {_class_digest(type(self))}"
+        key = hashlib.sha256(text.encode()).hexdigest()[:24]
+        _BY_KEY[key] = self
+        return key
+
+    def __call__(self, *tensors: Any, sizes: Sequence[Any] = ()) -> Any:
+        if eager.is_plain_call(tensors):
+            return self.run(tensors, sizes)
+        return CUSTOM_OPS[self.name](list(tensors), list(sizes), self.key)
+
+    def launches(self, layouts: Layouts, device: Device) -> tuple[Launch, ...]:
+        """The plan for inputs laid out as `layouts`."""
+        return _launches(self.key, layouts, device)
+
+    def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int] = ()) -> list[torch.Tensor]:
+        """Launches the kernels now: on a GPU, or in the interpreter for CPU tensors."""
+        device, geometry = tensors[0].device, tuple([(t.shape, t.stride()) for t in tensors])
+        return _prepared(self.key, geometry, tuple(sizes), device, describe(device))(tensors)
+
+
+def recomputed_gradients(
+    function: Callable[..., Sequence[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    grads: Sequence[torch.Tensor],
+    needed: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """Runs `function` again and differentiates it."""
+    with torch.enable_grad():
+        leaves = [t.detach().requires_grad_(need) for t, need in zip(tensors, needed, strict=True)]
+        pairs = [(y, g) for y, g in zip(function(*leaves), grads, strict=True) if y.requires_grad]
+        if not pairs:
+            return [None] * len(tensors)
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        found = iter(
+            torch.autograd.grad([y for y, _ in pairs], wanted, [g for _, g in pairs], allow_unused=True)
+        )
+    return [next(found) if need else None for need in needed]
+
+
+def lookup(key: str) -> TemplateOp:
+    return _BY_KEY[key]
+
+
+@functools.lru_cache(maxsize=1024)
+def _launches(key: str, layouts: Layouts, device: Device) -> tuple[Launch, ...]:
+    op = lookup(key)
+    strides = {buffer.name: layout for buffer, layout in zip(op.inputs, layouts, strict=True)}
+    planner = Planner([*op.inputs, *op.outputs], strides, device)
+    planner.declare(*op.sizes)
+    op.plan(planner)
+    return tuple(planner.launches)
+
+
+def specialise(
+    op: TemplateOp,
+    geometry: Sequence[tuple[Sequence[Any], Sequence[Any]]],
+    sizes: Sequence[Any],
+    device: Device,
+) -> tuple[tuple[Launch, ...], dict[Expr, Any]]:
+    """The plan for inputs of these (shape, strides), and the values of its symbols."""
+    layouts = tuple(abstract(buffer, *pair) for buffer, pair in zip(op.inputs, geometry, strict=True))
+    symbols = bind(op.inputs, layouts, geometry) | dict(zip(op.sizes, sizes, strict=True))
+    return op.launches(layouts, device), symbols
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepared(
+    key: str, geometry: Any, sizes: tuple[int, ...], device: torch.device, card: Device
+) -> runtime.Call:
+    op = lookup(key)
+    return runtime.Call(op.inputs, op.outputs, *specialise(op, geometry, sizes, card), device)
+
+
+def _define(name: str) -> Any:
+    def run(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
+        return lookup(key).run(tensors, sizes)
+
+    def fake(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
+        op = lookup(key)
+        if (observer := plan_observer.get()) is not None:
+            geometry = [([*map(eager.as_expr, t.shape)], [*map(eager.as_expr, t.stride())]) for t in tensors]
+            observer(op, specialise(op, geometry, sizes, describe(tensors[0].device))[0])
+        symbols = dict(zip(op.sizes, sizes, strict=True))
+        for buffer, tensor in zip(op.inputs, tensors, strict=True):
+            symbols |= {
+                s: n for s, n in zip(buffer.shape, tensor.shape, strict=True) if isinstance(s, sympy.Symbol)
+            }
+        return [
+            tensors[0].new_empty([compute(size, symbols.__getitem__) for size in out.shape], dtype=out.dtype)
+            for out in op.outputs
+        ]
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+        tensors, ctx.sizes, ctx.key = inputs
+        ctx.save_for_backward(*tensors, *lookup(ctx.key).saved(output))
+
+    def backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
+        needed, saved = ctx.needs_input_grad[0], ctx.saved_tensors
+        with eager.without_autocast(saved[0].device):
+            found = lookup(ctx.key).backward(saved[: len(needed)], saved[len(needed) :], grads, needed)
+        return list(found), None if ctx.sizes else [], None
+
+    schema = "(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]"
+    op = torch.library.custom_op(f"fusion::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    op.register_autograd(backward, setup_context=setup_context)
+    return getattr(torch.ops.fusion, name).default
+
+
+def _digest(paths: Sequence[Path]) -> str:
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+
+
+@functools.cache
+def _package_digest() -> str:
+    root = Path(__file__).parent.parent
+    folders = [root / "codegen", root / "ir", root / "_torch", (root / "lowerings").resolve()]
+    return _digest(
+        [path for f in folders for kind in ("py", "jinja", "json") for path in f.rglob(f"*.{kind}")]
+    )
+
+
+def _class_digest(cls: type) -> str:
+    try:
+        file = Path(inspect.getfile(cls))
+        return _digest([file, *file.parent.glob("*.jinja")])
+    except (OSError, TypeError):  # Defined at a prompt: there is no source, so share no cache entry.
+        return str(id(cls))

@@ -1,0 +1,158 @@
+"""A plan: the kernels of one op, with their grids and arguments.
+
+Sizes in a plan may be symbols, so that one plan serves every token count. The Inductor lowering,
+the eager op and the snapshots all use the same plan.
+"""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import sympy
+import torch
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.device import Device
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Expr
+
+Strides = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor that kernels take. Indexing it gives the term that reads an element."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        object.__setattr__(self, "shape", tuple(map(sympy.sympify, self.shape)))
+
+    def __getitem__(self, indices: Any) -> tm.Term:
+        return tm.read(self, indices if isinstance(indices, tuple) else (indices,))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A generated kernel. `source` is a Python module that defines `name`."""
+
+    name: str
+    source: str
+    num_warps: int = 4
+    num_stages: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel call. A grid of no programs launches nothing."""
+
+    kernel: Kernel
+    grid: tuple[Expr, ...]
+    arguments: tuple[tuple[str, Buffer | Expr], ...]
+
+
+def check_name(name: str) -> None:
+    """Names become source code, so only plain identifiers pass."""
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+        raise ValueError(
+            f"{name!r} cannot name part of a kernel: use an ASCII identifier that is not a keyword"
+        )
+
+
+class Planner:
+    """Collects the launches of one op, for one device and one layout of its inputs."""
+
+    def __init__(self, buffers: Sequence[Buffer], strides: Mapping[str, Strides], device: Device) -> None:
+        self.device = device
+        self.launches: list[Launch] = []
+        self._buffers = {buffer.name: buffer for buffer in buffers}
+        self._strides = strides
+        self._scalars: dict[Expr, Expr] = {}
+        for buffer in buffers:
+            self.declare(*buffer.shape, *self.strides(buffer))
+
+    def declare(self, *sizes: Expr) -> None:
+        """Lets kernels name the symbols in `sizes`."""
+        for size in sizes:
+            for symbol in sorted(sympy.sympify(size).free_symbols, key=str):
+                self._scalars.setdefault(symbol, symbol)
+
+    def strides(self, buffer: Buffer) -> Strides:
+        """An input's strides are the caller's. Outputs and workspaces are contiguous."""
+        return self._strides.get(buffer.name) or ix.dense_strides(buffer.shape)
+
+    def scalar(self, name: str, value: Expr) -> Expr:
+        """`value` if it is static; else a kernel argument `name` that the host computes per call."""
+        if ix.is_static(value):
+            return sympy.sympify(value)
+        check_name(name)
+        symbol = ix.size_symbol(name)
+        self._scalars[symbol] = self._on_host(value)
+        return symbol
+
+    def workspace(self, name: str, shape: Sequence[Expr], dtype: torch.dtype) -> Buffer:
+        """Uninitialised memory that lives for one call."""
+        self._buffers[name] = Buffer(name, tuple(shape), dtype)
+        return self._buffers[name]
+
+    def launch(
+        self, template: Path, grid: Sequence[Expr], *, num_warps: int = 4, num_stages: int = 1, **context: Any
+    ) -> None:
+        """Renders `template`, the body of a kernel, and appends its launch.
+
+        The kernel is named after the file, unless `context` has a `name`. Its parameters are the
+        buffers and scalars that the body mentions. Its first line is a comment that says what it computes.
+        """
+        name = context.get("name", template.name.split(".")[0])
+        check_name(name)
+        body = _templates(template.parent).get_template(template.name).render(context).strip()
+        words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
+        arguments: list[tuple[str, Buffer | Expr]] = [
+            (word, Buffer(word, tuple(map(self._on_host, buffer.shape)), buffer.dtype))
+            for word, buffer in self._buffers.items()
+            if word in words
+        ]
+        arguments += [(symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words]
+        source = _module(name, [word for word, _ in arguments], body)
+        kernel = Kernel(name, source, num_warps, num_stages)
+        self.launches.append(Launch(kernel, tuple(map(self._on_host, grid)), tuple(arguments)))
+
+    def _on_host(self, expr: Expr) -> Expr:
+        return sympy.sympify(expr).xreplace(self._scalars)
+
+
+@functools.cache
+def _templates(folder: Path) -> jinja2.Environment:
+    def show(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return printer.TRITON_TYPES[value]
+        return printer.expression(value) if isinstance(value, sympy.Expr) else value
+
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=show,
+    )
+
+
+def _module(name: str, parameters: Sequence[str], body: str) -> str:
+    summary, _, body = body.partition("\n") if body.startswith("#") else ("", "", body)
+    imports = ["import triton", "import triton.language as tl"]
+    if "libdevice." in body:
+        imports.append("from triton.language.extra import libdevice")
+    head = "\n".join([summary, *imports]).lstrip()
+    return f"{head}\n\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}\n"

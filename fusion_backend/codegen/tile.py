@@ -1,0 +1,268 @@
+"""Writes terms as Triton statements: this is how the user's arithmetic fills a template's holes."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.rolling import Loop, roll
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.pointwise import POINTWISE
+from fusion_backend.ir.term import Term
+
+_INLINE_WIDTH = 56
+_STEMS = {
+    "add": "total", "sub": "difference", "mul": "scaled", "div": "ratio", "exp": "weight", "sigmoid": "gate",
+    "rsqrt": "inverse_root", "sqrt": "root", "where": "chosen", "index": "position", "cast": "converted",
+    "sum": "total", "amax": "peak", "max": "peak", "amin": "trough", "min": "trough",
+}  # fmt: skip
+
+
+def block_for(size: Expr) -> int:
+    """The power of two that holds `size` elements."""
+    return 1 << (int(size) - 1).bit_length()
+
+
+def unsupported(*terms: Term, deep: bool = True) -> str | None:
+    """Why a kernel cannot compute `terms`, or None. Without `deep`, their arguments are not looked at."""
+    for term in tm.walk(terms) if deep else terms:
+        if term.dtype not in printer.TRITON_TYPES:
+            return f"it computes in {term.dtype}, and the kernels compute in float32"
+    return None
+
+
+class Tile:
+    """A block of elements that one program works on, and the code that computes terms over it.
+
+    `blocks` maps each dimension's axis to its extent. The template defines a variable for each
+    of these, named after the axis: `start + {{ tile.lanes(axis) }}`. Any other axis of `terms` is a
+    scalar variable of the template's, unless it is named by `fresh_axes`: then the tile
+    gains a dimension for it, after all but `last`. Lanes past an axis's size are masked.
+
+    Floating-point values are float32. Only explicit casts round.
+    """
+
+    def __init__(
+        self,
+        planner: Planner,
+        blocks: Mapping[Axis, int],
+        terms: Iterable[Term] = (),
+        last: Axis | None = None,
+    ) -> None:
+        self._planner = planner
+        self._blocks = dict(blocks)
+        inner = {
+            a for t in tm.walk(terms) for a in t.free if re.fullmatch(r"r\d+", a.name) and a not in blocks
+        }
+        self._inner = sorted(inner, key=lambda axis: (int(axis.name[1:]), int(axis.size)))
+        self._dims = list(
+            dict.fromkeys(axis.name for axis in sorted((*blocks, *self._inner), key=lambda a: a == last))
+        )
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._known: dict[Term, str] = {}
+
+    def lanes(self, axis: Axis | str) -> str:
+        """`tl.arange` over the block of `axis`, along its dimension."""
+        if isinstance(axis, str):
+            axis = next(a for a in self._blocks if a.name == axis)
+        spread = ", ".join(":" if name == axis.name else "None" for name in self._dims)
+        return f"tl.arange(0, {self._block(axis)})" + (f"[{spread}]" if len(self._dims) > 1 else "")
+
+    def mask(self, axes: Iterable[Axis]) -> str:
+        """The condition under which lanes are real, or "" if all are."""
+        tests = [
+            f"{self._name(axis)} < {printer.expression(axis.size)}"
+            for axis in sorted(
+                set(axes), key=lambda a: self._dims.index(a.name) if a.name in self._dims else -1
+            )
+            if axis.name in self._dims and ix.exact_quotient(axis.size, self._block(axis)) is None
+        ]
+        return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else "".join(tests)
+
+    def pointer(self, element: Term) -> str:
+        """The address of a buffer's element, in 64 bits unless 32 are certain to do."""
+        strides = self._planner.strides(element.tensor)
+        offset = ix.simplify(sum((i * s for i, s in zip(element.indices, strides, strict=True)), ix.ZERO))
+        parts = [element.tensor.name]
+        for addend in printer.ordered(offset) if offset != 0 else ():
+            # Each addend is added to the pointer, so only a product can overflow.
+            wide = addend.is_Mul and not ix.within(addend, 0, 2**31)
+            text = printer.expression(addend, self._wide_name if wide else self._name)
+            parts.append(text)
+        return " + ".join(parts)
+
+    def load(self, element: Term) -> str:
+        """Loads a buffer's elements in their own dtype. Masked lanes are 0."""
+        mask = self.mask(element.free)
+        other = "0.0" if element.dtype.is_floating_point else "0"
+        return f"tl.load({self.pointer(element)}" + (f", mask={mask}, other={other})" if mask else ")")
+
+    def define(self, term: Term, variable: str) -> None:
+        """Tells the tile that the template holds `term` in `variable`."""
+        self._known[term] = variable
+
+    def assign(self, **results: Term) -> str:
+        """Statements that leave each term in the variable named for it."""
+        lines = self._statements(list(results.values()))
+        return "\n".join(lines + [f"{name} = {self._value(term)}" for name, term in results.items()])
+
+    def store(self, values: Mapping[Term, Term]) -> str:
+        """Statements that write each value to its element of a buffer."""
+        values = {
+            at: v.args[0] if v.op == "cast" and v.dtype == at.dtype != torch.bool else v
+            for at, v in values.items()
+        }
+        lines = self._statements(list(values.values()), (axis for element in values for axis in element.free))
+        return "\n".join(
+            lines + [self.write(element, self._value(value)) for element, value in values.items()]
+        )
+
+    def write(self, element: Term, code: str) -> str:
+        """Stores the value of `code`, converted to the buffer's dtype."""
+        pointer, mask = self.pointer(element), self.mask(element.free)
+        if self._dims and not self._is_block(element):
+            pointer += f" + tl.zeros({[1] * len(self._dims)}, tl.int32)"
+        return f"tl.store({pointer}, {code}" + (f", mask={mask})" if mask else ")")
+
+    def _block(self, axis: Axis) -> int:
+        return self._blocks.get(axis) or block_for(axis.size)
+
+    def _is_block(self, term: Term) -> bool:
+        return any(axis.name in self._dims for axis in term.free)
+
+    def _name(self, symbol: Expr) -> str:
+        if isinstance(symbol, tm.Lookup):
+            return _operand(self._value(symbol.term))
+        twins = [axis for axis in self._inner if axis.name == symbol.name]
+        return f"{symbol.name}_of_{symbol.size}" if len(twins) > 1 else symbol.name
+
+    def _wide_name(self, symbol: Expr) -> str:
+        return f"tl.cast({self._name(symbol)}, tl.int64)" if isinstance(symbol, Axis) else symbol.name
+
+    def _value(self, term: Term) -> str:
+        return printer.number(term.detail) if term.op == "const" else self._known[term]
+
+    def _statements(self, results: Sequence[Term], axes: Iterable[Axis] = ()) -> list[str]:
+        def pending(terms: Iterable[Term]) -> list[Term]:
+            return [term for term in terms if term not in self._known and term.op != "const"]
+
+        steps = list(tm.walk(pending(results), lambda term: pending(term.args)))
+        steps.sort(
+            key=lambda term: term.op != "read" or bool(term.args)
+        )  # Loads first: their latencies overlap.
+        uses = collections.Counter([*results, *(arg for term in steps for arg in term.args)])
+        for term in steps:
+            if term.op == "square" or term.op in tm.REDUCTIONS - {"sum", "peak"}:
+                uses[term.args[0]] += 1
+        needed = set(axes).union(*(term.free for term in steps))
+        lines = [f"{self._name(axis)} = {self.lanes(axis)}" for axis in self._inner if axis in needed]
+        before = dict(self._known)
+        for step in roll(steps, results):
+            lines += self._loop(step, uses) if isinstance(step, Loop) else self._step(step, uses[step] == 1)
+        # Only results stay known: the caller may place these statements in a scope of their own.
+        self._known = before | {term: self._known[term] for term in results if term in self._known}
+        return lines
+
+    def _step(self, term: Term, inline: bool) -> list[str]:
+        code = self._code(term)
+        if code.isidentifier() or (inline and term.op != "read" and len(code) <= _INLINE_WIDTH):
+            self._known[term] = code
+            return []
+        self._known[term] = self._variable(
+            term.tensor.name if term.op == "read" else _STEMS.get(term.op, term.op)
+        )
+        return [f"{self._known[term]} = {code}"]
+
+    def _variable(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}_{self._counts[stem]}"
+
+    def _loop(self, loop: Loop, uses: Mapping[Term, int]) -> list[str]:
+        states = {carried: self._variable("state") for carried in loop.carried}
+        lines = [f"{state} = {self._value(carried.initial)}" for carried, state in states.items()]
+        outside = {carried.initial: self._known[carried.initial] for carried in states}
+        self._known |= {carried.initial: state for carried, state in states.items()}
+        updated = {carried.updated for carried in states}
+        body = []
+        for term in loop.body:
+            if term in updated and len(states) == 1 and term is loop.body[-1]:
+                self._known[term] = self._code(term)
+            else:
+                body += self._step(term, uses[term] == 1 and term not in updated)
+        targets = ", ".join(states.values())
+        body.append(f"{targets} = {', '.join(self._known[carried.updated] for carried in states)}")
+        self._known |= outside | {carried.final: state for carried, state in states.items()}
+        return [*lines, f"for _ in range({loop.rounds}):", *(f"    {line}" for line in body)]
+
+    def _code(self, term: Term) -> str:
+        if term.op == "read":
+            assert isinstance(term.tensor, Buffer), f"{term} is not an input of the kernel"
+            return self.load(term) + _widened(term.dtype)
+        if term.op == "index":
+            code = printer.expression(term.detail, self._name)
+            return code if self._is_block(term) else f"tl.cast({code}, tl.int64)"
+        if term.op in tm.REDUCTIONS:
+            return self._reduction(term)
+        args = [self._value(arg) for arg in term.args]
+        form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."
+        for at, arg in enumerate(term.args):
+            if arg.op == "const" and ("libdevice" in form or all(a.op == "const" for a in term.args)):
+                kind = torch.float32 if arg.dtype.is_floating_point else arg.dtype
+                args[at] = f"tl.full([], {args[at]}, {printer.TRITON_TYPES[kind]})"
+        if term.op == "cast":
+            if term.dtype == torch.bool:
+                return f"{_operand(args[0])} != 0"
+            if term.dtype == torch.float32 and term.args[0].dtype.is_floating_point:
+                return args[0]
+            return f"{_operand(args[0])}.to({printer.TRITON_TYPES[term.dtype]}){_widened(term.dtype)}"
+        if form.endswith(")") or term.op == "detach":
+            return form.format(*args)
+        binds = ("+", "-") if term.op in ("add", "sub") else ()
+        left = args[0] if binds and _is_arithmetic(args[0]) else _operand(args[0])
+        return form.format(left, *map(_operand, args[1:]))
+
+    def _reduction(self, term: Term) -> str:
+        kind = "sum" if term.op == "sum" else "min" if term.op.endswith("min") else "max"
+        if term.dtype.is_floating_point:
+            neutral = printer.number({"sum": 0.0, "min": float("inf"), "max": float("-inf")}[kind])
+        else:
+            limits = torch.iinfo(term.dtype)
+            neutral = str({"sum": 0, "min": limits.max, "max": limits.min}[kind])
+        code = self._value(term.args[0])
+        if (mask := self.mask(term.detail)) and not (kind == "sum" and term.args[0].op == "read"):
+            code = f"tl.where({mask}, {code}, {neutral})"
+
+        def over_axes(function: str, code: str) -> str:
+            for axis in term.detail:
+                code = f"tl.{function}({code}, {self._dims.index(axis.name)}, keep_dims=True)"
+            return code
+
+        if term.op in ("sum", "peak") or not term.dtype.is_floating_point:
+            return over_axes(kind, code)
+        # Triton's extremes pass over NaN and PyTorch's return it. A softmax meets its NaN anyway.
+        return f"{over_axes(kind, code)} + {over_axes('sum', f'tl.where({code} == {code}, 0.0, {code})')}"
+
+
+def _widened(dtype: torch.dtype) -> str:
+    return ".to(tl.float32)" if dtype.is_floating_point and dtype != torch.float32 else ""
+
+
+def _outside_brackets(code: str) -> str:
+    while (shorter := re.sub(r"\([^()]*\)", "", code)) != code:
+        code = shorter
+    return code
+
+
+def _is_arithmetic(code: str) -> bool:
+    return not re.search(r"[<>=&|]", _outside_brackets(code))
+
+
+def _operand(code: str) -> str:
+    return f"({code})" if " " in _outside_brackets(code) else code

@@ -1,0 +1,101 @@
+"""The `torch.compile` backend, and `explain`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion_backend import options as fusion_options
+from fusion_backend import registry
+from fusion_backend._torch import dynamo
+from fusion_backend.codegen.op import plan_observer
+from fusion_backend.matching import driver
+from fusion_backend.matching.trace import tensors_of
+from fusion_backend.options import Options
+from fusion_backend.report import Findings, Report
+
+
+def backend(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Fuses the registered patterns and gives the rest to Inductor. `backend="fusion"` names this."""
+    return _compile(gm, inputs, mode, options, None)
+
+
+def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., Report]:
+    """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once, and reports what was fused."""
+    if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", backend):
+        raise ValueError(f"explain reports on the fusion backend, not on backend={named!r}")
+    _configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+
+        def fusion(
+            gm: fx.GraphModule, inputs: Sequence[Any], *, mode: Any = None, options: Any = None
+        ) -> Any:
+            return _compile(gm, inputs, mode, options, report)
+
+        with dynamo.scratch_compiles():
+            report.output = torch.compile(model, backend=fusion, **compile_kwargs)(*args, **kwargs)
+        return report
+
+    return run
+
+
+def _configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    from fusion_backend._torch import inductor
+
+    ours, theirs = fusion_options.split(options or {}, [pattern.name for pattern in registry.patterns()])
+    settings = inductor.settings(mode, theirs)
+    return dataclasses.replace(ours, max_autotune=bool(settings.get("max_autotune"))), settings
+
+
+def _compile(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    report: Report | None,
+) -> Callable[..., Any]:
+    from fusion_backend._torch import inductor
+
+    ours, settings = _configure(mode, options)
+    findings = Findings()
+    on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
+    with _listing_kernels(findings) if report is not None else contextlib.nullcontext():
+        if on_gpu or ours.interpret or report is not None:
+            driver.fuse(gm, ours, findings, dynamo.Modes.current())
+    compiled = inductor.compile_graph(gm, inputs, settings)
+    if report is not None:  # Only now: Inductor may have made Dynamo start this graph again.
+        report.add(findings)
+    return compiled
+
+
+@contextlib.contextmanager
+def _listing_kernels(findings: Findings) -> Iterator[None]:
+    token = plan_observer.set(
+        lambda op, launches: findings.kernels.extend(launch.kernel for launch in launches)
+    )
+    try:
+        yield
+    finally:
+        plan_observer.reset(token)
+
+
+def _reset() -> None:
+    from fusion_backend._torch import inductor
+
+    inductor.reset()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls this.

@@ -1,0 +1,267 @@
+"""Terms: one element of a tensor, as an expression of its indices.
+
+Terms are interned, so equal terms are the same object and a chain of any length stays a graph
+of that length. Nothing here recurses on a term's depth.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import sympy
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Axis, Expr
+
+Operand: TypeAlias = "Term | float"
+
+# `amax` shares its gradient among ties and `max` gives it to the first. `peak` is the maximum
+# that a softmax subtracts, whose gradient cancels. `whole` stands for a tensor passed to an opaque `call`.
+REDUCTIONS = frozenset({"sum", "amax", "amin", "max", "min", "peak", "whole"})
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+
+
+class Tensor(Protocol):
+    """What a term can read: a value of the user's graph, or a buffer of a kernel."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[Expr, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+class Term:
+    """`op` applied to `args`. Build terms with the functions of this module and with operators.
+
+    | op | detail |
+    |---|---|
+    | `const` | the number |
+    | `index` | an index expression, used as an integer |
+    | `read` | (tensor, indices) |
+    | a reduction | the axes that it runs over |
+    | `maximum`, `minimum` | the first argument's share of the gradient at a tie |
+    """
+
+    op: str
+    args: tuple[Term, ...]
+    dtype: torch.dtype
+    detail: Any
+    free: frozenset[Axis]  # the axes that the value depends on
+    _interned: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary()
+
+    def __new__(cls, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any = None) -> Term:
+        key = (op, args, dtype, repr(detail) if op == "const" else detail)
+        if (term := cls._interned.get(key)) is None:
+            term = super().__new__(cls)
+            term.op, term.args, term.dtype, term.detail = op, args, dtype, detail
+            free = ix.axes_of(*term.indices).union(*(arg.free for arg in args))
+            bound = detail if op in REDUCTIONS else ()
+            term.free = frozenset(a for a in free if a not in bound and not isinstance(a, Lookup))
+            cls._interned[key] = term
+        return term
+
+    @property
+    def tensor(self) -> Any:
+        """The tensor that a `read` reads, else None."""
+        return self.detail[0] if self.op == "read" else None
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.detail[1] if self.op == "read" else (self.detail,) if self.op == "index" else ()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the term's structure that is the same in every process."""
+        for term in walk([self], lambda t: [arg for arg in t.args if "digest" not in vars(arg)]):
+            axes = term.detail if term.op in REDUCTIONS else ix.by_name(ix.axes_of(*term.indices))
+            parts = (term.op, term.dtype, term.detail, [a.size for a in axes], [a.digest for a in term.args])
+            vars(term)["digest"] = hashlib.sha256(repr(parts).encode()).hexdigest()
+        return vars(self)["digest"]
+
+    def __repr__(self) -> str:
+        if self.op == "read":
+            return f"{self.tensor.name}{list(self.indices)}"
+        return str(self.detail) if self.op in ("const", "index") else f"<{self.op} {self.digest[:24]}>"
+
+    def __add__(self, other: Operand) -> Term:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Term:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Term:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Term:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Term:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Term:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Term:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Term:
+        return apply("neg", self)
+
+
+class Lookup(Axis):
+    """An index whose value is data, as in `table[position]`. It must lie in `range(size)`."""
+
+    term: Term
+
+    def __new__(cls, term: Term, size: Expr) -> Lookup:
+        lookup: Any = super().__new__(cls, f"at_{term.digest[:16]}", size)
+        lookup.term = term
+        return lookup
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (*super()._hashable_content(), id(self.term))
+
+
+def lookups(indices: Iterable[Expr]) -> list[Lookup]:
+    """The data-dependent indices, in the order of the `args` of the term that has them."""
+    return [axis for axis in ix.by_name(ix.axes_of(*indices)) if isinstance(axis, Lookup)]
+
+
+def const(value: float, dtype: torch.dtype) -> Term:
+    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return Term("const", (), dtype, kind(value))
+
+
+def index(expr: Expr) -> Term:
+    expr = sympy.sympify(expr)
+    if expr.is_Integer:
+        return const(int(expr), torch.int64)
+    return Term("index", tuple(at.term for at in lookups([expr])), torch.int64, expr)
+
+
+def read(tensor: Tensor, indices: Sequence[Expr]) -> Term:
+    at = tuple(ix.ZERO if n == 1 else sympy.sympify(i) for i, n in zip(indices, tensor.shape, strict=True))
+    return Term("read", tuple(lookup.term for lookup in lookups(at)), tensor.dtype, (tensor, at))
+
+
+def cast(term: Term, dtype: torch.dtype) -> Term:
+    return term if term.dtype == dtype else Term("cast", (term,), dtype)
+
+
+def apply(op: str, *operands: Operand, dtype: torch.dtype | None = None, detail: Any = None) -> Term:
+    """A pointwise operation. Numbers take the type of the terms beside them."""
+    values = operands[1:] if op == "where" else operands
+    dtypes = [operand.dtype for operand in values if isinstance(operand, Term)]
+    common = functools.reduce(torch.promote_types, dtypes) if dtypes else dtype or torch.float32
+    args = tuple(operand if isinstance(operand, Term) else const(operand, common) for operand in operands)
+    if op == "mul" and args[0] is args[1]:
+        op, args = "square", args[:1]
+    return Term(op, args, dtype or (torch.bool if op in COMPARISONS else common), detail)
+
+
+def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
+    return apply("where", condition, then, otherwise)
+
+
+def reduce(op: str, axes: Iterable[Expr], body: Term) -> Term:
+    """`body` reduced over `axes`. The index 0, of a dimension of size 1, may stand among them."""
+    axes = [axis for axis in axes if isinstance(axis, Axis)]
+    present = tuple(axis for axis in axes if axis in body.free)
+    term = Term(op, (body,), body.dtype, present) if present else body
+    repeats = ix.numel(axis.size for axis in axes if axis not in body.free)
+    return term * as_number(repeats, term.dtype) if op == "sum" and repeats != 1 else term
+
+
+def as_number(size: Expr, dtype: torch.dtype) -> Term:
+    return const(int(size), dtype) if ix.is_static(size) else cast(index(size), dtype)
+
+
+def softmax(logit: Term, axis: Expr) -> Term:
+    weight = apply("exp", logit - reduce("peak", [axis], logit))
+    return weight / reduce("sum", [axis], weight)
+
+
+def walk(
+    roots: Iterable[Term], children: Callable[[Term], Iterable[Term]] = lambda t: t.args
+) -> Iterator[Term]:
+    """Every term under `roots` once, each after its children."""
+    seen: set[Term] = set()
+    stack: list[tuple[Term | None, Iterator[Term]]] = [(None, iter(roots))]
+    while stack:
+        parent, pending = stack[-1]
+        child = next((term for term in pending if term not in seen), None)
+        if child is not None:
+            seen.add(child)
+            stack.append((child, iter(children(child))))
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent
+
+
+def reads(*roots: Term) -> list[Term]:
+    return [term for term in walk(roots) if term.op == "read"]
+
+
+def rebuild(term: Term, args: Sequence[Term], mapping: Mapping[Expr, Expr] | None = None) -> Term:
+    """`term` with other arguments, and with `mapping` applied to its own indices."""
+    if term.op in ("read", "index"):
+        changes = dict(mapping or {})
+        for old, new in zip(lookups(term.indices), args, strict=True):
+            changes[old] = sympy.Integer(new.detail) if new.op == "const" else Lookup(new, old.size)
+        indices = [ix.substitute(i, changes) for i in term.indices]
+        return read(term.tensor, indices) if term.op == "read" else index(indices[0])
+    if term.op in REDUCTIONS:
+        return reduce(term.op, term.detail, args[0])
+    if term.op in ("const", "cast"):
+        return cast(args[0], term.dtype) if args else term
+    return apply(term.op, *args, dtype=term.dtype, detail=term.detail)
+
+
+def rewrite(roots: Sequence[Term], rule: Callable[[Term], Term | None]) -> list[Term]:
+    """Replaces, bottom up, each term for which `rule` gives another."""
+    done: dict[Term, Term] = {}
+    for term in walk(roots):
+        args = tuple(done[arg] for arg in term.args)
+        current = term if args == term.args else rebuild(term, args)
+        done[term] = rule(current) or current
+    return [done[root] for root in roots]
+
+
+def substitute(root: Term, mapping: Mapping[Axis, Expr]) -> Term:
+    """`root` at other indices. Reductions are renamed as needed, so none captures an index."""
+    # A job is a term with the part of the mapping that reaches it.
+    Job = tuple[Term, frozenset[tuple[Axis, Expr]]]
+    done: dict[Job, Term] = {}
+
+    def job(term: Term, scope: Mapping[Axis, Expr]) -> Job:
+        return term, frozenset((a, sympy.sympify(scope[a])) for a in term.free if scope.get(a, a) != a)
+
+    stack = [job(root, mapping)]
+    while stack:
+        term, changes = current = stack[-1]
+        scope = dict(changes)
+        if changes and term.op in REDUCTIONS:
+            taken = frozenset().union(*(index(scope.get(a, a)).free for a in term.free))
+            scope |= dict(zip(term.detail, ix.fresh_axes([a.size for a in term.detail], taken), strict=True))
+        jobs = [job(arg, scope) for arg in term.args] if changes else []
+        if waiting := [j for j in jobs if j not in done]:
+            stack += waiting
+            continue
+        args = [done[j] for j in jobs]
+        if changes and term.op in REDUCTIONS:
+            done[current] = reduce(term.op, [scope[axis] for axis in term.detail], args[0])
+        else:
+            done[current] = rebuild(term, args, scope) if changes else term
+        stack.pop()
+    return done[job(root, mapping)]

@@ -1,0 +1,1 @@
+"""Lifts Dynamo's graph into index notation, finds patterns in it and replaces them."""

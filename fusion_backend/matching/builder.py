@@ -1,0 +1,121 @@
+"""Adds a match's new code to the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusion_backend._torch import dynamo
+from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend.ir.evaluate import Evaluator, compute
+from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import algebra
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
+
+
+class Builder(fx.proxy.GraphAppendingTracer):
+    """Hands out FX proxies. PyTorch calls and template ops applied to them become nodes before `at`."""
+
+    def __init__(self, at: Value) -> None:
+        super().__init__(at.node.graph)
+        self.at = at
+        self.created: list[fx.Node] = []
+        self.used: set[fx.Node] = set()  # the nodes of the old graph that the new code reads
+        self._trace = at.graph.trace
+        self.modes = self._trace.modes[at.node]
+        self._copies: dict[fx.Node, fx.Node] = {}
+
+    def value(self, value: Value) -> Any:
+        """A value of the graph as it stands."""
+        if not value.is_available(self.at):
+            changed = value.position < self.at.position
+            raise Unfusable(
+                f"`{value.name}` ({value.source}) is "
+                + (
+                    "modified in place inside the block. Write to a copy"
+                    if changed
+                    else "computed inside the block. Compute it first"
+                )
+                + " to fuse."
+            )
+        return self._proxy(value.node)
+
+    def tensor(self, term: Term, axes: Sequence[Expr]) -> Any:
+        """The tensor whose element at `axes` is `term`: a view of one of the graph's wherever possible."""
+
+        def expand(part: Term) -> Term | None:
+            stale = isinstance(part.tensor, Value) and not part.tensor.is_available(self.at)
+            return algebra.opened(part) if stale else None
+
+        [term] = algebra.inline([term], expand)
+        return Evaluator(self.value, self._symbol, self._make)(term, axes)  # type: ignore[arg-type]
+
+    def size(self, size: Expr) -> Any:
+        return compute(size, self._symbol)
+
+    def shaped_like(self, value: Value, tensor: Any, order: Sequence[int] | None = None) -> Any:
+        """`tensor`, which holds `value`'s elements with its dimensions in `order`, in `value`'s shape."""
+        order = list(range(len(value.shape)) if order is None else order)
+        tensor = tensor.reshape([self.size(value.shape[dim]) for dim in order])
+        return tensor if order == sorted(order) else tensor.permute([order.index(d) for d in sorted(order)])
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Any traceable function, as one node."""
+        return self.create_proxy("call_function", function, args, {})
+
+    def set_grad_enabled(self, enabled: bool) -> None:
+        if enabled != self.modes.grad:
+            self.call(dynamo.set_grad_enabled, enabled)
+            self.modes = Modes(enabled, self.modes.autocast)
+
+    def create_node(
+        self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
+    ) -> fx.Node:
+        with self.graph.inserting_before(self.at.node):
+            node = self.graph.create_node(kind, target, args, kwargs, name)
+        self.created.append(node)
+        node.meta.update(
+            {
+                key: self.at.node.meta[key]
+                for key in ("stack_trace", "nn_module_stack")
+                if key in self.at.node.meta
+            }
+        )
+        with dynamo.faking([self.at.fake], self.modes):
+            node.meta["example_value"] = dynamo.call_node(node, *fx.node.map_arg((args, kwargs), example))
+        return node
+
+    def _proxy(self, node: fx.Node) -> Any:
+        return fx.Proxy(self._early(node), self)
+
+    def _early(self, node: fx.Node) -> fx.Node:
+        """`node`, or a copy of it that comes before `at`."""
+        if self._trace.position[node] < self.at.position:
+            self.used.add(node)
+            return node
+        if node not in self._copies:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._early)
+            if node.op == "get_attr":
+                with self.graph.inserting_before(self.at.node):
+                    self.created.append(self.graph.node_copy(node))
+            else:
+                modes = self.modes
+                self.set_grad_enabled(self._trace.modes[node].grad)
+                copy = self.create_node(node.op, node.target, args, kwargs)
+                self.set_grad_enabled(modes.grad)
+            self._copies[node] = self.created[-1] if node.op == "get_attr" else copy
+        return self._copies[node]
+
+    def _symbol(self, symbol: Expr) -> Any:
+        node, dim = self._trace.size_sources.get(symbol, (self.at.node, None))
+        if self._trace.position[node] >= self.at.position:
+            raise Unfusable(f"the size {symbol} is known only inside the block. Compute it first to fuse.")
+        proxy = fx.Proxy(node, self)
+        return proxy if dim is None else proxy.size(dim)
+
+    def _make(self, factory: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.create_proxy("call_function", factory, args, kwargs | {"device": self.at.fake.device})

@@ -1,0 +1,45 @@
+"""`register_pattern`: a pattern written as plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from fusion_backend import registry
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PRIORITY = 10  # After the large built-in patterns, and before a bare contraction.
+
+
+def register_pattern(
+    *,
+    name: str | None = None,
+    example_inputs: Callable[[], Sequence[Any]],
+    replacement: Callable[..., Any],
+    when: Callable[..., bool | str] | None = None,
+) -> Callable[[Function], Function]:
+    """Replaces the decorated function's computation, however it is spelt, with a call of `replacement`.
+
+    `example_inputs()` returns arguments to trace the pattern with. Python numbers among them are
+    captured from the user's graph. `when` gets the arguments, as fake tensors, and returns True to
+    replace, or else False or the reason to report. `name` defaults to the function's.
+    """
+    for label, value in (
+        ("example_inputs", example_inputs),
+        ("replacement", replacement),
+        ("when", when or bool),
+    ):
+        if not callable(value):
+            raise TypeError(f"{label} must be callable, not {type(value).__name__}")
+
+    def register(function: Function) -> Function:
+        from fusion_backend.matching.formula import Formula
+        from fusion_backend.matching.unify import FormulaSearch
+
+        own_name = function.__name__ if name is None else name
+        search = FormulaSearch(Formula(own_name, function, example_inputs), replacement, when)
+        registry.register_search(own_name, priority=PRIORITY)(search)
+        return function
+
+    return register

@@ -1,0 +1,183 @@
+"""A form in which two spellings of one formula are the same term.
+
+Sums and products are flattened and sorted, numbers are gathered, and factors leave the sums that
+they do not depend on. Nothing cancels: `x / x` and `x - x` are NaN for some `x`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import algebra
+
+_REAL = torch.float32  # Arithmetic carries no dtype here: only casts that round are part of the meaning.
+_POWERS = {
+    "square": Fraction(2),
+    "sqrt": Fraction(1, 2),
+    "norm_root": Fraction(1, 2),
+    "rsqrt": Fraction(-1, 2),
+}
+_SYNONYMS = {"max": "amax", "min": "amin", "peak": "amax"}
+
+
+def canonical(root: Term) -> Term:
+    done: dict[Term, Term] = {}
+    for term in tm.walk([root]):
+        done[term] = _normal(term, [done[arg] for arg in term.args])
+    return _rounded(done[root])
+
+
+def _normal(term: Term, args: list[Term]) -> Term:
+    op = term.op
+    if op == "cast" and algebra.is_exact(term):
+        return args[0]
+    if not term.dtype.is_floating_point or op in ("read", "cast", "call", "whole"):
+        return (
+            tm.rebuild(term, args)
+            if op in ("read", "index")
+            else Term(op, tuple(args), term.dtype, term.detail)
+        )
+    if op == "const":
+        return _product(term.detail, [])
+    if op in ("mul", "div", "neg"):
+        return _product(-1.0 if op == "neg" else 1.0, zip(args, [1, -1 if op == "div" else 1], strict=False))
+    if op in _POWERS:
+        return _product(1.0, [(args[0], _POWERS[op])])
+    if op == "product":
+        return _product(term.detail[0], zip(args, term.detail[1], strict=True))
+    if op in ("add", "sub", "total"):
+        return _total([args[0], _product(-1.0, [(args[1], 1)])] if op == "sub" else args)
+    if op == "sigmoid":
+        exponential = Term("exp", (_product(-1.0, [(args[0], 1)]),), _REAL)
+        return _product(1.0, [(_total([_product(1.0, []), exponential]), -1)])
+    if op == "sum":
+        return _sum(term.detail, args[0])
+    if op in tm.REDUCTIONS:
+        return _named(_SYNONYMS.get(op, op), term.detail, args[0])
+    return Term(op, tuple(_sorted(args) if op in ("maximum", "minimum") else args), _REAL)
+
+
+def _parts(term: Term) -> tuple[float, list[tuple[Term, Fraction]]]:
+    if term.op == "product":
+        return term.detail[0], list(zip(term.args, term.detail[1], strict=True))
+    return 1.0, [(term, Fraction(1))]
+
+
+def _product(number: float, factors: Iterable[tuple[Term, Fraction | int]]) -> Term:
+    powers: dict[tuple[Term, bool], Fraction] = {}
+    others = []
+    for factor, power in factors:
+        scale, parts = _parts(factor)
+        whole = Fraction(power).denominator == 1
+        if math.isfinite(scale) and (scale > 0 or (whole and (scale or power > 0))):
+            number *= scale ** float(power)
+            parts = (
+                [(b, p * power) for b, p in parts]
+                if whole or not parts
+                else [(_product(1.0, parts), Fraction(power))]
+            )
+        else:
+            parts = [(factor, Fraction(power))]
+        for base, exponent in parts:
+            if exponent.denominator == 1:
+                powers[base, exponent > 0] = powers.get((base, exponent > 0), Fraction(0)) + exponent
+            else:
+                others.append((base, exponent))
+    found = sorted(
+        [*((base, p) for (base, _), p in powers.items()), *others], key=lambda pair: (_key(pair[0]), pair[1])
+    )
+    if number == 1 and len(found) == 1 and found[0][1] == 1:
+        return found[0][0]
+    return Term("product", tuple(base for base, _ in found), _REAL, (number, tuple(p for _, p in found)))
+
+
+def _total(addends: Sequence[Term]) -> Term:
+    """A sum as a number times a sum whose first coefficient is 1."""
+    coefficients: dict[tuple[Term, bool], float] = {}
+    pending = [(1.0, addend) for addend in addends]
+    while pending:
+        weight, addend = pending.pop()
+        scale, parts = _parts(addend)
+        rest, scale = _product(1.0, parts), scale * weight
+        if rest.op == "total" and scale and math.isfinite(scale):
+            pending += [(scale, arg) for arg in rest.args]
+        elif parts or scale:
+            key = rest, bool(parts) and scale > 0
+            coefficients[key] = coefficients.get(key, 0.0) + scale
+    found = sorted(coefficients.items(), key=lambda item: (_key(item[0][0]), item[1]))
+    lead = next((scale for _, scale in found if scale and math.isfinite(scale)), 1.0)
+    args = tuple(_product(scale / lead, [(rest, 1)]) for (rest, _), scale in found)
+    return (
+        _product(lead, [(Term("total", args, _REAL) if len(args) > 1 else args[0], 1)])
+        if args
+        else _product(0.0, [])
+    )
+
+
+def _sum(axes: Sequence[ix.Axis], body: Term) -> Term:
+    scale, parts = _parts(body)
+    outer = [(base, power) for base, power in parts if base.free.isdisjoint(axes)]
+    inner = [(base, power) for base, power in parts if not base.free.isdisjoint(axes)]
+    for at, (base, power) in enumerate(inner):
+        if base.op == "sum" and power == 1:
+            own = ix.fresh_axes([axis.size for axis in base.detail], {*body.free, *axes})
+            nested = _renamed(base.args[0], dict(zip(base.detail, own, strict=True)))
+            return _sum([*axes, *own], _product(scale, [*outer, *inner[:at], (nested, 1), *inner[at + 1 :]]))
+    return _product(scale, [*outer, (_named("sum", axes, _product(1.0, inner)), 1)])
+
+
+def _named(op: str, axes: Sequence[ix.Axis], body: Term) -> Term:
+    """The reduction, with its axes named in whichever order sorts first."""
+    options = []
+    for order in itertools.islice(itertools.permutations(axes), 24):
+        own = ix.fresh_axes([axis.size for axis in order], body.free - set(axes))
+        options.append(Term(op, (_renamed(body, dict(zip(order, own, strict=True))),), _REAL, own))
+    return _sorted(options)[0]
+
+
+def _renamed(term: Term, names: dict[ix.Axis, ix.Expr]) -> Term:
+    done: dict[Term, Term] = {}
+    moved = tm.substitute(term, names)
+    for part in tm.walk([moved] if moved is not term else []):
+        done[part] = _normal(part, [done[arg] for arg in part.args])
+    return done.get(moved, term)
+
+
+def _rounded(root: Term) -> Term:
+    """With its numbers to float32's precision, so that `x / 3` is `x * (1 / 3)`."""
+
+    def shorter(term: Term) -> Term | None:
+        if term.op != "product":
+            return None
+        number = float(f"{term.detail[0]:.8g}")
+        return (
+            term.args[0]
+            if (number, term.detail[1]) == (1, (1,))
+            else Term("product", term.args, _REAL, (number, term.detail[1]))
+        )
+
+    done: dict[Term, Term] = {}
+    for term in tm.walk([root]):
+        same = (
+            term
+            if term.op in ("read", "index")
+            else Term(term.op, tuple(done[a] for a in term.args), term.dtype, term.detail)
+        )
+        done[term] = shorter(same) or same
+    return done[root]
+
+
+def _key(term: Term) -> str:
+    return _rounded(term).digest
+
+
+def _sorted(terms: Iterable[Term]) -> list[Term]:
+    return sorted(terms, key=_key)

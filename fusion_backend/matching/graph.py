@@ -1,0 +1,217 @@
+"""The user's graph in index notation: what a pattern searches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch.dynamo import example
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.matching.array import Array
+from fusion_backend.matching.lift import lift
+from fusion_backend.matching.trace import Trace, source_of
+from fusion_backend.options import Options
+
+
+class Value:
+    """A tensor of the user's graph, with the data it has at one version.
+
+    `value[i, j]` is the term that reads an element. `value.at((i, j))` is how that element is
+    computed, in terms of reads of the values just before it.
+    """
+
+    def __init__(self, graph: Graph, node: fx.Node, version: int) -> None:
+        self.graph, self.node, self.version = graph, node, version
+        self.fake: torch.Tensor = example(node)
+        self.name: str = node.name
+        self.dtype: torch.dtype = self.fake.dtype
+        self.position = graph.trace.position[node]
+        self._elements: dict[tuple[Expr, ...], Term] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    def __getitem__(self, indices: Any) -> Term:
+        return tm.read(self, indices if isinstance(indices, tuple) else (indices,))
+
+    @functools.cached_property
+    def shape(self) -> tuple[Expr, ...]:
+        return tuple(map(self.graph.size, self.fake.shape))
+
+    @functools.cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return ix.axes_for(self.shape)
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @functools.cached_property
+    def body(self) -> Term | None:
+        """The element at `axes`; None for an input, and for what has no form in index notation."""
+        return self.at(self.axes)
+
+    def at(self, indices: Sequence[Expr]) -> Term | None:
+        if self._array is None:
+            return None
+        if (key := tuple(indices)) not in self._elements:
+            self._elements[key] = self._array(key)
+        return self._elements[key]
+
+    @functools.cached_property
+    def _array(self) -> Array | None:
+        if self.version != self.graph.trace.version(self.node):
+            return None
+        array = self.graph.array(self.node)
+        return array if array and (array.shape, array.dtype) == (self.shape, self.dtype) else None
+
+    @property
+    def is_view(self) -> bool:
+        """A view is never replaced: it follows the value that owns its memory."""
+        return self.graph.trace.is_view(self.node)
+
+    @property
+    def users(self) -> list[Value]:
+        """The values that are computed from this one."""
+        nodes = [
+            n
+            for user in self.node.users
+            for n in (user.users if isinstance(example(user), tuple | list) else [user])
+        ]
+        return [self.graph.value(node) for node in nodes if dynamo.is_fake(example(node))]
+
+    def outside_uses(self, region: Iterable[Value]) -> list[fx.Node]:
+        """The nodes, other than those of `region`, that need this value's data."""
+        inside = {value.node for value in region}
+
+        def is_inside(node: fx.Node) -> bool:
+            if isinstance(example(node), tuple | list) and node in self.graph.trace.pure:
+                return all(map(is_inside, self.graph.trace.consumers(node)))
+            return node in inside
+
+        return [node for node in self.graph.trace.consumers(self.node) if not is_inside(node)]
+
+    def is_available(self, at: Value) -> bool:
+        """Whether code placed just before `at` can have this value, if need be by computing it early."""
+        return self.graph.is_available(self.node, self.version, at.node)
+
+
+class Graph:
+    """One FX graph's values. Bodies are lifted when they are first asked for."""
+
+    def __init__(
+        self, trace: Trace, options: Options, dynamic: frozenset[Expr] | None = None, opaque: bool = False
+    ) -> None:
+        self.trace, self.options = trace, options
+        self._dynamic, self._opaque = dynamic, opaque
+        self._values: dict[tuple[fx.Node, int], Value] = {}
+        self._arrays: dict[fx.Node, list[Array | None]] = {}
+        self._variants: dict[Any, Graph] = {}
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self.value(node) for node in self.trace.nodes if dynamo.is_fake(example(node)))
+
+    def value(self, node: fx.Node, at: fx.Node | None = None) -> Value:
+        """`node` as `at` sees it; by default, as it is when computed."""
+        key = node, self.trace.version(node, at)
+        if key not in self._values:
+            self._values[key] = Value(self, *key)
+        return self._values[key]
+
+    def assuming_static(self, *, but: Iterable[Expr]) -> Graph:
+        """This graph with each symbolic size fixed at its traced value, but for the symbols in `but`.
+
+        Searching it commits to nothing. A match that is taken guards the sizes that it relies on.
+        """
+        dynamic = frozenset(symbol for size in but for symbol in sympy.sympify(size).free_symbols)
+        return self if dynamic >= set(self.trace.size_sources) else self._variant(dynamic, self._opaque)
+
+    def with_opaque_calls(self) -> Graph:
+        """This graph with a `call` term as the body of each op that has no rule."""
+        return self._variant(self._dynamic, True)
+
+    def _variant(self, dynamic: frozenset[Expr] | None, opaque: bool) -> Graph:
+        return self._variants.setdefault((dynamic, opaque), Graph(self.trace, self.options, dynamic, opaque))
+
+    def assumptions(self, size: Any) -> dict[Expr, tuple[Any, int]]:
+        """The symbols of a size that this graph takes as fixed, each as a SymInt and with its value."""
+        if self._dynamic is None or not isinstance(size, torch.SymInt):
+            return {}
+        found = {s: dynamo.symbol_as_size(s, size) for s in eager.as_expr(size).free_symbols - self._dynamic}
+        return {symbol: (number, value) for symbol, (number, value) in found.items() if value is not None}
+
+    def size(self, size: Any) -> Expr:
+        fixed = {symbol: sympy.Integer(value) for symbol, (_, value) in self.assumptions(size).items()}
+        return sympy.sympify(eager.as_expr(size).xreplace(fixed))
+
+    def operand(self, node: fx.Node, at: fx.Node) -> Array:
+        """`node` as an argument of `at`. Under `no_grad`, gradients stop here."""
+        value = self.value(node, at)
+        if value.fake.requires_grad and not self.trace.modes[at].grad:
+            return Array(
+                value.shape, value.dtype, lambda indices: tm.apply("detach", tm.read(value, indices))
+            )
+        return Array(value.shape, value.dtype, lambda indices: tm.read(value, indices))
+
+    def array(self, node: fx.Node) -> Array | None:
+        trace = self.trace
+        maker = node.all_input_nodes[0] if trace.is_element(node) else node
+        if maker not in trace.pure or maker not in trace.recordings:
+            return None
+        if not all(map(trace.trusts, [maker, *maker.all_input_nodes])) or trace.version(
+            maker
+        ) != trace.version(maker, node.next):
+            return None
+        if maker not in self._arrays:
+            tensors = [arg for arg in maker.all_input_nodes if dynamo.is_fake(example(arg))]
+            known = {id(example(arg)): self.operand(arg, maker) for arg in tensors}
+            self._arrays[maker] = lift(trace.recordings[maker], known, self.size, self._opaque)
+        results = dynamo.leaves(example(maker))
+        pairs = zip(results, self._arrays[maker], strict=False)
+        return next((array for result, array in pairs if result is example(node)), None)
+
+    def is_available(self, node: fx.Node, version: int, at: fx.Node) -> bool:
+        trace = self.trace
+        if not trace.trusts(node):
+            return False
+        if trace.position[node] < trace.position[at]:
+            return trace.version(node, at) == version
+        return version == trace.version(node) and self._is_movable(node, at)
+
+    def _is_movable(self, node: fx.Node, at: fx.Node) -> bool:
+        """Whether a copy of `node`, and of what it needs, may run just before `at`."""
+        trace = self.trace
+        pending, seen = [node], {node}
+        while pending:
+            step = pending.pop()
+            computes_size = (
+                isinstance(example(step), int | torch.SymInt | torch.Size) and step.op != "placeholder"
+            )
+            harmless = step in trace.pure and not (
+                step in trace.recordings and trace.recordings[step].written
+            )
+            if step is at or trace.modes[step] != trace.modes[at] or len(seen) > 64:
+                return False
+            if not (
+                harmless or (computes_size and "unbacked_bindings" not in step.meta) or step.op == "get_attr"
+            ):
+                return False
+            for arg in step.all_input_nodes:
+                early = trace.position[arg] < trace.position[at]
+                if not trace.trusts(arg) or trace.version(arg, step) != trace.version(
+                    arg, at if early else None
+                ):
+                    return False
+                if not early and arg not in seen:
+                    seen.add(arg)
+                    pending.append(arg)
+        return True

@@ -1,0 +1,102 @@
+"""Carries terms over from the user's graph to a template op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+
+from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Value
+
+
+class Inputs:
+    """Gives the graph's values and symbolic sizes names that depend only on the order of their use.
+
+    Identical layers therefore make identical ops, and no name of the user's becomes code.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: dict[Buffer, Callable[[Builder], Any]] = {}
+        self._parameters: dict[Value, Buffer] = {}
+        self._symbols: dict[Expr, Expr] = {}
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(self._tensors)
+
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        """The symbols that no buffer has as the size of a dimension: a `TemplateOp`'s `sizes`."""
+        given = {size for buffer in self._tensors for size in buffer.shape}
+        return tuple(symbol for symbol in self._symbols.values() if symbol not in given)
+
+    def size(self, size: Expr, name: str | None = None) -> Expr:
+        """The op's form of one of the graph's sizes. With `name`, a symbolic one becomes a single symbol."""
+        size = sympy.sympify(size)
+        if name is not None and not size.is_Integer:
+            self._symbols.setdefault(size, ix.size_symbol(name))
+        if size in self._symbols or size in self._symbols.values() or size.is_Integer:
+            return self._symbols.get(size, size)
+        if size.is_Add or size.is_Mul or size.is_Pow:
+            return size.func(*map(self.size, size.args))
+        return self.size(size, f"size{len(self._symbols)}")
+
+    def axis(self, axis: Expr) -> Expr:
+        return Axis(axis.name, self.size(axis.size)) if isinstance(axis, Axis) else axis
+
+    def view(self, name: str, term: Term, axes: Sequence[Expr]) -> Buffer:
+        """An input whose element at `axes` is `term`. PyTorch calls make it: views, wherever possible."""
+        buffer = Buffer(
+            name, tuple(self.size(a.size) if isinstance(a, Axis) else 1 for a in axes), term.dtype
+        )
+        return self.add(buffer, lambda builder: builder.tensor(term, axes))
+
+    def add(self, buffer: Buffer, make: Callable[[Builder], Any]) -> Buffer:
+        self._tensors[buffer] = make
+        return buffer
+
+    def take(self, *terms: Term) -> list[Term]:
+        """`terms` for the op: each value that they read becomes an input, in the layout that it has."""
+        done: dict[Term, Term] = {}
+        for term in tm.walk(terms):
+            args = [done[arg] for arg in term.args]
+            if term.op in tm.REDUCTIONS:
+                done[term] = tm.reduce(term.op, map(self.axis, term.detail), args[0])
+            elif term.op in ("read", "index"):
+                found = {
+                    old: tm.Lookup(new, self.size(old.size))
+                    for old, new in zip(tm.lookups(term.indices), args, strict=True)
+                }
+                indices = [self._index(index, found) for index in term.indices]
+                tensor = self._parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
+                done[term] = tm.index(indices[0]) if tensor is None else tm.read(tensor, indices)
+            else:
+                done[term] = tm.rebuild(term, args)
+        return [done[term] for term in terms]
+
+    def call(self, op: TemplateOp, builder: Builder) -> Any:
+        """Calls `op` on the tensors and sizes that it names."""
+        theirs = {ours: size for size, ours in self._symbols.items()}
+        tensors = [self._tensors[buffer](builder) for buffer in op.inputs]
+        return op(*tensors, sizes=[builder.size(theirs[symbol]) for symbol in op.sizes])
+
+    def _index(self, index: Expr, lookups: dict[Any, Any]) -> Expr:
+        if isinstance(index, Axis):
+            return lookups.get(index) or self.axis(index)
+        if not ix.axes_of(index):
+            return self.size(index)
+        return index.func(*(self._index(arg, lookups) for arg in index.args))
+
+    def _parameter(self, value: Value) -> Buffer:
+        if value not in self._parameters:
+            buffer = Buffer(f"input{len(self._parameters)}", tuple(map(self.size, value.shape)), value.dtype)
+            self._parameters[value] = self.add(buffer, lambda builder: builder.value(value))
+        return self._parameters[value]

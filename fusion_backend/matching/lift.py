@@ -1,0 +1,110 @@
+"""Applies the rules to recorded ATen calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fusion_backend._torch import dynamo, eager
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import rules  # noqa: F401  (fills RULES)
+from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, fresh
+
+
+def lift(
+    recording: dynamo.Recording, known: Mapping[int, Array], size: Callable[[Any], Expr], opaque: bool = False
+) -> list[Array | None]:
+    """An array for each tensor in the recording's result, or None where it has no form.
+
+    `known` has the inputs by `id`. With `opaque`, an op without a rule becomes a `call` term,
+    which equals only the same call on equal tensors.
+    """
+    arrays: dict[int, Array | None] = dict(known)
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [convert(item) for item in value]
+        if isinstance(value, torch.Tensor):
+            if (array := arrays.get(id(value))) is None:
+                raise NoRule
+            return array
+        if isinstance(value, torch.SymInt):
+            return int(expr) if (expr := size(value)).is_Integer else expr
+        if isinstance(value, torch.SymFloat) and eager.hint(value) is not None:
+            return float(eager.hint(value))
+        if isinstance(value, torch.SymFloat | torch.SymBool | complex):
+            raise NoRule
+        return value
+
+    for aten in recording.calls:
+        results = [t for t in dynamo.leaves(aten.result) if isinstance(t, torch.Tensor)]
+        shapes = [tuple(map(size, t.shape)) for t in results]
+        elements: list[Element | None] = [None] * len(results)
+        try:
+            if results and all(_is_ordinary(t, aten) for t in results) and not any(0 in s for s in shapes):
+                arguments = {name: convert(value) for name, value in aten.arguments.items()}
+                elements = _elements(aten.name, arguments, shapes, results, opaque)
+        except NoRule:
+            pass
+        for result, shape, element in zip(results, shapes, elements, strict=True):
+            arrays[id(result)] = element and Array(shape, result.dtype, element)
+    return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
+
+
+def _is_ordinary(result: torch.Tensor, aten: dynamo.AtenCall) -> bool:
+    tensors = [t for t in dynamo.leaves(aten.arguments) if isinstance(t, torch.Tensor)]
+    return not result.dtype.is_complex and all(
+        t.device == result.device and not t.dtype.is_complex and eager.hint(t.numel()) for t in tensors
+    )
+
+
+def _elements(
+    name: str,
+    arguments: dict[str, Any],
+    shapes: list[tuple[Expr, ...]],
+    results: list[torch.Tensor],
+    opaque: bool,
+) -> list[Element | None]:
+    if "out" not in arguments and (rule := RULES.get(name.removesuffix("_"))):
+        call = Call(**arguments)
+        call.x = next(iter(arguments.values()))
+        call.arrays = [value for value in arguments.values() if isinstance(value, Array)]
+        call.shape, call.shapes, call.result_dtype = shapes[0], shapes, results[0].dtype
+        try:
+            found = rule(call)
+            return [found] if callable(found) else list(found)
+        except NoRule:
+            pass
+    if not opaque or name.endswith("_") or name.startswith(("empty", "new_empty", "as_strided")):
+        raise NoRule
+    return [_opaque(name, arguments, which, result.dtype) for which, result in enumerate(results)]
+
+
+def _opaque(name: str, arguments: dict[str, Any], which: int, dtype: torch.dtype) -> Element:
+    flat = dynamo.leaves(arguments)
+    rank = next((value.rank for value in flat if isinstance(value, Array)), 0)
+    if isinstance(arguments.get("dim"), int) and arguments["dim"] < 0:
+        flat = dynamo.leaves(arguments | {"dim": arguments["dim"] + rank})
+
+    def whole(array: Array) -> tuple[Term, Any]:
+        axes = fresh(array.shape, [])
+        term = array(axes)
+        present = tuple(axis for axis in axes if axis in term.free)
+        return Term("whole", (term,), term.dtype, present), (
+            array.shape,
+            array.dtype,
+            [a in present for a in axes],
+        )
+
+    def element(at: Indices) -> Term:
+        tensors = [whole(value) for value in flat if isinstance(value, Array)]
+        others = repr([[shape for _, shape in tensors], [None if isinstance(v, Array) else v for v in flat]])
+        args = (*(term for term, _ in tensors), *(tm.index(ix.simplify(i)) for i in at))
+        return Term("call", args, dtype, (name, which, others))
+
+    return element

@@ -1,0 +1,35 @@
+"""What a search yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusion_backend.matching.builder import Builder
+    from fusion_backend.matching.graph import Value
+
+
+class Unfusable(Exception):
+    """Raised with a sentence that tells the user what to change. From `build`, it makes the match a miss."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """A region to replace. `build` adds the new code just before `at`, and says what it replaces.
+
+    It may replace any values, other than views, from `at` on. What the region's other nodes compute
+    stays available to whoever else uses it.
+    """
+
+    at: Value
+    build: Callable[[Builder], Mapping[Value, Any]]
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A region that resembles the pattern and is left to Inductor. `reason` says what to change."""
+
+    at: Value
+    reason: str

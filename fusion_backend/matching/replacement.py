@@ -1,0 +1,82 @@
+"""Calls a user's replacement from the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion_backend._torch import dynamo
+from fusion_backend.codegen.op import recomputed_gradients
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.formula import Formula
+from fusion_backend.matching.match import Unfusable
+
+
+def call_replacement(
+    builder: Builder, formula: Formula, replacement: Callable[..., Any], args: Sequence[Any]
+) -> Any:
+    """The replacement's results, as a tuple. One that has no gradient of its own gets the pattern's."""
+    tensors = [arg for arg in args if isinstance(arg, fx.Proxy)]
+    constants = [None if isinstance(arg, fx.Proxy) else [arg] for arg in args]
+
+    def of_tensors(function: Callable[..., Any]) -> Callable[..., tuple[torch.Tensor, ...]]:
+        def replaced(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            remaining = iter(given)
+            return tuple(dynamo.leaves(function(*(arg[0] if arg else next(remaining) for arg in constants))))
+
+        return replaced
+
+    forward = of_tensors(replacement)
+    fakes = [dynamo.example(tensor.node) for tensor in tensors]
+    try:
+        with dynamo.faking(fakes, builder.modes):
+            if builder.modes.grad and not _is_differentiable(forward, fakes):
+                forward = _with_gradient_of(of_tensors(formula.function), forward, builder.modes)
+        results = builder.call(forward, *tensors)
+    except Exception as error:
+        raise Unfusable(
+            f"the replacement cannot be traced on these arguments ({type(error).__name__}: {error})."
+        ) from error
+    if (count := len(dynamo.example(results.node))) != len(formula.terms):
+        raise Unfusable(
+            f"the replacement returns {count} results where the pattern returns {len(formula.terms)}."
+        )
+    return results
+
+
+def _is_differentiable(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> bool:
+    inputs = [fake.detach().requires_grad_(fake.requires_grad) for fake in fakes]
+    outputs = [output for output in function(*inputs) if output.is_floating_point()]
+    try:
+        torch.autograd.grad(
+            outputs, [t for t in inputs if t.requires_grad], [*map(torch.empty_like, outputs)]
+        )
+    except RuntimeError:
+        return False
+    return True
+
+
+def _with_gradient_of(
+    pattern: Callable[..., Any], replacement: Callable[..., Any], modes: dynamo.Modes
+) -> Callable[..., Any]:
+    class Replaced(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *tensors: torch.Tensor) -> Any:
+            ctx.save_for_backward(*tensors)
+            return replacement(*tensors)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+            def again(*tensors: torch.Tensor) -> Any:
+                with modes.entered():
+                    return pattern(*tensors)
+
+            return tuple(recomputed_gradients(again, ctx.saved_tensors, grads, ctx.needs_input_grad))
+
+    def replaced(*tensors: torch.Tensor) -> Any:
+        return Replaced.apply(*tensors)
+
+    return replaced

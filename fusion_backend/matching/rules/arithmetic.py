@@ -1,0 +1,189 @@
+"""Pointwise ops and constant tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.term import Term, apply, where
+from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, rule
+
+
+def _pointwise(function: Callable[..., Term], *names: str) -> Callable[[Call], Element]:
+    """The rule for `function` of the named arguments."""
+    return lambda call: lambda at: function(*(call.operand(getattr(call, name), at) for name in names))
+
+
+def _primitive(op: str, *names: str, detail: Any = None) -> Callable[[Call], Element]:
+    return _pointwise(lambda *args: apply(op, *args, detail=detail), *names)
+
+
+_UNARY = "neg square abs sqrt rsqrt exp exp2 expm1 log log2 log1p sigmoid tanh erf sin cos"
+RULES.update({op: _primitive(op, "x") for op in _UNARY.split()})
+RULES.update({op: _primitive(op, "x", "other", detail=0.5) for op in ("maximum", "minimum")})
+RULES.update(
+    reciprocal=_pointwise(lambda x: 1.0 / x, "x"),
+    silu=_pointwise(lambda x: x * apply("sigmoid", x), "x"),
+    relu=_pointwise(lambda x: apply("maximum", x, 0, detail=0.0), "x"),
+    leaky_relu=_pointwise(lambda x, slope: where(apply("gt", x, 0), x, x * slope), "x", "negative_slope"),
+    log_sigmoid=_pointwise(
+        lambda x: apply("minimum", x, 0, detail=0.5) - apply("log1p", apply("exp", -apply("abs", x))), "x"
+    ),
+    addcmul=_pointwise(lambda x, a, b, k: x + _scaled(a, k) * b, "x", "tensor1", "tensor2", "value"),
+    addcdiv=_pointwise(lambda x, a, b, k: x + _scaled(a, k) / b, "x", "tensor1", "tensor2", "value"),
+    rsub=_pointwise(lambda x, other, alpha: other - _scaled(x, alpha), "x", "other", "alpha"),
+)
+
+
+def _scaled(term: Term, factor: Term) -> Term:
+    return term if factor.op == "const" and factor.detail == 1 else term * factor
+
+
+def _arithmetic(call: Call, function: Callable[..., Term], *names: str) -> Element:
+    if call.result_dtype == torch.bool or call.get("rounding_mode"):
+        raise NoRule
+    return _pointwise(function, "x", *names)(call)
+
+
+RULES.update(
+    add=lambda call: _arithmetic(call, lambda x, y, alpha: x + _scaled(y, alpha), "other", "alpha"),
+    sub=lambda call: _arithmetic(call, lambda x, y, alpha: x - _scaled(y, alpha), "other", "alpha"),
+    mul=lambda call: _arithmetic(call, _scaled, "other"),
+    div=lambda call: _arithmetic(call, lambda x, y: x / y, "other"),
+)
+
+_POWERS: dict[float, Callable[[Term], Term]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: apply("sqrt", x),
+    -0.5: lambda x: apply("rsqrt", x),
+    -1: lambda x: 1.0 / x,
+    -2: lambda x: 1.0 / (x * x),
+}
+
+
+@rule("pow")
+def _pow(call: Call) -> Element:
+    if not call.result_dtype.is_floating_point:
+        raise NoRule
+    if isinstance(call.exponent, int | float) and call.exponent in _POWERS:
+        return _pointwise(_POWERS[call.exponent], "x")(call)
+    return _primitive("pow", "x", "exponent")(call)
+
+
+@rule("gelu")
+def _gelu(call: Call) -> Element:
+    def gelu(x: Term) -> Term:
+        if call.approximate == "tanh":
+            return x * 0.5 * (1.0 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+        return x * 0.5 * (1.0 + apply("erf", x * math.sqrt(0.5)))
+
+    return _pointwise(gelu, "x")(call)
+
+
+@rule("softplus")
+def _softplus(call: Call) -> Element:
+    def softplus(x: Term, beta: Term, threshold: Term) -> Term:
+        linear = apply("gt", _scaled(x, beta), threshold)
+        return where(linear, x, apply("log1p", apply("exp", where(linear, 0.0, _scaled(x, beta)))) / beta)
+
+    return _pointwise(softplus, "x", "beta", "threshold")(call)
+
+
+@rule("clamp", "clamp_min", "clamp_max")
+def _clamp(call: Call) -> Element:
+    def element(at: Indices) -> Term:
+        term = call.operand(call.x, at)
+        for op, limit in (("maximum", call.get("min")), ("minimum", call.get("max"))):
+            if limit is not None:
+                term = apply(op, term, call.operand(limit, at), detail=1.0)
+        return term
+
+    return element
+
+
+@rule("where")
+def _where(call: Call) -> Element:
+    if not hasattr(call, "other"):
+        raise NoRule
+    return lambda at: where(call.condition(at), call.operand(call.self, at), call.operand(call.other, at))
+
+
+@rule("masked_fill")
+def _masked_fill(call: Call) -> Element:
+    return lambda at: where(call.mask(at), call.operand(call.value, at), call.x(at))
+
+
+def _comparison(op: str) -> Callable[[Call], Element]:
+    def compare(call: Call) -> Element:
+        other = call.other.dtype if isinstance(call.other, Array) else call.x.dtype
+        dtype = torch.promote_types(call.x.dtype, other)
+        if not dtype.is_floating_point:
+            dtype = torch.float32 if isinstance(call.other, float) else torch.int64
+        # Eager rounds a number to the tensor's dtype before it compares.
+        return lambda at: apply(
+            op, call.operand(call.x, at, dtype), _rounded(call.operand(call.other, at, dtype))
+        )
+
+    return compare
+
+
+def _rounded(term: Term) -> Term:
+    if term.op == "const" and term.dtype.is_floating_point and term.dtype.itemsize < 4:
+        return tm.cast(tm.const(term.detail, torch.float32), term.dtype)
+    return term
+
+
+def _logical(op: str, *names: str) -> Callable[[Call], Element]:
+    def combine(call: Call) -> Element:
+        if call.result_dtype != torch.bool:
+            raise NoRule
+        return _primitive(op, *names)(call)
+
+    return combine
+
+
+RULES.update({op: _comparison(op) for op in tm.COMPARISONS})
+for _kind in ("logical", "bitwise"):
+    RULES.update({f"{_kind}_{op}": _logical(f"logical_{op}", "x", "other") for op in ("and", "or")})
+    RULES[f"{_kind}_not"] = _logical("logical_not", "x")
+
+
+def _filled(value: Callable[[Call], Any]) -> Callable[[Call], Element]:
+    return lambda call: lambda at: call.operand(value(call), at)
+
+
+for _form in ("{}", "{}_like", "new_{}"):
+    RULES[_form.format("zeros")] = _filled(lambda call: 0)
+    RULES[_form.format("ones")] = _filled(lambda call: 1)
+    RULES[_form.format("full")] = _filled(lambda call: call.fill_value)
+RULES["scalar_tensor"] = _filled(lambda call: call.x)
+
+
+@rule("arange")
+def _arange(call: Call) -> Element:
+    start, step = sympy.sympify(call.get("start", 0)), sympy.sympify(call.get("step", 1))
+    if not (start.is_integer and step.is_integer):
+        raise NoRule
+    return lambda at: tm.cast(tm.index(ix.simplify(start + step * at[0])), call.result_dtype)
+
+
+@rule("eye")
+def _eye(call: Call) -> Element:
+    return lambda at: tm.cast(apply("eq", tm.index(at[0]), tm.index(at[1])), call.result_dtype)
+
+
+def _triangle(keeps: str) -> Callable[[Call], Element]:
+    return lambda call: (
+        lambda at: where(apply(keeps, tm.index(at[-1]), tm.index(at[-2] + call.diagonal)), call.x(at), 0)
+    )
+
+
+RULES.update(tril=_triangle("le"), triu=_triangle("ge"))

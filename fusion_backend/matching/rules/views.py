@@ -1,0 +1,197 @@
+"""Views, copies and gathers: ops that only choose which element to read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import sympy
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.matching.array import Array, Call, Element, Indices, NoRule, replaced, rule
+
+
+@rule("alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
+def _same(call: Call) -> Element:
+    return call.x
+
+
+@rule("detach")
+def _detach(call: Call) -> Element:
+    return lambda at: tm.apply("detach", call.x(at))
+
+
+@rule("to", "_to_copy", "type_as")
+def _convert(call: Call) -> Element:
+    return lambda at: tm.cast(call.x(at), call.result_dtype)
+
+
+@rule(
+    "view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"
+)
+def _reshape(call: Call) -> Element:
+    if call.x.dtype != call.result_dtype:
+        raise NoRule
+    return lambda at: call.x(ix.reshape(at, call.shape, call.x.shape))
+
+
+def _permuted(x: Array, order: Sequence[int]) -> Element:
+    return lambda at: x([at[order.index(dim)] for dim in range(x.rank)])
+
+
+@rule("permute")
+def _permute(call: Call) -> Element:
+    return _permuted(call.x, [call.x.dim(dim) for dim in call.dims])
+
+
+@rule("transpose", "t")
+def _transpose(call: Call) -> Element:
+    a, b = call.x.dim(call.get("dim0", 0)), call.x.dim(call.get("dim1", -1))
+    return _permuted(call.x, [{a: b, b: a}.get(dim, dim) for dim in range(call.x.rank)])
+
+
+def _from_start(position: Expr, size: Expr) -> Expr:
+    """A position that may count from the end."""
+    position = sympy.sympify(position)
+    if position.is_nonnegative:
+        return position
+    if position.is_negative:
+        return position + size
+    raise NoRule
+
+
+@rule("select")
+def _select(call: Call) -> Element:
+    dim = call.x.dim(call.dim)
+    position = _from_start(call.index, call.x.shape[dim])
+    return lambda at: call.x([*at[:dim], position, *at[dim:]])
+
+
+@rule("slice")
+def _slice(call: Call) -> Element:
+    dim = call.x.dim(call.dim)
+    size = call.x.shape[dim]
+    start = ix.ZERO if call.shape[dim] == size else _from_start(call.get("start", 0), size)
+    if ix.is_static(start):
+        start = max(start, ix.ZERO)
+    elif not start.is_nonnegative and sympy.expand(start + call.shape[dim] - size) != 0:
+        raise NoRule  # It may have been clamped to 0.
+    return lambda at: call.x(replaced(at, dim, ix.simplify(start + at[dim] * call.step)))
+
+
+@rule("split", "split_with_sizes", "unsafe_split", "chunk")
+def _split(call: Call) -> list[Element]:
+    dim = call.x.dim(call.dim)
+
+    def piece(start: Expr) -> Element:
+        return lambda at: call.x(replaced(at, dim, start + at[dim]))
+
+    return [
+        piece(start) for start in itertools.accumulate((shape[dim] for shape in call.shapes[:-1]), initial=0)
+    ]
+
+
+@rule("unbind")
+def _unbind(call: Call) -> list[Element]:
+    dim = call.x.dim(call.dim)
+
+    def piece(position: int) -> Element:
+        return lambda at: call.x([*at[:dim], sympy.Integer(position), *at[dim:]])
+
+    return [piece(position) for position in range(len(call.shapes))]
+
+
+@rule("flip")
+def _flip(call: Call) -> Element:
+    dims = {call.x.dim(dim) for dim in call.dims}
+    return lambda at: call.x([call.shape[d] - 1 - i if d in dims else i for d, i in enumerate(at)])
+
+
+@rule("repeat")
+def _repeat(call: Call) -> Element:
+    return lambda at: call.x(
+        [ix.mod(i, size) for i, size in zip(at[len(at) - call.x.rank :], call.x.shape, strict=True)]
+    )
+
+
+@rule("repeat_interleave")
+def _repeat_interleave(call: Call) -> Element:
+    if isinstance(call.repeats, Array):
+        raise NoRule
+    if call.dim is None:
+        return lambda at: call.x(ix.unflatten(ix.floordiv(at[0], call.repeats), call.x.shape))
+    dim = call.x.dim(call.dim)
+    return lambda at: call.x(replaced(at, dim, ix.floordiv(at[dim], call.repeats)))
+
+
+@rule("cat")
+def _cat(call: Call) -> Element:
+    """A chain of `where`s. Each piece is read at a position that is always inside it."""
+    dim = int(call.dim) % len(call.shape)
+    ends = list(itertools.accumulate(piece.shape[dim] for piece in call.tensors))
+
+    def element(at: Indices) -> Term:
+        result = None
+        for piece, end in reversed(list(zip(call.tensors, ends, strict=True))):
+            size = piece.shape[dim]
+            position = ix.simplify(at[dim] - end + size)
+            if ix.within(position, 0, size):
+                return tm.cast(piece(replaced(at, dim, position)), call.result_dtype)
+            if ix.within(position, size, 2**62) or ix.within(position, -(2**62), 0):
+                continue
+            low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
+            inside = tm.Lookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
+            value = tm.cast(piece(replaced(at, dim, inside)), call.result_dtype)
+            result = (
+                value
+                if result is None
+                else tm.where(tm.apply("lt", tm.index(at[dim]), tm.index(end)), value, result)
+            )
+        assert result is not None
+        return result
+
+    return element
+
+
+def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
+    if wraps:
+        position = tm.where(tm.apply("lt", position, 0), position + tm.index(size), position)
+    return tm.Lookup(position, size)
+
+
+@rule("index_select")
+def _index_select(call: Call) -> Element:
+    dim = call.x.dim(call.dim)
+    return lambda at: call.x(replaced(at, dim, _lookup(call.index([at[dim]]), call.x.shape[dim])))
+
+
+@rule("gather")
+def _gather(call: Call) -> Element:
+    dim = call.x.dim(call.dim)
+    if call.x.rank == 0:
+        raise NoRule
+    return lambda at: call.x(replaced(at, dim, _lookup(call.index(at), call.x.shape[dim])))
+
+
+@rule("index")
+def _index(call: Call) -> Element:
+    dims = [dim for dim, positions in enumerate(call.indices) if positions is not None]
+    if any(call.indices[dim].dtype not in (torch.int32, torch.int64) for dim in dims):
+        raise NoRule
+    rank = max(call.indices[dim].rank for dim in dims)
+    first = dims[0] if dims == list(range(dims[0], dims[-1] + 1)) else 0
+
+    def element(at: Indices) -> Term:
+        shared, others = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
+        return call.x(
+            [
+                _lookup(call.indices[dim](shared), size, wraps=True) if dim in dims else next(others)
+                for dim, size in enumerate(call.x.shape)
+            ]
+        )
+
+    return element

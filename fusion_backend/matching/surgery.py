@@ -1,0 +1,118 @@
+"""Puts matches into the graph without changing what the rest of it sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch.dynamo import example
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Match, Unfusable
+from fusion_backend.matching.trace import Trace, tensors_of
+
+
+class Surgery:
+    """Replaces the matches of one search. Each is built against the graph as it was searched."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._replacements: dict[fx.Node, fx.Node] = {}
+
+    def add(self, match: Match) -> None:
+        """Builds the match's new code. If that raises, the graph is left as it was."""
+        builder = Builder(match.at)
+        try:
+            builder.set_grad_enabled(
+                any(self._trace.modes[node].grad for node in self._trace.nodes[match.at.position :])
+            )
+            results = match.build(builder)
+            if any(value.node in self._replacements for value in results):
+                raise Unfusable("it overlaps another fused region.")
+            replacements = {
+                value.node: _conformed(builder, value, new).node for value, new in results.items()
+            }
+            builder.set_grad_enabled(self._trace.modes[match.at.node].grad)
+        except Exception:
+            for node in reversed(builder.created):
+                node.graph.erase_node(node)
+            raise
+        _guard_assumptions(builder, results)
+        self._replacements |= replacements
+
+    def finish(self) -> bool:
+        """Switches every use over and drops the nodes that this leaves unused. Says if anything changed."""
+        for old, new in self._replacements.items():
+            old.replace_all_uses_with(new)
+        # A Dynamo graph has side effects that FX cannot see, so general dead-code elimination is unsafe.
+        orphans = set(self._replacements)
+        for node in reversed(self._trace.nodes):
+            if node in orphans and not node.users and node in self._trace.pure:
+                orphans.update(node.all_input_nodes)
+                node.graph.erase_node(node)
+        return bool(self._replacements)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost. Those of size 1 keep their place."""
+    dims = [dim for dim, size in enumerate(tensor.shape) if eager.hint(size) != 1]
+    by_stride = iter(sorted(dims, key=lambda dim: -(eager.hint(tensor.stride(dim)) or 0)))
+    return [next(by_stride) if dim in dims else dim for dim in range(tensor.dim())]
+
+
+def _conformed(builder: Builder, value: Value, new: Any) -> Any:
+    """`new` with the strides, ownership and `requires_grad` of the value that it replaces."""
+    assert not value.is_view and value.position >= builder.at.position, f"{value} cannot be replaced"
+    ours, theirs = example(new.node), value.fake
+    if not isinstance(ours, torch.Tensor) or _describe(ours) != _describe(theirs):
+        found = _describe(ours) if isinstance(ours, torch.Tensor) else type(ours).__name__
+        raise Unfusable(
+            f"the replacement returns {found} where the code it replaces gives {_describe(theirs)}."
+        )
+    if ours.requires_grad and not theirs.requires_grad:
+        new = new.detach()
+    order = memory_order(theirs)
+    borrowed = dynamo.storage(ours) in {dynamo.storage(t) for node in builder.used for t in tensors_of(node)}
+    if borrowed or _steps(ours) != _steps(theirs):
+        new = new.permute(order).clone(memory_format=torch.contiguous_format)
+        new = new.permute([order.index(dim) for dim in sorted(order)])
+    return new
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {[eager.hint(size) for size in tensor.shape]} on {tensor.device}"
+
+
+def _steps(tensor: torch.Tensor) -> list[int]:
+    return [
+        eager.hint(step)
+        for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+        if eager.hint(size) != 1
+    ]
+
+
+def _guard_assumptions(builder: Builder, results: Mapping[Value, Any]) -> None:
+    """The new code has Python floats built in, and the sizes that the search took as static."""
+    graph, trace = builder.at.graph, builder.at.graph.trace
+    for node in _region([value.node for value in results], builder.used, trace):
+        numbers = [size for tensor in tensors_of(node) for size in tensor.shape]
+        if node not in builder.used and node in trace.recordings:
+            numbers += dynamo.leaves([call.arguments for call in trace.recordings[node].calls])
+        for number in numbers:
+            if isinstance(number, torch.SymFloat) and eager.hint(number) is not None:
+                dynamo.guard_value(number)
+            for size, _ in graph.assumptions(number).values():
+                dynamo.guard_value(size)
+
+
+def _region(results: Iterable[fx.Node], inputs: set[fx.Node], trace: Trace) -> set[fx.Node]:
+    region, pending = set(results), list(results)
+    while pending:
+        if (node := pending.pop()) not in inputs and node in trace.pure:
+            pending += [arg for arg in node.all_input_nodes if arg not in region]
+            region.update(node.all_input_nodes)
+    return region

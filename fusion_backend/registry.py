@@ -1,0 +1,72 @@
+"""The patterns that the backend looks for, built-in and users' alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from fusion_backend.matching.graph import Graph
+    from fusion_backend.matching.match import Match, Miss
+
+Search: TypeAlias = "Callable[[Graph], Iterable[Match | Miss]]"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str
+    search: Search
+    priority: int
+
+
+_patterns: dict[str, Pattern] = {}
+_in_use = False
+
+
+def register_search(name: str, *, priority: int = 0) -> Callable[[Search], Search]:
+    """Registers a function that takes a `Graph` and yields its `Match`es and `Miss`es.
+
+    Searches run from the highest priority down, each on the graph that the earlier ones left.
+    """
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise ValueError(f"a pattern's name must be a non-empty string on one line, not {name!r}")
+
+    def register(search: Search) -> Search:
+        _load_built_ins()
+        if name in _patterns:
+            raise ValueError(f"a pattern named {name!r} is already registered; unregister it first")
+        _patterns[name] = Pattern(name, search, priority)
+        _changed()
+        return search
+
+    return register
+
+
+def unregister_pattern(name: str) -> None:
+    """Undoes `register_pattern` or `register_search`."""
+    _load_built_ins()
+    if name not in _patterns:
+        raise ValueError(f"no pattern is named {name!r}; the registered ones are {', '.join(_patterns)}")
+    del _patterns[name]
+    _changed()
+
+
+def patterns() -> list[Pattern]:
+    """The patterns in the order in which they run."""
+    global _in_use
+    _load_built_ins()
+    _in_use = True
+    return sorted(_patterns.values(), key=lambda pattern: -pattern.priority)
+
+
+def _load_built_ins() -> None:
+    import fusion_backend.patterns  # noqa: F401
+
+
+def _changed() -> None:
+    """Dynamo would go on running code compiled with the old patterns."""
+    if _in_use:
+        from fusion_backend._torch import dynamo
+
+        dynamo.forget_compiled_code()

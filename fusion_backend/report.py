@@ -1,0 +1,65 @@
+"""What the backend did with a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from fusion_backend.codegen.plan import Kernel
+
+
+@dataclass(frozen=True)
+class Match:
+    """A fused region."""
+
+    pattern: str
+    source: str  # the user's file:line
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A region that resembles a pattern and was left to Inductor."""
+
+    pattern: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source}  {self.pattern} not fused: {self.reason}"
+
+
+@dataclass
+class Findings:
+    matches: list[Match] = field(default_factory=list)
+    misses: list[Miss] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+
+    def add(self, other: Findings) -> None:
+        self.matches += other.matches
+        self.misses += other.misses
+        self.kernels = list(dict.fromkeys([*self.kernels, *other.kernels]))
+
+
+@dataclass(repr=False)
+class Report(Findings):
+    """What `explain` returns. It prints as a table."""
+
+    output: Any = None
+
+    def __repr__(self) -> str:
+        rows = [(_short(match.source), match.pattern, "fused") for match in self.matches]
+        rows += [(_short(miss.source), miss.pattern, f"not fused: {miss.reason}") for miss in self.misses]
+        table = (
+            tabulate(rows, headers=["source", "pattern", "result"], maxcolwidths=[None, None, 72])
+            if rows
+            else "Nothing to fuse."
+        )
+        names = ", ".join(dict.fromkeys(kernel.name for kernel in self.kernels))
+        return f"{table}\n\nKernels: {names}" if names else table
+
+
+def _short(source: str) -> str:
+    return Path(source).name

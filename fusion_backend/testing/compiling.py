@@ -1,0 +1,105 @@
+"""Compiles kernels for a GPU that is not there."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusion_backend.arguments import interpret
+from fusion_backend.codegen import runtime
+from fusion_backend.codegen.device import CARDS, planning_for
+from fusion_backend.codegen.plan import Kernel
+
+
+@dataclass(frozen=True)
+class Binary:
+    kernel: Kernel
+    ttgir: str
+    ptx: str
+    shared_memory: int
+    registers: int
+    spilled_bytes: int
+
+
+@contextlib.contextmanager
+def record_launches(run: bool = True) -> Iterator[list[runtime.Launched]]:
+    """Lists the kernels launched inside by an op or the interpreter. Without `run`, none is executed."""
+    launched: list[runtime.Launched] = []
+
+    def observe(launch: runtime.Launched) -> bool:
+        launched.append(launch)
+        return run
+
+    token = runtime.launch_observer.set(observe)
+    try:
+        yield launched
+    finally:
+        runtime.launch_observer.reset(token)
+
+
+def through_inductor() -> contextlib.AbstractContextManager[list[str]]:
+    """Inside, `fusion.interpret` lowers ops as on a GPU: Inductor's module allocates and launches.
+
+    Yields a list that receives the source of each such module. Caches are off.
+    """
+    from fusion_backend._torch import cpu_inductor
+
+    return cpu_inductor.inlining()
+
+
+def compile_kernels(function: Callable[..., Any], *args: Any, capability: int = 90) -> list[Binary]:
+    """Compiles every kernel that `function` launches, as planned for a card of `capability`, and checks that it fits.
+
+    `function` calls `fusion_backend.ops`, or was compiled with `fusion.interpret`. It gets CPU
+    tensors, and no kernel runs, so real sizes cost nothing.
+    """
+    if capability not in CARDS:
+        raise ValueError(f"capability must be one of {list(CARDS)}, not {capability}")
+    with planning_for(CARDS[capability]), interpret(), record_launches(run=False) as launched:
+        function(*args)
+    assert launched, "the function launched no kernel of ours"
+    first = {launch.kernel: launch.arguments for launch in reversed(launched)}
+    binaries = [_compile(kernel, arguments, capability) for kernel, arguments in reversed(first.items())]
+    for binary in binaries:
+        limit = CARDS[capability].shared_memory
+        assert binary.shared_memory <= limit, (
+            f"{binary.kernel.name} needs {binary.shared_memory} bytes of shared memory; sm_{capability} has {limit}"
+        )
+    return binaries
+
+
+def _compile(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    function = runtime.load(kernel)
+    signature = {name: mangle_type(value) for name, value in zip(function.arg_names, arguments, strict=True)}
+    aligned = {
+        (at,): [["tt.divisibility", 16]]
+        for at, value in enumerate(arguments)
+        if (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
+    }
+    compiled = triton.compile(
+        ASTSource(function, signature, attrs=aligned),
+        target=GPUTarget("cuda", capability, 32),
+        options={"num_warps": kernel.num_warps, "num_stages": kernel.num_stages},
+    )
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[0]) for field in ("REG", "STACK"))
+    return Binary(
+        kernel, compiled.asm["ttgir"], compiled.asm["ptx"], compiled.metadata.shared, registers, stack
+    )

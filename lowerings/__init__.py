@@ -1,0 +1,1 @@
+"""How to compute each family: its op, launch plan and templates."""

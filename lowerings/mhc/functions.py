@@ -1,0 +1,97 @@
+"""mHC as plain functions, for `fusion_backend.ops`."""
+
+from __future__ import annotations
+
+import torch
+
+from fusion_backend import arguments
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.lowerings.mhc.pre import Gate, MhcPre, Operands
+
+
+def mhc_pre_big_fuse(
+    residual: torch.Tensor,
+    fn: torch.Tensor,
+    mhc_scale: torch.Tensor,
+    mhc_base: torch.Tensor,
+    rms_eps: float = 1e-6,
+    mhc_pre_eps: float = 1e-6,
+    mhc_sinkhorn_eps: float = 1e-6,
+    mhc_post_mult_value: float = 1.0,
+    sinkhorn_repeat: int = 20,
+    n_splits: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The pre step of mHC on `residual[..., n, H]`.
+
+    `fn` is `[n (n + 2), n H]`, `mhc_scale` `[3]` and `mhc_base` `[n (n + 2)]`. Returns float32
+    `post[..., n, 1]` and `comb[..., n, n]`, and `layer_input[..., H]` in the residual's dtype.
+    `n_splits` is a hint for how many parts the `n H` sum is split into.
+    """
+    arguments.check_floats(residual=residual, fn=fn, mhc_scale=mhc_scale, mhc_base=mhc_base)
+    if residual.dim() < 2 or not 2 <= residual.shape[-2] <= 8 or residual.shape[-1] < 1:
+        raise ValueError(f"residual must be [..., n, H] with 2 to 8 streams, not {list(residual.shape)}")
+    lead = residual.shape[:-2]
+    n, hidden = arguments.static(residual.shape[-2]), arguments.static(residual.shape[-1])
+    arguments.check_shape("fn", fn, (n * (n + 2), n * hidden))
+    arguments.check_shape("mhc_scale", mhc_scale, (3,))
+    arguments.check_shape("mhc_base", mhc_base, (n * (n + 2),))
+    constants = (
+        arguments.number("rms_eps", rms_eps),
+        arguments.number("mhc_pre_eps", mhc_pre_eps),
+        arguments.number("mhc_sinkhorn_eps", mhc_sinkhorn_eps),
+        arguments.number("mhc_post_mult_value", mhc_post_mult_value),
+        arguments.count("sinkhorn_repeat", sinkhorn_repeat),
+    )
+    splits = None if n_splits is None else arguments.count("n_splits", n_splits)
+    if not arguments.runs_kernels(residual):
+        return pre_reference(residual, fn, mhc_scale, mhc_base, *constants)
+    dtypes = (residual.dtype, fn.dtype, mhc_scale.dtype, mhc_base.dtype)
+    post, comb, mixed = _pre(n, hidden, dtypes, splits, *constants)(
+        residual.reshape(-1, n, hidden), fn, mhc_scale, mhc_base
+    )[:3]
+    return post.view(*lead, n, 1), comb.view(*lead, n, n), mixed.view(*lead, hidden)
+
+
+def pre_reference(
+    residual: torch.Tensor, fn: torch.Tensor, scale: torch.Tensor, base: torch.Tensor,
+    rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
+    """The pre step in plain PyTorch, in float32 or wider."""
+    n, wide = residual.shape[-2], torch.promote_types(residual.dtype, torch.float32)
+    with torch.autocast(residual.device.type, enabled=False):
+        streams, scale, base = residual.to(wide), scale.to(wide), base.to(wide)
+        flat = streams.flatten(-2)
+        m = flat @ fn.to(wide).T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + rms_eps)
+        pre = torch.sigmoid(m[..., :n] * scale[0] + base[:n]) + pre_eps
+        post = torch.sigmoid(m[..., n : 2 * n] * scale[1] + base[n : 2 * n]) * post_mult
+        comb = (m[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n)).softmax(-1) + eps
+        comb = comb / (comb.sum(-2, keepdim=True) + eps)
+        for _ in range(repeat - 1):
+            comb = comb / (comb.sum(-1, keepdim=True) + eps)
+            comb = comb / (comb.sum(-2, keepdim=True) + eps)
+        return post.unsqueeze(-1), comb, (pre.unsqueeze(-1) * streams).sum(-2).to(residual.dtype)
+
+
+@arguments.op_factory
+def _pre(
+    n: int, hidden: int, dtypes: tuple[torch.dtype, ...], splits: int | None,
+    rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
+) -> MhcPre:  # fmt: skip
+    operands = Operands.of(ix.size_symbol("tokens"), n, hidden, n * (n + 2), *dtypes[:2])
+    scale, base = Buffer("scale", (3,), dtypes[2]), Buffer("base", (n * (n + 2),), dtypes[3])
+    i, j = operands.stream, Axis("r1", n)
+    norm = tm.apply("rsqrt", operands.squares / (n * hidden) + rms_eps)
+
+    def logit(group: int, row: ix.Expr) -> tm.Term:
+        return operands.product(row) * norm * scale[group] + base[row]
+
+    pre = tm.apply("sigmoid", logit(0, i)) + pre_eps
+    post = tm.apply("sigmoid", logit(1, n + i)) * post_mult
+    comb = tm.softmax(logit(2, 2 * n + i * n + j), j) + eps
+    for axis in [i, *[j, i] * (repeat - 1)]:
+        comb = comb / (tm.reduce("sum", [axis], comb) + eps)
+    gates = (Gate((i,), post, torch.float32), Gate((i, j), comb, torch.float32))
+    return MhcPre(operands, (scale, base), gates, pre, dtypes[0], splits)

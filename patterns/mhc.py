@@ -1,0 +1,436 @@
+"""Hyper-connections. A token's residual is `n` streams `X[n, H]`; `x` is `X` flattened.
+
+The pre step is whatever has this skeleton:
+
+    products = W x                  at most 80 rows, in one matrix or several
+    squares  = Σ x²
+    gates    = hole(products, squares)
+    mixed    = Σ_i hole(products, squares)[i] · X[i]
+
+with a Sinkhorn among the gates, or the mix, or both. The holes are the user's own code: the rest of
+the norm, scales, biases, sigmoids and rounds.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.mhc.pre import WIDEST, Gate, MhcPre, Operands
+from fusion_backend.matching import algebra
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inputs import Inputs
+from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.rowwise import Layout, Region, Rows
+from fusion_backend.registry import register_search
+
+MOST_STREAMS = 16
+SQUARES = Buffer("squares", (), torch.float32)
+
+
+@register_search("mhc_pre", priority=20)
+def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
+    steps = []
+    for residual in normalised_tensors(graph):
+        taken: set[Value] = set()
+        while True:  # Several steps may read one residual.
+            step = PreStep(residual, without=taken)
+            steps.append(step)
+            if not (own := step.first_group()):
+                break
+            if others := step.product_values - own:
+                step = PreStep(residual, without=taken | others)
+            taken |= own
+            if step.is_hyper_connection():
+                yield step.match()
+                step.claimed = True
+                steps.append(step)
+            if not others:
+                break
+    yield from stray_sinkhorns(graph, steps)
+
+
+def normalised_tensors(graph: Graph) -> list[Rows]:
+    """Each tensor whose rows' sums of squares the graph takes."""
+    found: list[Rows] = []
+    for value in graph:
+        for at, rows in enumerate(_summed_squares(value)):
+            tokens = ix.numel([rows.count]).free_symbols - rows.column.size.free_symbols
+            static = graph.assuming_static(but=tokens).value(value.node)
+            for rows in _summed_squares(static)[at : at + 1]:
+                if ix.is_static(rows.column.size) and not any(
+                    rows.element is other.element for other in found
+                ):
+                    found.append(rows)
+    return found
+
+
+def _summed_squares(value: Value) -> list[Rows]:
+    found = []
+    for total in tm.walk([value.body] if value.body else []):
+        if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
+            element, columns = square
+            tokens = ix.by_name(total.free)
+            row = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
+            column = Axis("k", ix.numel(axis.size for axis in columns))
+            found.append(
+                Rows(
+                    tm.substitute(element, _flattened(tokens, row) | _flattened(columns, column)), row, column
+                )
+            )
+    return found
+
+
+def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
+    """If `total` sums `x²`, in one step or several: the read `x`, and the axes, outermost first."""
+    axes = total.detail
+    body = algebra.peel(total.args[0], algebra.is_skippable)
+    body = algebra.opened(body) or body
+    while body.op in ("div", "mul") and body.args[1].op == "const":
+        body = algebra.peel(body.args[0], algebra.is_skippable)
+        body = algebra.opened(body) or body
+    if body.op == "sum" and (inner := _sum_of_squares(body)):
+        return inner[0], (*axes, *inner[1])
+    if body.op not in ("square", "mul"):
+        return None
+    first, *others = (algebra.peel(arg) for arg in body.args)
+    is_read = (first.args[0] if first.op == "detach" else first).op == "read"
+    return (
+        (first, axes)
+        if is_read and first.dtype.is_floating_point and all(o is first for o in others)
+        else None
+    )
+
+
+def _flattened(axes: Collection[Axis], position: ix.Expr) -> dict[Axis, ix.Expr]:
+    return dict(zip(axes, ix.unflatten(position, [axis.size for axis in axes]), strict=True))
+
+
+@dataclass(frozen=True)
+class Product:
+    """`Σ_k x[k] · weight`, for each point of `axes`: some rows of `W`."""
+
+    value: Value
+    weight: Term
+    axes: tuple[Axis, ...]
+
+    @property
+    def rows(self) -> int:
+        return int(ix.numel(axis.size for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class Mix:
+    """`Σ_i weight[i] · X[i]`, where `i` is `stream`."""
+
+    layout: Layout
+    stream: Axis
+    weight: Term
+
+
+class PreStep:
+    """The skeleton and the holes around one residual. It leaves alone the products in `without`."""
+
+    def __init__(self, residual: Rows, without: Collection[Value]) -> None:
+        self.residual, self._without = residual, without
+        self.claimed = False
+        self.products: dict[Buffer, Product] = {}  # by what stands for them in the holes
+        self.region = Region(residual, self._summed)
+        self.region.grow()
+        self.mixes = self._find_mixes() if self.products else []
+
+    @property
+    def product_values(self) -> set[Value]:
+        return {product.value for product in self.products.values()}
+
+    def _summed(self, found: algebra.Contraction, value: Value) -> Term:
+        """The skeleton: a sum over the residual is its sum of squares or a product with a weight."""
+        column = self.residual.column
+        if ix.numel(axis.size for axis in found.axes) == column.size:
+            for order in itertools.islice(itertools.permutations(found.axes), 6):
+                factors = [tm.substitute(factor, _flattened(order, column)) for factor in found.inner]
+                if len(factors) == 1 and self._is_square(factors[0]):
+                    return SQUARES[()]
+                if (weights := self._beside(self.residual.element, factors)) and value not in self._without:
+                    return self._product(value, algebra.product(weights))
+        raise Unfusable(
+            "it is not a product of the tensor that is normalised. Normalise the same tensor to fuse."
+        )
+
+    def _is_square(self, term: Term) -> bool:
+        detached = term.op == "detach"
+        term = term.args[0] if detached else term
+        root = (
+            tm.apply("detach", term.args[0])
+            if detached and term.args
+            else term.args[0]
+            if term.args
+            else term
+        )
+        return term.op == "square" and self._beside(self.residual.element, [root]) == []
+
+    def _beside(self, element: Term, factors: list[Term]) -> list[Term] | None:
+        """The other factors, if one of them is this element of the residual."""
+        for at, factor in enumerate(factors):
+            if algebra.same_element(algebra.peel(factor, algebra.is_skippable, self.region.is_leaf), element):
+                return factors[:at] + factors[at + 1 :]
+        return None
+
+    def _product(self, value: Value, weight: Term) -> Term:
+        anchor = self.region.anchor or value
+        if self.residual.row in weight.free or any(
+            read.tensor in self.region.wide for read in tm.reads(weight)
+        ):
+            raise Unfusable("its weight differs from token to token.")
+        if not all(read.tensor.is_available(anchor) for read in tm.reads(weight)):
+            raise Unfusable("its weight is computed or modified inside the block. Move that before it.")
+        self.region.anchor = anchor
+        product = Product(value, weight, ix.by_name(weight.free - {self.residual.column}))
+        stand_in = Buffer(f"product{len(self.products)}", (product.rows,), torch.float32)
+        self.products[stand_in] = product
+        return stand_in[ix.flatten(product.axes, [axis.size for axis in product.axes])]
+
+    def _find_mixes(self) -> list[Mix]:
+        """Each mix of the streams, taken past the casts and copies that alone use it."""
+        mixes: list[Mix] = []
+        for value in sorted(self.region.wide, key=lambda value: value.position):
+            hidden = self.residual.per_row(value)
+            streams, rest = divmod(int(self.residual.column.size), hidden or 1)
+            if value.is_view or not hidden or rest or not 2 <= streams <= MOST_STREAMS:
+                continue
+            found = (
+                self._mix(layout, Axis("r0", streams), hidden) for layout in self.residual.layouts(value)
+            )
+            if (mix := next(filter(None, found), None)) and self._products_in(mix.weight):
+                before = [m for m in mixes if m.layout.value.outside_uses([]) == [value.node]]
+                if not before or value.dtype.itemsize <= before[0].layout.value.dtype.itemsize:
+                    mixes = [*(m for m in mixes if m not in before), mix]
+        return mixes
+
+    def _mix(self, layout: Layout, stream: Axis, hidden: int) -> Mix | None:
+        """As one sum over the streams, or spelt out as a sum of one term per stream."""
+        column = Axis("column", hidden) if hidden > 1 else ix.ZERO
+        addends = algebra.addends(layout.element(column), self.region.is_leaf)
+        weights: dict[ix.Expr, Term] = {}
+        for addend in addends:
+            found = algebra.contraction(addend, self.region.is_leaf)
+            if [axis.size for axis in found.axes] != ([stream.size] if len(addends) == 1 else []):
+                return None
+            factors = [
+                tm.substitute(f, dict.fromkeys(found.axes, stream)) for f in (*found.inner, *found.outer)
+            ]
+            for i in [stream] if found.axes else range(stream.size):
+                if (
+                    others := self._beside(self.residual.at(i * hidden + column), factors)
+                ) is not None and i not in weights:
+                    weights[i] = algebra.product(others)
+                    break
+            else:
+                return None
+        if len(addends) not in (1, stream.size) or any(column in weight.free for weight in weights.values()):
+            return None
+        try:
+            terms = {i: self.region.express(weight) for i, weight in weights.items()}
+        except Unfusable:
+            return None
+        chosen = (
+            w if i == stream else tm.where(tm.apply("eq", tm.index(stream), i), w, 0.0)
+            for i, w in terms.items()
+        )
+        return Mix(layout, stream, functools.reduce(operator.add, chosen))
+
+    def _products_in(self, *terms: Term) -> list[Buffer]:
+        read = {term.tensor for term in tm.reads(*terms)}
+        return [stand_in for stand_in in self.products if stand_in in read]
+
+    @functools.cached_property
+    def gates(self) -> dict[Value, tuple[Layout, Term]]:
+        """The small values that depend on a product and are needed outside."""
+        needed = self.region.outputs([mix.layout.value for mix in self.mixes[:1]])
+        return {
+            value: self.region.small[value]
+            for value in needed
+            if self._products_in(self.region.small[value][1])
+        }
+
+    def first_group(self) -> set[Value]:
+        """The products of the first step. A second mix or a second Sinkhorn starts another step."""
+        results = [term for _, term in self.gates.values()]
+        roles = [("mix", mix.weight) for mix in self.mixes] + [
+            ("sinkhorn", t) for t in results if has_sinkhorn(t)
+        ]
+        roles += [("", term) for term in results]
+        group: set[Buffer] = set()
+        filled: set[str] = set()
+        for stand_in in self.products:
+            own = {stand_in}
+            for _ in self.products:  # Products that meet in one result stay together.
+                own = own.union(*(found for _, t in roles if own & (found := set(self._products_in(t)))))
+            plays = {role for role, term in roles if role and own.intersection(self._products_in(term))}
+            fits = sum(self.products[product].rows for product in group | own) <= WIDEST
+            if not group or (fits and not plays & filled):
+                group, filled = group | own, filled | plays
+        return {self.products[stand_in].value for stand_in in group}
+
+    @property
+    def _results(self) -> list[Term]:
+        return [term for _, term in self.gates.values()] + [mix.weight for mix in self.mixes[:1]]
+
+    def is_hyper_connection(self) -> bool:
+        normalised = any(term.tensor == SQUARES for term in tm.reads(*self._results))
+        return normalised and (bool(self.mixes) or any(map(has_sinkhorn, self._results)))
+
+    def match(self) -> Match | Miss:
+        assert self.region.anchor is not None
+        products = [self.products[stand_in] for stand_in in self._products_in(*self._results)]
+        if (rows := sum(product.rows for product in products)) > WIDEST:
+            return Miss(
+                self.region.anchor,
+                f"the product is {rows} wide, and at most {WIDEST} (8 streams) fit. Use fewer streams to fuse.",
+            )
+        if reason := unsupported(
+            self.residual.element, *(product.weight for product in products), *self._results
+        ):
+            return Miss(self.region.anchor, f"{reason}. Use bfloat16, float16 or float32 to fuse.")
+        return Match(self.region.anchor, self._build)
+
+    def _build(self, builder: Builder) -> dict[Value, Any]:
+        residual, mix, inputs = self.residual, next(iter(self.mixes), None), Inputs()
+        inputs.size(residual.count, "tokens")
+        stream = mix.stream if mix else ix.ZERO
+        hidden = int(residual.column.size // (mix.stream.size if mix else 1))
+        column = Axis("column", hidden)
+        streams = inputs.view(
+            "residual", residual.at(stream * hidden + column), [residual.row, stream, column]
+        )
+        products = {stand_in: self.products[stand_in] for stand_in in self._products_in(*self._results)}
+        operands = Operands(streams, self._weight(list(products.values()), inputs))
+        first_row = dict(
+            zip(products, itertools.accumulate((p.rows for p in products.values()), initial=0), strict=False)
+        )
+
+        def for_op(term: Term) -> Term | None:
+            if term.tensor in first_row:
+                return operands.product(first_row[term.tensor] + term.indices[0])
+            if term.tensor in self.region.row_inputs:
+                read, axes = self.region.row_inputs[term.tensor]
+                return inputs.view(term.tensor.name, read, [residual.row, *axes])[
+                    (operands.token, *term.indices)
+                ]
+            return operands.squares if term.tensor == SQUARES else None
+
+        results = inputs.take(*tm.rewrite(self._results, for_op))
+        layouts = [layout for layout, _ in self.gates.values()]
+        gates = tuple(
+            Gate(layout.axes, term, layout.value.dtype)
+            for layout, term in zip(layouts, results, strict=False)
+        )
+        op = MhcPre(
+            operands,
+            inputs.buffers[2:],
+            gates,
+            mix and results[-1],
+            mix.layout.value.dtype if mix else streams.dtype,
+        )
+        outputs = inputs.call(op, builder)
+        layouts += [mix.layout] if mix else []
+        return {
+            to.value: builder.shaped_like(to.value, outputs[at], to.order) for at, to in enumerate(layouts)
+        }
+
+    def _weight(self, products: list[Product], inputs: Inputs) -> Buffer:
+        """All the rows as one matrix. A weight that is only widened is read as it is stored."""
+        column = self.residual.column
+        terms = [algebra.peel(product.weight) for product in products]
+        dtype = functools.reduce(
+            torch.promote_types, (t.dtype if t.op in ("read", "cast") else torch.float32 for t in terms)
+        )
+
+        def make(builder: Builder) -> Any:
+            blocks = [
+                builder.tensor(tm.cast(term, dtype), [*product.axes, column]).reshape(
+                    product.rows, int(column.size)
+                )
+                for term, product in zip(terms, products, strict=True)
+            ]
+            return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+
+        return inputs.add(
+            Buffer("weight", (sum(product.rows for product in products), column.size), dtype), make
+        )
+
+
+def has_sinkhorn(result: Term) -> bool:
+    """Whether a square matrix is summed along one axis and later along the other."""
+    summed: dict[Term, frozenset[Axis]] = {}
+    for term in tm.walk([result]):
+        summed[term] = frozenset().union(*(summed[arg] for arg in term.args))
+        if (
+            term.op == "sum"
+            and len(term.detail) == 1
+            and [a.size for a in term.free] == [term.detail[0].size]
+        ):
+            summed[term] |= set(term.detail)
+    return len(summed[result]) > 1
+
+
+def stray_sinkhorns(graph: Graph, steps: list[PreStep]) -> Iterator[Miss]:
+    """A miss for each small Sinkhorn that no step took, with what kept it out."""
+    claimed = {value.node for step in steps if step.claimed for value in step.region.small}
+    refusals = {
+        value.node: (value, why) for step in reversed(steps) for value, why in step.region.reasons.items()
+    }
+    small = {value.node for step in steps for value in step.region.small}
+    rounds: dict[Any, int] = {}
+    causes: dict[Any, str | None] = {}
+    for value in graph.assuming_static(but=()):
+        inputs = value.node.all_input_nodes
+        causes[value.node] = next(filter(None, (causes.get(node) for node in inputs)), None)
+        if value.node in small:
+            causes[value.node] = None
+        elif (
+            value.node in refusals and (small.intersection(inputs) or _sums(value)) and not causes[value.node]
+        ):
+            culprit, why = refusals[value.node]
+            causes[value.node] = f"`{culprit.name}` ({culprit.source}) is in the way: {why}"
+        if value.body is not None and value.node not in claimed:
+            before = max((rounds.get(node, 0) for node in inputs), default=0)
+            normalises = any(_normalises_small_square(value, total) for total in _sums(value))
+            rounds[value.node] = before + normalises if normalises or not _sums(value) else 0
+            if normalises and before == 2:
+                yield Miss(
+                    value, "these Sinkhorn rounds are left out. " + (causes[value.node] or _NO_PRODUCT)
+                )
+
+
+_NO_PRODUCT = (
+    "Their input does not come from a product of an RMS-normalised tensor in the same graph. Normalise the "
+    "tensor that is multiplied, with no graph break or autograd.Function in between, to fuse."
+)
+
+
+def _sums(value: Value) -> list[Term]:
+    return [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
+
+
+def _normalises_small_square(value: Value, total: Term) -> bool:
+    sizes = [read.tensor.shape for read in tm.reads(total)]
+    size = total.detail[0].size
+    return (
+        len(total.detail) == len(sizes) == 1
+        and sizes[0][-2:] == (size, size)
+        and ix.within(size, 2, MOST_STREAMS + 1)
+    )

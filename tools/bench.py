@@ -1,0 +1,111 @@
+"""Times this backend against eager PyTorch, Inductor, installed peers and the hardware's floor.
+
+    python -m tools.bench "mhc_pre/*" --out bench-results
+
+Cases compile side by side in processes of their own, each with a time limit and an empty cache.
+They are then timed one at a time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs as a script
+
+from tools import results
+from tools.cases import all_cases
+from tools.measure import Measurement
+
+
+def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection) -> None:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+    measurement = Measurement(all_cases()[name], args.skip)
+    measurement.prepare()
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(measurement.time(args.profile))
+
+
+def _receive(pipe: Connection, deadline: float) -> Any:
+    try:
+        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else None
+    except EOFError:
+        return None
+
+
+def _wave(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        workers = {}
+        for at, name in enumerate(names):
+            ours, theirs = context.Pipe()
+            workers[name] = context.Process(target=_worker, args=(name, args, f"{caches}/{at}", theirs)), ours
+            workers[name][0].start()
+            theirs.close()
+        deadline = time.monotonic() + args.limit
+        ready = [name for name, (_, pipe) in workers.items() if _receive(pipe, deadline)]
+        for name in sorted(names, key=ready.__contains__):
+            process, pipe = workers[name]
+            if name in ready:
+                pipe.send("go")
+            found = _receive(pipe, time.monotonic() + args.limit) if name in ready else None
+            process.kill()
+            yield name, found or {"error": f"it crashed, or took more than {args.limit} s", "contenders": {}}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=["*"], help="shell patterns for case names")
+    parser.add_argument("--list", action="store_true", help="print the names and stop")
+    parser.add_argument(
+        "--out", type=Path, default=Path("bench-results"), help="folder for results.json and chart.png"
+    )
+    parser.add_argument(
+        "--workers", type=int, default=min(os.cpu_count() or 1, 14), help="1 for true compile times"
+    )
+    parser.add_argument("--limit", type=int, default=240, help="seconds that a case may take")
+    parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER", help="leave this one out")
+    parser.add_argument("--profile", action="store_true", help="also give the time in each of our kernels")
+    args = parser.parse_args()
+    names = [name for name in all_cases() if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases)]
+    if not names:
+        parser.error(f"no case matches {args.cases}; --list shows them")
+    if args.list:
+        print("\n".join(names))
+        return 0
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a CUDA GPU, and there is none")
+    if args.workers > 1:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    args.out.mkdir(parents=True, exist_ok=True)
+    found: dict[str, Any] = {}
+    waves = (_wave(names[at : at + args.workers], args) for at in range(0, len(names), args.workers))
+    for name, result in tqdm((item for wave in waves for item in wave), total=len(names), unit="case"):
+        found[name] = result
+        ordered = {name: found[name] for name in names if name in found}
+        (args.out / "results.json").write_text(
+            json.dumps({"torch": torch.__version__, "cases": ordered}, indent=1)
+        )
+    print(results.table(ordered))
+    results.chart(ordered, args.out / "chart.png")
+    return 1 if results.failures(ordered) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

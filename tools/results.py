@@ -1,0 +1,82 @@
+"""Benchmark results as a table and as a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+Results = Mapping[str, Mapping[str, Any]]
+
+
+def failures(results: Results) -> list[str]:
+    found = [f"{name}: {case['error']}" for name, case in results.items() if "error" in case]
+    for name, case in results.items():
+        found += [
+            f"{name}, {who}: {entry['error']}"
+            for who, entry in case["contenders"].items()
+            if "error" in entry
+        ]
+    return found
+
+
+def _times(case: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        who: entry["microseconds"] for who, entry in case["contenders"].items() if "microseconds" in entry
+    }
+
+
+def table(results: Results) -> str:
+    """Microseconds per call, then the kernels' shares and the failures."""
+    rows, notes = [], []
+    for name, case in results.items():
+        times = _times(case)
+        row: dict[str, Any] = {"case": name, "floor": case.get("floor"), **times}
+        if "fusion" in times:
+            ours = case["contenders"]["fusion"]
+            row["× floor"] = times["fusion"] / case["floor"]
+            row["speed-up"] = times["inductor"] / times["fusion"] if "inductor" in times else None
+            row["workspace MB"] = ours["workspace_bytes"] / 1e6
+        rows.append(row)
+        notes += [
+            f"{name}, {who}: {entry['kernels']}"
+            for who, entry in case["contenders"].items()
+            if "kernels" in entry
+        ]
+    cards = sorted({case["card"] for case in results.values() if "card" in case})
+    body = tabulate(rows, headers="keys", floatfmt=".2f", tablefmt="github")
+    return "\n".join(
+        [*notes, *failures(results), f"Microseconds on {', '.join(cards)}; speed-up over Inductor.", "", body]
+    )
+
+
+def chart(results: Results, path: Path) -> None:
+    """Each contender's time as a multiple of ours."""
+    from matplotlib.figure import Figure
+
+    timed = {name: times for name, case in results.items() if "fusion" in (times := _times(case))}
+    figure = Figure(figsize=(9, 1.4 + 0.3 * len(timed)), layout="constrained")
+    axes = figure.subplots()
+    for who in dict.fromkeys(who for times in timed.values() for who in times if who != "fusion"):
+        points = [
+            (times[who] / times["fusion"], at) for at, times in enumerate(timed.values()) if who in times
+        ]
+        axes.scatter(*zip(*points, strict=True), label=who, zorder=3)
+    axes.scatter(
+        [results[n]["floor"] / t["fusion"] for n, t in timed.items()],
+        range(len(timed)),
+        marker="|",
+        color="black",
+        label="floor",
+    )
+    axes.axvline(1, color="grey")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(timed)), list(timed))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.set_xlabel("time as a multiple of this backend's (right of the line, we are faster)")
+    figure.legend(loc="outside upper center", ncols=5)
+    figure.savefig(path, dpi=110)
