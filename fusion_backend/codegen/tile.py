@@ -44,27 +44,20 @@ class Tile:
     `blocks` maps each dimension's axis to its extent. The template defines a variable for each
     of these, named after the axis: `start + {{ tile.lanes(axis) }}`. Any other axis of `terms` is a
     scalar variable of the template's, unless it is named by `fresh_axes`: then the tile
-    gains a dimension for it, after all but `last`. Lanes past an axis's size are masked.
+    gains a dimension for it, before the others. Lanes past an axis's size are masked.
 
     Floating-point values are float32. Only explicit casts round.
     """
 
-    def __init__(
-        self,
-        planner: Planner,
-        blocks: Mapping[Axis, int],
-        terms: Iterable[Term] = (),
-        last: Axis | None = None,
-    ) -> None:
+    def __init__(self, planner: Planner, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> None:
         self._planner = planner
         self._blocks = dict(blocks)
         inner = {
             a for t in tm.walk(terms) for a in t.free if re.fullmatch(r"r\d+", a.name) and a not in blocks
         }
         self._inner = sorted(inner, key=lambda axis: (int(axis.name[1:]), int(axis.size)))
-        self._dims = list(
-            dict.fromkeys(axis.name for axis in sorted((*blocks, *self._inner), key=lambda a: a == last))
-        )
+        # Triton spreads threads over the first dimensions first, so inner reductions stay within a warp.
+        self._dims = list(dict.fromkeys(axis.name for axis in (*self._inner, *blocks)))
         self._counts: collections.Counter[str] = collections.Counter()
         self._known: dict[Term, str] = {}
 

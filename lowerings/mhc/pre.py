@@ -158,13 +158,13 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             )
             count = max(1, min(config.gate_tokens * 16 // int(widest), config.gate_tokens))
             count = min(count, block_for(token.size)) if ix.is_static(token.size) else count
-            tile = Tile(planner, {split: most_splits, token: count}, [*stores, *values])
+            tile = Tile(planner, {token: count, split: most_splits}, [*stores, *values])
             gate_programs = planner.scalar("gate_programs", ix.ceildiv(token.size, count))
             context["gates"] = {"tile": tile, "tokens": count, "code": tile.store(stores)}
         if self.mix is not None:
             column, mixed = self._mixed(*tm.rewrite([self.mix], merged))
             width = min(block_for(column.size), config.mix_elements // block_for(self.operands.stream.size))
-            tile = Tile(planner, {split: most_splits, column: width}, [mixed], last=column)
+            tile = Tile(planner, {split: most_splits, column: width}, [mixed])
             blocks = ix.ceildiv(column.size, width)
             mix_programs = token.size * blocks
             code = tile.store({self.outputs[-1][token, column]: mixed})
