@@ -141,7 +141,8 @@ def _cat(call: Call) -> Element:
             position = ix.simplify(at[dim] - end + size)
             if ix.within(position, 0, size):
                 return tm.cast(piece(replaced(at, dim, position)), call.result_dtype)
-            if ix.within(position, size, 2**62) or ix.within(position, -(2**62), 0):
+            least, most = ix.bounds(position)
+            if sympy.expand(least - size).is_nonnegative or most.is_negative:
                 continue
             low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
             inside = tm.Lookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
