@@ -1,7 +1,7 @@
 """Runs Triton kernels on CPU tensors.
 
 Triton's own interpreter does the work. It holds bfloat16 and float8 as raw bits and computes on
-those, has no libdevice, and lets a kernel touch any memory. The patches here correct that, and
+those, has no libdevice or inline PTX, and lets a kernel touch any memory. The patches here correct that, and
 last for one launch.
 """
 
@@ -23,8 +23,17 @@ from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from fusion_backend.codegen import ptx
+
 _PACKED = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
-_LIBDEVICE = {"pow": np.power, "expm1": np.expm1, "log1p": np.log1p, "tanh": np.tanh}
+_LIBDEVICE = {
+    "pow": np.power,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "popc": np.vectorize(lambda bits: (int(bits) & 0xFFFFFFFF).bit_count()),
+    "ffs": np.vectorize(lambda bits: (int(bits) & -int(bits)).bit_length()),
+}
 _lock = threading.RLock()  # The interpreter patches `triton.language` for the whole process.
 
 
@@ -101,6 +110,16 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
         return call
 
+    def inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
+        kinds = dtype if isinstance(dtype, tuple | list) else [dtype]
+        storage = [triton_interpreter._get_np_dtype(kind) for kind in kinds]
+        results = ptx.run(asm, constraints, [arg.handle.data for arg in args], storage, pack)
+        tensors = tuple(
+            tl.tensor(TensorHandle(data, kind), args[0].type.with_element_ty(kind))
+            for data, kind in zip(results, kinds, strict=True)
+        )
+        return tensors if kinds is dtype else tensors[0]
+
     def call_jitted(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
@@ -132,6 +151,7 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             create_masked_store=checked(original.create_masked_store, 2),
         ),
         mock.patch.multiple(libdevice, **{name: elementwise(f) for name, f in _LIBDEVICE.items()}),
+        mock.patch.object(tl, "inline_asm_elementwise", inline_asm),
         mock.patch.object(JITFunction, "__call__", call_jitted),
         mock.patch.object(triton_interpreter, "_patch_lang", patch_language),
     ):

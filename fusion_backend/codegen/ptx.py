@@ -1,0 +1,56 @@
+"""Executes the inline PTX of `tl.inline_asm_elementwise` with NumPy, for the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
+    """Each nibble of `selector` picks one of eight bytes. Its top bit spreads that byte's sign instead."""
+    pool = low.astype(np.uint64) | high.astype(np.uint64) << 32
+    result = np.zeros_like(low)
+    for place in range(4):
+        nibble = selector >> 4 * place
+        byte = (pool >> 8 * (nibble & 7) & 255).astype(np.uint32)
+        result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * place
+    return result
+
+
+INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "mov.b32": np.copy,
+    "xor.b32": np.bitwise_xor,
+    "prmt.b32": _permute,
+    "sub.f16x2": lambda a, b: (a.view(np.float16) - b.view(np.float16)).view(np.uint32),
+}
+
+
+def run(
+    asm: str, constraints: str, arguments: Sequence[np.ndarray], dtypes: Sequence[Any], pack: int
+) -> list[np.ndarray]:
+    """One result per dtype. Each `pack` elements of an argument or a result fill whole 32-bit registers."""
+    shape, groups = arguments[0].shape, arguments[0].size // pack
+    widths = [pack * np.dtype(dtype).itemsize // 4 for dtype in dtypes]
+    words = [w for a in arguments for w in np.ascontiguousarray(a).reshape(groups, pack).view(np.uint32).T]
+    if constraints.split(",") != ["=r"] * sum(widths) + ["r"] * len(words):
+        raise ValueError(
+            f"the constraints {constraints!r} do not describe {pack} elements in 32-bit registers"
+        )
+    registers = {f"${at}": word.copy() for at, word in enumerate(words, sum(widths))}
+
+    def operand(text: str) -> np.ndarray:
+        return np.full(groups, int(text, 0), np.uint32) if text[0].isdigit() else registers[text]
+
+    for statement in asm.strip("{} \n").split(";"):
+        opcode, *operands = statement.replace(",", " ").split() or [".reg"]
+        if opcode in INSTRUCTIONS:
+            registers[operands[0]] = INSTRUCTIONS[opcode](*map(operand, operands[1:]))
+        elif opcode != ".reg":
+            raise NotImplementedError(f"the interpreter lacks the PTX instruction {opcode}")
+    outputs = (registers[f"${at}"] for at in range(sum(widths)))
+    return [
+        np.stack([next(outputs) for _ in range(width)], 1).view(dtype).reshape(shape)
+        for width, dtype in zip(widths, dtypes, strict=True)
+    ]
