@@ -73,7 +73,7 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
     tensors = [_in_memory(tensor) for tensor in tensors]
     simplify = V.graph.sizevars.simplify
     geometry = [([*map(simplify, t.get_size())], [*map(simplify, t.get_stride())]) for t in tensors]
-    launches, symbols = template_op.specialise(op, geometry, sizes, describe(device))
+    launches, symbols = template_op.specialise(op, geometry, sizes, describe(device), [*map(_start, tensors)])
 
     def value(expr: Expr) -> Any:
         if expr.is_Atom:
@@ -115,6 +115,13 @@ def _in_memory(tensor: Any) -> Any:
     if ir.is_storage_and_layout(stored):
         ir.as_storage_and_layout(stored, freeze=True)
     return stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
+
+
+def _start(tensor: Any) -> Expr | None:
+    """A tensor's offset in bytes into a buffer that Inductor keeps aligned; None for another buffer."""
+    if not ir.is_storage_and_layout(tensor) or tensor.get_name() in V.graph.unaligned_buffers:
+        return None
+    return tensor.get_layout().offset * tensor.get_dtype().itemsize
 
 
 @functools.cache

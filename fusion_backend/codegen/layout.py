@@ -42,6 +42,12 @@ def abstract(buffer: Buffer, shape: Sequence[Any], strides: Sequence[Any]) -> St
     return tuple(stride(dim) for dim in range(len(shape)))
 
 
+def is_aligned(buffer: Buffer, start: Any, strides: Sequence[Any], layout: Strides) -> bool:
+    """Whether each contiguous run is certain to begin at a multiple of 16 bytes. `start` is in bytes."""
+    steps = [step * buffer.dtype.itemsize for step, ours in zip(strides, layout, strict=True) if ours != 1]
+    return start is not None and all(ix.exact_quotient(n, 16) is not None for n in (start, *steps))
+
+
 def bind(
     buffers: Sequence[Buffer], layouts: Layouts, geometry: Sequence[tuple[Sequence[Any], Sequence[Any]]]
 ) -> dict[Expr, Any]:

@@ -17,7 +17,7 @@ import torch
 from fusion_backend._torch import eager
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import Device, describe
-from fusion_backend.codegen.layout import Layouts, abstract, bind
+from fusion_backend.codegen.layout import Layouts, abstract, bind, is_aligned
 from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
@@ -97,14 +97,17 @@ class TemplateOp(abc.ABC):
             return self.run(tensors, sizes)
         return CUSTOM_OPS[self.name](list(tensors), list(sizes), self.key)
 
-    def launches(self, layouts: Layouts, device: Device) -> tuple[Launch, ...]:
+    def launches(
+        self, layouts: Layouts, device: Device, aligned: frozenset[Buffer] = frozenset()
+    ) -> tuple[Launch, ...]:
         """The plan for inputs laid out as `layouts`."""
-        return _launches(self.key, layouts, device)
+        return _launches(self.key, layouts, device, aligned)
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int] = ()) -> list[torch.Tensor]:
         """Launches the kernels now: on a GPU, or in the interpreter for CPU tensors."""
         device, geometry = tensors[0].device, tuple([(t.shape, t.stride()) for t in tensors])
-        return _prepared(self.key, geometry, tuple(sizes), device, describe(device))(tensors)
+        starts = tuple([t.data_ptr() % 16 for t in tensors])
+        return _prepared(self.key, geometry, starts, tuple(sizes), device, describe(device))(tensors)
 
 
 def recomputed_gradients(
@@ -131,10 +134,10 @@ def lookup(key: str) -> TemplateOp:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(key: str, layouts: Layouts, device: Device) -> tuple[Launch, ...]:
+def _launches(key: str, layouts: Layouts, device: Device, aligned: frozenset[Buffer]) -> tuple[Launch, ...]:
     op = lookup(key)
     strides = {buffer.name: layout for buffer, layout in zip(op.inputs, layouts, strict=True)}
-    planner = Planner([*op.inputs, *op.outputs], strides, device)
+    planner = Planner([*op.inputs, *op.outputs], strides, device, aligned)
     planner.declare(*op.sizes)
     op.plan(planner)
     return tuple(planner.launches)
@@ -145,19 +148,30 @@ def specialise(
     geometry: Sequence[tuple[Sequence[Any], Sequence[Any]]],
     sizes: Sequence[Any],
     device: Device,
+    starts: Sequence[Any] = (),
 ) -> tuple[tuple[Launch, ...], dict[Expr, Any]]:
-    """The plan for inputs of these (shape, strides), and the values of its symbols."""
+    """The plan for inputs of these (shape, strides), and the values of its symbols.
+
+    `starts` has each input's distance in bytes from a multiple of 16, or None where that is unknown.
+    """
     layouts = tuple(abstract(buffer, *pair) for buffer, pair in zip(op.inputs, geometry, strict=True))
     symbols = bind(op.inputs, layouts, geometry) | dict(zip(op.sizes, sizes, strict=True))
-    return op.launches(layouts, device), symbols
+    inputs = zip(op.inputs, starts, geometry, layouts, strict=False)
+    aligned = frozenset(b for b, start, (_, strides), ours in inputs if is_aligned(b, start, strides, ours))
+    return op.launches(layouts, device, aligned), symbols
 
 
 @functools.lru_cache(maxsize=4096)
 def _prepared(
-    key: str, geometry: Any, sizes: tuple[int, ...], device: torch.device, card: Device
+    key: str,
+    geometry: Any,
+    starts: tuple[int, ...],
+    sizes: tuple[int, ...],
+    device: torch.device,
+    card: Device,
 ) -> runtime.Call:
     op = lookup(key)
-    return runtime.Call(op.inputs, op.outputs, *specialise(op, geometry, sizes, card), device)
+    return runtime.Call(op.inputs, op.outputs, *specialise(op, geometry, sizes, card, starts), device)
 
 
 def _define(name: str) -> Any:
@@ -168,7 +182,8 @@ def _define(name: str) -> Any:
         op = lookup(key)
         if (observer := plan_observer.get()) is not None:
             geometry = [([*map(eager.as_expr, t.shape)], [*map(eager.as_expr, t.stride())]) for t in tensors]
-            observer(op, specialise(op, geometry, sizes, describe(tensors[0].device))[0])
+            starts = [eager.hint(t.storage_offset() * t.element_size()) for t in tensors]
+            observer(op, specialise(op, geometry, sizes, describe(tensors[0].device), starts)[0])
         symbols = dict(zip(op.sizes, sizes, strict=True))
         for buffer, tensor in zip(op.inputs, tensors, strict=True):
             symbols |= {

@@ -7,6 +7,7 @@ the eager op and the snapshots all use the same plan.
 from __future__ import annotations
 
 import functools
+import json
 import keyword
 import re
 import textwrap
@@ -74,8 +75,15 @@ def check_name(name: str) -> None:
 class Planner:
     """Collects the launches of one op, for one device and one layout of its inputs."""
 
-    def __init__(self, buffers: Sequence[Buffer], strides: Mapping[str, Strides], device: Device) -> None:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        strides: Mapping[str, Strides],
+        device: Device,
+        aligned: frozenset[Buffer] = frozenset(),
+    ) -> None:
         self.device = device
+        self.aligned = aligned  # the inputs whose contiguous runs all begin at multiples of 16 bytes
         self.launches: list[Launch] = []
         self._buffers = {buffer.name: buffer for buffer in buffers}
         self._strides = strides
@@ -108,12 +116,20 @@ class Planner:
         return self._buffers[name]
 
     def launch(
-        self, template: Path, grid: Sequence[Expr], *, num_warps: int = 4, num_stages: int = 1, **context: Any
+        self,
+        template: Path,
+        grid: Sequence[Expr],
+        *,
+        num_warps: int = 4,
+        num_stages: int = 1,
+        varying: Sequence[Expr] = (),
+        **context: Any,
     ) -> None:
         """Renders `template`, the body of a kernel, and appends its launch.
 
         The kernel is named after the file, unless `context` has a `name`. Its parameters are the
         buffers and scalars that the body mentions. Its first line is a comment that says what it computes.
+        Triton compiles again when a scalar becomes 1 or a multiple of 16, unless it is in `varying`.
         """
         name = context.get("name", template.name.split(".")[0])
         check_name(name)
@@ -125,7 +141,8 @@ class Planner:
             if word in words
         ]
         arguments += [(symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words]
-        source = _module(name, [word for word, _ in arguments], body)
+        changing = [word for word, _ in arguments if word in map(str, varying)]
+        source = _module(name, [word for word, _ in arguments], changing, body)
         kernel = Kernel(name, source, num_warps, num_stages)
         self.launches.append(Launch(kernel, tuple(map(self._on_host, grid)), tuple(arguments)))
 
@@ -149,10 +166,11 @@ def _templates(folder: Path) -> jinja2.Environment:
     )
 
 
-def _module(name: str, parameters: Sequence[str], body: str) -> str:
+def _module(name: str, parameters: Sequence[str], varying: Sequence[str], body: str) -> str:
     summary, _, body = body.partition("\n") if body.startswith("#") else ("", "", body)
     imports = ["import triton", "import triton.language as tl"]
     if "libdevice." in body:
         imports.append("from triton.language.extra import libdevice")
     head = "\n".join([summary, *imports]).lstrip()
-    return f"{head}\n\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}\n"
+    jit = f"@triton.jit(do_not_specialize={json.dumps(varying)})" if varying else "@triton.jit"
+    return f"{head}\n\n\n{jit}\ndef {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}\n"

@@ -61,6 +61,12 @@ class Tile:
         self._counts: collections.Counter[str] = collections.Counter()
         self._known: dict[Term, str] = {}
 
+    def sibling(self, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> Tile:
+        """Another tile of the same kernel. The two never name a variable alike."""
+        tile = Tile(self._planner, blocks, terms)
+        tile._counts = self._counts
+        return tile
+
     def lanes(self, axis: Axis | str) -> str:
         """`tl.arange` over the block of `axis`, along its dimension."""
         if isinstance(axis, str):

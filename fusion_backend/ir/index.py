@@ -237,6 +237,11 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(indices)
 
 
+def flattened(axes: Sequence[Axis], position: Expr) -> dict[Axis, Expr]:
+    """The substitution that runs `axes` together into one row-major `position`."""
+    return dict(zip(axes, unflatten(position, [axis.size for axis in axes]), strict=True))
+
+
 def reshape(indices: Sequence[Expr], shape: Sequence[Expr], source: Sequence[Expr]) -> tuple[Expr, ...]:
     """The indices into a tensor of shape `source` for `indices` into its reshape to `shape`."""
     if not shape or not source:

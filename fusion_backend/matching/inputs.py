@@ -63,6 +63,15 @@ class Inputs:
         self._tensors[buffer] = make
         return buffer
 
+    def parameter(self, value: Value, name: str | None = None) -> Buffer:
+        """The input that is `value`, in the layout that it has. It keeps the first name that it gets."""
+        if value not in self._parameters:
+            if name is None or any(buffer.name == name for buffer in self._tensors):
+                name = f"{name or 'input'}{len(self._parameters)}"
+            buffer = Buffer(name, tuple(map(self.size, value.shape)), value.dtype)
+            self._parameters[value] = self.add(buffer, lambda builder: builder.value(value))
+        return self._parameters[value]
+
     def take(self, *terms: Term) -> list[Term]:
         """`terms` for the op: each value that they read becomes an input, in the layout that it has."""
         done: dict[Term, Term] = {}
@@ -76,7 +85,7 @@ class Inputs:
                     for old, new in zip(tm.lookups(term.indices), args, strict=True)
                 }
                 indices = [self._index(index, found) for index in term.indices]
-                tensor = self._parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
+                tensor = self.parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
                 done[term] = tm.index(indices[0]) if tensor is None else tm.read(tensor, indices)
             else:
                 done[term] = tm.rebuild(term, args)
@@ -94,9 +103,3 @@ class Inputs:
         if not ix.axes_of(index):
             return self.size(index)
         return index.func(*(self._index(arg, lookups) for arg in index.args))
-
-    def _parameter(self, value: Value) -> Buffer:
-        if value not in self._parameters:
-            buffer = Buffer(f"input{len(self._parameters)}", tuple(map(self.size, value.shape)), value.dtype)
-            self._parameters[value] = self.add(buffer, lambda builder: builder.value(value))
-        return self._parameters[value]
