@@ -20,7 +20,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class _Interpreting(threading.local):
-    active = False
+    def __init__(self) -> None:
+        self.active = False  # Dynamo would take a class attribute as constant.
 
 
 _interpreting = _Interpreting()

@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.compiler.code_generator  # noqa: F401  (imported under the patches, it would keep them)
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter as triton_interpreter

@@ -1,0 +1,1 @@
+"""Any contraction of two operands, generated from its indices."""

@@ -1,0 +1,124 @@
+"""The contraction op: `out[axes] = result(Σ over summed of left · right · weight)`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.einsum import kernels
+from fusion_backend.lowerings.einsum.product import Product, shape_of
+
+
+@dataclass(frozen=True)
+class Contraction(TemplateOp, name="einsum"):
+    """Takes `buffers`, each of which has one dimension per index that it is read at."""
+
+    buffers: tuple[Buffer, ...]
+    product: Product
+    result: Term  # an element of the output, in terms of `product.total`
+    in_place: bool = False  # the output is one more input; for `run` only, which autograd does not see
+
+    @property
+    def out(self) -> Buffer:
+        return Buffer("out", shape_of(self.product.axes), self.result.dtype)
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        return (*self.buffers, self.out) if self.in_place else self.buffers
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        return (self.out,)
+
+    def plan(self, planner: Planner) -> None:
+        kernels.plan(planner, self.product, self.out, self.result)
+
+    def backward(
+        self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:  # fmt: skip
+        """Autograd differentiates the pointwise code on either side. Each factor's gradient is a contraction."""
+        product = self.product
+        wanted = {buffer for buffer, need in zip(self.buffers, needed, strict=True) if need}
+        terms = [product.left, product.right, *([product.weight] if product.weight else [])]
+        axes = [tuple(a for a in (*product.axes, *product.summed) if a in term.free) for term in terms]
+
+        def factors(*leaves: torch.Tensor) -> list[torch.Tensor]:
+            evaluate = on_tensors(self.buffers, leaves)
+            return [evaluate(term, own) for term, own in zip(terms, axes, strict=True)]
+
+        def finish(*leaves: torch.Tensor) -> list[torch.Tensor]:
+            return [on_tensors([*self.buffers, product.total.tensor], leaves)(self.result, product.axes)]
+
+        values = list(zip(factors(*tensors), axes, strict=True))
+        if is_affine(self.result, product.total, lambda term: term.tensor in wanted):
+            total = grads[0].new_zeros((), dtype=torch.float32).expand(grads[0].shape)  # never looked at
+        else:
+            total = self._contract(values, product.axes, torch.float32)
+        if self.result is tm.cast(product.total, self.result.dtype):
+            found, upstream = [None] * len(tensors), grads[0]
+        else:
+            *found, last = recomputed_gradients(finish, [*tensors, total], grads, [*needed, True])
+            if last is None:
+                return found
+            upstream = last
+        varying = [at for at, term in enumerate(terms) if any(t.tensor in wanted for t in tm.reads(term))]
+        seed = (upstream.to(product.dtype), product.axes)
+        partial = [
+            self._contract([seed, *values[:at], *values[at + 1 :]], axes[at], terms[at].dtype).expand_as(
+                values[at][0]
+            )
+            for at in varying
+        ]
+        own = recomputed_gradients(
+            lambda *leaves: [factor for at, factor in enumerate(factors(*leaves)) if at in varying],
+            tensors,
+            partial,
+            needed,
+        )
+        return [a if b is None else b if a is None else a + b for a, b in zip(found, own, strict=True)]
+
+    def _contract(
+        self, factors: Sequence[tuple[torch.Tensor, Sequence[Expr]]], axes: Sequence[Expr], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """The sum of the factors' product over all but `axes`. An axis that none has gets the size 1."""
+        buffers = tuple(
+            Buffer(name, shape_of(own), tensor.dtype)
+            for name, (tensor, own) in zip(("a", "b", "scale"), factors, strict=False)
+        )
+        terms = [buffer[tuple(own)] for buffer, (_, own) in zip(buffers, factors, strict=True)]
+        present = dict.fromkeys(a for _, own in factors for a in own if isinstance(a, Axis))
+        product = dataclasses.replace(
+            self.product,
+            left=terms[0],
+            right=terms[1],
+            weight=terms[2] if len(terms) > 2 else None,
+            axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
+            summed=tuple(axis for axis in present if axis not in axes),
+            tables=None,
+        )
+        return Contraction(buffers, product, tm.cast(product.total, dtype))(*(t for t, _ in factors))[0]
+
+
+def is_affine(result: Term, total: Term, has_gradient: Callable[[Term], bool]) -> bool:
+    """Whether the gradients of `result` can be had without the value of `total`."""
+    above: set[Term] = {total}
+    for term in tm.walk([result]):
+        if varying := [arg for arg in term.args if arg in above]:
+            above.add(term)
+            scales = term.op == "mul" or (term.op == "div" and varying[0] is term.args[0])
+            others = [arg for arg in term.args if arg not in above]
+            fixed = len(varying) == 1 and not any(map(has_gradient, tm.reads(*others)))
+            if not (term.op in ("add", "sub", "neg", "cast", "detach") or (scales and fixed)):
+                return False
+    return True

@@ -1,0 +1,115 @@
+"""Chooses tiles and splits. With symbolic sizes the choice is arithmetic that the host does per call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.tile import block_for
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Expr
+from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
+
+SMALLEST_BLOCK = 16  # of `tl.dot`
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A contraction as a batch of matrix products."""
+
+    batch: Expr
+    rows: Expr
+    columns: Expr
+    depth: Expr
+
+    def tiles(self, rows: int, columns: int) -> Expr:
+        return self.batch * ix.ceildiv(self.rows, rows) * ix.ceildiv(self.columns, columns)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tiling: Tiling
+    active: Expr  # 1 for the sizes that use this schedule, else 0
+    splits: Expr | None  # None if the sum is not split
+
+
+def schedules(sizes: Sizes, tables: Tables, device: Device, invariant: bool) -> Iterator[Schedule]:
+    """The schedules that some sizes use. Exactly one is active.
+
+    Every tile adds its products in the order of the summed index, so only a split changes the order of
+    summation. An invariant split therefore looks at nothing but the length of the sum.
+    """
+    if not (tables.whole and tables.split):
+        split: Expr = 1 if tables.split else 0
+    elif invariant:
+        split = sizes.depth - tiles.INVARIANT_RUN
+    else:
+        count = sizes.tiles(128, 128)
+        split = _all(
+            _at_least(sizes.depth, tiles.SHORTEST_SPLIT_SUM),
+            _at_least(sizes.depth, count * tiles.SUM_PER_SPLIT_TILE),
+            _at_least(device.multiprocessors // 2, count),
+        )
+
+    def splits(tiling: Tiling) -> Expr:
+        if invariant:
+            return ix.ceildiv(sizes.depth, tiles.INVARIANT_RUN)
+        count = ix.greatest(1, sizes.tiles(tiling.rows, tiling.columns))
+        wanted = _floor(tiling.resident * device.multiprocessors, count)
+        return ix.greatest(1, ix.least(wanted, _floor(sizes.depth, tiles.SHORTEST_RUN)))
+
+    for table, undecided in ((tables.whole, 1 - split), (tables.split, split)):
+        for at, row in enumerate(table, 1):
+            tiling = _clamped(row, sizes)
+            parts = splits(tiling) if table is tables.split else None
+            fits = 1 if at == len(table) else _fits(tiling, parts or 1, sizes, device)
+            if (active := ix.greatest(0, ix.least(1, _all(undecided, fits)))) != 0:
+                yield Schedule(tiling, active, parts)
+            undecided = _all(undecided, 1 - fits)
+
+
+def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
+    waves = ix.ceildiv(sizes.tiles(tiling.rows, tiling.columns) * splits, device.multiprocessors)
+    busy = sizes.tiles(tiling.rows, 1) * splits  # in columns, so that a tile's padding counts as idle
+    return _all(
+        _at_least(sizes.rows, tiling.least_rows),
+        _at_least(sizes.columns, tiling.least_columns),
+        _at_least(sizes.depth, tiling.least_depth * splits),
+        _at_least(waves, tiling.least_waves),
+        _at_least(100 * busy, tiling.least_fill * waves * device.multiprocessors * tiling.columns),
+    )
+
+
+def _clamped(tiling: Tiling, sizes: Sizes) -> Tiling:
+    """`tiling` without the part that would only ever hold padding."""
+    rows, columns = covering(tiling.rows, sizes.rows), covering(tiling.columns, sizes.columns)
+    warps = tiling.num_warps if rows * columns >= min(128 * 128, tiling.rows * tiling.columns) else 4
+    return dataclasses.replace(tiling, rows=rows, columns=columns, num_warps=min(warps, tiling.num_warps))
+
+
+def covering(block: int, size: Expr) -> int:
+    """`block`, or a smaller one that covers `size`."""
+    return min(block, max(SMALLEST_BLOCK, block_for(size))) if ix.is_static(size) else block
+
+
+# A condition is an integer that is positive where it holds, and `1 - condition` is its negation.
+# Products of zeros and ones would do too, but Inductor multiplies them out.
+
+
+def _at_least(a: Expr, b: Expr) -> Expr:
+    return 1 if b == 0 else a - b + 1
+
+
+def _all(*conditions: Expr) -> Expr:
+    if any(ix.is_static(condition) and condition <= 0 for condition in conditions):
+        return 0
+    unknown = [condition for condition in conditions if not ix.is_static(condition)]
+    return functools.reduce(ix.least, unknown) if unknown else 1
+
+
+def _floor(a: Expr, b: Expr) -> Expr:
+    return a // b if ix.is_static(a, b) else ix.Quotient(a, b)
