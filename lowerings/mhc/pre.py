@@ -241,7 +241,7 @@ def _plan_product(
         rows=block_rows,
         depth=depth,
         steps=steps,
-        splits=split.size,
+        token_tiles=planner.scalar("token_tiles", ix.ceildiv(token.size, tile.tokens)),
         whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(depth, tile.depth),
         residual_dtype=operands.residual.dtype,
         weight_dtype=operands.weight.dtype,
@@ -249,5 +249,5 @@ def _plan_product(
         load_residual=left.load(operands.element(token, k)),
         load_weight=right.load(operands.weight[row, weight_k]),
         store_product=result.write(partials[split, token, row], "product"),
-        store_squares=result.write(partials[split, token, rows], "squares"),
+        store_squares=result.write(partials[split, token, rows], "tl.sum(squares, 1, keep_dims=True)"),
     )

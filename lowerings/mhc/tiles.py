@@ -27,7 +27,7 @@ class FinishTile:
 
 PRODUCT = (
     ProductTile(16, 16, 128, 4, 3, 1),
-    ProductTile(512, 64, 64, 4, 4, 2),
-    ProductTile(None, 128, 64, 4, 4, 6),
+    ProductTile(512, 64, 64, 4, 5, 2),
+    ProductTile(None, 128, 128, 4, 3, 2),
 )
 FINISH = FinishTile(8, 8192, 4)
