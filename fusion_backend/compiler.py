@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import fx
 from fusion_backend import options as fusion_options
 from fusion_backend import registry
 from fusion_backend._torch import dynamo
-from fusion_backend.codegen.op import plan_observer
 from fusion_backend.matching import driver
 from fusion_backend.matching.trace import tensors_of
 from fusion_backend.options import Options
@@ -32,7 +30,7 @@ def backend(
 
 
 def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., Report]:
-    """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once, and reports what was fused."""
+    """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once and reports on it."""
     if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", backend):
         raise ValueError(f"explain reports on the fusion backend, not on backend={named!r}")
     _configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
@@ -70,26 +68,14 @@ def _compile(
     from fusion_backend._torch import inductor
 
     ours, settings = _configure(mode, options)
-    findings = Findings()
     on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
-    with _listing_kernels(findings) if report is not None else contextlib.nullcontext():
-        if on_gpu or ours.interpret or report is not None:
-            driver.fuse(gm, ours, findings, dynamo.Modes.current())
+    findings = Findings()
+    if on_gpu or ours.interpret or report is not None:
+        findings = driver.fuse(gm, ours, dynamo.Modes.current(), list_kernels=report is not None)
     compiled = inductor.compile_graph(gm, inputs, settings)
     if report is not None:  # Only now: Inductor may have made Dynamo start this graph again.
         report.add(findings)
     return compiled
-
-
-@contextlib.contextmanager
-def _listing_kernels(findings: Findings) -> Iterator[None]:
-    token = plan_observer.set(
-        lambda op, launches: findings.kernels.extend(launch.kernel for launch in launches)
-    )
-    try:
-        yield
-    finally:
-        plan_observer.reset(token)
 
 
 def _reset() -> None:

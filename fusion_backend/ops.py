@@ -3,6 +3,6 @@
 On CPU tensors they run their PyTorch reference, or the kernels inside `testing.interpret()`.
 """
 
-from fusion_backend.lowerings.mhc.functions import mhc_pre_big_fuse
+from fusion_backend.lowerings.mhc.functions import mhc_post, mhc_pre_big_fuse
 
-__all__ = ["mhc_pre_big_fuse"]
+__all__ = ["mhc_post", "mhc_pre_big_fuse"]

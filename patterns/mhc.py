@@ -28,27 +28,30 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc.pre import WIDEST, Gate, MhcPre, Operands
+from fusion_backend.lowerings.mhc.operands import WIDEST, Gate, Operands
+from fusion_backend.lowerings.mhc.pre import MhcPre
 from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.norms import normalised_tensors
 from fusion_backend.matching.rowwise import Layout, Region, Rows
+from fusion_backend.patterns.mhc_misses import MOST_STREAMS, stray_sinkhorns
 from fusion_backend.registry import register_search
 
-MOST_STREAMS = 16
 SQUARES = Buffer("squares", (), torch.float32)
 
 
 @register_search("mhc_pre", priority=20)
 def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
-    steps = []
+    tried: list[Region] = []
+    fused: list[Region] = []
     for residual in normalised_tensors(graph):
         taken: set[Value] = set()
         while True:  # Several steps may read one residual.
             step = PreStep(residual, without=taken)
-            steps.append(step)
+            tried.append(step.region)
             if not (own := step.first_group()):
                 break
             if others := step.product_values - own:
@@ -56,67 +59,10 @@ def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
             taken |= own
             if step.is_hyper_connection():
                 yield step.match()
-                step.claimed = True
-                steps.append(step)
+                fused.append(step.region)
             if not others:
                 break
-    yield from stray_sinkhorns(graph, steps)
-
-
-def normalised_tensors(graph: Graph) -> list[Rows]:
-    """Each tensor whose rows' sums of squares the graph takes."""
-    found: list[Rows] = []
-    for value in graph:
-        for at, rows in enumerate(_summed_squares(value)):
-            tokens = ix.numel([rows.count]).free_symbols - rows.column.size.free_symbols
-            static = graph.assuming_static(but=tokens).value(value.node)
-            for rows in _summed_squares(static)[at : at + 1]:
-                if ix.is_static(rows.column.size) and not any(
-                    rows.element is other.element for other in found
-                ):
-                    found.append(rows)
-    return found
-
-
-def _summed_squares(value: Value) -> list[Rows]:
-    found = []
-    for total in tm.walk([value.body] if value.body else []):
-        if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
-            element, columns = square
-            tokens = ix.by_name(total.free)
-            row = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
-            column = Axis("k", ix.numel(axis.size for axis in columns))
-            found.append(
-                Rows(
-                    tm.substitute(element, _flattened(tokens, row) | _flattened(columns, column)), row, column
-                )
-            )
-    return found
-
-
-def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
-    """If `total` sums `x²`, in one step or several: the read `x`, and the axes, outermost first."""
-    axes = total.detail
-    body = algebra.peel(total.args[0], algebra.is_skippable)
-    body = algebra.opened(body) or body
-    while body.op in ("div", "mul") and body.args[1].op == "const":
-        body = algebra.peel(body.args[0], algebra.is_skippable)
-        body = algebra.opened(body) or body
-    if body.op == "sum" and (inner := _sum_of_squares(body)):
-        return inner[0], (*axes, *inner[1])
-    if body.op not in ("square", "mul"):
-        return None
-    first, *others = (algebra.peel(arg) for arg in body.args)
-    is_read = (first.args[0] if first.op == "detach" else first).op == "read"
-    return (
-        (first, axes)
-        if is_read and first.dtype.is_floating_point and all(o is first for o in others)
-        else None
-    )
-
-
-def _flattened(axes: Collection[Axis], position: ix.Expr) -> dict[Axis, ix.Expr]:
-    return dict(zip(axes, ix.unflatten(position, [axis.size for axis in axes]), strict=True))
+    yield from stray_sinkhorns(graph, tried, fused)
 
 
 @dataclass(frozen=True)
@@ -146,7 +92,6 @@ class PreStep:
 
     def __init__(self, residual: Rows, without: Collection[Value]) -> None:
         self.residual, self._without = residual, without
-        self.claimed = False
         self.products: dict[Buffer, Product] = {}  # by what stands for them in the holes
         self.region = Region(residual, self._summed)
         self.region.grow()
@@ -161,7 +106,7 @@ class PreStep:
         column = self.residual.column
         if ix.numel(axis.size for axis in found.axes) == column.size:
             for order in itertools.islice(itertools.permutations(found.axes), 6):
-                factors = [tm.substitute(factor, _flattened(order, column)) for factor in found.inner]
+                factors = [tm.substitute(factor, ix.flattened(order, column)) for factor in found.inner]
                 if len(factors) == 1 and self._is_square(factors[0]):
                     return SQUARES[()]
                 if (weights := self._beside(self.residual.element, factors)) and value not in self._without:
@@ -171,16 +116,11 @@ class PreStep:
         )
 
     def _is_square(self, term: Term) -> bool:
-        detached = term.op == "detach"
-        term = term.args[0] if detached else term
-        root = (
-            tm.apply("detach", term.args[0])
-            if detached and term.args
-            else term.args[0]
-            if term.args
-            else term
-        )
-        return term.op == "square" and self._beside(self.residual.element, [root]) == []
+        square = term.args[0] if term.op == "detach" else term
+        if square.op != "square":
+            return False
+        root = square.args[0] if square is term else tm.apply("detach", square.args[0])
+        return self._beside(self.residual.element, [root]) is not None
 
     def _beside(self, element: Term, factors: list[Term]) -> list[Term] | None:
         """The other factors, if one of them is this element of the residual."""
@@ -338,15 +278,17 @@ class PreStep:
             Gate(layout.axes, term, layout.value.dtype)
             for layout, term in zip(layouts, results, strict=False)
         )
+        layouts += [mix.layout] if mix else []
         op = MhcPre(
             operands,
-            inputs.buffers[2:],
-            gates,
-            mix and results[-1],
-            mix.layout.value.dtype if mix else streams.dtype,
+            parameters=inputs.buffers[2:],
+            gates=gates,
+            mix=results[-1] if mix else None,
+            mix_dtype=layouts[-1].value.dtype,
+            trains=any(layout.value.fake.requires_grad for layout in layouts),
+            batch_invariant=builder.at.graph.options.batch_invariant,
         )
         outputs = inputs.call(op, builder)
-        layouts += [mix.layout] if mix else []
         return {
             to.value: builder.shaped_like(to.value, outputs[at], to.order) for at, to in enumerate(layouts)
         }
@@ -385,52 +327,3 @@ def has_sinkhorn(result: Term) -> bool:
         ):
             summed[term] |= set(term.detail)
     return len(summed[result]) > 1
-
-
-def stray_sinkhorns(graph: Graph, steps: list[PreStep]) -> Iterator[Miss]:
-    """A miss for each small Sinkhorn that no step took, with what kept it out."""
-    claimed = {value.node for step in steps if step.claimed for value in step.region.small}
-    refusals = {
-        value.node: (value, why) for step in reversed(steps) for value, why in step.region.reasons.items()
-    }
-    small = {value.node for step in steps for value in step.region.small}
-    rounds: dict[Any, int] = {}
-    causes: dict[Any, str | None] = {}
-    for value in graph.assuming_static(but=()):
-        inputs = value.node.all_input_nodes
-        causes[value.node] = next(filter(None, (causes.get(node) for node in inputs)), None)
-        if value.node in small:
-            causes[value.node] = None
-        elif (
-            value.node in refusals and (small.intersection(inputs) or _sums(value)) and not causes[value.node]
-        ):
-            culprit, why = refusals[value.node]
-            causes[value.node] = f"`{culprit.name}` ({culprit.source}) is in the way: {why}"
-        if value.body is not None and value.node not in claimed:
-            before = max((rounds.get(node, 0) for node in inputs), default=0)
-            normalises = any(_normalises_small_square(value, total) for total in _sums(value))
-            rounds[value.node] = before + normalises if normalises or not _sums(value) else 0
-            if normalises and before == 2:
-                yield Miss(
-                    value, "these Sinkhorn rounds are left out. " + (causes[value.node] or _NO_PRODUCT)
-                )
-
-
-_NO_PRODUCT = (
-    "Their input does not come from a product of an RMS-normalised tensor in the same graph. Normalise the "
-    "tensor that is multiplied, with no graph break or autograd.Function in between, to fuse."
-)
-
-
-def _sums(value: Value) -> list[Term]:
-    return [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
-
-
-def _normalises_small_square(value: Value, total: Term) -> bool:
-    sizes = [read.tensor.shape for read in tm.reads(total)]
-    size = total.detail[0].size
-    return (
-        len(total.detail) == len(sizes) == 1
-        and sizes[0][-2:] == (size, size)
-        and ix.within(size, 2, MOST_STREAMS + 1)
-    )

@@ -29,7 +29,11 @@ def left_to_inductor(run_eagerly=False):
         for module in gm.modules():
             calls = [node.target for node in module.graph.nodes if node.op.startswith("call")]
             names.extend(getattr(target, "__name__", target).removesuffix(".default") for target in calls)
-        return torch._dynamo.lookup_backend("aot_eager")(gm, inputs) if run_eagerly else compile_graph(gm, inputs, patches)
+        return (
+            torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+            if run_eagerly
+            else compile_graph(gm, inputs, patches)
+        )
 
     with mock.patch.object(inductor, "compile_graph", spy):
         yield names
@@ -48,16 +52,19 @@ def gradients(function, *args):
     return [*results, *found]
 
 
-def assert_gradients(function, *args, patterns, rtol=1e-4, atol=1e-5, **kwargs):
-    """`function` fuses, and its results and gradients are as accurate as eager's."""
-    reports = []
+def assert_gradients(function, *args, patterns, plain=None, rtol=1e-4, atol=1e-5, **kwargs):
+    """`function` fuses, and its results and gradients are as accurate as eager's.
+
+    The oracle runs `plain`, if given: the float64 mode does not reach a checkpoint's second run.
+    """
+    reports, options = [], INTERPRET | kwargs.pop("options", {})
 
     def fused(*args):
-        reports.append(fusion_backend.explain(function, options=INTERPRET, **kwargs)(*args))
+        reports.append(fusion_backend.explain(function, options=options, **kwargs)(*args))
         return reports[0].output
 
     actual = gradients(fused, *args)
     assert sorted(match.pattern for match in reports[0].matches) == sorted(patterns), reports[0]
-    oracle = in_float64(lambda *args: gradients(function, *args), *args)
+    oracle = in_float64(lambda *args: gradients(plain or function, *args), *args)
     assert_accurate(actual, gradients(function, *args), oracle, rtol=rtol, atol=atol)
     return reports[0]

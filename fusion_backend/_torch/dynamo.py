@@ -76,9 +76,7 @@ def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
         if name == "_set_grad_enabled":
             modes = Modes(bool(node.args[0]), modes.autocast)
         elif name == "_enter_autocast":
-            kind, dtype, enabled = (*node.args, None, True)[:2] + (
-                node.args[2] if len(node.args) > 2 else True,
-            )
+            kind, dtype, enabled = (*node.args, *(None, None, True)[len(node.args) :])[:3]
             state = dict(modes.autocast)
             state[kind] = (dtype or state.get(kind) or torch.get_autocast_dtype(kind)) if enabled else None
             modes = Modes(modes.grad, tuple(state.items()))
@@ -160,9 +158,9 @@ def faking(tensors: Collection[Any], modes: Modes) -> Iterator[None]:
     """Runs PyTorch calls on fake tensors as Dynamo did."""
     fake_mode = next(t.fake_mode for t in tensors if isinstance(t, FakeTensor))
     shapes = fake_mode.shape_env
-    with fake_mode, enable_python_dispatcher(), modes.entered():
-        with shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext():
-            yield
+    no_new_symbols = shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext()
+    with fake_mode, enable_python_dispatcher(), modes.entered(), no_new_symbols:
+        yield
 
 
 @dataclass(frozen=True)
@@ -181,7 +179,7 @@ class Recording:
     calls: list[AtenCall] = field(default_factory=list)
     written: list[torch.Tensor] = field(default_factory=list)
     reshaped: bool = False  # it changes a tensor's sizes or strides in place
-    repeatable: bool = True  # it has no randomness and calls no op from outside ATen
+    repeatable: bool = True  # it has no randomness and calls only ATen's ops and ours
     result: Any = None
 
 
@@ -219,7 +217,7 @@ class _Recorder(TorchDispatchMode):
         ]
         self.recording.written += written
         self.recording.reshaped |= torch.Tag.inplace_view in func.tags
-        self.recording.repeatable &= func.namespace == "aten" and (
+        self.recording.repeatable &= func.namespace in ("aten", "fusion") and (
             torch.Tag.nondeterministic_seeded not in func.tags or arguments.get("dropout_p") == 0
         )
         # A write is not repeated: it would change Dynamo's own example of the tensor.

@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from fusion_backend.ir.index import Expr
 
@@ -42,6 +43,10 @@ def autocast_state(device_type: str, dtype: torch.dtype | None) -> Iterator[None
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
     return autocast_state(device.type, None)
+
+
+def is_fake(tensor: Any) -> bool:
+    return type(tensor) is FakeTensor
 
 
 def as_expr(size: Any) -> Expr:

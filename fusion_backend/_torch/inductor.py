@@ -15,6 +15,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
+from fusion_backend._torch import accumulate
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
@@ -44,6 +45,14 @@ def compile_graph(
 ) -> Callable[..., Any]:
     for op in template_op.CUSTOM_OPS.values():
         _register(op)
+    calls = (
+        node.target
+        for module in gm.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
+    )
+    if not set(template_op.CUSTOM_OPS.values()).isdisjoint(calls):
+        patches = accumulate.with_pass(dict(patches))
     return compile_fx(gm, inputs, config_patches=dict(patches))  # type: ignore[return-value]
 
 

@@ -81,13 +81,17 @@ class TemplateOp(abc.ABC):
         """The outputs that `backward` receives."""
         return ()
 
+    def accumulating(self, output: int) -> TemplateOp | None:
+        """This op with one more input, which it adds to that output as it writes it. None if it cannot."""
+        return None
+
     @functools.cached_property
     def key(self) -> str:
         """Stands for this op in a graph, and so in every cache that PyTorch keys by the graph.
 
         It hashes the fields, our source, and the source and templates beside a subclass from elsewhere.
         """
-        text = f"{type(self).__qualname__} {self!r} {_package_digest()} {_class_digest(type(self))}"
+        text = f"{type(self).__qualname__} {self!r} {package_digest()} {_class_digest(type(self))}"
         key = hashlib.sha256(text.encode()).hexdigest()[:24]
         _BY_KEY[key] = self
         return key
@@ -180,6 +184,8 @@ def _define(name: str) -> Any:
 
     def fake(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
         op = lookup(key)
+        for variant in filter(None, map(op.accumulating, range(len(op.outputs)))):
+            _BY_KEY[variant.key] = variant  # as in `setup_context`
         if (observer := plan_observer.get()) is not None:
             geometry = [([*map(eager.as_expr, t.shape)], [*map(eager.as_expr, t.stride())]) for t in tensors]
             starts = [eager.hint(t.storage_offset() * t.element_size()) for t in tensors]
@@ -196,7 +202,12 @@ def _define(name: str) -> Any:
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
         tensors, ctx.sizes, ctx.key = inputs
-        ctx.save_for_backward(*tensors, *lookup(ctx.key).saved(output))
+        op = lookup(ctx.key)
+        ctx.save_for_backward(*tensors, *op.saved(output))
+        if eager.is_fake(tensors[0]) and type(op).backward is not TemplateOp.backward:
+            # A cached backward graph names its ops by key, and is not traced again: make them known now.
+            with eager.without_autocast(tensors[0].device):
+                op.backward(tensors, op.saved(output), output, [t.requires_grad for t in tensors])
 
     def backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
         needed, saved = ctx.needs_input_grad[0], ctx.saved_tensors
@@ -216,7 +227,7 @@ def _digest(paths: Sequence[Path]) -> str:
 
 
 @functools.cache
-def _package_digest() -> str:
+def package_digest() -> str:
     root = Path(__file__).parent.parent
     folders = [root / "codegen", root / "ir", root / "_torch", (root / "lowerings").resolve()]
     return _digest(

@@ -87,9 +87,7 @@ class Tile:
 
     def pointer(self, element: Term) -> str:
         """The address of a buffer's element, in 64 bits unless 32 are certain to do."""
-        strides = self._planner.strides(element.tensor)
-        offset = ix.simplify(sum((i * s for i, s in zip(element.indices, strides, strict=True)), ix.ZERO))
-        parts = [element.tensor.name]
+        offset, parts = self._offset(element), [element.tensor.name]
         for addend in printer.ordered(offset) if offset != 0 else ():
             # Each addend is added to the pointer, so only a product can overflow.
             wide = addend.is_Mul and not ix.within(addend, 0, 2**31)
@@ -101,7 +99,11 @@ class Tile:
         """Loads a buffer's elements in their own dtype. Masked lanes are 0."""
         mask = self.mask(element.free)
         other = "0.0" if element.dtype.is_floating_point else "0"
-        return f"tl.load({self.pointer(element)}" + (f", mask={mask}, other={other})" if mask else ")")
+        pointer, moves = self.pointer(element), tm.index(self._offset(element)).free
+        if any(axis.name in self._dims for axis in element.free - moves):  # A stride is 0.
+            blocks = {axis.name: self._block(axis) for axis in element.free if axis.name in self._dims}
+            pointer += f" + tl.zeros({[blocks.get(name, 1) for name in self._dims]}, tl.int32)"
+        return f"tl.load({pointer}" + (f", mask={mask}, other={other})" if mask else ")")
 
     def define(self, term: Term, variable: str) -> None:
         """Tells the tile that the template holds `term` in `variable`."""
@@ -129,6 +131,10 @@ class Tile:
         if self._dims and not self._is_block(element):
             pointer += f" + tl.zeros({[1] * len(self._dims)}, tl.int32)"
         return f"tl.store({pointer}, {code}" + (f", mask={mask})" if mask else ")")
+
+    def _offset(self, element: Term) -> Expr:
+        strides = self._planner.strides(element.tensor)
+        return ix.simplify(sum((i * s for i, s in zip(element.indices, strides, strict=True)), ix.ZERO))
 
     def _block(self, axis: Axis) -> int:
         return self._blocks.get(axis) or block_for(axis.size)

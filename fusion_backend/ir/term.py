@@ -150,7 +150,9 @@ def index(expr: Expr) -> Term:
 
 
 def read(tensor: Tensor, indices: Sequence[Expr]) -> Term:
-    at = tuple(ix.ZERO if n == 1 else sympy.sympify(i) for i, n in zip(indices, tensor.shape, strict=True))
+    # In a dimension of size 1 the index is 0, but an axis of that very size stays: kernels mask by it.
+    pairs = zip(map(sympy.sympify, indices), tensor.shape, strict=True)
+    at = tuple(ix.ZERO if n == 1 and not (type(i) is Axis and i.size == 1) else i for i, n in pairs)
     return Term("read", tuple(lookup.term for lookup in lookups(at)), tensor.dtype, (tensor, at))
 
 

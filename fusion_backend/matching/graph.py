@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import sympy
 import torch
@@ -12,6 +12,7 @@ from torch import fx
 
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import example
+from fusion_backend.codegen.op import CUSTOM_OPS, TemplateOp, lookup
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
@@ -20,6 +21,8 @@ from fusion_backend.matching.array import Array
 from fusion_backend.matching.lift import lift
 from fusion_backend.matching.trace import Trace, source_of
 from fusion_backend.options import Options
+
+Op = TypeVar("Op", bound=TemplateOp)
 
 
 class Value:
@@ -46,6 +49,11 @@ class Value:
     @functools.cached_property
     def shape(self) -> tuple[Expr, ...]:
         return tuple(map(self.graph.size, self.fake.shape))
+
+    @property
+    def traced_shape(self) -> tuple[int, ...]:
+        """The sizes in the call that was traced; 0 for one that depends on data. Reading them adds no guard."""
+        return tuple(eager.hint(size) or 0 for size in self.fake.shape)
 
     @functools.cached_property
     def axes(self) -> tuple[Expr, ...]:
@@ -126,6 +134,16 @@ class Graph:
         if key not in self._values:
             self._values[key] = Value(self, *key)
         return self._values[key]
+
+    def calls(self, kind: type[Op]) -> Iterator[tuple[Op, list[Value], dict[int, Value]]]:
+        """Each call of a template op of this class, with its inputs and, by position, the results in use."""
+        for node in self.trace.nodes:
+            if node.target is CUSTOM_OPS[kind.name]:
+                tensors, _, key = cast(Any, node.args)
+                taken = [user for user in node.users if self.trace.is_element(user)]
+                results = {cast(int, user.args[1]): self.value(user) for user in taken}
+                if isinstance(op := lookup(key), kind) and len(results) == len(node.users):
+                    yield op, [self.value(tensor, node) for tensor in tensors], results
 
     def assuming_static(self, *, but: Iterable[Expr]) -> Graph:
         """This graph with each symbolic size fixed at its traced value, but for the symbols in `but`.

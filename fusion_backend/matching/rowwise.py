@@ -218,7 +218,7 @@ class Region:
             return body
         if self.anchor is not None and not value.is_available(self.anchor):
             raise Unfusable(
-                f"it needs `{value.name}`, which is computed or modified after the product. Move that before it."
+                f"it needs `{value.name}`, which is computed or modified in place after the product."
             )
         if shared:
             return None

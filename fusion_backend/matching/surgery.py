@@ -23,8 +23,11 @@ class Surgery:
         self._trace = trace
         self._replacements: dict[fx.Node, fx.Node] = {}
 
-    def add(self, match: Match) -> None:
-        """Builds the match's new code. If that raises, the graph is left as it was."""
+    def add(self, match: Match) -> tuple[list[fx.Node], list[fx.Node]]:
+        """Builds the match's new code, or raises and leaves the graph as it was.
+
+        Returns the nodes that are replaced and those that are new.
+        """
         builder = Builder(match.at)
         try:
             builder.set_grad_enabled(
@@ -43,6 +46,7 @@ class Surgery:
             raise
         _guard_assumptions(builder, results)
         self._replacements |= replacements
+        return list(replacements), builder.created
 
     def finish(self) -> bool:
         """Switches every use over and drops the nodes that this leaves unused. Says if anything changed."""
@@ -66,7 +70,8 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 def _conformed(builder: Builder, value: Value, new: Any) -> Any:
     """`new` with the strides, ownership and `requires_grad` of the value that it replaces."""
-    assert not value.is_view and value.position >= builder.at.position, f"{value} cannot be replaced"
+    if value.is_view or value.position < builder.at.position:
+        raise ValueError(f"a match cannot replace {value}: it is a view, or it comes before the match")
     ours, theirs = example(new.node), value.fake
     if not isinstance(ours, torch.Tensor) or _describe(ours) != _describe(theirs):
         found = _describe(ours) if isinstance(ours, torch.Tensor) else type(ours).__name__

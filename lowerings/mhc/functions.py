@@ -9,7 +9,11 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
-from fusion_backend.lowerings.mhc.pre import Gate, MhcPre, Operands
+from fusion_backend.lowerings.mhc.operands import MOST_STREAMS, Gate, Operands
+from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.pre import MhcPre
+
+_TOKENS = ix.size_symbol("tokens")
 
 
 def mhc_pre_big_fuse(
@@ -31,10 +35,7 @@ def mhc_pre_big_fuse(
     `n_splits` is a hint for how many parts the `n H` sum is split into.
     """
     arguments.check_floats(residual=residual, fn=fn, mhc_scale=mhc_scale, mhc_base=mhc_base)
-    if residual.dim() < 2 or not 2 <= residual.shape[-2] <= 8 or residual.shape[-1] < 1:
-        raise ValueError(f"residual must be [..., n, H] with 2 to 8 streams, not {list(residual.shape)}")
-    lead = residual.shape[:-2]
-    n, hidden = arguments.static(residual.shape[-2]), arguments.static(residual.shape[-1])
+    lead, n, hidden = _streams(residual)
     arguments.check_shape("fn", fn, (n * (n + 2), n * hidden))
     arguments.check_shape("mhc_scale", mhc_scale, (3,))
     arguments.check_shape("mhc_base", mhc_base, (n * (n + 2),))
@@ -49,10 +50,49 @@ def mhc_pre_big_fuse(
     if not arguments.runs_kernels(residual):
         return pre_reference(residual, fn, mhc_scale, mhc_base, *constants)
     dtypes = (residual.dtype, fn.dtype, mhc_scale.dtype, mhc_base.dtype)
-    post, comb, mixed = _pre(n, hidden, dtypes, splits, *constants)(
-        residual.reshape(-1, n, hidden), fn, mhc_scale, mhc_base
-    )[:3]
+    tensors = (residual.reshape(-1, n, hidden), fn, mhc_scale, mhc_base)
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    post, comb, mixed = _pre(n, hidden, dtypes, trains, splits, *constants)(*tensors)[:3]
     return post.view(*lead, n, 1), comb.view(*lead, n, n), mixed.view(*lead, hidden)
+
+
+def mhc_post(
+    layer_output: torch.Tensor, residual: torch.Tensor, post_mix: torch.Tensor, comb_mix: torch.Tensor
+) -> torch.Tensor:
+    """The post step of mHC: `out[j] = post_mix[j] * layer_output + sum_i comb_mix[i, j] * residual[i]`.
+
+    `residual` is `[..., n, H]`, `layer_output` `[..., H]`, `post_mix` `[..., n, 1]` or `[..., n]` and
+    `comb_mix` `[..., n, n]`. The sums are float32, and the result has the residual's dtype.
+    """
+    arguments.check_floats(residual=residual, layer_output=layer_output, post_mix=post_mix, comb_mix=comb_mix)
+    lead, n, hidden = _streams(residual)
+    arguments.check_shape("layer_output", layer_output, (*lead, hidden))
+    arguments.check_shape(
+        "post_mix", post_mix, (*lead, n) if post_mix.dim() < residual.dim() else (*lead, n, 1)
+    )
+    arguments.check_shape("comb_mix", comb_mix, (*lead, n, n))
+    if not arguments.runs_kernels(residual):
+        return post_reference(layer_output, residual, post_mix.reshape(*lead, n, 1), comb_mix)
+    op = _post(n, hidden, residual.dtype, layer_output.dtype, post_mix.dtype, comb_mix.dtype)
+    tensors = residual.reshape(-1, n, hidden), layer_output.reshape(-1, hidden), post_mix.reshape(-1, n)
+    return op(*tensors, comb_mix.reshape(-1, n, n))[0].view(residual.shape)
+
+
+def _streams(residual: torch.Tensor) -> tuple[torch.Size, int, int]:
+    if residual.dim() < 2 or not 2 <= residual.shape[-2] <= MOST_STREAMS or residual.shape[-1] < 1:
+        raise ValueError(
+            f"residual must be [..., n, H] with 2 to {MOST_STREAMS} streams, not {list(residual.shape)}"
+        )
+    return residual.shape[:-2], arguments.static(residual.shape[-2]), arguments.static(residual.shape[-1])
+
+
+def post_reference(
+    y: torch.Tensor, residual: torch.Tensor, post: torch.Tensor, comb: torch.Tensor
+) -> torch.Tensor:
+    """The post step in plain PyTorch, in float32 or wider."""
+    wide = torch.promote_types(residual.dtype, torch.float32)
+    carried = (comb.to(wide).unsqueeze(-1) * residual.to(wide).unsqueeze(-2)).sum(-3)
+    return (post.to(wide) * y.to(wide).unsqueeze(-2) + carried).to(residual.dtype)
 
 
 def pre_reference(
@@ -77,10 +117,13 @@ def pre_reference(
 
 @arguments.op_factory
 def _pre(
-    n: int, hidden: int, dtypes: tuple[torch.dtype, ...], splits: int | None,
+    n: int, hidden: int, dtypes: tuple[torch.dtype, ...], trains: bool, splits: int | None,
     rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
 ) -> MhcPre:  # fmt: skip
-    operands = Operands.of(ix.size_symbol("tokens"), n, hidden, n * (n + 2), *dtypes[:2])
+    operands = Operands(
+        Buffer("residual", (_TOKENS, n, hidden), dtypes[0]),
+        Buffer("weight", (n * (n + 2), n * hidden), dtypes[1]),
+    )
     scale, base = Buffer("scale", (3,), dtypes[2]), Buffer("base", (n * (n + 2),), dtypes[3])
     i, j = operands.stream, Axis("r1", n)
     norm = tm.apply("rsqrt", operands.squares / (n * hidden) + rms_eps)
@@ -94,4 +137,11 @@ def _pre(
     for axis in [i, *[j, i] * (repeat - 1)]:
         comb = comb / (tm.reduce("sum", [axis], comb) + eps)
     gates = (Gate((i,), post, torch.float32), Gate((i, j), comb, torch.float32))
-    return MhcPre(operands, (scale, base), gates, pre, dtypes[0], splits)
+    return MhcPre(operands, (scale, base), gates, pre, dtypes[0], trains, splits)
+
+
+@arguments.op_factory
+def _post(
+    n: int, hidden: int, streams: torch.dtype, layer: torch.dtype, post: torch.dtype, comb: torch.dtype
+) -> MhcPost:
+    return MhcPost((_TOKENS, n, hidden), streams, layer, post, comb, streams)

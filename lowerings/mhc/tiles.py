@@ -1,4 +1,4 @@
-"""Tile sizes of the mHC kernels."""
+"""Tile sizes of the mHC kernels, for four bfloat16 streams."""
 
 from __future__ import annotations
 
@@ -11,18 +11,29 @@ class ProductTile:
 
     most_tokens: int | None
     tokens: int
-    depth: int  # elements of a token's residual per step
+    depth: int  # elements of a token's residual per step; after a post step, of each stream
     num_warps: int
     num_stages: int
     programs_per_multiprocessor: int  # the sum is split until there are this many
     most_splits: int = 64
+    presplit: bool = False  # whether a launch of its own cuts the weight into bfloat16 pieces
 
 
 @dataclass(frozen=True)
-class FinishTile:
-    gate_tokens: int  # tokens per program, with four streams
-    mix_elements: int  # elements of the residual per program
+class RowTile:
+    """For kernels in which a program has some of one token's columns."""
+
+    elements: int  # of the residual, per step
     num_warps: int
+
+
+@dataclass(frozen=True)
+class GradientTile:
+    tokens: int
+    columns: int
+    num_warps: int
+    num_stages: int
+    most_splits: int  # of the tokens
 
 
 PRODUCT = (
@@ -30,4 +41,14 @@ PRODUCT = (
     ProductTile(512, 64, 64, 4, 5, 2),
     ProductTile(None, 128, 128, 4, 3, 2),
 )
-FINISH = FinishTile(8, 8192, 4)
+POST_PRODUCT = (
+    ProductTile(16, 16, 64, 4, 1, 1),
+    ProductTile(256, 64, 32, 4, 2, 2),
+    ProductTile(None, 64, 64, 4, 2, 2, presplit=True),
+)
+INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)  # for every token count
+GATE_TOKENS = 8  # per program of four warps
+MIX = RowTile(8192, 4)
+POST = RowTile(4096, 4)
+ROW_GRADIENT = RowTile(4096, 4)
+GRADIENT = GradientTile(32, 128, 4, 3, 8)

@@ -84,7 +84,9 @@ def _in_place(x, w):
 LOGITS = {
     "norm_first": lambda x, w: F.linear(_flat(x) * torch.rsqrt(_flat(x).pow(2).mean(-1, True) + 1e-6), w),
     "rms_norm": lambda x, w: F.linear(input=F.rms_norm(_flat(x), (w.shape[1],), eps=1e-6), weight=w),
-    "vector_norm": lambda x, w: _flat(x) @ w.mT / (_flat(x).norm(dim=-1, keepdim=True) / w.shape[1] ** 0.5 + 1e-3),
+    "vector_norm": lambda x, w: (
+        _flat(x) @ w.mT / (_flat(x).norm(dim=-1, keepdim=True) / w.shape[1] ** 0.5 + 1e-3)
+    ),
     "normalize": lambda x, w: (F.normalize(_flat(x), dim=-1) * w.shape[1] ** 0.5) @ w.T,
     "learned_weight": _learned_weight,
     "stored_transposed": lambda x, w: F.rms_norm(_flat(x), (w.shape[1],)) @ w.T.contiguous(),
@@ -171,7 +173,11 @@ SINKHORNS = {
 
 def _bmm(pre, x):
     n, hidden = x.shape[-2:]
-    return torch.bmm(pre.reshape(-1, 1, n), x.reshape(-1, n, hidden).float()).view(*x.shape[:-2], hidden).type_as(x)
+    return (
+        torch.bmm(pre.reshape(-1, 1, n), x.reshape(-1, n, hidden).float())
+        .view(*x.shape[:-2], hidden)
+        .type_as(x)
+    )
 
 
 COLLAPSES = {
@@ -179,7 +185,9 @@ COLLAPSES = {
     "bmm": _bmm,
     "transposed_matmul": lambda pre, x: (x.float().mT @ pre[..., None]).squeeze(-1),
     "mean": lambda pre, x: (x * pre[..., None]).mean(-2),
-    "python_loop": lambda pre, x: sum(pre[..., i, None] * x[..., i, :] for i in range(x.shape[-2])).to(x.dtype),
+    "python_loop": lambda pre, x: sum(pre[..., i, None] * x[..., i, :] for i in range(x.shape[-2])).to(
+        x.dtype
+    ),
     "absent": lambda pre, x: pre,
 }
 

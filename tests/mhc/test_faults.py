@@ -7,9 +7,23 @@ from torch.utils.checkpoint import checkpoint
 
 import fusion_backend
 from fusion_backend.lowerings.mhc.functions import pre_reference
-from fusion_backend.testing import assert_accurate, assert_fuses, in_float64, record_launches, through_inductor
+from fusion_backend.testing import (
+    assert_accurate,
+    assert_fuses,
+    in_float64,
+    record_launches,
+    through_inductor,
+)
 from tests.helpers import assert_gradients, compiled
-from tests.mhc.spellings import TOLERANCE, block, gates, mhc_inputs, multiply_and_sum, product_then_norm, sinkhorn
+from tests.mhc.spellings import (
+    TOLERANCE,
+    block,
+    gates,
+    mhc_inputs,
+    multiply_and_sum,
+    product_then_norm,
+    sinkhorn,
+)
 
 pre_step = block()
 
@@ -66,10 +80,24 @@ LOOKALIKES = {
     "mix of another token": (1, block(collapse=lambda pre, x: multiply_and_sum(pre, x.flip(0)))),
     "mix with transposed weights": (1, block(collapse=lambda pre, x: multiply_and_sum(pre.T, x))),
     "mix over the hidden axis": (1, block(collapse=lambda pre, x: (pre.unsqueeze(-2) * x).sum(-1))),
-    "mix of one stream twice": (1, block(collapse=lambda p, x: sum(p[:, i, None] * x[:, i // 2] for i in range(4)))),
-    "norm of another tensor": (0, block(lambda x, w: x.flatten(1).float() @ w.T / (x + 1).float().flatten(1).norm(dim=1, keepdim=True))),
-    "norm of another token": (0, block(lambda x, w: x.flatten(1).float() @ w.T / x.flip(0).float().flatten(1).norm(dim=1, keepdim=True))),
-    "norm of one stream": (0, block(lambda x, w: x.flatten(1).float() @ w.T / x[:, 0].float().norm(dim=1, keepdim=True))),
+    "mix of one stream twice": (
+        1,
+        block(collapse=lambda p, x: sum(p[:, i, None] * x[:, i // 2] for i in range(4))),
+    ),
+    "norm of another tensor": (
+        0,
+        block(lambda x, w: x.flatten(1).float() @ w.T / (x + 1).float().flatten(1).norm(dim=1, keepdim=True)),
+    ),
+    "norm of another token": (
+        0,
+        block(
+            lambda x, w: x.flatten(1).float() @ w.T / x.flip(0).float().flatten(1).norm(dim=1, keepdim=True)
+        ),
+    ),
+    "norm of one stream": (
+        0,
+        block(lambda x, w: x.flatten(1).float() @ w.T / x[:, 0].float().norm(dim=1, keepdim=True)),
+    ),
 }
 
 
@@ -189,7 +217,11 @@ def test_a_storage_offset_on_the_second_call():
 
 def test_a_residual_expanded_from_one_stream(calls):
     x, *weights = mhc_inputs(2, 3)
-    fuses(lambda x, *w: pre_step(x.unsqueeze(2).expand(-1, -1, 4, -1).contiguous(), *w), x[:, :, 0].clone(), *weights)
+    fuses(
+        lambda x, *w: pre_step(x.unsqueeze(2).expand(-1, -1, 4, -1).contiguous(), *w),
+        x[:, :, 0].clone(),
+        *weights,
+    )
     assert "sum" not in calls
 
 
@@ -255,7 +287,7 @@ def test_a_write_through_a_view_of_an_intermediate(calls):
         c[..., 0] = 0.5
         return sinkhorn(c)
 
-    assert "modifies" in fuses(block(normalise=writes), *mhc_inputs(3)).misses[0].reason
+    assert "modified in place" in fuses(block(normalise=writes), *mhc_inputs(3)).misses[0].reason
 
 
 def test_results_keep_their_aliasing(calls):
@@ -298,7 +330,10 @@ def test_a_block_fed_by_its_own_output(calls):
 
 
 def _trainable(*flags, tokens=3):
-    return [t.requires_grad_(bool(flag)) for t, flag in zip(mhc_inputs(tokens, dtype=torch.float32), flags, strict=True)]
+    return [
+        t.requires_grad_(bool(flag))
+        for t, flag in zip(mhc_inputs(tokens, dtype=torch.float32), flags, strict=True)
+    ]
 
 
 def _without_grad(logits):
@@ -320,7 +355,6 @@ GRADIENT_CASES = {
     "detached mix": (block(collapse=lambda pre, x: multiply_and_sum(pre, x.detach())), (1, 1, 1, 1)),
     "rounds under no_grad": (block(normalise=_without_grad), (1, 1, 1, 1)),
     "product under no_grad": (block(_frozen_product), (1, 1, 1, 1)),
-    "checkpointed": (lambda *a: checkpoint(pre_step, *a, use_reentrant=False), (1, 1, 1, 1)),
 }
 
 
@@ -328,6 +362,13 @@ GRADIENT_CASES = {
 def test_gradients(name, calls):
     function, flags = GRADIENT_CASES[name]
     assert_gradients(function, *_trainable(*flags), patterns=["mhc_pre"])
+
+
+def test_gradients_under_checkpointing():
+    def checkpointed(*inputs):
+        return checkpoint(pre_step, *inputs, use_reentrant=False)
+
+    assert_gradients(checkpointed, *_trainable(1, 1, 1, 1), plain=pre_step, patterns=["mhc_pre"])
 
 
 def test_gradients_through_inductor_with_symbolic_tokens():

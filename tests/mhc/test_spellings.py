@@ -5,9 +5,30 @@ from transformers.models.glm5_next import modeling_glm5_next as glm
 
 from fusion_backend.testing import assert_fuses, record_launches
 from tests.helpers import assert_gradients
-from tests.mhc.spellings import SPELLINGS, TOLERANCE, block, gates, mhc_inputs, multiply_and_sum, product_then_norm, sinkhorn
+from tests.mhc.spellings import (
+    SPELLINGS,
+    TOLERANCE,
+    block,
+    gates,
+    mhc_inputs,
+    multiply_and_sum,
+    product_then_norm,
+    sinkhorn,
+)
 
-REDUCTIONS = {"sum", "mean", "softmax", "log_softmax", "logsumexp", "normalize", "matmul", "linear", "einsum", "bmm", "mm"}
+REDUCTIONS = {
+    "sum",
+    "mean",
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "normalize",
+    "matmul",
+    "linear",
+    "einsum",
+    "bmm",
+    "mm",
+}
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -19,7 +40,9 @@ def test_each_spelling_fuses_whole(name, calls):
     assert not report.misses
 
 
-@pytest.mark.parametrize("name", ["norm_first", "tokens_flattened", "never_flattened", "collapse_bmm", "by_transposing"])
+@pytest.mark.parametrize(
+    "name", ["norm_first", "tokens_flattened", "never_flattened", "collapse_bmm", "by_transposing"]
+)
 @pytest.mark.parametrize("tokens", [(1, 1), (5, 7)])
 def test_spellings_fuse_with_one_token_and_with_symbolic_sizes(name, tokens, calls):
     assert_fuses(SPELLINGS[name], *mhc_inputs(*tokens), patterns=["mhc_pre"], dynamic=True, **TOLERANCE)
@@ -32,7 +55,9 @@ def test_each_spelling_trains(name, calls):
     function = SPELLINGS[name]
     if "in_place" in name:  # Eager cannot differentiate these.
         inputs = [t.detach() for t in inputs[:2]] + inputs[2:]
-        function = block(logits=lambda x, w: product_then_norm(x, w).add_(1)) if name != "in_place" else function
+        function = (
+            block(logits=lambda x, w: product_then_norm(x, w).add_(1)) if name != "in_place" else function
+        )
     assert_gradients(function, *inputs, patterns=["mhc_pre"])
 
 
@@ -78,7 +103,15 @@ def test_separate_matrices_and_scales(calls):
         return mixed, post, sinkhorn((flat @ w_res).view(-1, 4, 4) * alpha.exp() + torch.diag(bias))
 
     weights = [torch.randn(128, rows) * 0.1 for rows in (4, 4, 16)]
-    assert_fuses(separate, mhc_inputs(3)[0], *weights, torch.tensor(0.7), torch.randn(4), patterns=["mhc_pre"], **TOLERANCE)
+    assert_fuses(
+        separate,
+        mhc_inputs(3)[0],
+        *weights,
+        torch.tensor(0.7),
+        torch.randn(4),
+        patterns=["mhc_pre"],
+        **TOLERANCE,
+    )
     assert not REDUCTIONS.intersection(calls)
 
 
@@ -86,7 +119,9 @@ def test_a_bias_per_token_goes_into_the_hole(calls):
     def biased(x, w, scale, base, bias):
         return block(normalise=lambda logits: sinkhorn(logits + bias))(x, w, scale, base)
 
-    assert_fuses(biased, *mhc_inputs(2, 5), torch.randn(5, 4, 4), patterns=["mhc_pre"], dynamic=True, **TOLERANCE)
+    assert_fuses(
+        biased, *mhc_inputs(2, 5), torch.randn(5, 4, 4), patterns=["mhc_pre"], dynamic=True, **TOLERANCE
+    )
     assert "softmax" not in calls
 
 
@@ -101,7 +136,9 @@ class StraightThroughSinkhorn(torch.autograd.Function):
 
 
 def test_sinkhorn_in_an_autograd_function_fuses_in_inference(calls):
-    assert_fuses(block(normalise=StraightThroughSinkhorn.apply), *mhc_inputs(3), patterns=["mhc_pre"], **TOLERANCE)
+    assert_fuses(
+        block(normalise=StraightThroughSinkhorn.apply), *mhc_inputs(3), patterns=["mhc_pre"], **TOLERANCE
+    )
     assert not REDUCTIONS.intersection(calls)
 
 

@@ -1,0 +1,72 @@
+"""Reverse-mode differentiation of terms, so that a hole's backward is the user's code too."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.pointwise import POINTWISE
+from fusion_backend.ir.term import Term
+
+
+def of_reads(
+    seeds: Sequence[tuple[Term, Term, Sequence[Axis]]], is_wanted: Callable[[Term], bool], kept: Axis
+) -> dict[Term, Term]:
+    """The gradient of each wanted read, over that read's own axes.
+
+    A seed is a result, its gradient, and the axes that they are stored over. Nothing is summed over
+    `kept`: a read that ignores it gets one gradient for each of its values.
+    """
+    order = list(tm.walk(result for result, *_ in seeds))
+    live: set[Term] = set()
+    for term in order:
+        flows = term.dtype.is_floating_point and term.op not in ("detach", "peak")
+        if flows and (is_wanted(term) if term.op == "read" else not live.isdisjoint(term.args)):
+            live.add(term)
+    grads: dict[Term, Term] = {}
+
+    def add(term: Term, grad: Term, axes: Iterable[Axis]) -> None:
+        if term in live:
+            grad = tm.reduce("sum", ix.by_name(set(axes) - term.free - {kept}), grad)
+            grads[term] = grads[term] + grad if term in grads else grad
+
+    for result, grad, axes in seeds:
+        add(result, grad, axes)
+    for term in reversed(order):
+        if term in grads and term.op != "read":
+            for arg, grad in zip(term.args, _of_arguments(term, grads[term]), strict=True):
+                if isinstance(grad, Term):
+                    add(arg, grad, term.free)
+    return {term: grads[term] for term in order if term.op == "read" and term in grads}
+
+
+def scattered(parts: Iterable[tuple[Expr, Term]], position: Expr, kept: Axis) -> Term:
+    """The gradient at `position` of a flat tensor, from the (position, gradient) of each read of it."""
+    totals = []
+    for source, grad in parts:
+        hit = (
+            tm.where(tm.apply("eq", tm.index(source), tm.index(position)), grad, 0.0)
+            if source != position
+            else grad
+        )
+        totals.append(tm.reduce("sum", ix.by_name(tm.index(source).free - {kept}), hit))
+    return functools.reduce(operator.add, totals) if totals else tm.const(0.0, torch.float32)
+
+
+def _of_arguments(term: Term, grad: Term) -> Sequence[object]:
+    if term.op in ("cast", "sum"):
+        return [grad]
+    if term.op not in tm.REDUCTIONS:
+        return POINTWISE[term.op].gradients(grad, term, *term.args)  # type: ignore[misc]
+    wins = tm.apply("eq", term.args[0], term)
+    if term.op in ("amax", "amin"):
+        return [tm.where(wins, grad / tm.reduce("sum", term.detail, tm.cast(wins, torch.float32)), 0.0)]
+    place = tm.index(ix.flatten(term.detail, [axis.size for axis in term.detail]))
+    first = tm.reduce("amin", term.detail, tm.where(wins, place, 2**30))
+    return [tm.where(tm.apply("eq", place, first), grad, 0.0)]

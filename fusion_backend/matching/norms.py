@@ -1,0 +1,65 @@
+"""Finds the tensors whose rows are normalised, however the sum of squares is spelt."""
+
+from __future__ import annotations
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import algebra
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.rowwise import Rows
+
+
+def normalised_tensors(graph: Graph) -> list[Rows]:
+    """Each tensor whose rows' sums of squares the graph takes."""
+    found: list[Rows] = []
+    for value in graph:
+        for at, rows in enumerate(_summed_squares(value)):
+            tokens = ix.numel([rows.count]).free_symbols - rows.column.size.free_symbols
+            static = graph.assuming_static(but=tokens).value(value.node)
+            for rows in _summed_squares(static)[at : at + 1]:
+                if ix.is_static(rows.column.size) and not any(
+                    rows.element is other.element for other in found
+                ):
+                    found.append(rows)
+    return found
+
+
+def _summed_squares(value: Value) -> list[Rows]:
+    found = []
+    for total in tm.walk([value.body] if value.body else []):
+        if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
+            element, columns = square
+            tokens = ix.by_name(total.free)
+            row = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
+            column = Axis("k", ix.numel(axis.size for axis in columns))
+            found.append(
+                Rows(
+                    tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column)),
+                    row,
+                    column,
+                )
+            )
+    return found
+
+
+def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
+    """If `total` sums `x²`, in one step or several: the read `x`, and the axes, outermost first."""
+    axes = total.detail
+    body = algebra.peel(total.args[0], algebra.is_skippable)
+    body = algebra.opened(body) or body
+    while body.op in ("div", "mul") and body.args[1].op == "const":
+        body = algebra.peel(body.args[0], algebra.is_skippable)
+        body = algebra.opened(body) or body
+    if body.op == "sum" and (inner := _sum_of_squares(body)):
+        return inner[0], (*axes, *inner[1])
+    if body.op not in ("square", "mul"):
+        return None
+    first, *others = (algebra.peel(arg) for arg in body.args)
+    is_read = (first.args[0] if first.op == "detach" else first).op == "read"
+    return (
+        (first, axes)
+        if is_read and first.dtype.is_floating_point and all(o is first for o in others)
+        else None
+    )

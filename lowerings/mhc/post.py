@@ -1,0 +1,177 @@
+"""The post step, `X'[j] = post[j] · y + Σ_i comb[i, j] · X[i]`, and its gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tile import Tile
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc.operands import TEMPLATES, row_tile
+
+
+@dataclass(frozen=True)
+class PostCode:
+    before: str  # loads a token's coefficients
+    loads: str  # loads its streams and the layer's output at `column`
+    streams: list[str]  # each computes a new stream as `x`, and stores it
+
+
+@dataclass(frozen=True)
+class MhcPost(TemplateOp, name="mhc_post"):
+    """Takes `streams[tokens, n, H]`, `layer[tokens, H]`, `post[tokens, n]` and `comb[tokens, n, n]`.
+
+    Without a `comb_dtype` there is no `comb`, and each stream carries over to itself.
+    """
+
+    shape: tuple[Expr, int, int]
+    streams_dtype: torch.dtype
+    layer_dtype: torch.dtype
+    post_dtype: torch.dtype
+    comb_dtype: torch.dtype | None
+    dtype: torch.dtype
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        tokens, n, hidden = self.shape
+        always = (
+            Buffer("streams", self.shape, self.streams_dtype),
+            Buffer("layer", (tokens, hidden), self.layer_dtype),
+            Buffer("post", (tokens, n), self.post_dtype),
+        )
+        return (*always, Buffer("comb", (tokens, n, n), self.comb_dtype)) if self.comb_dtype else always
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        return (Buffer("residual", self.shape, self.dtype),)
+
+    @property
+    def axes(self) -> tuple[Axis, Axis]:
+        return Axis("token", self.shape[0]), Axis("column", self.shape[2])
+
+    def coefficients(self) -> tuple[dict[str, Term], dict[str, Term]]:
+        """A token's `post` and `comb`, element by element, under the names that kernels give them."""
+        token, n, (_, _, post, *comb) = self.axes[0], range(self.shape[1]), self.inputs
+        return {f"post{j}": post[token, j] for j in n}, {
+            f"comb{i}{j}": c[token, i, j] for c in comb for i in n for j in n
+        }
+
+    def wide(self) -> dict[str, Term]:
+        (token, column), (streams, layer, *_) = self.axes, self.inputs
+        return {"y": layer[token, column]} | {
+            f"x{i}": streams[token, i, column] for i in range(self.shape[1])
+        }
+
+    def code(self, tile: Tile) -> PostCode:
+        (token, column), n, [out] = self.axes, range(self.shape[1]), self.outputs
+        post, comb = self.coefficients()
+        streams = []
+        for j in n:
+            carried = " + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}"
+            value = f"x = (post{j} * y + {carried}).to({printer.TRITON_TYPES[self.dtype]})"
+            streams.append(f"{value}\n{tile.write(out[token, j, column], 'x')}")
+        return PostCode(load_as_floats(tile, post | comb), load_as_floats(tile, self.wide()), streams)
+
+    def plan(self, planner: Planner) -> None:
+        tile, width = row_tile(planner, self.outputs[0], tiles.POST)
+        blocks = ix.ceildiv(self.shape[2], width)
+        planner.launch(
+            TEMPLATES / "mhc_post.py.jinja",
+            [self.shape[0] * blocks],
+            num_warps=tiles.POST.num_warps,
+            blocks=blocks,
+            width=width,
+            code=self.code(tile),
+        )
+
+    def backward(
+        self,
+        tensors: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:
+        # Without `comb` the streams' gradient is the result's, as it stands.
+        wanted = (needed[0] and self.comb_dtype is not None, *needed[1:])
+        found = iter(_gradient_op(self, wanted)(*tensors, grads[0]) if any(wanted) else ())
+        results = [next(found) if want else None for want in wanted]
+        return results if wanted[0] or not needed[0] else [grads[0].to(self.streams_dtype), *results[1:]]
+
+
+@dataclass(frozen=True)
+class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
+    """Takes the post step's inputs and its result's gradient. Returns the `wanted` gradients."""
+
+    forward: MhcPost
+    wanted: tuple[bool, ...]
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        return (*self.forward.inputs, Buffer("grad", self.forward.shape, self.forward.dtype))
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        pairs = zip(self.forward.inputs, self.wanted, strict=True)
+        return [Buffer(f"{buffer.name}_grad", buffer.shape, buffer.dtype) for buffer, want in pairs if want]
+
+    def plan(self, planner: Planner) -> None:
+        forward, n = self.forward, range(self.forward.shape[1])
+        (token, column), outputs = forward.axes, {buffer.name: buffer for buffer in self.outputs}
+        tile, width = row_tile(planner, self.inputs[-1], tiles.ROW_GRADIENT)
+        post, comb = forward.coefficients()
+        coefficients: dict[str, Term] = {}
+        wide = {f"g{j}": self.inputs[-1][token, j, column] for j in n}
+        stores, dots = {}, {}
+        if out := outputs.get("streams_grad"):
+            coefficients |= comb
+            stores |= {out[token, i, column]: " + ".join(f"comb{i}{j} * g{j}" for j in n) for i in n}
+        if out := outputs.get("layer_grad"):
+            coefficients |= post
+            stores[out[token, column]] = " + ".join(f"post{j} * g{j}" for j in n)
+        if out := outputs.get("post_grad"):
+            dots |= {out[token, j]: ("y", f"g{j}") for j in n}
+        if out := outputs.get("comb_grad"):
+            dots |= {out[token, i, j]: (f"x{i}", f"g{j}") for i in n for j in n}
+        wide |= {
+            name: read for name, read in forward.wide().items() if any(name in pair for pair in dots.values())
+        }
+        plan_row_gradient(
+            planner, tile, width, token, column, name="mhc_post_backward",
+            summary="mHC post, backward: one program per token.",
+            before=load_as_floats(tile, coefficients), loads=load_as_floats(tile, wide), stores=stores, dots=dots,
+        )  # fmt: skip
+
+
+_gradient_op = functools.cache(MhcPostBackward)
+
+
+def load_as_floats(tile: Tile, reads: dict[str, Term]) -> str:
+    widen = {name: "" if read.dtype == torch.float32 else ".to(tl.float32)" for name, read in reads.items()}
+    return "\n".join(f"{name} = {tile.load(read)}{widen[name]}" for name, read in reads.items())
+
+
+def plan_row_gradient(
+    planner: Planner, tile: Tile, width: int, token: Axis, column: Axis, *,
+    stores: dict[Term, str], dots: dict[Term, tuple[str, str]], **context: str,
+) -> None:  # fmt: skip
+    """One program per token: writes `stores` along the row, and sums each product in `dots` over it."""
+    scalars = Tile(planner, {})
+    planner.launch(
+        TEMPLATES / "mhc_row_gradient.py.jinja",
+        [token.size],
+        num_warps=tiles.ROW_GRADIENT.num_warps,
+        hidden=column.size,
+        width=width,
+        stores=[tile.write(element, code) for element, code in stores.items()],
+        dots=[(a, b, scalars.write(element, f"tl.sum({a}_{b})")) for element, (a, b) in dots.items()],
+        **context,
+    )

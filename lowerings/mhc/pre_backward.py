@@ -1,0 +1,246 @@
+"""The pre step's gradient, in three launches.
+
+1. Per token, the gradient of each stream's weight in the mix: a dot product with the stream.
+2. The holes, run again in registers and differentiated. This gives the gradients of the sums and of the
+   small parameters, per token.
+3. One pass over the residual for its own gradient and the weight's. Tokens are split over programs;
+   PyTorch adds their partial sums, which it does in a fixed order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import gradient
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens, row_tile
+from fusion_backend.lowerings.mhc.post import load_as_floats, plan_row_gradient
+
+if TYPE_CHECKING:
+    from fusion_backend.lowerings.mhc.pre import MhcPre
+
+_WIDEST_WINDOW = 256
+
+
+@dataclass(frozen=True)
+class Window:
+    """The run of a parameter's flattened elements that the holes read; of a token's, if it has one per token."""
+
+    buffer: Buffer
+    per_token: bool
+    start: int
+    size: int
+
+
+def _position(read: Term, token: Axis) -> Expr:
+    skip = int(token in read.free)
+    return ix.flatten(read.indices[skip:], read.tensor.shape[skip:])
+
+
+@functools.cache
+def gradient_op(forward: MhcPre, needed: tuple[bool, ...], accumulates: bool) -> MhcPreBackward | None:
+    """None if a parameter is too large for its gradient to be gathered in registers."""
+    token, windows = forward.operands.token, []
+    reads = tm.reads(*(gate.value for gate in forward.gates), *filter(None, [forward.mix]))
+    for buffer in itertools.compress(forward.parameters, needed[2:]):
+        own = [read for read in reads if read.tensor == buffer]
+        limits = [limit for read in own for limit in ix.bounds(_position(read, token))]
+        if not ix.is_static(*limits) or max(limits) - min(limits) >= _WIDEST_WINDOW:
+            return None
+        windows.append(
+            Window(buffer, token in own[0].free, int(min(limits)), int(max(limits) - min(limits)) + 1)
+        )
+    return MhcPreBackward(forward, needed[0], needed[1], tuple(windows), accumulates)
+
+
+@dataclass(frozen=True)
+class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
+    """Takes the pre step's inputs, its `sums`, its results' gradients and, if it `accumulates`, a gradient to add to."""
+
+    forward: MhcPre
+    for_residual: bool
+    for_weight: bool
+    windows: tuple[Window, ...]
+    accumulates: bool
+
+    @property
+    def _grads(self) -> list[Buffer]:
+        return [Buffer(f"{out.name}_grad", out.shape, out.dtype) for out in self.forward.outputs[:-1]]
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        residual = self.forward.operands.residual
+        carried = [Buffer("carried", residual.shape, residual.dtype)] * self.accumulates
+        return (*self.forward.inputs, self.forward.operands.sums, *self._grads, *carried)
+
+    @property
+    def _token_splits(self) -> Expr:
+        """Fixed by the token count alone, so the weight's gradient has the same bits on every card of a kind."""
+        tokens = self.forward.operands.token.size
+        return ix.least(tiles.GRADIENT.most_splits, ix.ceildiv(tokens + 1, 8 * tiles.GRADIENT.tokens))
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        operands = self.forward.operands
+        residual, width = operands.residual, sum(window.size for window in self.windows)
+        return [
+            *[Buffer("residual_grad", residual.shape, residual.dtype)] * self.for_residual,
+            *[Buffer("weight_grads", (self._token_splits, *operands.weight.shape), torch.float32)]
+            * self.for_weight,
+            *[Buffer("parameter_grads", (operands.token.size, width), torch.float32)] * bool(width),
+        ]
+
+    def accumulating(self, output: int) -> MhcPreBackward | None:
+        can = output == 0 and self.for_residual and not self.accumulates
+        return dataclasses.replace(self, accumulates=True) if can else None
+
+    def gradients(
+        self,
+        tensors: Sequence[torch.Tensor],
+        sums: torch.Tensor,
+        grads: Sequence[torch.Tensor],
+        carried: torch.Tensor | None,
+    ) -> list[torch.Tensor | None]:
+        """Calls the op, and turns its results into a gradient for each input of the pre step."""
+        results = iter(self(*tensors, sums, *grads, *[carried] * self.accumulates))
+        found = dict.fromkeys(self.forward.inputs)
+        residual, weight = self.forward.inputs[:2]
+        found[residual] = next(results) if self.for_residual else None
+        found[weight] = next(results).sum(0).to(weight.dtype) if self.for_weight else None
+        if self.windows:
+            per_token, sizes = next(results), [window.size for window in self.windows]
+            parts = zip(self.windows, per_token.split(sizes, 1), per_token.sum(0).split(sizes), strict=True)
+            for window, own, shared in parts:
+                shape = tensors[self.forward.inputs.index(window.buffer)].shape
+                after = shape[window.per_token :].numel() - window.start - window.size
+                padded = torch.nn.functional.pad(own if window.per_token else shared, (window.start, after))
+                found[window.buffer] = padded.reshape(shape).to(window.buffer.dtype)
+        return list(found.values())
+
+    def plan(self, planner: Planner) -> None:
+        operands = self.forward.operands
+        per_stream = (operands.token.size, operands.stream.size)
+        mix_grad = planner.workspace("mix_grad", per_stream, torch.float32)
+        mix = planner.workspace("mix", per_stream, torch.float32)
+        sums_grad = planner.workspace(
+            "sums_grad", (operands.token.size, operands.row_block + 16), torch.float32
+        )
+        if self.forward.mix is not None:
+            self._plan_mix(planner, mix_grad)
+        self._plan_holes(planner, mix_grad, mix, sums_grad)
+        if self.for_residual or self.for_weight:
+            self._plan_wide(planner, mix, sums_grad)
+
+    def _plan_mix(self, planner: Planner, mix_grad: Buffer) -> None:
+        operands = self.forward.operands
+        token, column, n = operands.token, operands.column, range(operands.stream.size)
+        tile, width = row_tile(planner, operands.residual, tiles.ROW_GRADIENT)
+        wide = {"g": self._grads[-1][token, column]} | {
+            f"x{i}": operands.residual[token, i, column] for i in n
+        }
+        plan_row_gradient(
+            planner, tile, width, token, column, name="mhc_pre_backward_mix",
+            summary="mHC pre, backward: the gradient of each stream's weight in the mix.",
+            before="", loads=load_as_floats(tile, wide), stores={}, dots={mix_grad[token, i]: (f"x{i}", "g") for i in n},
+        )  # fmt: skip
+
+    def _plan_holes(self, planner: Planner, mix_grad: Buffer, mix: Buffer, sums_grad: Buffer) -> None:
+        forward, operands = self.forward, self.forward.operands
+        token, stream = operands.token, operands.stream
+        seeds = [
+            (g.value, grad[(token, *g.axes)], g.axes)
+            for g, grad in zip(forward.gates, self._grads, strict=False)
+        ]
+        stores = {}
+        if forward.mix is not None:
+            seeds.append((forward.mix, mix_grad[token, stream], (stream,)))
+            stores[mix[token, stream]] = forward.mix
+        targets = [operands.sums, *(window.buffer for window in self.windows)]
+        found = gradient.of_reads(seeds, lambda read: read.tensor in targets, kept=token)
+        taken = {axis for term in tm.walk(found.values()) for axis in term.free}
+
+        def gathered(buffer: Buffer, start: int, size: int) -> tuple[Expr, Term]:
+            [at] = ix.fresh_axes([size], taken)
+            parts = [(_position(read, token), grad) for read, grad in found.items() if read.tensor == buffer]
+            return at, gradient.scattered(parts, start + at, kept=token)
+
+        if self.for_residual or self.for_weight:
+            at, grad = gathered(operands.sums, 0, operands.sums.shape[1])
+            stores[sums_grad[token, at]] = grad
+        for window, offset in zip(
+            self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
+        ):
+            at, grad = gathered(window.buffer, window.start, window.size)
+            stores[self.outputs[-1][token, offset + at]] = grad
+        count = gate_tokens(token, [value for value, *_ in seeds])
+        tile = Tile(planner, {token: count}, [*stores, *stores.values()])
+        planner.launch(
+            TEMPLATES / "mhc_pre_backward_gates.py.jinja",
+            [ix.ceildiv(token.size, count)],
+            tile=tile,
+            tokens=count,
+            code=tile.store(stores),
+        )
+
+    def _plan_wide(self, planner: Planner, mix: Buffer, sums_grad: Buffer) -> None:
+        operands, config = self.forward.operands, tiles.GRADIENT
+        token, column, stream = operands.token, operands.column, Axis("stream", operands.stream.size)
+        row, split = (
+            Axis("row", operands.weight.shape[0]),
+            Axis("split", planner.scalar("splits", self._token_splits)),
+        )
+        exact = operands.residual.dtype == torch.bfloat16
+        width = max(
+            16, min(config.columns * 32 // max(operands.row_block, 32) // (2 - exact), block_for(column.size))
+        )
+        wide = Tile(planner, {token: config.tokens, column: width})
+        small = Tile(planner, {token: config.tokens, row: operands.row_block})
+        weights = Tile(planner, {row: operands.row_block, column: width})
+        outputs, k = {buffer.name: buffer for buffer in self.outputs}, stream * column.size + column
+        terms = {"x": operands.residual[token, stream, column]}
+        if self.for_residual:
+            terms["squares_grad"] = sums_grad[token, row.size]
+            if self.forward.mix is not None:
+                terms |= {"mix_weight": mix[token, stream], "g": self._grads[-1][token, column]}
+            if self.accumulates:
+                terms["other"] = self.inputs[-1][token, stream, column]
+        blocks = ix.ceildiv(column.size, width)
+        stages = config.num_stages if planner.device.shared_memory > 2**17 else 2
+        planner.launch(
+            TEMPLATES / "mhc_pre_backward.py.jinja",
+            [split.size * stream.size * blocks],
+            num_warps=config.num_warps,
+            num_stages=stages,
+            stages=stages,
+            tile=config,
+            tokens=token.size,
+            streams=stream.size,
+            blocks=blocks,
+            width=width,
+            rows=operands.row_block,
+            exact=exact,
+            chunk=planner.scalar(
+                "chunk", ix.ceildiv(token.size, self._token_splits * config.tokens) * config.tokens
+            ),
+            loads={name: wide.load(read) for name, read in terms.items()},
+            load_product_grad=small.load(sums_grad[token, row]),
+            load_weight=weights.load(operands.weight[row, k]),
+            store_residual=self.for_residual
+            and wide.write(outputs["residual_grad"][token, stream, column], "grad"),
+            store_weight=self.for_weight
+            and weights.write(outputs["weight_grads"][split, row, k], "tl.trans(weight_grad)"),
+        )

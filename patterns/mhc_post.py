@@ -1,0 +1,179 @@
+"""The post step of hyper-connections, which spreads a sublayer's output `y` over the streams:
+
+    X'[j] = post[j] · y + Σ_i comb[i, j] · X[i]
+
+or, without `comb`, `X'[j] = post[j] · y + X[j]`, where `post` is computed from `X`.
+
+Where `X'` feeds a pre step, the two become one op.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusion_backend.arguments import FLOATS
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.mhc.operands import MOST_STREAMS
+from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.pre import MhcPostPre, MhcPre
+from fusion_backend.matching import algebra, relations
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inputs import Inputs
+from fusion_backend.matching.match import Match, Miss
+from fusion_backend.registry import register_search
+
+
+@register_search("mhc_post", priority=21)
+def find_post_steps(graph: Graph) -> Iterator[Match | Miss]:
+    for value in graph:
+        sizes = value.traced_shape
+        if len(sizes) >= 2 and 2 <= sizes[-2] <= MOST_STREAMS and value.body and value.body.op == "add":
+            tokens = ix.numel(value.shape[:-2]).free_symbols - ix.numel(value.shape[-2:]).free_symbols
+            if step := PostStep.of(graph.assuming_static(but=tokens).value(value.node)):
+                yield step.match()
+
+
+@dataclass(frozen=True)
+class Indices:
+    token: Expr
+    i: Axis  # the old stream
+    j: Axis  # the new stream
+    column: Axis
+
+    def is_operand(self, term: Term) -> bool:
+        """No operand of the step varies with both the new stream and the column."""
+        return term.op == "read" and not {self.j, self.column} <= term.free
+
+    def factors(self, addend: Term, summed: Sequence[Axis]) -> tuple[Term, Term] | None:
+        """`addend` as `Σ small · wide` over `summed`, where only `wide` varies with the column."""
+        found = algebra.contraction(addend, self.is_operand)
+        if [axis.size for axis in found.axes] != [axis.size for axis in summed]:
+            return None
+        terms = [
+            tm.substitute(f, dict(zip(found.axes, summed, strict=True))) for f in (*found.inner, *found.outer)
+        ]
+        wide = [term for term in terms if self.column in term.free]
+        small = [algebra.peel(term, algebra.is_skippable) for term in terms if term not in wide]
+        if len(wide) != 1 or self.j in wide[0].free or not any(self.j in term.free for term in small):
+            return None
+        return algebra.product(small), algebra.peel(wide[0])
+
+
+@dataclass(frozen=True)
+class PostStep:
+    total: Value
+    at: Indices
+    streams: Term  # over i
+    layer: Term
+    post: Term
+    comb: Term | None
+
+    @staticmethod
+    def of(total: Value) -> PostStep | None:
+        *lead, n, hidden = total.shape
+        if not ix.is_static(n, hidden) or hidden == 1 or not total.dtype.is_floating_point:
+            return None
+        token = Axis("token", ix.numel(lead)) if ix.numel(lead) != 1 else ix.ZERO
+        at = Indices(token, Axis("i", n), Axis("j", n), Axis("column", hidden))
+        element = total.at((*ix.unflatten(token, lead), at.j, at.column))
+        assert element is not None
+        addends = algebra.addends(element, at.is_operand)
+        for parts in (element.args, addends):
+            for place, part in enumerate(parts):
+                spread, others = at.factors(part, []), [*parts[:place], *parts[place + 1 :]]
+                if spread and (carried := _carried(others, at, spread[0])):
+                    return PostStep(total, at, carried[1], spread[1], spread[0], carried[0])
+        return None
+
+    def match(self) -> Match | Miss:
+        terms = [self.streams, self.layer, self.post, *filter(None, [self.comb])]
+        if others := {self.total.dtype, *(term.dtype for term in terms)} - set(FLOATS):
+            return Miss(
+                self.total, f"it has {others.pop()} operands. Use bfloat16, float16 or float32 to fuse."
+            )
+        return Match(self.total, self._build)
+
+    def _build(self, builder: Builder) -> dict[Value, Any]:
+        at, inputs, result = self.at, Inputs(), relations.narrowed(self.total)
+        inputs.size(ix.numel(self.total.shape[:-2]), "tokens")
+        streams = inputs.view("streams", self.streams, [at.token, at.i, at.column])
+        layer = inputs.view("layer", self.layer, [at.token, at.column])
+        post = inputs.view("post", self.post, [at.token, at.j])
+        comb = self.comb and inputs.view("comb", self.comb, [at.token, at.i, at.j])
+        tokens, n, hidden = streams.shape
+        op = MhcPost(
+            (tokens, int(n), int(hidden)),
+            streams.dtype,
+            layer.dtype,
+            post.dtype,
+            comb and comb.dtype,
+            result.dtype,
+        )
+        return {result: builder.shaped_like(result, inputs.call(op, builder)[0])}
+
+
+def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | None, Term] | None:
+    """`comb` and `X`, if `addends` are the old streams' part: one sum, one term per stream, or `X[j]` itself."""
+    if len(addends) == 1:
+        found = at.factors(addends[0], [at.i])
+        if found and at.i in found[0].free and at.i in found[1].free:
+            return found
+        streams = algebra.peel(addends[0])
+        if (
+            streams.op == "read"
+            and {at.j, at.column} <= streams.free
+            and relations.follows_from(post, streams.tensor)
+        ):
+            return None, tm.substitute(streams, {at.j: at.i})
+        return None
+    pairs = [at.factors(addend, []) for addend in addends]
+    if len(pairs) != at.i.size or not all(pairs):
+        return None
+    comb, streams = (relations.stacked([pair[side] for pair in pairs if pair], at.i) for side in (0, 1))
+    return (comb, streams) if comb and streams else None
+
+
+@register_search("mhc_post_pre", priority=19)
+def find_post_then_pre(graph: Graph) -> Iterator[Match]:
+    posts = {results[0]: (op, inputs) for op, inputs, results in graph.calls(MhcPost) if results}
+    for pre, (residual, *parameters), results in graph.calls(MhcPre):
+        element = algebra.peel(residual[residual.axes], through=lambda cast: False)
+        if element.tensor in posts and _is_reshape(element, residual):
+            post, inputs = posts.pop(element.tensor)
+            fused = MhcPostPre.of(post, pre)
+            # A mix needs the post step's very streams. Without one, any view of the same elements will do.
+            fits = pre.inputs[0] == post.outputs[0] or (
+                pre.mix is None and pre.inputs[0].shape[0] == post.shape[0]
+            )
+            if fits and all(relations.is_computable(value, element.tensor) for value in parameters):
+                yield Match(
+                    element.tensor,
+                    functools.partial(_build_post_pre, fused, inputs, parameters, element.tensor, results),
+                )
+
+
+def _is_reshape(element: Term, view: Value) -> bool:
+    source = element.tensor
+    same_place = ix.flatten(element.indices, source.shape) == ix.flatten(view.axes, view.shape)
+    return same_place and ix.numel(source.shape) == ix.numel(view.shape)
+
+
+def _build_post_pre(
+    op: MhcPostPre,
+    inputs: list[Value],
+    parameters: list[Value],
+    residual: Value,
+    results: dict[int, Value],
+    builder: Builder,
+) -> dict[Value, Any]:
+    outputs = op(
+        *map(builder.value, inputs), *(builder.tensor(value[value.axes], value.axes) for value in parameters)
+    )
+    return {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}

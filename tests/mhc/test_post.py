@@ -1,0 +1,224 @@
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fusion_backend import explain, ops
+from fusion_backend.testing import assert_fuses, interpret, record_launches, through_inductor
+from tests.helpers import INTERPRET, assert_gradients, compiled
+from tests.mhc.spellings import TOLERANCE, block, gates, mhc_inputs, product_then_norm, sinkhorn
+from tests.mhc.test_faults import LAYOUTS, assert_equals_eager
+
+pre_step = block()
+
+
+def post_inputs(*tokens, n=4, hidden=32, dtype=torch.bfloat16):
+    y, x = torch.randn(*tokens, hidden).to(dtype), torch.randn(*tokens, n, hidden).to(dtype)
+    return y, x, torch.rand(*tokens, n), torch.rand(*tokens, n, n)
+
+
+def post_step(y, x, post, comb):
+    return (post.unsqueeze(-1) * y.unsqueeze(-2) + comb.mT @ x.float()).to(x.dtype)
+
+
+def _baddbmm(y, x, post, comb):
+    spread = post.flatten(0, -2)[:, :, None] * y.flatten(0, -2)[:, None]
+    return torch.baddbmm(spread, comb.flatten(0, -3), x.flatten(0, -3).float()).view_as(x).type_as(x)
+
+
+def _in_place(y, x, post, comb):
+    out = comb @ x.float()
+    out += post[..., None] @ y[..., None, :].float()
+    return out.to(x.dtype)
+
+
+SPELLINGS = {
+    "matmul": post_step,
+    "rounded gates": lambda y, x, p, c: p.to(x.dtype)[..., None] * y[..., None, :] + c.to(x.dtype).mT @ x,
+    "einsum": lambda y, x, p, c: (
+        torch.einsum("...ij,...jh->...ih", c, x.float()) + torch.einsum("...h,...n->...nh", y.float(), p)
+    ),
+    "multiply and sum": lambda y, x, p, c: (
+        y.unsqueeze(-2) * p.unsqueeze(-1) + (c.unsqueeze(-1) * x.unsqueeze(-2)).sum(-3)
+    ).type_as(y),
+    "addcmul": lambda y, x, p, c: torch.addcmul(c @ x.float(), p[..., None], y[..., None, :], value=2),
+    "python loop": lambda y, x, p, c: sum(
+        (c[..., i, :, None] * x[..., i : i + 1, :] for i in range(4)), p[..., None] * y[..., None, :]
+    ),
+    "baddbmm": _baddbmm,
+    "in place": _in_place,
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_fuses_whole(name, calls):
+    with record_launches() as launched:
+        assert_fuses(SPELLINGS[name], *post_inputs(2, 3), patterns=["mhc_post"], **TOLERANCE)
+    assert [launch.kernel.name for launch in launched] == ["mhc_post"]
+    assert not {"matmul", "einsum", "sum", "baddbmm", "add"}.intersection(calls)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "hidden"), [((1,), 4, 32), ((), 2, 5), ((7,), 3, 100), ((2,), 8, 1100)]
+)
+def test_odd_sizes(tokens, n, hidden, calls):
+    inputs = [t.requires_grad_() for t in post_inputs(*tokens, n=n, hidden=hidden)]
+    assert_gradients(post_step, *inputs, patterns=["mhc_post"])
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_inputs_are_read_through_their_strides(name, calls):
+    inputs = [LAYOUTS[name](t).requires_grad_() for t in post_inputs(5, dtype=torch.float32)]
+    assert_gradients(post_step, *inputs, patterns=["mhc_post"])
+
+
+LOOKALIKES = {
+    "a bias is not a residual": (0, lambda y, x, p, c: p[..., None] * y[..., None, :] + x),
+    "product on the right": (0, lambda y, x, p, c: p[..., None] * y[..., None, :] + x.float() * c),
+    "comb on the hidden axis": (1, lambda y, x, p, c: p[..., None] * y[..., None, :] + x.float() @ c),
+    "subtracted": (0, lambda y, x, p, c: c @ x.float() - p[..., None] * y[..., None, :]),
+    "axes swapped": (1, lambda y, x, p, c: p[..., None, :] * y[..., None] + c.transpose(0, 1) @ x.float().mT),
+    "streams reversed": (1, lambda y, x, p, c: post_step(y, x.flip(1), p, c)),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_lookalikes_equal_eager(name, calls):
+    count, function = LOOKALIKES[name]
+    assert_fuses(function, *post_inputs(4, hidden=4), patterns=["mhc_post"] * count, **TOLERANCE)
+
+
+def test_float64_is_a_miss(calls):
+    report = assert_fuses(SPELLINGS["rounded gates"], *(t.double() for t in post_inputs(3)), patterns=[])
+    assert "float64" in report.misses[0].reason
+
+
+def test_a_write_to_the_streams_after_the_product(calls):
+    def writes(y, x, post, comb):
+        carried = comb @ x
+        x.zero_()
+        return carried + post[..., None] * y[..., None, :]
+
+    report = assert_fuses(writes, *post_inputs(3, dtype=torch.float32), patterns=[])
+    assert "modified in place" in report.misses[0].reason
+
+
+@pytest.mark.parametrize("flags", [(1, 0, 0, 0), (0, 1, 0, 1), (0, 0, 1, 0)])
+def test_frozen_inputs(flags, calls):
+    inputs = [t.requires_grad_(bool(flag)) for t, flag in zip(post_inputs(3), flags, strict=True)]
+    assert_gradients(post_step, *inputs, patterns=["mhc_post"])
+
+
+def layers(x, w, scale, base, count=2, pre=pre_step, sublayer=lambda y: y.flip(-1)):
+    for _ in range(count):
+        post, comb, mixed = pre(x, w, scale, base)
+        x = post_step(sublayer(mixed), x, post, comb)
+    return x
+
+
+CHAIN = ["mhc_pre", "mhc_post_pre", "mhc_post"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "hidden"), [(1, 4, 32), (64, 4, 8), (7, 3, 100), (3, 8, 24), (260, 2, 8)]
+)
+def test_post_then_pre_is_one_op(tokens, n, hidden, calls):
+    def step(y, post, comb, x, *weights):
+        x = post_step(y, x, post, comb)
+        return x, *pre_step(x, *weights)
+
+    y, _, post, comb = post_inputs(tokens, n=n, hidden=hidden)
+    inputs = mhc_inputs(tokens, n=n, hidden=hidden)
+    with record_launches() as launched:
+        x, *results = compiled(step)(y, post, comb, *inputs)
+    assert calls.count("mhc_post_pre") == 1
+    assert len(launched) == (2 if tokens <= 64 else 3)
+    assert_equals_eager(x, post_step, y, inputs[0], post, comb)
+    assert_equals_eager(results, pre_step, x, *inputs[1:])  # on the residual as it was rounded
+
+
+@pytest.mark.parametrize(
+    ("disabled", "patterns"),
+    [
+        ([], CHAIN),
+        (["mhc_post_pre"], ["mhc_pre", "mhc_post"] * 2),
+        (["mhc_post"], ["mhc_pre"] * 2),
+        (["mhc_pre"], ["mhc_post"] * 2),
+    ],
+)
+def test_layers_train_with_any_pattern_disabled(disabled, patterns, calls):
+    inputs = [t.requires_grad_() for t in mhc_inputs(3, dtype=torch.float32)]
+    assert_gradients(layers, *inputs, patterns=patterns, options={"fusion.disable": disabled})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_train_in_bfloat16(dynamic, calls):
+    inputs = [t.requires_grad_() for t in mhc_inputs(2, 37, hidden=24)]
+    assert_gradients(layers, *inputs, patterns=CHAIN, dynamic=dynamic)
+
+
+def test_post_then_a_pre_step_without_a_mix(calls):
+    def step(y, post, comb, x, w, scale, base):
+        return sinkhorn(gates(product_then_norm(post_step(y, x, post, comb), w), scale, base, 4)[2])
+
+    y, _, post, comb = post_inputs(3, dtype=torch.float32)
+    inputs = [t.requires_grad_() for t in (y, post, comb, *mhc_inputs(3, dtype=torch.float32))]
+    assert_gradients(step, *inputs, patterns=["mhc_post_pre"])
+
+
+def test_a_residual_changed_between_the_steps_keeps_them_apart(calls):
+    def step(y, post, comb, x, *weights):
+        x = post_step(y, x, post, comb)
+        x[0] += 1
+        return pre_step(x, *weights)
+
+    y, _, post, comb = post_inputs(3)
+    assert_fuses(
+        step,
+        y,
+        post,
+        comb,
+        *mhc_inputs(3, dtype=torch.float32),
+        patterns=["mhc_post", "mhc_pre"],
+        **TOLERANCE,
+    )
+
+
+def test_identical_layers_share_their_kernels(calls):
+    inputs = mhc_inputs(3, dtype=torch.float32)
+    few, many = (
+        assert_fuses(
+            lambda *a, count=count: layers(*a, count),
+            *inputs,
+            patterns=CHAIN + CHAIN[1:2] * (count - 2),
+            **TOLERANCE,
+        )
+        for count in (2, 4)
+    )
+    assert few.kernels == many.kernels
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_residuals_two_gradients_are_added_in_the_kernel(checkpointed):
+    def layer(*inputs):
+        return layers(*inputs, count=1, sublayer=lambda y: y)
+
+    function = (lambda *a: checkpoint(layer, *a, use_reentrant=False)) if checkpointed else layer
+    x, *weights = mhc_inputs(2, 3, dtype=torch.float32)
+    with through_inductor() as modules:
+        assert_gradients(
+            function, x.requires_grad_(), *weights, plain=layer, patterns=["mhc_pre", "mhc_post"]
+        )
+    assert "carried" in modules[-1]
+    assert "cpp_fused" not in modules[-1]
+
+
+def test_the_ops_fuse_with_each_other_under_compile():
+    def step(y, post, comb, x, *weights):
+        return ops.mhc_pre_big_fuse(ops.mhc_post(y, x, post, comb), *weights)
+
+    y, _, post, comb = post_inputs(2, 3)
+    inputs = (y, post, comb, *mhc_inputs(2, 3, dtype=torch.float32))
+    with interpret():
+        report = explain(step, options=INTERPRET, fullgraph=True)(*inputs)
+    assert [match.pattern for match in report.matches] == ["mhc_post_pre"]
+    torch.testing.assert_close(report.output, step(*inputs), **TOLERANCE)
