@@ -1,0 +1,108 @@
+"""Cuts axes where a term treats their parts differently: into digits at a division, into stretches at a `cat`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import sympy
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+
+
+def digits(terms: Iterable[Term], axes: Sequence[Axis]) -> dict[Axis, list[Axis]]:
+    """Each axis as row-major digits, split wherever an index of `terms` divides it evenly."""
+    found = {axis: [axis] for axis in axes}
+    indices = {index for term in tm.walk(terms) for index in term.indices}
+    while True:
+        ours = {digit for own in found.values() for digit in own}
+        divisions = sorted({d for index in indices for d in index.atoms(ix.Quotient, ix.Remainder)}, key=str)
+        for axis, divisor in (division.args for division in divisions if division.args[0] in ours):
+            if (count := ix.exact_quotient(axis.size, divisor)) is not None:
+                high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", divisor)
+                indices = {ix.substitute(index, {axis: high * divisor + low}) for index in indices}
+                found = {
+                    a: [d for old in own for d in ([high, low] if old == axis else [old])]
+                    for a, own in found.items()
+                }
+                break
+        else:
+            return found
+
+
+def seams(term: Term, axis: Axis) -> set[Expr]:
+    """The positions inside `axis` at which `term` passes from one piece of a `cat` to the next."""
+    found = set()
+    for lookup in (lookup for part in tm.walk([term]) for lookup in tm.lookups(part.indices)):
+        clamp = lookup.term
+        if clamp.op == "minimum" and clamp.args[0].op == "maximum" and clamp.args[0].args[0].op == "index":
+            start = sympy.expand(axis - clamp.args[0].args[0].detail)
+            found |= set() if ix.axes_of(start) else {start, start + lookup.size}
+    return {seam for seam in found if _is_less(0, seam) and _is_less(seam, axis.size)}
+
+
+def stretches(size: Expr, seams: Iterable[Expr]) -> list[tuple[Expr, Expr]]:
+    """The start and the length of each stretch between seams."""
+    edges = [ix.ZERO, size]
+    for seam in sorted(seams, key=str):
+        places = [
+            at for at in range(1, len(edges)) if _is_less(edges[at - 1], seam) and _is_less(seam, edges[at])
+        ]
+        for at in places:
+            edges.insert(at, seam)
+    return [(start, sympy.expand(end - start)) for start, end in itertools.pairwise(edges)]
+
+
+def decided(term: Term) -> Term:
+    """`term` without the choices that the ranges of its axes settle."""
+
+    def settle(part: Term) -> Term | None:
+        if part.op == "where" and part.args[0].op == "const":
+            return tm.cast(part.args[1 if part.args[0].detail else 2], part.dtype)
+        if part.op in ("read", "index") and part.args:
+            plain = {at: at.term.detail for at in tm.lookups(part.indices) if at.term.op == "index"}
+            plain = {at: position for at, position in plain.items() if ix.within(position, 0, at.size)}
+            indices = [ix.substitute(i, plain) for i in part.indices]
+            return tm.read(part.tensor, indices) if part.op == "read" else tm.index(indices[0])
+        if part.op in ("lt", "maximum", "minimum") and all(map(_is_position, part.args)):
+            least, most = ix.bounds(sympy.sympify(part.args[0].detail - part.args[1].detail))
+            if part.op == "lt":
+                return (
+                    tm.const(bool(most.is_negative), torch.bool)
+                    if most.is_negative or least.is_nonnegative
+                    else None
+                )
+            if least.is_nonnegative or most.is_nonpositive:
+                return part.args[0 if bool(least.is_nonnegative) == (part.op == "maximum") else 1]
+        return None
+
+    return tm.rewrite([term], settle)[0]
+
+
+def clamped(term: Term) -> Term:
+    """`term` with each position that comes from data kept inside its tensor."""
+
+    def clamp(part: Term) -> Term | None:
+        if part.op != "read" or not part.args:
+            return None
+        positions = [
+            tm.apply("minimum", tm.apply("maximum", at.term, 0), tm.index(at.size - 1))
+            if tm.reads(at.term)
+            else at.term
+            for at in tm.lookups(part.indices)
+        ]
+        return tm.rebuild(part, positions)
+
+    return tm.rewrite([term], clamp)[0]
+
+
+def _is_position(term: Term) -> bool:
+    return term.op in ("index", "const") and term.dtype == torch.int64
+
+
+def _is_less(a: Expr, b: Expr) -> bool:
+    return bool(sympy.expand(b - a).is_positive)

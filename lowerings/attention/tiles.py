@@ -1,0 +1,38 @@
+"""Tile sizes of the attention kernels. `python -m tools.bench "attention/*"` times them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SplitTile:
+    """How one program walks its part, for up to `most_rows` queries that share a cache head."""
+
+    most_rows: int | None
+    rows: int
+    elements: int  # of keys, or of values, per step
+    num_warps: int
+    num_stages: int
+    programs_per_multiprocessor: int  # how many run side by side
+
+
+# Keys and values that go to the tensor cores as they are stored, up to 256 wide.
+STORED = (
+    SplitTile(8, 8, 4096, 1, 3, 8),
+    SplitTile(16, 16, 4096, 1, 3, 8),
+    SplitTile(None, 64, 8192, 4, 3, 2),
+)
+# The others: wider, or computed element by element.
+COMPUTED = (
+    SplitTile(16, 16, 8192, 4, 3, 2),
+    SplitTile(None, 32, 4096, 4, 2, 2),
+)
+FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
+
+# A long sequence among short ones needs several parts even when the batch fills the card.
+FEWEST_PARTS, MOST_PARTS, MOST_WAVES = 8, 512, 8
+INVARIANT_PARTS = 64
+PARTS_LIMIT = 4096  # a caller's larger `parts` counts as this
+
+MERGE_ELEMENTS_PER_WARP = 2048
