@@ -4,6 +4,7 @@ On CPU tensors they run their PyTorch reference, or the kernels inside `testing.
 """
 
 from fusion_backend.lowerings.attention.functions import attention
+from fusion_backend.lowerings.einsum.functions import einsum, matmul_persistent
 from fusion_backend.lowerings.mhc.functions import mhc_post, mhc_pre_big_fuse
 
-__all__ = ["attention", "mhc_post", "mhc_pre_big_fuse"]
+__all__ = ["attention", "einsum", "matmul_persistent", "mhc_post", "mhc_pre_big_fuse"]

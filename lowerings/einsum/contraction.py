@@ -47,10 +47,10 @@ class Contraction(TemplateOp, name="einsum"):
         self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
         needed: Sequence[bool],
     ) -> Sequence[torch.Tensor | None]:  # fmt: skip
-        """Autograd differentiates the pointwise code on either side. Each factor's gradient is a contraction."""
+        """Each factor's gradient is a contraction. Autograd does the pointwise code on either side."""
         product = self.product
         wanted = {buffer for buffer, need in zip(self.buffers, needed, strict=True) if need}
-        terms = [product.left, product.right, *([product.weight] if product.weight else [])]
+        terms = product.factors
         axes = [tuple(a for a in (*product.axes, *product.summed) if a in term.free) for term in terms]
 
         def factors(*leaves: torch.Tensor) -> list[torch.Tensor]:

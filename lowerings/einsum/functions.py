@@ -1,4 +1,4 @@
-"""Contractions as plain functions: `einsum` and `matmul_persistent` for `fusion_backend.ops`, and `contract`."""
+"""Contractions as plain functions: two for `fusion_backend.ops`, and `contract` for batch invariance."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.einsum import notation
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.notation import Labels
-from fusion_backend.lowerings.einsum.product import FLOAT8, Product, allows_tf32, shape_of
+from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, Product, allows_tf32, shape_of
 
 
 def einsum(
@@ -149,14 +149,16 @@ def _readable(operand: torch.Tensor) -> torch.Tensor:
 
 
 def _aligned(tensors: list[torch.Tensor], labels: list[Labels]) -> tuple[str, ...]:
-    """The contiguous indices whose size is a multiple of 16. Triton sees that by itself only in eager calls."""
+    """The contiguous indices whose size is a multiple of 16. In eager calls Triton sees that itself."""
     if not torch.compiler.is_compiling() and all(isinstance(n, int) for t in tensors for n in t.shape):
         return ()
     return tuple(
         label
         for tensor, own in zip(tensors, labels, strict=False)
         for label, size, stride in zip(own, tensor.shape, tensor.stride(), strict=True)
-        if (stride == 1 or (label,) == labels[-1][-1:]) and not has_static_value(size) and size % 16 == 0
+        if (stride == 1 or (label,) == labels[-1][-1:])
+        and not has_static_value(size)
+        and size % ALIGNMENT == 0
     )
 
 

@@ -235,8 +235,7 @@ def _formula(product: Product) -> str:
     def indices(axes: Sequence[Expr]) -> str:
         return ", ".join(axis.name for axis in axes if isinstance(axis, Axis))
 
-    factors = [term for term in (product.left, product.right, product.weight) if term is not None]
-    shown = " * ".join(f"{read.tensor.name}[{indices(read.indices)}]" for read in tm.reads(*factors))
+    shown = " * ".join(f"{read.tensor.name}[{indices(read.indices)}]" for read in tm.reads(*product.factors))
     return (
         f"total[{indices(product.axes)}] = "
         + f"sum over {indices(product.summed)} of " * bool(product.summed)

@@ -15,6 +15,7 @@ from fusion_backend.lowerings.einsum.schedule import Sizes
 from fusion_backend.lowerings.einsum.tiles import Tables
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+ALIGNMENT = 16  # elements; Triton vectorises along sizes that it knows to be multiples of this
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Product:
     @property
     def total(self) -> Term:
         return Buffer("total", shape_of(self.axes), torch.float32)[self.axes]
+
+    @property
+    def factors(self) -> list[Term]:
+        return [self.left, self.right, *([self.weight] if self.weight else [])]
 
     @property
     def batch(self) -> tuple[Axis, ...]:

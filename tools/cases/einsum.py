@@ -1,4 +1,4 @@
-"""Contractions in bfloat16: a long sum into a small output, per-head products, and invariant linear layers."""
+"""Contractions in bfloat16: long sums, per-head products, and batch-invariant linear layers."""
 
 from __future__ import annotations
 

@@ -1,0 +1,152 @@
+"""Reads a sum of products as matrix products: which factors are the operands, and which only scale them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching.graph import Graph, Value
+
+_REACH = 24  # values between a softmax and the products around it
+
+
+def product_in(value: Value) -> Term | None:
+    """The one sum of products in the body of `value`: a matrix product, or a multiplication that is summed."""
+    found = surroundings.reductions(value.body)
+    if value.is_view or len(found) != 1 or found[0].op != "sum" or not value.dtype.is_floating_point:
+        return None
+    summand = algebra.peel(found[0].args[0], algebra.is_skippable)
+    body = algebra.opened(summand) or summand
+    is_product = body.op == "mul" and not surroundings.reductions(body)
+    return (
+        found[0] if is_product and (summand.op != "read" or surroundings.sole_use(summand.tensor)) else None
+    )
+
+
+def is_spelt_out(total: Term) -> bool:
+    """Whether the user multiplied elementwise and then summed."""
+    return total.args[0].op != "mul"
+
+
+def inductor_generates(value: Value | None) -> bool:
+    """Whether Inductor writes the kernel that computes `value`, and so can fuse pointwise code into it."""
+    if value is None or value.body is None:
+        return False
+    return all(is_spelt_out(term) for term in tm.walk([value.body]) if term.op == "sum")
+
+
+def only_moves(body: Term) -> bool:
+    """Whether `body` is a view or a copy that strides can express."""
+    if body.op == "detach":
+        return only_moves(body.args[0])
+    forward = all(step.is_positive or part == 1 for i in body.indices for part, step in ix.addends(i).items())
+    return body.op == "read" and not body.args and forward
+
+
+def only_converts(body: Term) -> bool:
+    return body.op == "cast" and body.args[0].op in ("read", "detach")
+
+
+def only_scales(body: Term) -> bool:
+    """Whether `body` multiplies or divides by something smaller, or is an outer product."""
+    if body.op not in ("mul", "div") or surroundings.reductions(body):
+        return False
+    first, second = (algebra.peel(arg).free for arg in body.args)
+    return first != second and (body.op == "mul" or second < first)
+
+
+def factors(total: Term, opens: Callable[[Value, Term], bool]) -> algebra.Contraction:
+    """`total` as a sum of products. It looks into the values that `opens` accepts, given with their body."""
+
+    def keep(term: Term) -> bool:
+        return term.op == "read" and ((body := term.tensor.body) is None or not opens(term.tensor, body))
+
+    def widened_byte(cast: Term) -> bool:
+        return cast.args[0].dtype in (torch.int8, torch.uint8) and cast.dtype.is_floating_point
+
+    found = algebra.contraction(total, keep)
+    inner = [algebra.peel(f, lambda c: algebra.is_exact(c) or widened_byte(c), keep) for f in found.inner]
+    return algebra.Contraction(found.axes, tuple(inner), found.outer)
+
+
+def stored(factor: Term) -> Term | None:
+    """The read that `factor` is, detached or not."""
+    return stored(factor.args[0]) if factor.op == "detach" else factor if factor.op == "read" else None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An element of a tensor in memory, and how far each axis moves it."""
+
+    term: Term
+    strides: dict[Axis, int]
+    value: Value | None = None  # None for the result of an earlier product
+
+    @staticmethod
+    def of(factor: Term) -> Operand | None:
+        read = stored(factor)
+        steps = read and surroundings.strides(read)
+        return Operand(factor, steps, read.tensor) if read and steps is not None else None
+
+    @property
+    def is_input(self) -> bool:
+        """Whether it is an argument or a parameter of the graph."""
+        return self.value is not None and self.value.node.op in ("placeholder", "get_attr")
+
+    def by_stride(self, axes: Sequence[Axis]) -> list[Axis]:
+        return sorted(axes, key=lambda axis: -self.strides[axis])
+
+    def runs_together(self, axes: Sequence[Axis], size: Callable[[Axis], int]) -> bool:
+        """Whether `axes`, outermost first, step through memory as one axis would."""
+        return all(self.strides[a] == self.strides[b] * size(b) for a, b in zip(axes, axes[1:], strict=False))
+
+
+def pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
+    """The order in which `torch.einsum` contracts: two positions, and whether their result goes last."""
+    calls = (
+        value.graph.trace.recordings[value.node].calls if value.node in value.graph.trace.recordings else []
+    )
+    path = next((call.arguments["path"] for call in calls if call.name == "einsum"), None)
+    if path and len(path) == 2 * (operands - 1):
+        return [(min(pair), max(pair), True) for pair in zip(path[::2], path[1::2], strict=True)]
+    return [(0, 1, False)] * (operands - 1)
+
+
+def around_softmaxes(graph: Graph) -> set[Value]:
+    """The products of attention: one feeds a softmax, whose weights feed the other."""
+
+    @functools.cache
+    def multiplies(value: Value) -> bool:
+        sums = [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
+        return any(not is_spelt_out(total) for total in sums) or product_in(value) is not None
+
+    def reached(start: Value, step: Callable[[Value], list[Value]]) -> set[Value]:
+        found, seen = set(), [start]
+        for value in seen:
+            for other in step(value):
+                if multiplies(other):
+                    found.add(other)
+                elif other not in seen and len(seen) < _REACH:
+                    seen += [other] * (2 * surroundings.count(other) >= surroundings.count(start))
+        return found
+
+    values = {value.node: value for value in graph}
+    found: set[Value] = set()
+    for value in values.values():
+        if (
+            value.body
+            and any(t.op in ("exp", "exp2") for t in tm.walk([value.body]))
+            and not multiplies(value)
+        ):
+            before = reached(value, lambda v: [values[n] for n in v.node.all_input_nodes if n in values])
+            after = reached(value, lambda v: v.users)
+            found |= before | after if before and after else set()
+    return found

@@ -1,0 +1,148 @@
+"""Estimates, in microseconds, of a product in our kernels and in cuBLAS; and measurements of both.
+
+Only the comparison matters, so the rates are those of one card, an H100. Ours err on the slow side.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.codegen.device import Device, describe
+from fusion_backend.ir import index as ix
+from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.contraction import Contraction
+from fusion_backend.lowerings.einsum.kernels import tables_for
+from fusion_backend.lowerings.einsum.pairs import Carried, Pair
+from fusion_backend.lowerings.einsum.product import ALIGNMENT, is_stored
+from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
+from fusion_backend.lowerings.einsum.tiles import Tables
+
+LAUNCH = 2.0
+BYTES = 3.0e6  # per microsecond, as are the operations below
+CUBLAS = {"half": 7.5e8, "tf32": 3.5e8, "float": 5.0e7}
+OURS = {"half": 7.0e8, "tf32": 1.0e8, "float": 1.3e7}
+REDUCTION = 1.5e7  # Inductor's multiply-and-sum
+FULL_RATE_REUSE = 80  # operations per element loaded into a tile, at which the tensor cores never wait
+SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
+# How many times slower we are than the rates above.
+SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
+
+
+@dataclass(frozen=True)
+class Work:
+    """A pair's product at the sizes that it had when it was traced."""
+
+    pair: Pair
+    result_dtype: torch.dtype
+    trained: bool
+    spelt_out: bool  # as a multiplication and a sum
+
+    @property
+    def sizes(self) -> Sizes:
+        product = self.pair.product
+        groups = (product.batch, product.rows, product.columns, product.summed)
+        return Sizes(*(ix.numel([self.pair.count(*group)]) for group in groups))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pair.count(*self.pair.product.axes, *self.pair.product.summed)
+
+    @property
+    def memory_time(self) -> float:
+        read = sum(self.pair.count(*o.term.free) * o.term.dtype.itemsize for o, _ in self.pair.sides)
+        return (read + self.pair.count(*self.pair.product.axes) * self.result_dtype.itemsize) / BYTES
+
+    @property
+    def gradients(self) -> int:
+        return self.trained * sum(o.value is None or o.value.fake.requires_grad for o, _ in self.pair.sides)
+
+    @property
+    def is_vectorised(self) -> bool:
+        """Whether both operands can be loaded 16 bytes at a time."""
+        for operand, own in self.pair.sides:
+            runs = [
+                axis for axis in (*own[-1:], *self.pair.product.summed[-1:]) if operand.strides[axis] == 1
+            ]
+            steps = [step for step in operand.strides.values() if step != 1]
+            if not runs or any(n % ALIGNMENT for n in (*steps, self.pair.count(runs[0]))):
+                return False
+        return True
+
+    def kind(self, dtype: torch.dtype) -> str:
+        return "half" if dtype.itemsize < 4 else "tf32" if self.pair.product.tf32 else "float"
+
+
+def memory_pass(elements: int, source: torch.dtype, target: torch.dtype) -> float:
+    return LAUNCH + elements * (source.itemsize + target.itemsize) / BYTES
+
+
+def library(work: Work) -> float:
+    """The product under Inductor, once its operands are matrices."""
+    rate = REDUCTION if work.spelt_out else CUBLAS[work.kind(work.pair.product.dtype)]
+    return (LAUNCH + max(work.memory_time, work.flops / rate)) * (1 + work.gradients)
+
+
+def generated(work: Work, device: Device) -> float:
+    product, sizes = work.pair.product, work.sizes
+    [schedule] = schedules(sizes, tables_for(product), device, product.invariant)
+    tiling, splits = schedule.tiling, int(schedule.splits or 1)
+    waves = math.ceil(sizes.tiles(tiling.rows, tiling.columns) * splits / device.multiprocessors)
+    run = work.pair.count(*product.summed[-1:])
+    depth = int(sizes.depth) * math.ceil(run / 32) * 32 / run / splits
+    padded = 2 * waves * device.multiprocessors * tiling.rows * tiling.columns * depth
+    reuse = min(1.0, tiling.rows * tiling.columns / (tiling.rows + tiling.columns) / FULL_RATE_REUSE)
+    direct = all(is_stored(term) and term.dtype == product.operand_dtype for term in product.factors)
+    rate = OURS[work.kind(product.operand_dtype)] * reuse / (1 if direct else CONVERTING)
+    memory = work.memory_time * (SHORT_SUM_SLACK if sizes.depth < SHORT_SUM else SLACK)
+    penalty = 1 if work.is_vectorised else UNALIGNED
+    forward = LAUNCH * (1 if schedule.splits is None else 2) + max(memory, padded / rate) * penalty
+    backward = max(work.memory_time * SHORT_SUM_SLACK, SLACK * work.flops / OURS[work.kind(product.dtype)])
+    return forward + work.gradients * (LAUNCH + backward * penalty)
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    import triton.testing
+
+    return 1e3 * triton.testing.do_bench(call, warmup=2, rep=10, return_mode="median")
+
+
+def measure_library(work: Work, device: torch.device) -> float:
+    if work.spelt_out:
+        return library(work)
+    batch, rows, columns, depth = map(int, dataclasses.astuple(work.sizes))
+    a, b = (_random((batch, n, depth), None, work.pair.product.dtype, device) for n in (rows, columns))
+    return _microseconds(lambda: torch.bmm(a, b.mT))
+
+
+def measure_generated(made: Carried, device: torch.device) -> tuple[float, Contraction]:
+    """The op's time, and the op. With static sizes every tile is tried, and the best is kept."""
+    op = made.op
+    tensors = [
+        _random(*pair, buffer.dtype, device) for pair, buffer in zip(made.geometry, op.inputs, strict=True)
+    ]
+    choices, sizes, tables = [op], op.product.sizes, tables_for(op.product)
+    if all(size.is_Integer for size in dataclasses.astuple(sizes)):
+        pinned = [Tables((row,), ()) for row in tables.whole]
+        if sizes.depth >= 2 * tiles.SHORTEST_RUN and sizes.tiles(128, 128) < describe(device).multiprocessors:
+            pinned += [Tables((), (row,)) for row in tables.split]
+        choices += [
+            dataclasses.replace(op, product=dataclasses.replace(op.product, tables=t)) for t in pinned
+        ]
+    times = [_microseconds(functools.partial(choice.run, tensors)) for choice in choices]
+    return min(zip(times, choices, strict=True), key=lambda pair: pair[0])
+
+
+def _random(
+    shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """From a generator of its own: compiling must not move the user's random numbers."""
+    strides = strides or torch.empty(shape, device="meta").stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = torch.randn(span, dtype=torch.bfloat16, device=device, generator=torch.Generator(device))
+    return memory.to(dtype).as_strided(shape, strides)
