@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
@@ -42,10 +43,6 @@ class Product:
     cached: Term
     axis: Axis  # the elements of one key or value
     dtype: torch.dtype
-
-    @property
-    def term(self) -> Term:
-        return tm.cast(self.left, torch.float32) * tm.cast(self.cached, torch.float32)
 
     def map(self, change: Callable[[Term], Term]) -> Product:
         return Product(change(self.left), change(self.cached), self.axis, self.dtype)
@@ -82,17 +79,23 @@ class Segment:
 
     def definitions(self) -> dict[Term, Term]:
         """Each of this segment's stand-ins as a plain reduction."""
-        products = {product_at(i): tm.reduce("sum", [p.axis], p.term) for i, p in enumerate(self.keys)}
-        [score] = tm.rewrite([self.score], products.get)
+        products = [product_at(which) for which in range(len(self.keys))]
+        conditions, _ = masks.unmasked(self.score, frozenset(products))
+
+        def live(term: Term) -> Term:
+            """Keeps what is masked out of the sums, and out of their gradients."""
+            return tm.where(masks.all_of(conditions), term, 0.0) if conditions else term
+
+        def summand(product: Product) -> Term:
+            return live(tm.cast(product.left, torch.float32)) * live(tm.cast(product.cached, torch.float32))
+
+        sums = {at: tm.reduce("sum", [p.axis], summand(p)) for at, p in zip(products, self.keys, strict=True)}
+        [score] = tm.rewrite([self.score], sums.get)
         peak = tm.reduce("amax", [self.token], score)
         weight = tm.apply("exp", score - finite(peak))
-        summands = {sum_of(self.name, at): factor for at, factor in enumerate(self.factors)}
-        summands[mixed_of(self.name)] = self.values.term
-        masked = tm.apply("eq", score, float("-inf"))
-        totals = {
-            at: tm.reduce("sum", [self.token], weight * tm.where(masked, 0.0, term))
-            for at, term in summands.items()
-        }
+        summands = {sum_of(self.name, at): live(factor) for at, factor in enumerate(self.factors)}
+        summands[mixed_of(self.name)] = summand(self.values)
+        totals = {at: tm.reduce("sum", [self.token], weight * term) for at, term in summands.items()}
         return totals | {peak_of(self.name): peak}
 
 

@@ -65,8 +65,8 @@ class Partials:
 
     @staticmethod
     def of(planner: Planner, segment: Segment, caches: tuple[Axis, ...], row: Axis, part: Axis) -> Partials:
-        at, channel, count = (*caches, row, part), segment.values.axis, len(segment.factors)
-        shape = [axis.size for axis in at]
+        axes, channel, count = (*caches, row, part), segment.values.axis, len(segment.factors)
+        shape, at = [axis.size for axis in axes], [ix.ZERO if axis.size == 1 else axis for axis in axes]
         totals = planner.workspace(f"{segment.name}totals", (*shape, 1 + count), torch.float32)
         mixes = planner.workspace(f"{segment.name}mixes", (*shape, channel.size), torch.float32)
         sums = tuple(totals[(*at, 1 + which)] for which in range(count))
