@@ -113,7 +113,7 @@ def _op(
             Product(query[batch, head * group + member, depth], k[batch, token, head, depth], depth, dtype),
         ),
         score=tm.where(tm.apply("lt", tm.index(token), used[batch]), score, -math.inf),
-        factors=(tm.const(1, torch.float32),),
+        factors=(segment.ONE,),
         values=Product(vs[batch, token, head], v[batch, token, head, channel], channel, dtype),
     )
     total = segment.sum_of("", 0)

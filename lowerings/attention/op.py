@@ -21,8 +21,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention import split, tiles
+from fusion_backend.lowerings.attention import operands, split, tiles, zero_points
 from fusion_backend.lowerings.attention.segment import Segment, finite, mixed_of, peak_of, sum_of
+from fusion_backend.lowerings.attention.skipping import Mask
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Attention(TemplateOp, name="attention"):
 
     def plan(self, planner: Planner) -> None:
         # Rows that a mask tells apart go outermost, so that a scan of the mask can step over the others.
-        masked = frozenset().union(*(c.free for s in self.segments for c in split.Mask.of(s).scanned))
+        masked = frozenset().union(*(Mask.of(s).scanned_axes(s) for s in self.segments))
         rows = sorted(
             (a for a in self.axes if a not in self.caches + self.channels), key=lambda a: a not in masked
         )
@@ -70,11 +71,13 @@ class Attention(TemplateOp, name="attention"):
         channel = Axis("channel", ix.numel(axis.size for axis in self.channels))
         flat = ix.flattened(rows, row) | ix.flattened(self.channels, channel)
         alike = ix.numel(axis.size for axis in rows if axis not in masked)
+        result = tm.substitute(self.result, flat)
         results: dict[Term, Term] = {}
         blocks: dict[Axis, int] = {}
         for segment in self.segments:
             segment = segment.map(lambda term: tm.substitute(term, flat))
             segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
+            segment, result = zero_points.separated(segment, result)
             regimes = list(self._regimes(segment, row, planner))
             count = sum(active * parts for _, active, parts, _ in regimes)
             part = Axis(f"{segment.name}part", planner.scalar(f"{segment.name}parts", count))
@@ -83,7 +86,7 @@ class Attention(TemplateOp, name="attention"):
             for tile, active, _, _ in regimes:
                 split.plan(planner, segment, partials, tile, active, alike, self.result.dtype)
             results |= _merged(segment, partials)
-        [result] = tm.rewrite([tm.substitute(self.result, flat)], results.get)
+        [result] = tm.rewrite([result], results.get)
         out = tm.substitute(self.outputs[0][self.axes], flat)
         most = max(blocks.values())
         width = min(block_for(channel.size), max(1, tiles.MERGE_ELEMENTS_PER_WARP // most))
@@ -105,7 +108,7 @@ class Attention(TemplateOp, name="attention"):
         self, segment: Segment, row: Axis, planner: Planner
     ) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
         """Each tile that some row count takes: with 1 where it does and else 0, its parts, and the most of those."""
-        table = tiles.STORED if split.is_stored(segment) else tiles.COMPUTED
+        table = tiles.STORED if operands.are_stored(segment) else tiles.COMPUTED
         if self.batch_invariant:  # Rows may be samples too, over a cache that they share.
             table = (dataclasses.replace(table[-2], most_rows=None),)
         covered = ix.ZERO

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 
 CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+ONE = tm.const(1, torch.float32)
 WIDEST = 512  # elements of one key or value
 
 
@@ -43,9 +44,10 @@ class Product:
     cached: Term
     axis: Axis  # the elements of one key or value
     dtype: torch.dtype
+    cancels: bool = False  # most of it is subtracted again, so `left` must not be rounded
 
     def map(self, change: Callable[[Term], Term]) -> Product:
-        return Product(change(self.left), change(self.cached), self.axis, self.dtype)
+        return replace(self, left=change(self.left), cached=change(self.cached))
 
 
 @dataclass(frozen=True)

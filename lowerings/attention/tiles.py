@@ -28,6 +28,7 @@ COMPUTED = (
     SplitTile(16, 16, 8192, 4, 3, 2),
     SplitTile(None, 32, 4096, 4, 2, 2),
 )
+GATHER_STAGES = 2  # more, because a page's number must arrive before its data is asked for
 FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 
 # A long sequence among short ones needs several parts even when the batch fills the card.

@@ -195,6 +195,23 @@ def causal_queries(q, k, v, ks, vs, used):
     return out.transpose(1, 2).contiguous().flatten(2)
 
 
+@spelling(lambda q, k, v, ks, vs, used: (q, k, v, ks, vs, ~live(k, used) * torch.finfo(torch.float32).min))
+def a_finite_bias_as_data(q, k, v, ks, vs, bias):
+    scores = grouped_scores(q, k * ks[..., None]) + bias[:, None, None]
+    return grouped_mix(scores.softmax(-1), v * vs[..., None], q)
+
+
+@spelling()
+def a_finite_fill(q, k, v, ks, vs, used):
+    return grouped_mix(masked_scores(q, k, ks, used, -1e9).softmax(-1), v * vs[..., None], q)
+
+
+@spelling(lambda q, k, v, ks, vs, used: (q, k, v, torch.rand_like(k[0, 0].float()) / 50, k[0, 1].int(), used))
+def zero_points_per_channel(q, k, v, scales, zero, used):
+    keys, values = (((codes.int() - zero) * scales).to(q.dtype).transpose(1, 2) for codes in (k, v))
+    return sdpa(q, keys, values, live(k, used)[:, None, None])
+
+
 def _paged(q, k, v, ks, vs, used):
     order = torch.randperm(k.shape[0] * k.shape[1] // 8, device=k.device)
     pools = [t.flatten(0, 1).unflatten(0, (-1, 8))[order] for t in (k, v, ks, vs)]

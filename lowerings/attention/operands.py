@@ -1,0 +1,122 @@
+"""How keys and values reach the tensor cores, and how precise the other side of each product must be."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.codegen.plan import Planner
+from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention.segment import Product, Segment, codes_of
+
+_HALVES = (torch.float16, torch.bfloat16)
+_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 22}  # of a number, that products keep
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How the cached side of a product reaches the tensor cores, and what that asks of the other side."""
+
+    statements: str  # that compute the operand, or the positions that a stored one is gathered from
+    load: str
+    stored: torch.dtype | None  # None if it is computed
+    dtype: torch.dtype  # in the product
+    pieces: int  # the other side is split into this many 16-bit numbers
+    block: int
+    paired: bool = False  # even and odd channels are loaded together
+
+
+def are_stored(segment: Segment) -> bool:
+    """Whether keys and values need no arithmetic, and fit one warp's registers."""
+    widths = [sum(block(product) for product in segment.keys), block(segment.values)]
+    return max(widths) <= 256 and all(_element(p) is not None for p in (*segment.keys, segment.values))
+
+
+def is_gathered(segment: Segment) -> bool:
+    """Whether a table in memory says where keys or values are."""
+    reads = tm.reads(*(product.cached for product in (*segment.keys, segment.values)))
+    return any(tm.reads(*read.args) for read in reads)
+
+
+def width(segment: Segment) -> int:
+    """The elements of one key or value, with those that are not stored as bytes counted twice."""
+
+    def own(product: Product) -> int:
+        return block(product) * (1 if codes_of(product.cached) else 2)
+
+    return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
+
+
+def keys(product: Product, source: Tile, variable: str) -> Operand:
+    """The query is rounded no further than the user rounds it, or than it is stored."""
+    stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
+    return _operand(
+        product, source, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
+    )
+
+
+def values(product: Product, source: Tile, planner: Planner, result: torch.dtype) -> Operand:
+    """The weights keep the result's precision, and at least float16's: bfloat16's fails at short lengths."""
+    bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
+    return _paired(product, source, planner, _operand(product, source, "v", bits))
+
+
+def block(product: Product) -> int:
+    return max(32, block_for(product.axis.size))
+
+
+def _element(product: Product) -> Term | None:
+    """The stored element, if the tensor cores can take it with no arithmetic but an exact conversion."""
+    cached = product.cached
+    return codes_of(cached) or (cached if cached.op == "read" and cached.dtype in _HALVES else None)
+
+
+def padded(term: Term, product: Product, *axes: Axis) -> Term:
+    """`term` with zeros in the lanes past the end of the product's axis, and of `axes`."""
+    if term.op == "read" and term.free >= {product.axis, *axes}:
+        return term
+    for axis in [product.axis] * (block(product) != product.axis.size) + list(axes):
+        term = tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
+    return term
+
+
+def _operand(product: Product, source: Tile, variable: str, bits: int) -> Operand:
+    """The other side of the product keeps `bits` bits."""
+    element = _element(product)
+    dtype = product.dtype if element is None else element.dtype if element.dtype in _HALVES else torch.float16
+    pieces = -(-bits // _BITS[dtype])
+    if element is not None:
+        positions = {f"{variable}_position{at or ''}": position for at, position in enumerate(element.args)}
+        statements = source.assign(**positions)
+        for name, position in positions.items():
+            source.define(position, name)
+        return Operand(statements, source.load(element), element.dtype, dtype, pieces, block(product))
+    [cached] = (axis for axis in product.cached.free if axis.name == "cached")
+    code = source.assign(**{variable: padded(product.cached, product, cached)})
+    return Operand(code, "", None, dtype, pieces, block(product))
+
+
+def _paired(values: Product, source: Tile, planner: Planner, plain: Operand) -> Operand:
+    """Bytes as pairs, where the layout allows: shared memory can transpose only 16-bit elements."""
+    codes, channel = codes_of(values.cached), values.axis
+    if codes is None or codes.tensor not in planner.aligned or channel.size % 2:
+        return plain
+    start = tm.substitute(codes, {channel: ix.ZERO})
+    for index, origin, stride in zip(
+        codes.indices, start.indices, planner.strides(codes.tensor), strict=True
+    ):
+        if stride == 1 and index != 0:
+            if ix.simplify(index - origin) != channel or ix.exact_quotient(origin, 2) is None:
+                return plain
+        elif index != origin:
+            return plain
+    tests = [source.mask(start.free), f"pair < {channel.size // 2}" * (block(values) != channel.size)]
+    mask = " & ".join(f"({test})" for test in tests) if all(tests) else tests[0]
+    load = f"tl.load(({source.pointer(start)}).to(tl.pointer_type(tl.int16)) + pair, mask={mask}, other=0)"
+    return dataclasses.replace(plain, load=load, paired=True)

@@ -1,0 +1,136 @@
+"""Decides which tiles of the cache a program need not read.
+
+Three ways, cheapest first. A mask that compares the position with something limits the loop. Any other
+mask of -inf is scanned ahead of the loop. A finite mask, such as `finfo.min`, is scanned with the scales:
+a token is left out only if its weight is exactly 0 whatever its codes are, so no result changes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion_backend.codegen.tile import Tile
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import masks
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention.segment import Segment, codes_of, product_at, stand_in
+
+SCANNED_TILES = 32  # one bit each
+FAINT = -1000.0  # a finite bias below this is worth a look
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which of a segment's tokens count for a row."""
+
+    first: Term | None
+    last: Term | None  # one past
+    conditions: tuple[Term, ...]  # those that are no limits
+    faint: Term | None  # where a finite mask applies
+    score: Term  # of a token that counts
+
+    @staticmethod
+    def of(segment: Segment) -> Mask:
+        products = frozenset(map(product_at, range(len(segment.keys))))
+        found, score = masks.unmasked(segment.score, products)
+        limits = {condition: masks.limit(condition, segment.token) for condition in found}
+
+        def tightest(op: str, upper: bool) -> Term | None:
+            if not (own := [limit.at for limit in limits.values() if limit and limit.upper == upper]):
+                return None
+            clamped = tm.apply(
+                "minimum", tm.apply("maximum", _joined(op, own), 0), tm.index(segment.token.size)
+            )
+            return tm.cast(clamped, torch.int32)
+
+        conditions = tuple(condition for condition, limit in limits.items() if limit is None)
+        return Mask(
+            tightest("maximum", False), tightest("minimum", True), conditions, _faint(segment, score), score
+        )
+
+    def scanned_axes(self, segment: Segment) -> frozenset[Axis]:
+        """The axes that a scan depends on. There is no scan unless the token is among them."""
+        weighed = [segment.score, segment.values.left, *segment.factors] if self.faint else []
+        return frozenset().union(*(term.free for term in (*self.conditions, *weighed)))
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Code for one row and many tiles at once."""
+
+    counts: str  # sets `counts`: what the conditions leave
+    faint: str  # sets `faint`
+    weighs: (
+        str  # sets the `highest` and `lowest` score of each token, the lowest of the first, and its `scales`
+    )
+    by_row: bool
+    tiles: int = SCANNED_TILES
+
+    @staticmethod
+    def of(segment: Segment, mask: Mask, row: Axis, beside: Tile, step: int) -> Scan | None:
+        if segment.token not in mask.scanned_axes(segment):
+            return None
+        scanned = Axis("scanned", ix.size_symbol("last"))
+        tile = beside.sibling({scanned: step})
+        tile.define(reach := stand_in("reach"), "reach")
+        holes: list[dict[str, Term]] = [
+            {"counts": masks.all_of(mask.conditions)} if mask.conditions else {},
+            {},
+            {},
+        ]
+        if mask.faint is not None:
+            ends = [tm.rewrite([segment.score], {product_at(0): end}.get)[0] for end in (reach, -reach)]
+            lowest = tm.apply("minimum", *ends)
+            holes[1] = {"faint": mask.faint}
+            holes[2] = {
+                "highest": tm.apply("maximum", *ends),
+                "lowest": lowest,
+                "lowest_first": tm.substitute(lowest, {segment.token: ix.ZERO}),
+                "scales": _joined(
+                    "add", [tm.cast(t, torch.float32) for t in (segment.values.left, *segment.factors)]
+                ),
+            }
+        places = {segment.token: scanned, row: Axis("scanned_row", row.size)}
+        code = [tile.assign(**{name: tm.substitute(t, places) for name, t in own.items()}) for own in holes]
+        return Scan(code[0], code[1], code[2], row in mask.scanned_axes(segment))
+
+
+def _joined(op: str, terms: Sequence[Term]) -> Term:
+    return functools.reduce(functools.partial(tm.apply, op), terms)
+
+
+def _faint(segment: Segment, score: Term) -> Term | None:
+    """Where a large finite mask applies; None unless the score is monotonic in one product of integer codes."""
+    codes = [codes_of(product.cached) for product in (*segment.keys, segment.values)]
+    if len(codes) != 2 or any(read is None or read.dtype.is_floating_point for read in codes):
+        return None
+    if any(term.op in tm.REDUCTIONS for term in tm.walk([score])):
+        return None
+    found = []
+    while score is not product_at(0):
+        path = [at for at, arg in enumerate(score.args) if product_at(0) in tm.walk([arg])]
+        allowed = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "div": (0,), "where": (1, 2), "tanh": (0,)}
+        if len(path) != 1 or path[0] not in allowed.get(score.op, ()):
+            return None
+        if score.op == "where" and _may_be_faint(fill := score.args[3 - path[0]], segment.token):
+            found.append(score.args[0] if path == [2] else tm.apply("logical_not", score.args[0]))
+        elif score.op in ("add", "sub") and _may_be_faint(fill := score.args[1 - path[0]], segment.token):
+            found.append(tm.apply("lt", fill if score.op == "add" else -fill, FAINT))
+        score = score.args[path[0]]
+    found = [condition for condition in found if segment.token in condition.free]
+    return _joined("logical_or", found) if found else None
+
+
+def _may_be_faint(fill: Term, token: Axis) -> bool:
+    if fill.op == "read":
+        return token in fill.free
+    return any(t.op == "const" and -FAINT < abs(t.detail) < math.inf for t in tm.walk([fill])) or (
+        fill.op == "cast" and _may_be_faint(fill.args[0], token)
+    )
