@@ -45,7 +45,9 @@ def gradients(function, *args):
     results = function(*args)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randint(-4, 5, r.shape, generator=generator).to(r) / 4 for r in results]
+    weights = [
+        torch.randint(-4, 5, r.shape, generator=generator, dtype=torch.int8).to(r) / 4 for r in results
+    ]
     live = [(result, weight) for result, weight in zip(results, weights, strict=True) if result.requires_grad]
     leaves = [a for a in args if isinstance(a, torch.Tensor) and a.requires_grad]
     found = torch.autograd.grad([r for r, _ in live], leaves, [w for _, w in live], materialize_grads=True)

@@ -122,7 +122,6 @@ class Measurement:
                     "the bits change from run to run"
                 )
         self._replays[name] = Replay(function, sets)
-        torch.cuda.empty_cache()
         return found
 
     def time(self, profile: bool) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import printer
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile
@@ -23,7 +22,7 @@ from fusion_backend.lowerings.mhc.operands import TEMPLATES, row_tile
 class PostCode:
     before: str  # loads a token's coefficients
     loads: str  # loads its streams and the layer's output at `column`
-    streams: list[str]  # each computes a new stream as `x`, and stores it
+    stores: str  # writes the new streams
 
 
 @dataclass(frozen=True)
@@ -58,28 +57,27 @@ class MhcPost(TemplateOp, name="mhc_post"):
     def axes(self) -> tuple[Axis, Axis]:
         return Axis("token", self.shape[0]), Axis("column", self.shape[2])
 
-    def coefficients(self) -> tuple[dict[str, Term], dict[str, Term]]:
+    def coefficients(self, token: Axis) -> tuple[dict[str, Term], dict[str, Term]]:
         """A token's `post` and `comb`, element by element, under the names that kernels give them."""
-        token, n, (_, _, post, *comb) = self.axes[0], range(self.shape[1]), self.inputs
+        n, (_, _, post, *comb) = range(self.shape[1]), self.inputs
         return {f"post{j}": post[token, j] for j in n}, {
             f"comb{i}{j}": c[token, i, j] for c in comb for i in n for j in n
         }
 
-    def wide(self) -> dict[str, Term]:
-        (token, column), (streams, layer, *_) = self.axes, self.inputs
+    def wide(self, token: Axis, column: Axis) -> dict[str, Term]:
+        streams, layer, *_ = self.inputs
         return {"y": layer[token, column]} | {
             f"x{i}": streams[token, i, column] for i in range(self.shape[1])
         }
 
-    def code(self, tile: Tile) -> PostCode:
-        (token, column), n, [out] = self.axes, range(self.shape[1]), self.outputs
-        post, comb = self.coefficients()
-        streams = []
-        for j in n:
-            carried = " + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}"
-            value = f"x = (post{j} * y + {carried}).to({printer.TRITON_TYPES[self.dtype]})"
-            streams.append(f"{value}\n{tile.write(out[token, j, column], 'x')}")
-        return PostCode(load_as_floats(tile, post | comb), load_as_floats(tile, self.wide()), streams)
+    def code(self, token: Axis, column: Axis, tile: Tile, tokens: Tile) -> PostCode:
+        """`tile` is over the wide data and `tokens` over the coefficients."""
+        n, [out], (post, comb) = range(self.shape[1]), self.outputs, self.coefficients(token)
+        carried = [" + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}" for j in n]
+        stores = "\n".join(tile.write(out[token, j, column], f"post{j} * y + {carried[j]}") for j in n)
+        return PostCode(
+            load_as_floats(tokens, post | comb), load_as_floats(tile, self.wide(token, column)), stores
+        )
 
     def plan(self, planner: Planner) -> None:
         tile, width = row_tile(planner, self.outputs[0], tiles.POST)
@@ -90,7 +88,7 @@ class MhcPost(TemplateOp, name="mhc_post"):
             num_warps=tiles.POST.num_warps,
             blocks=blocks,
             width=width,
-            code=self.code(tile),
+            code=self.code(*self.axes, tile, tile),
         )
 
     def backward(
@@ -127,7 +125,7 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
         forward, n = self.forward, range(self.forward.shape[1])
         (token, column), outputs = forward.axes, {buffer.name: buffer for buffer in self.outputs}
         tile, width = row_tile(planner, self.inputs[-1], tiles.ROW_GRADIENT)
-        post, comb = forward.coefficients()
+        post, comb = forward.coefficients(token)
         coefficients: dict[str, Term] = {}
         wide = {f"g{j}": self.inputs[-1][token, j, column] for j in n}
         stores, dots = {}, {}
@@ -142,7 +140,9 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
         if out := outputs.get("comb_grad"):
             dots |= {out[token, i, j]: (f"x{i}", f"g{j}") for i in n for j in n}
         wide |= {
-            name: read for name, read in forward.wide().items() if any(name in pair for pair in dots.values())
+            name: read
+            for name, read in forward.wide(token, column).items()
+            if any(name in pair for pair in dots.values())
         }
         plan_row_gradient(
             planner, tile, width, token, column, name="mhc_post_backward",

@@ -34,7 +34,7 @@ class _Regime:
 
 @dataclass(frozen=True)
 class ProductPass:
-    """With `post`, the pass computes and writes the residual instead of loading it."""
+    """With `post`, each program first computes and writes the part of the residual that it goes on to read."""
 
     operands: Operands
     post: MhcPost | None
@@ -49,7 +49,7 @@ class ProductPass:
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
         for regime in regimes:
             self._launch(planner, regime, partials, steps)
-        bounds = [min(r.tile.most_splits, ix.ceildiv(self._length, r.tile.depth)) for r in regimes]
+        bounds = [min(r.tile.most_splits, ix.ceildiv(self._length, r.tile.stride)) for r in regimes]
         return partials, int(splits if ix.is_static(splits) else max(bounds))
 
     @property
@@ -78,7 +78,7 @@ class ProductPass:
             active, covered = fits - covered, fits
             if active != 0:
                 tile = self._fitted(tile, planner)
-                total = ix.ceildiv(self._length, tile.depth)
+                total = ix.ceildiv(self._length, tile.stride)
                 wanted = tile.programs_per_multiprocessor * planner.device.multiprocessors
                 steps = ix.ceildiv(total * ix.ceildiv(tokens, tile.tokens), wanted)
                 if self.splits or self.batch_invariant:
@@ -87,45 +87,33 @@ class ProductPass:
                 yield _Regime(tile, active, steps, ix.ceildiv(total, steps))
 
     def _fitted(self, tile: tiles.ProductTile, planner: Planner) -> tiles.ProductTile:
-        """More rows, more streams or wider elements than the table's get a tile that still fits the card."""
+        """More rows or wider elements than the table's get a tile that still fits the card."""
         residual, rows = self.operands.residual, self.operands.row_block
-        streams = int(residual.shape[1]) if self.post else 1
         is_wide = residual.dtype != torch.bfloat16
         tokens = min(tile.tokens, 64) if rows > 32 or is_wide else tile.tokens
-        depth = max(16, min(tile.depth * 32 // max(rows, 32) // (1 + is_wide), block_for(self._length)))
-        loaded = (
-            max(buffer.dtype.itemsize for buffer in self.post.inputs[:2])
-            if self.post
-            else residual.dtype.itemsize
+        longest = max(16, block_for(self._length))
+        depth = min(max(16, tile.depth * 32 // max(rows, 32) // (1 + is_wide)), longest)
+        stage = depth * (tokens * residual.dtype.itemsize + rows * 6)
+        operands = 6 * depth * (rows + tokens * is_wide)
+        stages = max(1, min(tile.num_stages, (planner.device.shared_memory - operands) // stage))
+        warps = min(tile.num_warps, max(4, tokens // 16))  # A warp takes 16 of a dot's rows.
+        columns = min(max(tile.post_columns, depth), longest) if self.post else 0
+        return dataclasses.replace(
+            tile, tokens=tokens, depth=depth, num_warps=warps, num_stages=stages, post_columns=columns
         )
-        stage = depth * (tokens * loaded * (streams + bool(self.post)) + rows * streams * 6)
-        operands = 6 * depth * (rows + tokens * (is_wide or bool(self.post)))
-        stages = max(1, min(tile.num_stages, 1 + (planner.device.shared_memory - operands) // stage))
-        return dataclasses.replace(tile, tokens=tokens, depth=depth, num_stages=stages)
 
     def _launch(self, planner: Planner, regime: _Regime, partials: Buffer, steps: Expr) -> None:
         operands, tile = self.operands, regime.tile
-        token, split, row = (
-            operands.token,
-            Axis("split", partials.shape[0]),
-            Axis("row", operands.weight.shape[0]),
-        )
+        token, (_, streams, hidden) = operands.token, operands.residual.shape
+        split, row = Axis("split", partials.shape[0]), Axis("row", operands.weight.shape[0])
         column, k = Axis("column", self._length), Axis("k", self._length)
         left = Tile(planner, {token: tile.tokens, column: tile.depth})
         right = Tile(planner, {k: tile.depth, row: operands.row_block})
         result = Tile(planner, {token: tile.tokens, row: operands.row_block})
-        update = self.post and self.post.code(left)
-        load = operands.residual[(token, *ix.unflatten(column, operands.residual.shape[1:]))]
+        stream = Axis("stream", streams)
+        place = (stream, column) if self.post else ix.unflatten(column, (streams, hidden))
+        position = stream * hidden + k if self.post else k
         pieces = self._cut_weight(planner, regime) if self._method(tile) == "presplit" else None
-        streams: list[dict[str, Any]] = [
-            {
-                "x": x,
-                "weight": right.load(operands.weight[row, at * self._length + k]),
-                "pieces": pieces
-                and {p: right.load(pieces[i, row, at * self._length + k]) for i, p in enumerate(_PIECES)},
-            }
-            for at, x in enumerate(update.streams if update else [f"x = {left.load(load)}"])
-        ]
         token_tiles = ix.ceildiv(token.size, tile.tokens)
         planner.launch(
             TEMPLATES / "mhc_product.py.jinja",
@@ -135,13 +123,16 @@ class ProductPass:
             name="mhc_post_pre_product" if self.post else "mhc_pre_product",
             tile=tile,
             method=self._method(tile),
-            update=update,
-            streams=streams,
+            post=self.post and _post_context(self.post, planner, tile),
             rows=operands.row_block,
             length=self._length,
             steps=steps,
             token_tiles=planner.scalar("token_tiles", token_tiles),
-            whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(self._length, tile.depth),
+            whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(self._length, tile.stride),
+            load_residual=left.load(operands.residual[(token, *place)]),
+            load_weight=right.load(operands.weight[row, position]),
+            load_pieces=pieces
+            and {name: right.load(pieces[at, row, position]) for at, name in enumerate(_PIECES)},
             store_product=result.write(partials[split, token, row], "product"),
             store_squares=result.write(
                 partials[split, token, row.size], "tl.sum(squares, 1, keep_dims=True)"
@@ -163,3 +154,11 @@ class ProductPass:
             stores=[tile.write(pieces[at, row, k], piece) for at, piece in enumerate(_PIECES)],
         )
         return pieces
+
+
+def _post_context(post: MhcPost, planner: Planner, tile: tiles.ProductTile) -> dict[str, Any]:
+    """The post step runs over a few tokens at a time."""
+    token, column = Axis("post_token", post.shape[0]), Axis("post_column", post.shape[2])
+    count = min(tile.tokens, max(1, tile.post_elements // tile.stride))
+    wide, tokens = Tile(planner, {token: count, column: tile.stride}), Tile(planner, {token: count})
+    return {"tokens": count, "streams": post.shape[1], "code": post.code(token, column, wide, tokens)}

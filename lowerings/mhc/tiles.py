@@ -11,12 +11,20 @@ class ProductTile:
 
     most_tokens: int | None
     tokens: int
-    depth: int  # elements of a token's residual per step; after a post step, of each stream
+    depth: int  # elements of a token's residual per dot
     num_warps: int
     num_stages: int
     programs_per_multiprocessor: int  # the sum is split until there are this many
     most_splits: int = 64
     presplit: bool = False  # whether a launch of its own cuts the weight into bfloat16 pieces
+    post_columns: int = 0  # of each stream, that a post step writes before the product reads them
+    post_elements: int = 1024  # of each stream, that it has in registers
+    post_stages: int = 1
+
+    @property
+    def stride(self) -> int:
+        """How far a program's outer loop advances."""
+        return self.post_columns or self.depth
 
 
 @dataclass(frozen=True)
@@ -39,16 +47,17 @@ class GradientTile:
 PRODUCT = (
     ProductTile(16, 16, 128, 4, 3, 1),
     ProductTile(512, 64, 64, 4, 5, 2),
-    ProductTile(None, 128, 128, 4, 3, 2),
+    ProductTile(2048, 128, 128, 8, 3, 1, presplit=True),
+    ProductTile(None, 128, 128, 8, 3, 2, presplit=True),
 )
 POST_PRODUCT = (
-    ProductTile(16, 16, 64, 4, 1, 1),
-    ProductTile(256, 64, 32, 4, 2, 2),
-    ProductTile(None, 64, 64, 4, 2, 2, presplit=True),
+    ProductTile(16, 16, 64, 4, 5, 1),
+    ProductTile(256, 16, 64, 4, 5, 2, post_columns=128, post_elements=2048),
+    ProductTile(None, 64, 64, 4, 3, 3, presplit=True, post_columns=128),
 )
 INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)  # for every token count
 GATE_TOKENS = 8  # per program of four warps
 MIX = RowTile(8192, 4)
 POST = RowTile(4096, 4)
-ROW_GRADIENT = RowTile(4096, 4)
-GRADIENT = GradientTile(32, 128, 4, 3, 8)
+ROW_GRADIENT = RowTile(2048, 2)
+GRADIENT = GradientTile(64, 64, 4, 3, 8)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fusion_backend.lowerings.mhc.functions import pre_reference
+from fusion_backend.lowerings.mhc.functions import post_reference, pre_reference
+from fusion_backend.testing import assert_accurate, in_float64
 from tools.cases import Case, Contender
 
 STREAMS, ROWS = 4, 24
@@ -32,6 +33,67 @@ def check_pre(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
         result, exact, [(1e-5, 1e-6), (1e-5, 1e-6), (1e-2, 2e-3)], strict=True
     ):
         torch.testing.assert_close(ours.double(), theirs, rtol=rtol, atol=atol)
+
+
+def post(y: torch.Tensor, x: torch.Tensor, post_mix: torch.Tensor, comb: torch.Tensor) -> torch.Tensor:
+    """Multiply-and-sum, which Inductor makes one kernel of. With a `matmul` it is slower."""
+    return post_reference(y, x, post_mix, comb)
+
+
+def post_inputs(tokens: int, hidden: int) -> list[torch.Tensor]:
+    x, y = (torch.randn(tokens, *n, hidden, device="cuda", dtype=torch.bfloat16) for n in ([STREAMS], []))
+    return [
+        y,
+        x,
+        torch.rand(tokens, STREAMS, 1, device="cuda"),
+        torch.rand(tokens, STREAMS, STREAMS, device="cuda") / 2,
+    ]
+
+
+def check_post(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+    head = [tensor[:512] for tensor in inputs]
+    assert_accurate(result[:512], post(*head), in_float64(post, *head))
+
+
+def post_then_pre(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    x = post(*inputs[:4])
+    return x, *pre(x, *inputs[4:])
+
+
+def check_post_then_pre(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+    check_post(result[0], inputs[:4])
+    check_pre(result[1:], [result[0], *inputs[4:]])
+
+
+def layer(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pre and post, with the sublayer's input as a result and its output as an argument."""
+    post_mix, comb, mixed = pre(x, *rest[:3])
+    return post(rest[3], x, post_mix, comb), mixed
+
+
+def layer_inputs(tokens: int, hidden: int) -> list[torch.Tensor]:
+    """The arguments of `layer`, then the gradients of its results."""
+    (y, x), (y_grad, x_grad) = post_inputs(tokens, hidden)[:2], post_inputs(tokens, hidden)[:2]
+    return [x, *pre_inputs(1, hidden)[1:], y, x_grad, y_grad]
+
+
+def with_backward(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-2]]
+        return torch.autograd.grad(function(*leaves), leaves, inputs[-2:])
+
+    return run
+
+
+def check_gradients(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+    exact = with_backward(layer)(*(tensor.double() for tensor in inputs))
+    assert_accurate(result, with_backward(layer)(*inputs), exact)
+
+
+def _apart() -> Callable[..., Any]:
+    return torch.compile(
+        lambda *inputs: post_then_pre(*inputs), backend="fusion", options={"fusion.disable": ["mhc_post_pre"]}
+    )
 
 
 def _dynamic(hidden: int) -> Callable[..., Any]:
@@ -69,3 +131,24 @@ def cases() -> Iterator[Case]:
                     "deep_gemm (product only)": Contender(_deep_gemm),
                 },
             )
+    weight_bytes = ROWS * STREAMS * 4096 * 4
+    yield Case(
+        "mhc_post/8192x4096", post, functools.partial(post_inputs, 8192, 4096), check_post, 8192 * 4096 * 18
+    )
+    for tokens in (1, 64, 8192):
+        yield Case(
+            f"mhc_post_pre/{tokens}x4096",
+            post_then_pre,
+            functools.partial(lambda count: post_inputs(count, 4096) + pre_inputs(1, 4096)[1:], tokens),
+            check_post_then_pre,
+            moved_bytes=tokens * 4096 * 20 + weight_bytes,
+            others={"apart": Contender(_apart, ours=True)},
+        )
+    yield Case(
+        "mhc_training/8192x4096",
+        layer,
+        functools.partial(layer_inputs, 8192, 4096),
+        check_gradients,
+        moved_bytes=8192 * 4096 * 74,  # forward and backward of both steps, each reading its inputs once
+        runs=with_backward,
+    )
