@@ -60,6 +60,7 @@ class Tile:
         self._dims = list(dict.fromkeys(axis.name for axis in (*self._inner, *blocks)))
         self._counts: collections.Counter[str] = collections.Counter()
         self._known: dict[Term, str] = {}
+        self.ragged: set[Axis] = set()  # masked whatever their size: their blocks start anywhere
 
     def sibling(self, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> Tile:
         """Another tile of the same kernel. The two never name a variable alike."""
@@ -81,7 +82,8 @@ class Tile:
             for axis in sorted(
                 set(axes), key=lambda a: self._dims.index(a.name) if a.name in self._dims else -1
             )
-            if axis.name in self._dims and ix.exact_quotient(axis.size, self._block(axis)) is None
+            if axis.name in self._dims
+            and (axis in self.ragged or ix.exact_quotient(axis.size, self._block(axis)) is None)
         ]
         return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else "".join(tests)
 

@@ -30,7 +30,8 @@ def einsum(
     """
     given = {name: tensor for name, tensor in (("d", d), ("c", c)) if tensor is not None}
     arguments.check_tensors(a=a, b=b, **given)
-    arguments.check_floats(**{n: t for n, t in (("a", a), ("b", b)) if t.dtype not in FLOAT8}, **given)
+    if wide := {name: t for name, t in (("a", a), ("b", b)) if t.dtype not in FLOAT8} | given:
+        arguments.check_floats(**wide)
     labels, sizes = _read(expr, a, b)
     shape = [sizes[label] for label in labels[2]]
     if c is not None:

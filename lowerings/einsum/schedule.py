@@ -79,7 +79,6 @@ def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
         _at_least(sizes.rows, tiling.least_rows),
         _at_least(sizes.columns, tiling.least_columns),
         _at_least(sizes.depth, tiling.least_depth * splits),
-        _at_least(waves, tiling.least_waves),
         _at_least(100 * busy, tiling.least_fill * waves * device.multiprocessors * tiling.columns),
     )
 

@@ -11,6 +11,7 @@ import torch
 from fusion_backend import ops
 from tools.cases import Case, Contender
 
+EXPRESSIONS = {"bmk": "bmk,bnk->mn", "bhr": "bhr,hdr->bhd", "bhd": "bhd,hdr->bhr", "matmul": "mk,kn->mn"}
 LONG_SUMS = ((128, 384, 128), (256, 256, 256), (384, 128, 384))  # m, n, k
 HEADS, LATENT, HEAD = 128, 512, 128
 LINEARS = [(tokens, 4096, 4096) for tokens in (1, 16, 128, 512, 4096)] + [
