@@ -318,11 +318,8 @@ class Block:
 
     def _inline(self) -> tuple[Term, set[Value]]:
         """`end` as one term, and the values in it that follow from the scores."""
-        lineage, along = self._lineage, self._along_tokens()
-        seeds = [
-            value for value in along if Mark.SCORES in lineage[value] and not inlining.is_pointwise(value)
-        ]
-        scored = inlining.descendants([self.mix, *seeds], self.end)
+        lineage, (along, products) = self._lineage, self._along_tokens()
+        scored = inlining.descendants([self.mix, *products], self.end)
 
         def must(value: Value) -> bool:
             if value.dtype in CODES:
@@ -353,37 +350,41 @@ class Block:
                 )
         if not any(value.dtype in CODES for value in leaves):
             raise Unquantised
+        if reason := unsupported(term):
+            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
         return term, {value for value in opened if value.node in scored}
 
-    def _along_tokens(self) -> set[Value]:
-        """What `mix` reads token by token: back to the cache, and through the product with the keys."""
+    def _along_tokens(self) -> tuple[set[Value], set[Value]]:
+        """What `mix` reads token by token, back to the cache; and of that, the products with keys."""
         found: set[Value] = set()
-        sums = tm.walk(
-            [self.mix.body] if self.mix.body else [], lambda t: () if t.op in tm.REDUCTIONS else t.args
-        )
-        pending = [(t.args[0], t.detail[0], False) for t in sums if t.op == "sum"]
-        seen = set()
+        products: set[Value] = set()
+        body = [self.mix.body] if self.mix.body else []
+        sums = [t for t in tm.walk(body, lambda t: () if t.op in tm.REDUCTIONS else t.args) if t.op == "sum"]
+        pending, seen = [(total.args[0], total.detail[0], False) for total in sums], set()
         while pending:
             term, token, in_score = step = pending.pop()
+            if term.op == "peak":  # The softmax may span more tokens than `mix` does.
+                pending.append((term.args[0], term.detail[0], True))
             if token not in term.free or step in seen:
                 continue
             seen.add(step)
-            if term.op == "sum":
-                in_score &= Mark.CACHED not in self._lineage.within(term)
-            if (body := algebra.opened(term)) is None:
+            if term.op == "sum":  # Only a sum of scores has further products inside it.
+                in_score &= self._lineage.within(term) & (Mark.CACHED | Mark.SCORES) == Mark.SCORES
+            if (inner := algebra.opened(term)) is None:
                 pending += [(arg, token, in_score or term.op == "exp") for arg in term.args]
                 continue
             value, marks = term.tensor, self._lineage[term.tensor]
             if inlining.is_pointwise(value):
-                follows = (
-                    in_score or marks & ~Mark.SCORES or body.op in ("read", "cast", "mul", "div", "where")
-                )
+                follows = in_score or marks & ~Mark.SCORES or inner.op in ("read", "cast", "mul", "div", "where")
+            elif in_score and (Mark.SCORES in marks or (inner.op == "sum" and term.args)):  # or a piece of a `cat`
+                follows = True
+                products.add(value)
             else:
-                follows = Mark.WEIGHTS in marks or (in_score and Mark.SCORES in marks)
+                follows = Mark.WEIGHTS in marks
             if follows and value.dtype not in CODES:
                 found.add(value)
-                pending.append((body, token, in_score))
-        return found
+                pending.append((inner, token, in_score))
+        return found, products
 
     def _as_op(self, sweeps: Sweeps) -> Attention:
         """Sorts the result's axes into caches, rows and channels, and names what the terms read."""
@@ -400,6 +401,8 @@ class Block:
             return [axis for axis in axes if axis in free]
 
         channels = [axis for axis in varying(summands) if axis not in varying(scores)]
+        if not channels:
+            raise Unquantised
         meanings: dict[Term, Term] = {}
         segments = [_segment(stretch, split, channels, meanings) for stretch in stretches]
         cached = [product.cached for own in segments for product in (*own.keys, own.values)]
@@ -441,8 +444,6 @@ class Block:
         # Quantised weights before a softmax, as in a router, are no cache: they are the same for every sample.
         if not (keys and values) and not any(read.free.intersection(caches) for read in keys + values):
             raise Unquantised
-        if reason := unsupported(result, *(term for own in segments for term in own.terms)):
-            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
         widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
         widths += [
             axis.size for term in tm.walk([result]) if term.op in tm.REDUCTIONS for axis in term.detail

@@ -264,8 +264,8 @@ def attention_sinks(q, k, v, ks, vs, used):
 @spelling()
 def updated_in_place(q, k, v, ks, vs, used):
     rows = torch.arange(len(q), device=q.device)
-    k[rows, used] = (q[:, ::2] * 30).round().to(torch.int8)
-    ks[rows, used] = 1 / 30
+    k[rows, used] = (q[:, ::2] * 32).round().to(torch.int8)
+    ks[rows, used] = 1 / 32
     v[:, 3] = 7
     used += 1
     return plain(q, k, v, ks, vs, used)

@@ -1,0 +1,44 @@
+"""The pattern inside Inductor's own generated module."""
+
+import re
+
+import torch
+
+from fusion_backend.testing import assert_fuses, through_inductor
+from tests.attention import spellings
+from tests.attention.caches import TOLERANCE, assert_attends, decode_inputs
+
+
+def allocations(module):
+    return re.findall(r"empty_strided_cpu\((\(.*?\)), \(.*?\), torch\.(\w+)\)", module)
+
+
+def test_only_the_partial_results_and_the_output_are_allocated():
+    with through_inductor() as modules:
+        assert_fuses(spellings.with_sdpa, *decode_inputs(), patterns=["quantized_attention"], **TOLERANCE)
+    assert allocations(modules[-1]) == [
+        ("(2, 2, 2, 2, 2)", "float32"),
+        ("(2, 2, 2, 2, 32)", "float32"),
+        ("(2, 2, 2, 32)", "bfloat16"),
+    ]
+    assert "cpp_fused" not in modules[-1]
+
+
+def test_a_cache_updated_in_place_is_not_copied():
+    with through_inductor() as modules:
+        assert_fuses(spellings.updated_in_place, *decode_inputs(), patterns=["quantized_attention"], **TOLERANCE)
+    assert not [shape for shape, _ in allocations(modules[-1]) if "80" in shape]
+
+
+def test_a_decode_loop_over_slices_compiles_twice():
+    def step(q, k, v, ks, vs, n):
+        keys, values = (spellings.heads_first(c[:, :n], s[:, :n], q.dtype) for c, s in ((k, ks), (v, vs)))
+        return spellings.sdpa(q, keys, values)
+
+    *inputs, used = decode_inputs((1,), 140)
+    compiled = torch.compile(step, backend="fusion", options={"fusion.interpret": True})
+    with through_inductor() as modules:
+        for n in (5, 6, 7, 16, 64, 65, 139):
+            assert_attends(compiled(*inputs, n), *inputs, used.fill_(n))
+    assert len(modules) == 2
+    assert all("attention_split" in module for module in modules)

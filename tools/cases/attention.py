@@ -1,0 +1,91 @@
+"""Decoding over an int8 cache: 16 query heads, 8 cache heads of size 128, and lengths on the device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fusion_backend import ops
+from fusion_backend.lowerings.attention.functions import attention_reference
+from tools.cases import Case, Contender
+
+QUERY_HEADS, HEADS, SIZE = 16, 8, 128
+# sequences, length, capacity
+SHAPES = ((1, 6053, 6053), (2, 6053, 6053), (1, 131072, 131072), (32, 8192, 8192), (1, 2048, 2048), (1, 2048, 131072))
+
+
+def decode(q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor) -> Tensor:
+    live = torch.arange(k.shape[1], device=k.device) < used[:, None]
+    keys, values = ((c.float() * s[..., None]).repeat_interleave(QUERY_HEADS // HEADS, 2) for c, s in ((k, ks), (v, vs)))
+    scores = torch.einsum("bhd,bthd->bht", q.float(), keys) * SIZE**-0.5
+    weights = scores.masked_fill(~live[:, None], -math.inf).softmax(-1)
+    return torch.einsum("bht,bthd->bhd", weights, values).to(q.dtype)
+
+
+def decode_with_sdpa(q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor, mask: Tensor) -> Tensor:
+    """As `transformers` does it, with the mask as a tensor."""
+    keys, values = ((c * s[..., None]).to(q.dtype).transpose(1, 2) for c, s in ((k, ks), (v, vs)))
+    return F.scaled_dot_product_attention(q[:, :, None], keys, values, mask, enable_gqa=True)[:, :, 0]
+
+
+def decode_inputs(sequences: int, length: int, capacity: int) -> list[Tensor]:
+    shape = (sequences, capacity, HEADS, SIZE)
+    k, v = (torch.randint(-127, 128, shape, device="cuda", dtype=torch.int8) for _ in "kv")
+    ks, vs = (torch.rand(shape[:3], device="cuda") * 0.02 + 0.005 for _ in "kv")
+    q = torch.randn(sequences, QUERY_HEADS, SIZE, device="cuda", dtype=torch.bfloat16)
+    return [q, k, v, ks, vs, torch.full((sequences,), length, device="cuda", dtype=torch.int32)]
+
+
+def with_mask(sequences: int, length: int, capacity: int) -> list[Tensor]:
+    mask = torch.arange(capacity, device="cuda").repeat(sequences, 1, 1, 1) < length
+    return [*decode_inputs(sequences, length, capacity), mask]
+
+
+def unquantised(sequences: int, length: int, _: int) -> list[Tensor]:
+    shapes = [(sequences, QUERY_HEADS, 1, SIZE), *[(sequences, HEADS, length, SIZE)] * 2]
+    return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+
+
+def check(result: Tensor, inputs: Sequence[Tensor]) -> None:
+    q, k, v, ks, vs, used = inputs[:6]
+    exact = attention_reference(q.double(), k, v, ks, vs, used, SIZE**-0.5)
+    torch.testing.assert_close(result.double(), exact, rtol=1e-2, atol=1e-3)
+    assert (result - exact).norm() < 4e-3 * exact.norm()  # Long sequences average to little more than `atol`.
+
+
+def _sdpa(backend: SDPBackend) -> Callable[..., Any]:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    return run
+
+
+def cases() -> Iterator[Case]:
+    for shape in SHAPES:
+        sequences, length, capacity = shape
+        inputs, peers = functools.partial(decode_inputs, *shape), functools.partial(unquantised, *shape)
+        yield Case(
+            f"attention/{sequences}x{length}" + f"_of_{capacity}" * (capacity != length),
+            decode,
+            inputs,
+            check,
+            moved_bytes=sequences * (length * HEADS * 2 * (SIZE + 4) + QUERY_HEADS * SIZE * 4),
+            others={
+                "mask tensor": Contender(
+                    lambda: torch.compile(decode_with_sdpa, backend="fusion", dynamic=False),
+                    functools.partial(with_mask, *shape),
+                    ours=True,
+                ),
+                "op": Contender(lambda: ops.attention, ours=True),
+                "cudnn (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), peers),
+                "flash (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), peers),
+            },
+        )
