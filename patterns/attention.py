@@ -15,8 +15,8 @@ has one such segment for each piece.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,6 @@ from typing import Any
 import torch
 
 from fusion_backend.codegen.device import describe
-from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
@@ -42,6 +41,7 @@ from fusion_backend.matching.lineage import Lineage, calls
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
+from fusion_backend.patterns.attention_region import Mark, Unquantised, lineage_of, written_out
 from fusion_backend.registry import register_search
 
 MOST_SEGMENTS = 4
@@ -54,7 +54,7 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
     if not any(value.dtype in CODES for value in graph):
         return
     static = graph.assuming_static(but=())
-    lineage = Lineage(static, Mark(0), _operation_marks, _value_marks)
+    lineage = lineage_of(static)
     generalise = Generaliser[Block](graph)
     taken: set[Any] = set()
     for value in static:
@@ -74,28 +74,6 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
             taken |= block.nodes
             block = generalise(block, block.again)
             yield Match(block.end, block.build)
-
-
-class Mark(enum.Flag):
-    """What a value is made of."""
-
-    CACHED = enum.auto()  # 8-bit codes
-    SCORES = enum.auto()  # a product with those
-    WEIGHTS = enum.auto()  # an exponential
-
-
-def _operation_marks(term: Term) -> Mark:
-    return Mark.WEIGHTS if term.op in ("exp", "exp2") else Mark(0)
-
-
-def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
-    if value.dtype in CODES or value.dtype == torch.bool:
-        return Mark.CACHED if value.dtype in CODES else Mark(0)
-    return kept | Mark.SCORES if summed & (Mark.CACHED | Mark.SCORES) and Mark.WEIGHTS not in summed else kept
-
-
-class Unquantised(Unfusable):
-    """Something else, such as ordinary attention: neither a match nor a miss."""
 
 
 def longest_block(mix: Value, lineage: Lineage[Mark], taken: set[Any]) -> Block:
@@ -142,6 +120,7 @@ class Sweeps:
 
     def __init__(self, term: Term) -> None:
         self.stretches: dict[tuple[Term, tuple[Product, ...]], Stretch] = {}
+        [term] = tm.rewrite([term], _settled_test)
         self._outputs = term.free
         self._seams: dict[Expr, set[Expr]] = {}
         for sweep in filter(self._is_sweep, tm.walk([term])):
@@ -198,16 +177,15 @@ class Sweeps:
 
     def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> Term:
         """Weights that are set to 0 for whole rows, or again where the scores are masked, so as to drop NaN."""
-        condition, *branches = choice.args
-        keeps = branches[1].op == "const" and branches[1].detail == 0
-        if not keeps and not (branches[0].op == "const" and branches[0].detail == 0):
+        if (zeroed := masks.zeroed(choice)) is None:
             raise Unfusable(_NO_SOFTMAX)
-        total = self._sum(tm.cast(algebra.product([branches[not keeps], *others]), dtype), token)
+        condition, weight = zeroed
+        total = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
         if token not in condition.free:
-            return tm.where(condition, total, 0.0) if keeps else tm.where(condition, 0.0, total)
+            return tm.where(condition, total, 0.0)
         for stretch in self.stretches.values():
             live, _ = masks.unmasked(stretch.score, frozenset([segment.product_at(0)]))
-            if len(self.stretches) == 1 and set(live) == set(masks.conjuncts(condition, keeps)):
+            if len(self.stretches) == 1 and set(live) == set(masks.conjuncts(condition)):
                 return tm.where(tm.apply("eq", stretch.total([], dtype), 0.0), 0.0, total)
         raise Unfusable(
             "some weights are set to 0 after the softmax. Mask the scores with -inf instead to fuse."
@@ -239,6 +217,28 @@ class Sweeps:
         return self.stretches.setdefault(
             (_bare(score), tuple(keys)), Stretch(name, token, tuple(keys), _bare(score))
         )
+
+
+def _settled_test(term: Term) -> Term | None:
+    """A softmax is never infinite, and is NaN just where its denominator is: for whole rows."""
+    if term.op == "where" and term.args[0].op == "const":
+        return term.args[1 if term.args[0].detail else 2]
+    if term.op not in ("eq", "ne") or not _is_softmax(weight := _bare(term.args[0])):
+        return None
+    if term.op == "ne" and term.args[0] is term.args[1]:
+        return tm.apply("ne", weight.args[1], weight.args[1])
+    is_infinite = term.op == "eq" and term.args[1].op == "const" and math.isinf(term.args[1].detail)
+    return tm.const(False, torch.bool) if is_infinite else None
+
+
+def _is_softmax(term: Term) -> bool:
+    """Whether `term` is `exp(x - peak) / Σ exp(x - peak)`, as the softmax's rule writes it."""
+    if term.op != "div" or (mass := term.args[1]).op != "sum" or (summand := mass.args[0]).op != "exp":
+        return False
+    shifted = summand.args[0]
+    if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", mass.detail, shifted.args[0]):
+        return False
+    return any(tm.substitute(summand, {mass.detail[0]: axis}) is term.args[0] for axis in term.free - mass.free)
 
 
 _NO_SOFTMAX = (
@@ -292,7 +292,7 @@ class Block:
 
     def __init__(self, mix: Value, end: Value, lineage: Lineage[Mark]) -> None:
         self.mix, self.end, self._lineage = mix, end, lineage
-        term, self._inside = self._inline()
+        term, self._inside = written_out(mix, end, lineage)
         self.nodes = {value.node for value in self._inside}
         self._inputs = Inputs()
         self.op = self._as_op(Sweeps(tm.cast(term, end.dtype)))
@@ -315,76 +315,6 @@ class Block:
     def build(self, builder: Builder) -> dict[Value, Any]:
         out = self._inputs.call(self.op, builder)[0]
         return {self.end: builder.shaped_like(self.end, out, memory_order(self.end.fake))}
-
-    def _inline(self) -> tuple[Term, set[Value]]:
-        """`end` as one term, and the values in it that follow from the scores."""
-        lineage, (along, products) = self._lineage, self._along_tokens()
-        scored = inlining.descendants([self.mix, *products], self.end)
-
-        def must(value: Value) -> bool:
-            if value.dtype in CODES:
-                return inlining.selects(value)
-            weighs = value in along and Mark.WEIGHTS in lineage[value] and not inlining.is_pointwise(value)
-            return (
-                value.node in scored
-                or weighs
-                or (Mark.CACHED in lineage[value] and inlining.is_pointwise(value))
-            )
-
-        def may(value: Value) -> bool:
-            return value.dtype not in CODES and (value in along or inlining.is_free(value))
-
-        term, opened = inlining.inlined(self.end[self.end.axes], self.end, must, may)
-        leaves = [read.tensor for read in tm.reads(term)]
-        for value in leaves:
-            dequantised = Mark.CACHED in lineage[value] and value.dtype not in CODES and value.body is None
-            if value.node in scored or (dequantised and value.dtype.is_floating_point):
-                raise Unfusable(
-                    f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
-                    "place. Write it with elementwise operations that return new tensors to fuse."
-                )
-            if not value.is_available(self.end):
-                raise Unfusable(
-                    f"`{value.name}` ({value.source}) is modified in place inside the block. Modify it before "
-                    "or after the attention to fuse."
-                )
-        if not any(value.dtype in CODES for value in leaves):
-            raise Unquantised
-        if reason := unsupported(term):
-            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
-        return term, {value for value in opened if value.node in scored}
-
-    def _along_tokens(self) -> tuple[set[Value], set[Value]]:
-        """What `mix` reads token by token, back to the cache; and of that, the products with keys."""
-        found: set[Value] = set()
-        products: set[Value] = set()
-        body = [self.mix.body] if self.mix.body else []
-        sums = [t for t in tm.walk(body, lambda t: () if t.op in tm.REDUCTIONS else t.args) if t.op == "sum"]
-        pending, seen = [(total.args[0], total.detail[0], False) for total in sums], set()
-        while pending:
-            term, token, in_score = step = pending.pop()
-            if term.op == "peak":  # The softmax may span more tokens than `mix` does.
-                pending.append((term.args[0], term.detail[0], True))
-            if token not in term.free or step in seen:
-                continue
-            seen.add(step)
-            if term.op == "sum":  # Only a sum of scores has further products inside it.
-                in_score &= self._lineage.within(term) & (Mark.CACHED | Mark.SCORES) == Mark.SCORES
-            if (inner := algebra.opened(term)) is None:
-                pending += [(arg, token, in_score or term.op == "exp") for arg in term.args]
-                continue
-            value, marks = term.tensor, self._lineage[term.tensor]
-            if inlining.is_pointwise(value):
-                follows = in_score or marks & ~Mark.SCORES or inner.op in ("read", "cast", "mul", "div", "where")
-            elif in_score and (Mark.SCORES in marks or (inner.op == "sum" and term.args)):  # or a piece of a `cat`
-                follows = True
-                products.add(value)
-            else:
-                follows = Mark.WEIGHTS in marks
-            if follows and value.dtype not in CODES:
-                found.add(value)
-                pending.append((inner, token, in_score))
-        return found, products
 
     def _as_op(self, sweeps: Sweeps) -> Attention:
         """Sorts the result's axes into caches, rows and channels, and names what the terms read."""

@@ -59,10 +59,10 @@ class Replay:
         return {name: round(spent, 2) for name, spent in times.items() if spent}
 
 
-def input_sets(make: Callable[[], Sequence[Any]]) -> list[Sequence[Any]]:
-    """Enough to overflow the L2 cache three times."""
+def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
+    """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
     sets = [make()]
-    size = sum(t.numel() * t.element_size() for t in _tensors(sets[0]))
+    size = min(sum(t.numel() * t.element_size() for t in _tensors(sets[0])), moved_bytes)
     wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / max(size, 1))
     return sets + [make() for _ in range(min(max(wanted, 2), _MOST_INPUT_SETS) - 1)]
 
@@ -87,13 +87,13 @@ class Measurement:
 
     def prepare(self) -> None:
         torch.manual_seed(0)
-        sets = input_sets(self._case.inputs)
+        sets = input_sets(self._case.inputs, self._case.moved_bytes)
         torch.compile(lambda x: x.sin() + 1)(
             torch.ones(8, device="cuda")
         )  # No contender pays for the start-up.
         for name, contender in self._contenders.items():
             try:
-                own = input_sets(contender.inputs) if contender.inputs else sets
+                own = input_sets(contender.inputs, self._case.moved_bytes) if contender.inputs else sets
                 self._results[name] = self._prepare(name, contender, own)
             except ImportError:
                 continue

@@ -89,6 +89,14 @@ def conjuncts(condition: Term, holds: bool = True) -> list[Term]:
     return [tm.apply("logical_not", condition)]
 
 
+def zeroed(term: Term) -> tuple[Term, Term] | None:
+    """If `term` chooses between a value and 0: the condition for the value, and the value."""
+    if term.op != "where" or not any(map(_is_zero, term.args[1:])):
+        return None
+    condition, first, second = term.args
+    return (condition, first) if _is_zero(second) else (tm.apply("logical_not", condition), second)
+
+
 def all_of(conditions: Sequence[Term]) -> Term:
     return functools.reduce(functools.partial(tm.apply, "logical_and"), conditions)
 

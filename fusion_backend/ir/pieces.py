@@ -13,6 +13,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
+_DIVISIONS = {"floor_divide": ix.floordiv, "remainder": ix.mod}
+
 
 def digits(terms: Iterable[Term], axes: Sequence[Axis]) -> dict[Axis, list[Axis]]:
     """Each axis as row-major digits, split wherever an index of `terms` divides it evenly."""
@@ -68,6 +70,10 @@ def decided(term: Term) -> Term:
             plain = {at: position for at, position in plain.items() if ix.within(position, 0, at.size)}
             indices = [ix.substitute(i, plain) for i in part.indices]
             return tm.read(part.tensor, indices) if part.op == "read" else tm.index(indices[0])
+        if part.op in _DIVISIONS and part.args[0].op == "index" and part.args[1].op == "const":
+            position, divisor = (sympy.sympify(arg.detail) for arg in part.args)
+            if ix.bounds(position)[0].is_nonnegative:
+                return tm.index(_DIVISIONS[part.op](position, divisor))
         if part.op in ("lt", "maximum", "minimum") and all(map(_is_position, part.args)):
             least, most = ix.bounds(sympy.sympify(part.args[0].detail - part.args[1].detail))
             if part.op == "lt":

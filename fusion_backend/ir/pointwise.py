@@ -81,6 +81,9 @@ POINTWISE: dict[str, Pointwise] = {
         torch.where,
         lambda g, y, c, a, b: [None, where(c, g, 0.0), where(c, 0.0, g)],
     ),
+    # Of integers, by a positive number. Triton's own round towards zero.
+    "floor_divide": Pointwise("({0} - ({0} % {1} + {1}) % {1}) // {1}", torch.floor_divide),
+    "remainder": Pointwise("({0} % {1} + {1}) % {1}", torch.remainder),
     "lt": Pointwise("{0} < {1}", torch.lt),
     "le": Pointwise("{0} <= {1}", torch.le),
     "gt": Pointwise("{0} > {1}", torch.gt),

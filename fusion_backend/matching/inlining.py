@@ -29,7 +29,7 @@ def selects(value: Value) -> bool:
         return term.args[1:] if term.op == "where" else term.args if term.op == "detach" else ()
 
     return value.body is not None and all(
-        t.op in ("read", "where", "detach") for t in tm.walk([value.body], choices)
+        t.op in ("read", "where", "detach", "const") for t in tm.walk([value.body], choices)
     )
 
 

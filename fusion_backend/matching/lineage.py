@@ -38,7 +38,7 @@ class Lineage(Generic[Marks]):
             kept = summed = none
             if value.body is None:
                 for node in value.node.all_input_nodes:
-                    if node in self._marks and _count(node) <= _count(value.node):
+                    if node in self._marks and count(node) <= count(value.node):
                         kept |= self._marks[node]
             else:
                 for term in tm.walk([value.body], lambda t: () if t.op in tm.REDUCTIONS else t.args):
@@ -72,5 +72,6 @@ def calls(value: Value, op: str) -> bool:
     return recording is not None and any(call.name == op for call in recording.calls)
 
 
-def _count(node: fx.Node) -> int:
+def count(node: fx.Node) -> int:
+    """The elements that a tensor had when it was traced."""
     return eager.hint(dynamo.example(node).numel()) or 0

@@ -21,9 +21,11 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention import operands, split, tiles, zero_points
+from fusion_backend.lowerings.attention import factoring, operands, split, tiles
 from fusion_backend.lowerings.attention.segment import Segment, finite, mixed_of, peak_of, sum_of
 from fusion_backend.lowerings.attention.skipping import Mask
+
+FEW_PARTS = tiles.FEWEST_PARTS * tiles.WAVES  # the most that a batch gets when it needs several waves
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Attention(TemplateOp, name="attention"):
         for segment in self.segments:
             segment = segment.map(lambda term: tm.substitute(term, flat))
             segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
-            segment, result = zero_points.separated(segment, result)
+            segment, result = factoring.factored(segment, result)
             regimes = list(self._regimes(segment, row, planner))
             count = sum(active * parts for _, active, parts, _ in regimes)
             part = Axis(f"{segment.name}part", planner.scalar(f"{segment.name}parts", count))
@@ -88,20 +90,35 @@ class Attention(TemplateOp, name="attention"):
             results |= _merged(segment, partials)
         [result] = tm.rewrite([result], results.get)
         out = tm.substitute(self.outputs[0][self.axes], flat)
-        most = max(blocks.values())
-        width = min(block_for(channel.size), max(1, tiles.MERGE_ELEMENTS_PER_WARP // most))
-        column = Axis("column", ix.ceildiv(channel.size, width))
-        merge = Tile(planner, blocks | {channel: width}, [result])
+        few = self._has_few_parts(planner) if max(blocks.values()) > FEW_PARTS else 0
+        for active, own in ((few, dict.fromkeys(blocks, FEW_PARTS)), (1 - few, blocks)):
+            if active != 0:
+                self._plan_merge(planner, active, own, row, channel, {out: result})
+
+    def _has_few_parts(self, planner: Planner) -> Expr:
+        """1 for a symbolic batch so large that no segment has more than `FEW_PARTS`, else 0."""
+        caches = ix.numel(axis.size for axis in self.caches)
+        if self.parts or self.batch_invariant or ix.is_static(caches):
+            return 0
+        most = max(tile.programs_per_multiprocessor for tile in (*tiles.STORED, *tiles.COMPUTED))
+        return _exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
+
+    def _plan_merge(
+        self, planner: Planner, active: Expr, blocks: dict[Axis, int], row: Axis, channel: Axis, stores: dict[Term, Term]
+    ) -> None:
+        width = min(block_for(channel.size), max(1, tiles.MERGE_ELEMENTS_PER_WARP // max(blocks.values())))
+        grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
+        tile = Tile(planner, blocks | {channel: width}, stores.values())
         planner.launch(
             split.TEMPLATES / "attention_merge.py.jinja",
-            [ix.numel(axis.size for axis in (*self.caches, row, column))],
+            [active * ix.numel(axis.size for axis in grid)],
             varying=split.growing_sizes(self.segments),
-            program=split.program_indices([*self.caches, row, column]),
-            tile=merge,
+            program=split.program_indices(grid),
+            tile=tile,
             parts=list(blocks),
             width=width,
-            columns=column.size,
-            code=merge.store({out: result}),
+            columns=grid[-1].size,
+            code=tile.store(stores),
         )
 
     def _regimes(
@@ -113,7 +130,7 @@ class Attention(TemplateOp, name="attention"):
             table = (dataclasses.replace(table[-2], most_rows=None),)
         covered = ix.ZERO
         for tile in table:
-            fits = 1 if tile.most_rows is None else ix.least(1, ix.greatest(0, tile.most_rows + 1 - row.size))
+            fits = 1 if tile.most_rows is None else _exceeds(tile.most_rows + 1, row.size)
             active, covered = fits - covered, fits
             if active == 0:
                 continue
@@ -125,16 +142,21 @@ class Attention(TemplateOp, name="attention"):
             sizes = [*(axis.size for axis in self.caches), ix.ceildiv(row.size, tile.rows)]
             side_by_side = tile.programs_per_multiprocessor * planner.device.multiprocessors
             fewest = ix.numel(filter(ix.is_static, sizes))
-            most = max(_filling(side_by_side, fewest), 2 * tiles.FEWEST_PARTS)
+            most = max(_filling(side_by_side, fewest), FEW_PARTS)
             most = 1 << min(int(most), tiles.MOST_PARTS).bit_length() - 1
             steps = ix.ceildiv(segment.token.size, split.tokens_per_step(segment, tile))
             yield tile, active, ix.least(ix.least(_filling(side_by_side, ix.numel(sizes)), most), steps), most
 
 
+def _exceeds(a: Expr, b: Expr) -> Expr:
+    """1 if `a > b`, else 0."""
+    return ix.least(1, ix.greatest(0, a - b))
+
+
 def _filling(side_by_side: int, programs: Expr) -> Expr:
     """The parts that make `programs` per part fill whole waves of the card."""
     programs = ix.greatest(programs, 1)
-    waves = ix.least(ix.ceildiv(tiles.FEWEST_PARTS * programs, side_by_side), tiles.MOST_WAVES)
+    waves = 1 + (tiles.WAVES - 1) * _exceeds(tiles.FEWEST_PARTS * programs, side_by_side)
     return ix.greatest(1, ix.ceildiv(waves * side_by_side + 1, programs) - 1)
 
 

@@ -10,11 +10,14 @@ import torch
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import Product, Segment, codes_of
 
+# Inside the loop the tokens end at `last`, and so every load stops there. These run down a tile of the cache.
+CACHED = Axis("cached", ix.size_symbol("last"))
 _HALVES = (torch.float16, torch.bfloat16)
 _BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 22}  # of a number, that products keep
 
@@ -53,18 +56,19 @@ def width(segment: Segment) -> int:
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
 
 
-def keys(product: Product, source: Tile, variable: str) -> Operand:
+def keys(product: Product, beside: Tile, step: int, variable: str) -> Operand:
     """The query is rounded no further than the user rounds it, or than it is stored."""
     stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
-    return _operand(
-        product, source, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
+    source = beside.sibling({CACHED: step, product.axis: block(product)})
+    return _operand(product, source, step, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
     )
 
 
-def values(product: Product, source: Tile, planner: Planner, result: torch.dtype) -> Operand:
+def values(product: Product, beside: Tile, step: int, planner: Planner, result: torch.dtype) -> Operand:
     """The weights keep the result's precision, and at least float16's: bfloat16's fails at short lengths."""
     bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
-    return _paired(product, source, planner, _operand(product, source, "v", bits))
+    source = beside.sibling({CACHED: step, product.axis: block(product)})
+    return _paired(product, source, planner, _operand(product, source, step, "v", bits))
 
 
 def block(product: Product) -> int:
@@ -82,24 +86,43 @@ def padded(term: Term, product: Product, *axes: Axis) -> Term:
     if term.op == "read" and term.free >= {product.axis, *axes}:
         return term
     for axis in [product.axis] * (block(product) != product.axis.size) + list(axes):
-        term = tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
+        term = _within(term, axis)
     return term
 
 
-def _operand(product: Product, source: Tile, variable: str, bits: int) -> Operand:
+def _operand(product: Product, source: Tile, step: int, variable: str, bits: int) -> Operand:
     """The other side of the product keeps `bits` bits."""
     element = _element(product)
     dtype = product.dtype if element is None else element.dtype if element.dtype in _HALVES else torch.float16
-    pieces = -(-bits // _BITS[dtype])
+    count = -(-bits // _BITS[dtype])
     if element is not None:
         positions = {f"{variable}_position{at or ''}": position for at, position in enumerate(element.args)}
         statements = source.assign(**positions)
         for name, position in positions.items():
             source.define(position, name)
-        return Operand(statements, source.load(element), element.dtype, dtype, pieces, block(product))
-    [cached] = (axis for axis in product.cached.free if axis.name == "cached")
-    code = source.assign(**{variable: padded(product.cached, product, cached)})
-    return Operand(code, "", None, dtype, pieces, block(product))
+        return Operand(statements, source.load(element), element.dtype, dtype, count, block(product))
+    return Operand(_computed(product, source, step, variable), "", None, dtype, count, block(product))
+
+
+def _computed(product: Product, source: Tile, step: int, variable: str) -> str:
+    """Elements that share a scale get a dimension of their own, so that the scale is loaded once."""
+    axis = product.axis
+    digits = pieces.digits([product.cached], [axis])[axis]
+    if len(digits) == 1 or any(block_for(digit.size) != digit.size for digit in digits[1:]):
+        return source.assign(**{variable: padded(product.cached, product, CACHED)})
+    names = [Axis(f"{variable}_token", CACHED.size), *(Axis(f"{variable}_at{n}", d.size) for n, d in enumerate(digits))]
+    extents = [step, block(product) // int(ix.numel(d.size for d in digits[1:])), *(int(d.size) for d in digits[1:])]
+    tile = source.sibling(dict(zip(names, extents, strict=True)))
+    term = tm.substitute(product.cached, {CACHED: names[0], axis: ix.flatten(names[1:], [d.size for d in digits])})
+    for own, extent in zip(names, extents, strict=True):
+        term = term if own.size == extent else _within(term, own)
+    lines = [f"{own} = {'start + ' * (own is names[0])}{tile.lanes(own)}" for own in names]
+    shaped = f"{variable} = tl.reshape({variable}, [{step}, {block(product)}])"
+    return "\n".join([*lines, tile.assign(**{variable: term}), shaped])
+
+
+def _within(term: Term, axis: Axis) -> Term:
+    return tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
 
 
 def _paired(values: Product, source: Tile, planner: Planner, plain: Operand) -> Operand:

@@ -18,12 +18,12 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import operands, tiles
+from fusion_backend.lowerings.attention.operands import CACHED
 from fusion_backend.lowerings.attention.segment import ONE, Segment, product_at
 from fusion_backend.lowerings.attention.skipping import Mask, Scan
 
 TEMPLATES = Path(__file__).parent
-# Inside the loop the tokens end at `last`, and so every load stops there.
-TOKEN, CACHED = (Axis(name, ix.size_symbol("last")) for name in ("token", "cached"))
+TOKEN = Axis("token", CACHED.size)  # the same tokens, along a tile of scores
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,6 @@ def plan(
     step = tokens_per_step(segment, tile)
     scores = Tile(planner, {row: tile.rows, TOKEN: step})
     in_cache = functools.partial(tm.substitute, mapping={segment.token: CACHED})
-    source = scores.sibling({CACHED: step, channel: operands.block(segment.values)})
     out = scores.sibling({row: tile.rows, channel: operands.block(segment.values)})
     limits = {name: limit for name, limit in (("first", mask.first), ("last", mask.last)) if limit}
     by_row = [name for name, limit in limits.items() if row in limit.free]
@@ -125,7 +124,7 @@ def plan(
         keys=[
             _keys(segment, which, mask, row, tile.rows, step, scores) for which in range(len(segment.keys))
         ],
-        values=operands.values(segment.values.map(in_cache), source, planner, result_dtype),
+        values=operands.values(segment.values.map(in_cache), scores, step, planner, result_dtype),
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
         holes=scores.assign(**holes),
         has={*holes, *limits},
@@ -154,5 +153,5 @@ def _keys(segment: Segment, which: int, mask: Mask, row: Axis, rows: int, step: 
         product.axis,
         scores.sibling({row: rows} | depth).assign(**named),
         rows > 1 and not product.left.free >= {row, product.axis},
-        operands.keys(product, scores.sibling({CACHED: step} | depth), f"k{suffix}"),
+        operands.keys(product, scores, step, f"k{suffix}"),
     )

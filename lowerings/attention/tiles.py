@@ -20,19 +20,21 @@ class SplitTile:
 # Keys and values that go to the tensor cores as they are stored, up to 256 wide.
 STORED = (
     SplitTile(8, 8, 4096, 1, 3, 8),
-    SplitTile(16, 16, 4096, 1, 3, 8),
+    SplitTile(32, 16, 4096, 1, 3, 8),
     SplitTile(None, 64, 8192, 4, 3, 2),
 )
 # The others: wider, or computed element by element.
 COMPUTED = (
-    SplitTile(16, 16, 8192, 4, 3, 2),
-    SplitTile(None, 32, 4096, 4, 2, 2),
+    SplitTile(16, 16, 16384, 4, 3, 3),
+    SplitTile(None, 32, 8192, 4, 2, 2),
 )
 GATHER_STAGES = 2  # more, because a page's number must arrive before its data is asked for
 FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 
-# A long sequence among short ones needs several parts even when the batch fills the card.
-FEWEST_PARTS, MOST_PARTS, MOST_WAVES = 8, 512, 8
+# Parts fill the card once. If that leaves a sequence too few, a long one among short ones would hold up the
+# rest, and they fill it several times.
+FEWEST_PARTS, WAVES = 4, 4
+MOST_PARTS = 512
 INVARIANT_PARTS = 64
 PARTS_LIMIT = 4096  # a caller's larger `parts` counts as this
 

@@ -5,6 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+from tests.attention.caches import poisoned
+
 SPELLINGS = {}
 
 
@@ -212,6 +214,13 @@ def zero_points_per_channel(q, k, v, scales, zero, used):
     return sdpa(q, keys, values, live(k, used)[:, None, None])
 
 
+@spelling(lambda q, k, v, ks, vs, used: (q, k, v, torch.rand_like(k[..., :2].float()) / 50, used))
+def scales_per_channel_group_in_float32(q, k, v, scales, used):
+    keys, values = ((codes.unflatten(-1, (2, -1)) * scales[..., None]).flatten(-2) for codes in (k, v))
+    scores = grouped_scores(q, keys).masked_fill(~live(k, used)[:, None, None], -math.inf)
+    return grouped_mix(scores.softmax(-1), values, q)
+
+
 def _paged(q, k, v, ks, vs, used):
     order = torch.randperm(k.shape[0] * k.shape[1] // 8, device=k.device)
     pools = [t.flatten(0, 1).unflatten(0, (-1, 8))[order] for t in (k, v, ks, vs)]
@@ -222,6 +231,19 @@ def _paged(q, k, v, ks, vs, used):
 @spelling(_paged)
 def paged(q, k, v, ks, vs, table, used):
     return with_sdpa(q, *(pool[table].flatten(1, 2) for pool in (k, v, ks, vs)), used)
+
+
+@spelling(_paged)
+def paged_by_slot_with_heads_by_index(q, k, v, ks, vs, table, used):
+    token, head = torch.arange(table.shape[1] * 8, device=q.device), torch.arange(q.shape[1], device=q.device) // 2
+    gathered = [pool[table[:, token // 8], token % 8][:, :, head] for pool in (k, v, ks, vs)]
+    return with_sdpa(q, *gathered, used)
+
+
+@spelling(lambda *inputs: poisoned(inputs))
+def garbage_and_nan_zeroed(q, k, v, ks, vs, used):
+    weights = masked_scores(q, k, ks, used).softmax(-1).nan_to_num()
+    return grouped_mix(weights, torch.where(live(k, used)[..., None, None], v * vs[..., None], 0), q)
 
 
 def _with_recent(count):

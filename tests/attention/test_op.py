@@ -56,7 +56,7 @@ def test_scales_far_outside_float16(unit, device):
 
 
 def test_non_finite_data_within_the_length_reaches_the_result(device):
-    q, k, v, ks, vs, used = inputs = decode_inputs(device=device)
+    _, _, v, ks, vs, _ = inputs = decode_inputs(device=device)
     ks[0, 69, 0], vs[1, 2, 1], v[1, 2, 1] = torch.nan, torch.inf, -3
     out = ops.attention(*inputs)
     assert out[0, :2].isnan().all()
@@ -102,6 +102,13 @@ def test_bits_depend_on_neither_batch_nor_capacity(device):
     inputs = decode_inputs((9, 200, 150), 300, dtype=torch.float32, device=device)
     alone = [inputs[0][2:], *(t[2:, :150].contiguous() for t in inputs[1:5]), inputs[5][2:]]
     assert torch.equal(ops.attention(*inputs, 2)[2:], ops.attention(*alone, 2))
+
+
+def test_a_large_batch_has_few_parts_and_a_merge_to_match(device):
+    inputs = decode_inputs((3,) * 63, 3, (1, 1), device=device)
+    with record_launches() as launched:
+        assert_attends(ops.attention(*inputs), *inputs)
+    assert "part = tl.arange(0, 16)" in launched[1].kernel.source
 
 
 def test_a_growing_cache_needs_one_kernel(device):

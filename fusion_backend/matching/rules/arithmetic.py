@@ -45,6 +45,18 @@ def _scaled(term: Term, factor: Term) -> Term:
     return term if factor.op == "const" and factor.detail == 1 else term * factor
 
 
+def _by_count(op: str) -> Callable[[Call], Element]:
+    """Integer division by a positive number, as in `position // page_size`."""
+
+    def lift(call: Call) -> Element:
+        counts = isinstance(call.other, int) and 0 < call.other < 2**30
+        if not counts or call.result_dtype not in (torch.int32, torch.int64):
+            raise NoRule
+        return _primitive(op, "x", "other")(call)
+
+    return lift
+
+
 def _arithmetic(call: Call, function: Callable[..., Term], *names: str) -> Element:
     if call.result_dtype == torch.bool or call.get("rounding_mode"):
         raise NoRule
@@ -55,7 +67,13 @@ RULES.update(
     add=lambda call: _arithmetic(call, lambda x, y, alpha: x + _scaled(y, alpha), "other", "alpha"),
     sub=lambda call: _arithmetic(call, lambda x, y, alpha: x - _scaled(y, alpha), "other", "alpha"),
     mul=lambda call: _arithmetic(call, _scaled, "other"),
-    div=lambda call: _arithmetic(call, lambda x, y: x / y, "other"),
+    div=lambda call: (
+        _by_count("floor_divide")(call)
+        if call.get("rounding_mode") == "floor"
+        else _arithmetic(call, lambda x, y: x / y, "other")
+    ),
+    floor_divide=_by_count("floor_divide"),
+    remainder=_by_count("remainder"),
 )
 
 _POWERS: dict[float, Callable[[Term], Term]] = {
@@ -133,6 +151,33 @@ def _comparison(op: str) -> Callable[[Call], Element]:
         )
 
     return compare
+
+
+@rule("nan_to_num")
+def _nan_to_num(call: Call) -> Element:
+    if not call.result_dtype.is_floating_point:
+        raise NoRule
+    largest = torch.finfo(call.result_dtype).max
+
+    def element(at: Indices) -> Term:
+        x = term = call.x(at)
+        for infinity, name in ((math.inf, "posinf"), (-math.inf, "neginf")):
+            term = where(apply("eq", x, infinity), call.get(name, math.copysign(largest, infinity)), term)
+        return where(apply("ne", x, x), call.get("nan", 0.0), term)
+
+    return element
+
+
+def _float_test(test: Callable[[Term], Term]) -> Callable[[Call], Element]:
+    return lambda call: lambda at: test(call.operand(call.x, at, torch.float32))
+
+
+RULES.update(
+    isnan=_float_test(lambda x: apply("ne", x, x)),
+    isinf=_float_test(lambda x: apply("eq", apply("abs", x), math.inf)),
+    isneginf=_float_test(lambda x: apply("eq", x, -math.inf)),
+    isfinite=_float_test(lambda x: apply("lt", apply("abs", x), math.inf)),
+)
 
 
 def _rounded(term: Term) -> Term:

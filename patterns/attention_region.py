@@ -1,0 +1,115 @@
+"""Which of a graph's values belong to one attention over a quantised cache."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention.segment import CODES
+from fusion_backend.matching import algebra, inlining
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.lineage import Lineage, count
+from fusion_backend.matching.match import Unfusable
+
+
+class Mark(enum.Flag):
+    """What a value is made of."""
+
+    CACHED = enum.auto()  # 8-bit codes
+    SCORES = enum.auto()  # a product with those
+    WEIGHTS = enum.auto()  # an exponential
+
+
+def _operation_marks(term: Term) -> Mark:
+    return Mark.WEIGHTS if term.op in ("exp", "exp2") else Mark(0)
+
+
+def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
+    if value.dtype in CODES or value.dtype == torch.bool:
+        return Mark.CACHED if value.dtype in CODES else Mark(0)
+    return kept | Mark.SCORES if summed & (Mark.CACHED | Mark.SCORES) and Mark.WEIGHTS not in summed else kept
+
+
+class Unquantised(Unfusable):
+    """Something else, such as ordinary attention: neither a match nor a miss."""
+
+
+def lineage_of(graph: Graph) -> Lineage[Mark]:
+    return Lineage(graph, Mark(0), _operation_marks, _value_marks)
+
+
+def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, set[Value]]:
+    """`end`, which follows from the product `mix` with the values, as one term over the cache's codes.
+
+    Also returns the values in that term that follow from the scores.
+    """
+    along, products = _along_tokens(mix, lineage)
+    scored = inlining.descendants([mix, *products], end)
+
+    def must(value: Value) -> bool:
+        if value.dtype in CODES:
+            return inlining.selects(value)
+        if inlining.is_pointwise(value):
+            return value.node in scored or Mark.CACHED in lineage[value]
+        return value.node in scored or (value in along and Mark.WEIGHTS in lineage[value])
+
+    def may(value: Value) -> bool:
+        return value.dtype not in CODES and (value in along or inlining.is_free(value))
+
+    term, opened = inlining.inlined(end[end.axes], end, must, may)
+    leaves = [read.tensor for read in tm.reads(term)]
+    cache_size = max((count(value.node) for value in leaves if value.dtype in CODES), default=0)
+    for value in leaves:
+        dequantised = Mark.CACHED in lineage[value] and value.dtype not in CODES and value.dtype.is_floating_point
+        if value.node in scored or (dequantised and value.body is None and count(value.node) >= cache_size):
+            raise Unfusable(
+                f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
+                "place. Write it with elementwise operations that return new tensors to fuse."
+            )
+        if not value.is_available(end):
+            raise Unfusable(
+                f"`{value.name}` ({value.source}) is modified in place inside the block. Modify it before "
+                "or after the attention to fuse."
+            )
+    if not any(value.dtype in CODES for value in leaves):
+        raise Unquantised
+    if reason := unsupported(term):
+        raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
+    return term, {value for value in opened if value.node in scored}
+
+
+def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[Value]]:
+    """What `mix` reads token by token, back to the cache; and of that, the products with keys."""
+    found: set[Value] = set()
+    products: set[Value] = set()
+    body = [mix.body] if mix.body else []
+    sums = [t for t in tm.walk(body, lambda t: () if t.op in tm.REDUCTIONS else t.args) if t.op == "sum"]
+    pending, seen = [(total.args[0], total.detail[0], False) for total in sums], set()
+    while pending:
+        term, token, in_score = step = pending.pop()
+        if term.op == "peak":  # The softmax may span more tokens than `mix` does.
+            pending.append((term.args[0], term.detail[0], True))
+        if token not in term.free or step in seen:
+            continue
+        seen.add(step)
+        if term.op == "sum":  # Only a sum of scores has further products inside it.
+            in_score &= lineage.within(term) & (Mark.CACHED | Mark.SCORES) == Mark.SCORES
+        if (inner := algebra.opened(term)) is None:
+            pending += [(arg, token, in_score or term.op == "exp") for arg in term.args]
+            continue
+        value, marks = term.tensor, lineage[term.tensor]
+        if inlining.is_pointwise(value):
+            follows = in_score or marks & ~Mark.SCORES or inner.op in ("read", "cast", "mul", "div", "where")
+        elif in_score and (Mark.SCORES in marks or (inner.op == "sum" and term.args)):  # or a piece of a `cat`
+            follows = True
+            products.add(value)
+        else:
+            follows = Mark.WEIGHTS in marks
+        if follows and value.dtype not in CODES:
+            found.add(value)
+            pending.append((inner, token, in_score))
+    return found, products
