@@ -37,7 +37,9 @@ def distance(logits: torch.Tensor, exact: torch.Tensor) -> str:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
@@ -53,12 +55,17 @@ def main() -> None:
 
     cache = Int8Cache(model.config, capacity)
     compiling = {"compile_config": CompileConfig(backend="fusion")} if on_gpu else {}
-    tokens = model.generate(**inputs, past_key_values=cache, max_new_tokens=args.tokens, do_sample=False, **compiling)
+    tokens = model.generate(
+        **inputs, past_key_values=cache, max_new_tokens=args.tokens, do_sample=False, **compiling
+    )
     print(tokenizer.decode(tokens[0, prompt:], skip_special_tokens=True), end="\n\n")
 
     cache.reset()
     exact = decode_logits(model, StaticCache(model.config, capacity), tokens, prompt)
-    print("Logits, int8 cache against unquantised:", distance(decode_logits(model, cache, tokens, prompt), exact))
+    print(
+        "Logits, int8 cache against unquantised:",
+        distance(decode_logits(model, cache, tokens, prompt), exact),
+    )
 
     unfused = model(tokens[:, -1:], past_key_values=copy.deepcopy(cache)).logits[0].float()
     explain = fusion_backend.explain(model, fullgraph=True, options={"fusion.interpret": not on_gpu})

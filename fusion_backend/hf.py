@@ -16,7 +16,9 @@ try:
     from transformers import PreTrainedConfig
     from transformers.cache_utils import Cache, StaticLayer, get_layer_types_and_kwargs
 except ImportError as error:
-    raise ImportError("fusion_backend.hf needs transformers 5.17: pip install 'fusion-backend[hf]'") from error
+    raise ImportError(
+        "fusion_backend.hf needs transformers 5.17: pip install 'fusion-backend[hf]'"
+    ) from error
 
 # Windows and chunks are left to the model's mask, so every layer keeps all its tokens.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -80,7 +82,9 @@ class Int8Layer(StaticLayer):
                 tensor.copy_(tensor[beam_idx.to(self.device)])
 
 
-def _append(codes: torch.Tensor, scales: torch.Tensor, positions: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def _append(
+    codes: torch.Tensor, scales: torch.Tensor, positions: torch.Tensor, new: torch.Tensor
+) -> torch.Tensor:
     wide = new.detach().float()
     scale = (wide.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
     codes.index_copy_(2, positions, (wide / scale).round().to(torch.int8))

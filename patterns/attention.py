@@ -238,7 +238,9 @@ def _is_softmax(term: Term) -> bool:
     shifted = summand.args[0]
     if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", mass.detail, shifted.args[0]):
         return False
-    return any(tm.substitute(summand, {mass.detail[0]: axis}) is term.args[0] for axis in term.free - mass.free)
+    return any(
+        tm.substitute(summand, {mass.detail[0]: axis}) is term.args[0] for axis in term.free - mass.free
+    )
 
 
 _NO_SOFTMAX = (

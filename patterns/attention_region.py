@@ -64,7 +64,9 @@ def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, s
     leaves = [read.tensor for read in tm.reads(term)]
     cache_size = max((count(value.node) for value in leaves if value.dtype in CODES), default=0)
     for value in leaves:
-        dequantised = Mark.CACHED in lineage[value] and value.dtype not in CODES and value.dtype.is_floating_point
+        dequantised = (
+            Mark.CACHED in lineage[value] and value.dtype not in CODES and value.dtype.is_floating_point
+        )
         if value.node in scored or (dequantised and value.body is None and count(value.node) >= cache_size):
             raise Unfusable(
                 f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
@@ -104,7 +106,9 @@ def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[V
         value, marks = term.tensor, lineage[term.tensor]
         if inlining.is_pointwise(value):
             follows = in_score or marks & ~Mark.SCORES or inner.op in ("read", "cast", "mul", "div", "where")
-        elif in_score and (Mark.SCORES in marks or (inner.op == "sum" and term.args)):  # or a piece of a `cat`
+        elif in_score and (
+            Mark.SCORES in marks or (inner.op == "sum" and term.args)
+        ):  # or a piece of a `cat`
             follows = True
             products.add(value)
         else:

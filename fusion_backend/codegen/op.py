@@ -188,11 +188,16 @@ def _define(name: str) -> Any:
             _BY_KEY[variant.key] = variant  # as in `setup_context`
         if (observer := plan_observer.get()) is not None:
             # Sizes that the op takes as static stay symbols in these tensors until the match is guarded.
-            pairs = (pair for b, t in zip(op.inputs, tensors, strict=True) for pair in zip(t.shape, b.shape, strict=False))
+            pairs = (
+                pair
+                for b, t in zip(op.inputs, tensors, strict=True)
+                for pair in zip(t.shape, b.shape, strict=False)
+            )
             fixed = {eager.as_expr(theirs): ours for theirs, ours in pairs if ours.is_Integer}
             fixed = {size: value for size, value in fixed.items() if size.is_Symbol}
             geometry: list[Any] = [
-                [[eager.as_expr(n).xreplace(fixed) for n in own] for own in (t.shape, t.stride())] for t in tensors
+                [[eager.as_expr(n).xreplace(fixed) for n in own] for own in (t.shape, t.stride())]
+                for t in tensors
             ]
             starts = [eager.hint(t.storage_offset() * t.element_size()) for t in tensors]
             observer(op, specialise(op, geometry, sizes, describe(tensors[0].device), starts)[0])

@@ -61,7 +61,9 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
             factors.append(left)
         total = mixed_of(segment.name) if addend.codes else sum_of(segment.name, len(factors) - 1)
         parts.append(_times(total, addend.by_element))
-    changed = dataclasses.replace(segment, keys=tuple(keys), score=score, factors=tuple(factors), values=values)
+    changed = dataclasses.replace(
+        segment, keys=tuple(keys), score=score, factors=tuple(factors), values=values
+    )
     return changed, _replaced(result, mixed_of(segment.name), parts)
 
 

@@ -104,7 +104,13 @@ class Attention(TemplateOp, name="attention"):
         return _exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
 
     def _plan_merge(
-        self, planner: Planner, active: Expr, blocks: dict[Axis, int], row: Axis, channel: Axis, stores: dict[Term, Term]
+        self,
+        planner: Planner,
+        active: Expr,
+        blocks: dict[Axis, int],
+        row: Axis,
+        channel: Axis,
+        stores: dict[Term, Term],
     ) -> None:
         width = min(block_for(channel.size), max(1, tiles.MERGE_ELEMENTS_PER_WARP // max(blocks.values())))
         grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]

@@ -60,7 +60,8 @@ def keys(product: Product, beside: Tile, step: int, variable: str) -> Operand:
     """The query is rounded no further than the user rounds it, or than it is stored."""
     stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
     source = beside.sibling({CACHED: step, product.axis: block(product)})
-    return _operand(product, source, step, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
+    return _operand(
+        product, source, step, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
     )
 
 
@@ -110,10 +111,19 @@ def _computed(product: Product, source: Tile, step: int, variable: str) -> str:
     digits = pieces.digits([product.cached], [axis])[axis]
     if len(digits) == 1 or any(block_for(digit.size) != digit.size for digit in digits[1:]):
         return source.assign(**{variable: padded(product.cached, product, CACHED)})
-    names = [Axis(f"{variable}_token", CACHED.size), *(Axis(f"{variable}_at{n}", d.size) for n, d in enumerate(digits))]
-    extents = [step, block(product) // int(ix.numel(d.size for d in digits[1:])), *(int(d.size) for d in digits[1:])]
+    names = [
+        Axis(f"{variable}_token", CACHED.size),
+        *(Axis(f"{variable}_at{n}", d.size) for n, d in enumerate(digits)),
+    ]
+    extents = [
+        step,
+        block(product) // int(ix.numel(d.size for d in digits[1:])),
+        *(int(d.size) for d in digits[1:]),
+    ]
     tile = source.sibling(dict(zip(names, extents, strict=True)))
-    term = tm.substitute(product.cached, {CACHED: names[0], axis: ix.flatten(names[1:], [d.size for d in digits])})
+    term = tm.substitute(
+        product.cached, {CACHED: names[0], axis: ix.flatten(names[1:], [d.size for d in digits])}
+    )
     for own, extent in zip(names, extents, strict=True):
         term = term if own.size == extent else _within(term, own)
     lines = [f"{own} = {'start + ' * (own is names[0])}{tile.lanes(own)}" for own in names]

@@ -235,7 +235,10 @@ def paged(q, k, v, ks, vs, table, used):
 
 @spelling(_paged)
 def paged_by_slot_with_heads_by_index(q, k, v, ks, vs, table, used):
-    token, head = torch.arange(table.shape[1] * 8, device=q.device), torch.arange(q.shape[1], device=q.device) // 2
+    token, head = (
+        torch.arange(table.shape[1] * 8, device=q.device),
+        torch.arange(q.shape[1], device=q.device) // 2,
+    )
     gathered = [pool[table[:, token // 8], token % 8][:, :, head] for pool in (k, v, ks, vs)]
     return with_sdpa(q, *gathered, used)
 

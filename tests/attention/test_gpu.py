@@ -34,7 +34,9 @@ def test_the_listed_shapes(dtype, parts):
         assert_attends(ops.attention(*inputs, parts), *inputs)
 
 
-@pytest.mark.parametrize(("group", "size"), [(1, 128), (3, 96), (8, 64), (16, 256), (16, 128), (40, 128), (4, 512)])
+@pytest.mark.parametrize(
+    ("group", "size"), [(1, 128), (3, 96), (8, 64), (16, 256), (16, 128), (40, 128), (4, 512)]
+)
 def test_each_tile_is_right_and_repeats_on_a_full_card(group, size):
     inputs = poisoned(inputs_of((9000, 7, 8191, 4000), 9000, (4 * group, 4), size))
     assert_attends(assert_repeats(ops.attention, *inputs), *inputs)

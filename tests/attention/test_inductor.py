@@ -26,7 +26,9 @@ def test_only_the_partial_results_and_the_output_are_allocated():
 
 def test_a_cache_updated_in_place_is_not_copied():
     with through_inductor() as modules:
-        assert_fuses(spellings.updated_in_place, *decode_inputs(), patterns=["quantized_attention"], **TOLERANCE)
+        assert_fuses(
+            spellings.updated_in_place, *decode_inputs(), patterns=["quantized_attention"], **TOLERANCE
+        )
     assert not [shape for shape, _ in allocations(modules[-1]) if "80" in shape]
 
 

@@ -18,7 +18,15 @@ from fusion_backend.testing import (
 )
 from tests.attention import spellings
 from tests.attention.caches import TOLERANCE, decode_inputs, poisoned
-from tests.attention.spellings import SPELLINGS, grouped_mix, grouped_scores, heads_first, live, masked_scores, plain
+from tests.attention.spellings import (
+    SPELLINGS,
+    grouped_mix,
+    grouped_scores,
+    heads_first,
+    live,
+    masked_scores,
+    plain,
+)
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 INTERPRET = {"fusion.interpret": True}
@@ -26,7 +34,9 @@ INTERPRET = {"fusion.interpret": True}
 
 def fuses(function, *inputs, count=1, **options):
     with record_launches() as launched:
-        report = assert_fuses(function, *inputs, patterns=["quantized_attention"] * count, **TOLERANCE, **options)
+        report = assert_fuses(
+            function, *inputs, patterns=["quantized_attention"] * count, **TOLERANCE, **options
+        )
     assert [launch.kernel.name for launch in launched].count("attention_merge") == count
     assert not report.misses
     return report
@@ -50,7 +60,10 @@ def test_one_dynamic_graph_serves_every_batch_and_capacity(name):
     run = compiled(function, dynamic=True)
     for at, (lengths, capacity) in enumerate([((70, 7, 1, 9, 2), 88), ((130, 3), 136)]):
         inputs = prepare(*decode_inputs(lengths, capacity))
-        with torch.compiler.set_stance("fail_on_recompile" if at else "default"), record_launches() as launched:
+        with (
+            torch.compiler.set_stance("fail_on_recompile" if at else "default"),
+            record_launches() as launched,
+        ):
             out = run(*inputs)
         assert launched
         assert_accurate(out, function(*inputs), in_float64(function, *inputs), **TOLERANCE)
@@ -61,7 +74,10 @@ def test_one_dynamic_graph_serves_2_to_16_causal_queries():
     run, rows = compiled(spellings.causal_queries, dynamic=True), set()
     for count in (5, 2, 16):
         inputs = [torch.randn(1, count, *q.shape[1:]).to(q.dtype), *cache]
-        with torch.compiler.set_stance("fail_on_recompile" if rows else "default"), record_launches() as launched:
+        with (
+            torch.compiler.set_stance("fail_on_recompile" if rows else "default"),
+            record_launches() as launched,
+        ):
             out = run(*inputs)
         rows.add(launched[0].kernel)
         eager, exact = spellings.causal_queries(*inputs), in_float64(spellings.causal_queries, *inputs)
@@ -79,7 +95,13 @@ def test_snapshots(name):
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [("paged", 80), ("float8", 89), ("a_finite_bias_as_data", 90), ("scales_per_channel_group", 89), ("zero_points", 100)],
+    [
+        ("paged", 80),
+        ("float8", 89),
+        ("a_finite_bias_as_data", 90),
+        ("scales_per_channel_group", 89),
+        ("zero_points", 100),
+    ],
 )
 def test_the_kernels_compile(name, capability):
     function, prepare = SPELLINGS[name]
@@ -92,7 +114,9 @@ def test_a_python_loop_over_sequences():
     def attend(q, k, v, ks, vs, lengths):
         rows = []
         for b, n in enumerate(lengths):
-            keys, values = ((c[b, :n] * s[b, :n, :, None]).repeat_interleave(2, 1) for c, s in ((k, ks), (v, vs)))
+            keys, values = (
+                (c[b, :n] * s[b, :n, :, None]).repeat_interleave(2, 1) for c, s in ((k, ks), (v, vs))
+            )
             weights = torch.einsum("hd,thd->ht", q[b].float() / 6, keys).softmax(1)
             rows.append(torch.einsum("ht,thd->hd", weights, values))
         return torch.stack(rows)
@@ -124,7 +148,15 @@ def test_autocast():
 def test_strided_inputs():
     q, k, v, ks, vs, used = decode_inputs(capacity=90)
     odd = v.new_empty(v.numel() + 1)[1:].view(v.shape).copy_(v)
-    fuses(plain, q.mT.contiguous().mT, k[:, 3:83], odd[:, :80], ks.mT.contiguous().mT[:, :80], vs[:1, :80].expand(2, -1, -1), used)
+    fuses(
+        plain,
+        q.mT.contiguous().mT,
+        k[:, 3:83],
+        odd[:, :80],
+        ks.mT.contiguous().mT[:, :80],
+        vs[:1, :80].expand(2, -1, -1),
+        used,
+    )
 
 
 def test_a_spelt_out_prefill_with_a_mask_per_query():
@@ -133,12 +165,16 @@ def test_a_spelt_out_prefill_with_a_mask_per_query():
         return scores.masked_fill(mask, -math.inf).softmax(-1) @ heads_first(v, vs, torch.float32)
 
     _, k, v, ks, vs, _ = decode_inputs((1,), 200, (1, 1))
-    fuses(attend, torch.randn(1, 3, 50, 32), k, v, ks, vs, torch.arange(200) // 4 != torch.arange(50)[:, None])
+    fuses(
+        attend, torch.randn(1, 3, 50, 32), k, v, ks, vs, torch.arange(200) // 4 != torch.arange(50)[:, None]
+    )
 
 
 def test_is_causal_counts_from_the_top_left():
     def attend(q, k, v, ks, vs):
-        return F.scaled_dot_product_attention(q, heads_first(k, ks, q.dtype), heads_first(v, vs, q.dtype), is_causal=True)
+        return F.scaled_dot_product_attention(
+            q, heads_first(k, ks, q.dtype), heads_first(v, vs, q.dtype), is_causal=True
+        )
 
     fuses(attend, torch.randn(2, 2, 7, 32).half(), *decode_inputs()[1:5])
 
@@ -158,7 +194,13 @@ def zeroed_by_row(q, k, v, ks, vs, used):
 
 @pytest.mark.parametrize(
     ("function", "expected"),
-    [(plain, "nan"), (spellings.with_sdpa, "zero"), (spellings.a_finite_fill, "mean"), (zeroed_again, "zero"), (zeroed_by_row, "zero")],
+    [
+        (plain, "nan"),
+        (spellings.with_sdpa, "zero"),
+        (spellings.a_finite_fill, "mean"),
+        (zeroed_again, "zero"),
+        (zeroed_by_row, "zero"),
+    ],
 )
 def test_a_fully_masked_row_gives_what_eager_gives(function, expected):
     inputs = decode_inputs((0, 7))
@@ -281,7 +323,9 @@ def _weights_returned(q, k, v, ks, vs, used):
 
 
 def _with_weights(weigh):
-    return lambda q, k, v, ks, vs, used: grouped_mix(weigh(grouped_scores(q, k * ks[..., None])), v * vs[..., None], q)
+    return lambda q, k, v, ks, vs, used: grouped_mix(
+        weigh(grouped_scores(q, k * ks[..., None])), v * vs[..., None], q
+    )
 
 
 def _cache_overwritten(q, k, v, ks, vs, used):
@@ -292,7 +336,10 @@ def _cache_overwritten(q, k, v, ks, vs, used):
 
 def _with_sdpa(queries, **options):
     return lambda q, k, v, ks, vs, used: F.scaled_dot_product_attention(
-        q[:, ::2, None].repeat(1, 1, queries, 1), heads_first(k, ks, q.dtype), heads_first(v, vs, q.dtype), **options
+        q[:, ::2, None].repeat(1, 1, queries, 1),
+        heads_first(k, ks, q.dtype),
+        heads_first(v, vs, q.dtype),
+        **options,
     )
 
 
@@ -303,7 +350,7 @@ def _with_sdpa(queries, **options):
         (_with_weights(lambda s: s.softmax(1)), "not a softmax of the scores over the cached tokens"),
         (_with_weights(lambda s: s.softmax(-1).square()), "not a softmax"),
         (_with_weights(lambda s: s.softmax(-1).flip(-1)), "softmax"),
-        (_with_weights(lambda s: (s.softmax(-1) * s.cumsum(-1))), "an operation that the kernels lack"),
+        (_with_weights(lambda s: s.softmax(-1) * s.cumsum(-1)), "an operation that the kernels lack"),
         (_with_weights(lambda s: s.double().softmax(-1).float()), "computes in torch.float64"),
         (_cache_overwritten, "modified in place"),
         (_with_sdpa(300), "as in prefill"),
@@ -311,7 +358,9 @@ def _with_sdpa(queries, **options):
     ],
 )
 def test_a_miss_says_why_and_keeps_eagers_result(function, reason):
-    report = assert_fuses(function, *decode_inputs(), patterns=[], **TOLERANCE, options={"fusion.disable": _others()})
+    report = assert_fuses(
+        function, *decode_inputs(), patterns=[], **TOLERANCE, options={"fusion.disable": _others()}
+    )
     [miss] = report.misses
     assert miss.pattern == "quantized_attention"
     assert reason in miss.reason
@@ -334,7 +383,9 @@ def _uint8_mask(q, k, v, ks, vs, used):
 
 @pytest.mark.parametrize("function", [_int8_weights, _uint8_mask])
 def test_ordinary_attention_is_neither_a_match_nor_a_miss(function):
-    assert not assert_fuses(function, *decode_inputs(), patterns=[], options={"fusion.disable": _others()}).misses
+    assert not assert_fuses(
+        function, *decode_inputs(), patterns=[], options={"fusion.disable": _others()}
+    ).misses
 
 
 def test_an_empty_batch():

@@ -18,18 +18,29 @@ from tools.cases import Case, Contender
 
 QUERY_HEADS, HEADS, SIZE = 16, 8, 128
 # sequences, length, capacity
-SHAPES = ((1, 6053, 6053), (2, 6053, 6053), (1, 131072, 131072), (32, 8192, 8192), (1, 2048, 2048), (1, 2048, 131072))
+SHAPES = (
+    (1, 6053, 6053),
+    (2, 6053, 6053),
+    (1, 131072, 131072),
+    (32, 8192, 8192),
+    (1, 2048, 2048),
+    (1, 2048, 131072),
+)
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor) -> Tensor:
     live = torch.arange(k.shape[1], device=k.device) < used[:, None]
-    keys, values = ((c.float() * s[..., None]).repeat_interleave(QUERY_HEADS // HEADS, 2) for c, s in ((k, ks), (v, vs)))
+    keys, values = (
+        (c.float() * s[..., None]).repeat_interleave(QUERY_HEADS // HEADS, 2) for c, s in ((k, ks), (v, vs))
+    )
     scores = torch.einsum("bhd,bthd->bht", q.float(), keys) * SIZE**-0.5
     weights = scores.masked_fill(~live[:, None], -math.inf).softmax(-1)
     return torch.einsum("bht,bthd->bhd", weights, values).to(q.dtype)
 
 
-def decode_with_sdpa(q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor, mask: Tensor) -> Tensor:
+def decode_with_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor, mask: Tensor
+) -> Tensor:
     """As `transformers` does it, with the mask as a tensor."""
     keys, values = ((c * s[..., None]).to(q.dtype).transpose(1, 2) for c, s in ((k, ks), (v, vs)))
     return F.scaled_dot_product_attention(q[:, :, None], keys, values, mask, enable_gqa=True)[:, :, 0]
