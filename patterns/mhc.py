@@ -8,7 +8,7 @@ The pre step is whatever has this skeleton:
     mixed    = Σ_i hole(products, squares)[i] · X[i]
 
 with a Sinkhorn among the gates, or the mix, or both. The holes are the user's own code: the rest of
-the norm, scales, biases, sigmoids and rounds.
+the norm, scales, biases, sigmoids and rounds. A norm that is the mix's only use joins it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc.operands import WIDEST, Gate, Operands
+from fusion_backend.lowerings.mhc.operands import WIDEST, WIDEST_NORM, Gate, Operands
 from fusion_backend.lowerings.mhc.pre import MhcPre
 from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
@@ -36,6 +36,7 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.norms import normalised_tensors
+from fusion_backend.matching.row_epilogue import row_epilogue
 from fusion_backend.matching.rowwise import Layout, Region, Rows
 from fusion_backend.patterns.mhc_misses import MOST_STREAMS, stray_sinkhorns
 from fusion_backend.registry import register_search
@@ -272,31 +273,41 @@ class PreStep:
                 ]
             return operands.squares if term.tensor == SQUARES else None
 
-        results = inputs.take(*tm.rewrite(self._results, for_op))
         layouts = [layout for layout, _ in self.gates.values()]
-        gates = tuple(
-            Gate(layout.axes, term, layout.value.dtype)
-            for layout, term in zip(layouts, results, strict=False)
+        trains = any(
+            value.fake.requires_grad for value in [*self.gates, *([mix.layout.value] if mix else [])]
         )
-        layouts += [mix.layout] if mix else []
+        last, after = (mix.layout, None) if mix else (None, None)
+        if mix and not trains and hidden <= WIDEST_NORM:  # In training the mix must be written anyway.
+            stand_in = operands.mixed_element(mix.layout.value.dtype)
+            last, after = row_epilogue(residual, mix.layout, column, stand_in, builder.at) or (last, after)
+        results = inputs.take(*tm.rewrite(self._results, for_op))
+        [after] = inputs.take(after) if after else [None]
         op = MhcPre(
             operands,
             parameters=inputs.buffers[2:],
-            gates=gates,
+            gates=tuple(
+                Gate(to.axes, term, to.value.dtype) for to, term in zip(layouts, results, strict=False)
+            ),
             mix=results[-1] if mix else None,
-            mix_dtype=layouts[-1].value.dtype,
-            trains=any(layout.value.fake.requires_grad for layout in layouts),
+            mix_dtype=last.value.dtype if last else streams.dtype,
+            trains=trains,
             batch_invariant=builder.at.graph.options.batch_invariant,
+            after_mix=after,
         )
+        layouts += [last] if last else []
         outputs = inputs.call(op, builder)
         return {
             to.value: builder.shaped_like(to.value, outputs[at], to.order) for at, to in enumerate(layouts)
         }
 
     def _weight(self, products: list[Product], inputs: Inputs) -> Buffer:
-        """All the rows as one matrix. A weight that is only widened is read as it is stored."""
+        """All the rows as one matrix. A weight that is only widened, or cast by autocast, is read as stored."""
         column = self.residual.column
-        terms = [algebra.peel(product.weight) for product in products]
+        weights = [product.weight for product in products]
+        terms = [
+            algebra.peel(w.args[0] if w.op == "cast" and algebra.is_skippable(w) else w) for w in weights
+        ]
         dtype = functools.reduce(
             torch.promote_types, (t.dtype if t.op in ("read", "cast") else torch.float32 for t in terms)
         )

@@ -2,7 +2,7 @@
 
     X'[j] = post[j] · y + Σ_i comb[i, j] · X[i]
 
-or, without `comb`, `X'[j] = post[j] · y + X[j]`, where `post` is computed from `X`.
+or, without `comb`, `X'[j] = post[j] · y + X[j]`, where `post` is computed from `X` or is an input.
 
 Where `X'` feeds a pre step, the two become one op.
 """
@@ -63,7 +63,7 @@ class Indices:
         small = [algebra.peel(term, algebra.is_skippable) for term in terms if term not in wide]
         if len(wide) != 1 or self.j in wide[0].free or not any(self.j in term.free for term in small):
             return None
-        return algebra.product(small), algebra.peel(wide[0])
+        return algebra.product(small), wide[0]
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ class PostStep:
     def _build(self, builder: Builder) -> dict[Value, Any]:
         at, inputs, result = self.at, Inputs(), relations.narrowed(self.total)
         inputs.size(ix.numel(self.total.shape[:-2]), "tokens")
-        streams = inputs.view("streams", self.streams, [at.token, at.i, at.column])
-        layer = inputs.view("layer", self.layer, [at.token, at.column])
+        streams = inputs.view("streams", algebra.peel(self.streams), [at.token, at.i, at.column])
+        layer = inputs.view("layer", algebra.peel(self.layer), [at.token, at.column])
         post = inputs.view("post", self.post, [at.token, at.j])
         comb = self.comb and inputs.view("comb", self.comb, [at.token, at.i, at.j])
         tokens, n, hidden = streams.shape
@@ -125,18 +125,23 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
         found = at.factors(addends[0], [at.i])
         if found and at.i in found[0].free and at.i in found[1].free:
             return found
-        streams = algebra.peel(addends[0])
-        if (
-            streams.op == "read"
-            and {at.j, at.column} <= streams.free
-            and relations.follows_from(post, streams.tensor)
-        ):
-            return None, tm.substitute(streams, {at.j: at.i})
-        return None
+        [streams] = addends
+        source = algebra.peel(streams)
+        if source.op != "read" or not {at.j, at.column} <= streams.free:
+            return None
+        # After a graph break the gate is an input, and where it came from cannot be seen.
+        is_input = post.op == "read" and post.tensor.node.op == "placeholder"
+        return (
+            (None, tm.substitute(streams, {at.j: at.i}))
+            if is_input or relations.follows_from(post, source.tensor)
+            else None
+        )
     pairs = [at.factors(addend, []) for addend in addends]
     if len(pairs) != at.i.size or not all(pairs):
         return None
-    comb, streams = (relations.stacked([pair[side] for pair in pairs if pair], at.i) for side in (0, 1))
+    comb, streams = (
+        relations.stacked([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
+    )
     return (comb, streams) if comb and streams else None
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.helpers import left_to_inductor
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -17,5 +19,12 @@ def fresh_compiler():
 
 @pytest.fixture
 def device():
-    """Where a test that runs anywhere puts its tensors: the GPU if there is one, else the interpreter's CPU."""
+    """The GPU if there is one, else the CPU, where the interpreter runs the kernels."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def calls():
+    """The calls that remain after fusion. Tests that take this skip Inductor's slow C++ compile."""
+    with left_to_inductor(run_eagerly=True) as names:
+        yield names

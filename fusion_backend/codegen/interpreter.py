@@ -83,8 +83,6 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         return _handle(_numbers(source), kind.scalar)
 
     def binary_op(left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
-        if left.dtype.scalar not in _PACKED:
-            return original.binary_op(builder, left, right, op)
         result = op(_numbers(left), _numbers(right))
         return TensorHandle(result, tl.int1) if result.dtype == bool else _handle(result, left.dtype.scalar)
 

@@ -97,15 +97,19 @@ class Tile:
             parts.append(text)
         return " + ".join(parts)
 
-    def load(self, element: Term) -> str:
-        """Loads a buffer's elements in their own dtype. Masked lanes are 0."""
+    def load(self, element: Term, once: bool = False) -> str:
+        """Loads a buffer's elements in their own dtype. Masked lanes are 0.
+
+        `once` tells the L2 cache that they will not be read again.
+        """
         mask = self.mask(element.free)
         other = "0.0" if element.dtype.is_floating_point else "0"
         pointer, moves = self.pointer(element), tm.index(self._offset(element)).free
         if any(axis.name in self._dims for axis in element.free - moves):  # A stride is 0.
             blocks = {axis.name: self._block(axis) for axis in element.free if axis.name in self._dims}
             pointer += f" + tl.zeros({[blocks.get(name, 1) for name in self._dims]}, tl.int32)"
-        return f"tl.load({pointer}" + (f", mask={mask}, other={other})" if mask else ")")
+        options = f", mask={mask}, other={other}" if mask else ""
+        return f"tl.load({pointer}{options}" + (', eviction_policy="evict_first")' if once else ")")
 
     def define(self, term: Term, variable: str) -> None:
         """Tells the tile that the template holds `term` in `variable`."""
@@ -220,7 +224,10 @@ class Tile:
         args = [self._value(arg) for arg in term.args]
         form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."
         for at, arg in enumerate(term.args):
-            if arg.op == "const" and ("libdevice" in form or all(a.op == "const" for a in term.args)):
+            is_long = arg.op == "const" and arg.dtype == torch.int64 and abs(arg.detail) >= 2**31
+            if is_long or (
+                arg.op == "const" and ("libdevice" in form or all(a.op == "const" for a in term.args))
+            ):
                 kind = torch.float32 if arg.dtype.is_floating_point else arg.dtype
                 args[at] = f"tl.full([], {args[at]}, {printer.TRITON_TYPES[kind]})"
         if term.op == "cast":
@@ -243,6 +250,8 @@ class Tile:
             limits = torch.iinfo(term.dtype)
             neutral = str({"sum": 0, "min": limits.max, "max": limits.min}[kind])
         code = self._value(term.args[0])
+        if term.dtype == torch.int64:  # Indices are held in 32 bits.
+            code = f"{_operand(code)}.to(tl.int64)"
         if (mask := self.mask(term.detail)) and not (kind == "sum" and term.args[0].op == "read"):
             code = f"tl.where({mask}, {code}, {neutral})"
 

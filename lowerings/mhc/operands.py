@@ -19,6 +19,7 @@ from fusion_backend.lowerings.mhc import tiles
 TEMPLATES = Path(__file__).parent
 MOST_STREAMS = 8
 WIDEST = MOST_STREAMS * (MOST_STREAMS + 2)
+WIDEST_NORM = 8192  # To normalise the mix, a program holds a whole row of it.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Operands:
     @property
     def squares(self) -> Term:
         return self.sums[self.token, self.weight.shape[0]]
+
+    def mixed_element(self, dtype: torch.dtype) -> Term:
+        """Stands for the mix at `column` in the code that follows it."""
+        return Buffer("mixed_row", (self.column.size,), dtype)[self.column]
 
     @property
     def row_block(self) -> int:

@@ -76,7 +76,9 @@ class MhcPost(TemplateOp, name="mhc_post"):
         carried = [" + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}" for j in n]
         stores = "\n".join(tile.write(out[token, j, column], f"post{j} * y + {carried[j]}") for j in n)
         return PostCode(
-            load_as_floats(tokens, post | comb), load_as_floats(tile, self.wide(token, column)), stores
+            load_as_floats(tokens, post | comb),
+            load_as_floats(tile, self.wide(token, column), once=True),
+            stores,
         )
 
     def plan(self, planner: Planner) -> None:
@@ -154,9 +156,9 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
 _gradient_op = functools.cache(MhcPostBackward)
 
 
-def load_as_floats(tile: Tile, reads: dict[str, Term]) -> str:
+def load_as_floats(tile: Tile, reads: dict[str, Term], once: bool = False) -> str:
     widen = {name: "" if read.dtype == torch.float32 else ".to(tl.float32)" for name, read in reads.items()}
-    return "\n".join(f"{name} = {tile.load(read)}{widen[name]}" for name, read in reads.items())
+    return "\n".join(f"{name} = {tile.load(read, once)}{widen[name]}" for name, read in reads.items())
 
 
 def plan_row_gradient(

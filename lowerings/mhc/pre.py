@@ -40,6 +40,7 @@ class MhcPre(TemplateOp, name="mhc_pre"):
     trains: bool
     splits: int | None = None  # a hint
     batch_invariant: bool = False
+    after_mix: Term | None = None  # what is returned for the mix, such as its norm, over `operands.column`
 
     @property
     def inputs(self) -> Sequence[Buffer]:
@@ -66,12 +67,13 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         ]
 
     def _mixed(self, mix: Term) -> Term:
-        operands = self.operands
-        return tm.reduce(
-            "sum",
-            [operands.stream],
-            mix * operands.residual[operands.token, operands.stream, operands.column],
-        )
+        token, stream, column = self.operands.token, self.operands.stream, self.operands.column
+        mixed = tm.reduce("sum", [stream], mix * self.operands.residual[token, stream, column])
+
+        def filled(term: Term) -> Term | None:
+            return tm.cast(mixed, term.dtype) if term is self.operands.mixed_element(term.dtype) else None
+
+        return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else mixed
 
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
         partials, most_splits = ProductPass(self.operands, after, self.splits, self.batch_invariant).plan(
@@ -87,7 +89,7 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         planner.launch(
             TEMPLATES / "mhc_pre_finish.py.jinja",
             [sum(part["programs"] for part in (gates, mix) if part)],
-            num_warps=tiles.MIX.num_warps,
+            num_warps=tiles.MIX.num_warps * (2 if mix and mix["width"] > 4096 else 1),
             gates=gates,
             mix=mix,
         )
@@ -124,6 +126,7 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         token, column = self.operands.token, self.operands.column
         mixed = self._mixed(*tm.rewrite([self.mix], merged))
         width = min(block_for(column.size), tiles.MIX.elements // block_for(self.operands.stream.size))
+        width = block_for(column.size) if self.after_mix else width
         tile, blocks = Tile(planner, {**splits, column: width}, [mixed]), ix.ceildiv(column.size, width)
         code = tile.store({self.mixed[token, column]: mixed})
         return {"tile": tile, "width": width, "blocks": blocks, "programs": token.size * blocks, "code": code}

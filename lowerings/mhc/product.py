@@ -95,7 +95,8 @@ class ProductPass:
         depth = min(max(16, tile.depth * 32 // max(rows, 32) // (1 + is_wide)), longest)
         stage = depth * (tokens * residual.dtype.itemsize + rows * 6)
         operands = 6 * depth * (rows + tokens * is_wide)
-        stages = max(1, min(tile.num_stages, (planner.device.shared_memory - operands) // stage))
+        spare = planner.device.capability >= 100  # There Triton keeps one buffer more.
+        stages = max(1, min(tile.num_stages, (planner.device.shared_memory - operands) // stage - spare))
         warps = min(tile.num_warps, max(4, tokens // 16))  # A warp takes 16 of a dot's rows.
         columns = min(max(tile.post_columns, depth), longest) if self.post else 0
         return dataclasses.replace(
@@ -127,9 +128,10 @@ class ProductPass:
             rows=operands.row_block,
             length=self._length,
             steps=steps,
+            splits=split.size,
             token_tiles=planner.scalar("token_tiles", token_tiles),
             whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(self._length, tile.stride),
-            load_residual=left.load(operands.residual[(token, *place)]),
+            load_residual=left.load(operands.residual[(token, *place)], once=bool(self.post)),
             load_weight=right.load(operands.weight[row, position]),
             load_pieces=pieces
             and {name: right.load(pieces[at, row, position]) for at, name in enumerate(_PIECES)},

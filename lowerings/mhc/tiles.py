@@ -19,7 +19,7 @@ class ProductTile:
     presplit: bool = False  # whether a launch of its own cuts the weight into bfloat16 pieces
     post_columns: int = 0  # of each stream, that a post step writes before the product reads them
     post_elements: int = 1024  # of each stream, that it has in registers
-    post_stages: int = 1
+    interleaved: bool = False  # whether splits take turns along a row, or each takes one stretch of it
 
     @property
     def stride(self) -> int:
@@ -52,8 +52,8 @@ PRODUCT = (
 )
 POST_PRODUCT = (
     ProductTile(16, 16, 64, 4, 5, 1),
-    ProductTile(256, 16, 64, 4, 5, 2, post_columns=128, post_elements=2048),
-    ProductTile(None, 64, 64, 4, 3, 3, presplit=True, post_columns=128),
+    ProductTile(256, 64, 64, 4, 5, 2, post_elements=4096),
+    ProductTile(None, 64, 64, 4, 3, 3, presplit=True, post_columns=128, post_elements=2048),
 )
 INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)  # for every token count
 GATE_TOKENS = 8  # per program of four warps

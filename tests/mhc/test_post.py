@@ -44,6 +44,7 @@ SPELLINGS = {
     "python loop": lambda y, x, p, c: sum(
         (c[..., i, :, None] * x[..., i : i + 1, :] for i in range(4)), p[..., None] * y[..., None, :]
     ),
+    "without comb": lambda y, x, p, c: (p.unsqueeze(-1) * y.float().unsqueeze(-2) + x.float()).to(x.dtype),
     "baddbmm": _baddbmm,
     "in place": _in_place,
 }
@@ -72,7 +73,7 @@ def test_inputs_are_read_through_their_strides(name, calls):
 
 
 LOOKALIKES = {
-    "a bias is not a residual": (0, lambda y, x, p, c: p[..., None] * y[..., None, :] + x),
+    "any other outer product": (0, lambda y, x, p, c: p.exp()[..., None] * y[..., None, :] + x),
     "product on the right": (0, lambda y, x, p, c: p[..., None] * y[..., None, :] + x.float() * c),
     "comb on the hidden axis": (1, lambda y, x, p, c: p[..., None] * y[..., None, :] + x.float() @ c),
     "subtracted": (0, lambda y, x, p, c: c @ x.float() - p[..., None] * y[..., None, :]),

@@ -94,6 +94,34 @@ def test_the_collapse_may_come_after_other_work(calls):
     assert "sum" not in calls
 
 
+def _llama_norm(y, gain):
+    wide = y.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).to(y.dtype)
+
+
+NORMS = {
+    "as in Llama": (True, _llama_norm),
+    "layer norm": (True, lambda y, gain: torch.nn.functional.layer_norm(y, gain.shape, gain, gain.flip(0))),
+    "the mix is used too": (False, lambda y, gain: (y, _llama_norm(y, gain))),
+    "over the tokens": (False, lambda y, gain: y / y.float().square().mean(0).sqrt()),
+    "of the reversed row": (False, lambda y, gain: y * _llama_norm(y.flip(-1), gain)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("tokens", [1, 24])
+def test_a_norm_after_the_mix_joins_it(name, tokens, calls):
+    joins, norm = NORMS[name]
+
+    def normed(x, w, scale, base, gain):
+        post, comb, mixed = block()(x, w, scale, base)
+        return post, comb, norm(mixed, gain)
+
+    inputs = *mhc_inputs(tokens, hidden=24), torch.randn(24).bfloat16()
+    assert_fuses(normed, *inputs, patterns=["mhc_pre"], **TOLERANCE)
+    assert {"mean", "layer_norm"}.isdisjoint(calls) == joins
+
+
 def test_separate_matrices_and_scales(calls):
     def separate(x, w_pre, w_post, w_res, alpha, bias):
         flat = torch.nn.functional.rms_norm(x.flatten(1).float(), (128,))

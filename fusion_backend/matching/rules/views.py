@@ -158,6 +158,17 @@ def _cat(call: Call) -> Element:
     return element
 
 
+@rule("stack")
+def _stack(call: Call) -> Element:
+    dim = int(call.dim) % len(call.shape)
+
+    def unsqueezed(piece: Array) -> Array:
+        shape = (*piece.shape[:dim], sympy.Integer(1), *piece.shape[dim:])
+        return Array(shape, piece.dtype, lambda at: piece(replaced(at, dim)))
+
+    return _cat(Call(**vars(call) | {"tensors": [*map(unsqueezed, call.tensors)]}))
+
+
 def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
     if wraps:
         position = tm.where(tm.apply("lt", position, 0), position + tm.index(size), position)

@@ -1,0 +1,26 @@
+# `make demo` and `make test` install what they need into $(VENV). TORCH=2.11.0 pins PyTorch.
+PYTHON ?= python3
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/python -m tools.demo
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python -m tools.bench $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH)) --editable ".[test,tools,lint]"
+	touch $@

@@ -1,0 +1,70 @@
+"""Finds code that needs nothing but whole rows of one value, such as a norm that follows it."""
+
+from __future__ import annotations
+
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import algebra
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.rowwise import Layout, Rows
+
+_MOST_VALUES = 32
+
+
+def row_epilogue(
+    rows: Rows, source: Layout, column: Axis, stand_in: Term, at: Value
+) -> tuple[Layout, Term] | None:
+    """The one value through which `source` is used, if it is computed row by row with a sum.
+
+    The term is over `column`, and has `stand_in` for the source's element. What else it reads is
+    the same for all rows and available before `at`.
+    """
+    found: dict[Value, tuple[Layout, Term]] = {}
+    done: dict[Term, Term] = {}
+
+    def expand(term: Term) -> Term | None:
+        if term.op in tm.REDUCTIONS and term.detail != (column,):
+            if (
+                term.op != "sum"
+                or column in term.free
+                or [axis.size for axis in term.detail] != [column.size]
+            ):
+                raise Unfusable
+            return tm.reduce("sum", [column], tm.substitute(term.args[0], {term.detail[0]: column}))
+        if term.tensor is source.value and algebra.same_element(term, source.element(column)):
+            return stand_in
+        if term.tensor in found:
+            return algebra.opened(term)
+        if isinstance(term.tensor, Value):
+            peeled = algebra.peel(term)
+            if term.tensor is source.value or peeled.op != "read" or not peeled.tensor.is_available(at):
+                raise Unfusable
+            if not (peeled.free <= {column} and ix.is_static(*peeled.tensor.shape)):
+                raise Unfusable
+            return None if peeled is term else peeled
+        return None
+
+    pending = source.value.users
+    while pending and len(found) < _MOST_VALUES:
+        value = min(pending, key=lambda value: value.position)
+        pending = [other for other in pending if other is not value]
+        width = rows.per_row(value)
+        for layout in rows.layouts(value) if value.body and width in (1, column.size) else ():
+            try:
+                element = value.at(layout.element(column if width != 1 else ix.ZERO).indices)
+                [term] = algebra.inline([element], expand, done)  # type: ignore[list-item]
+            except Unfusable:
+                continue
+            if term.free <= {column} and not unsupported(term):
+                found[value] = layout, term
+                pending += value.users
+                break
+    used = [value for value in (source.value, *found) if not value.is_view and value.outside_uses(found)]
+    if len(used) != 1 or used[0] not in found or rows.per_row(used[0]) != column.size:
+        return None
+    layout, term = found[used[0]]
+    return (layout, term) if any(part.op == "sum" for part in tm.walk([term])) else None

@@ -1,0 +1,246 @@
+"""Users' own patterns."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusion_backend
+from fusion_backend import register_pattern, unregister_pattern
+from fusion_backend.testing import assert_fuses
+from tests.helpers import INTERPRET, assert_gradients, compiled
+
+pytestmark = pytest.mark.usefixtures("calls")
+ran = []
+
+
+@torch.library.custom_op("test_patterns::swiglu", mutates_args=())
+def swiglu_op(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    ran.append(gate.shape)
+    return (F.silu(gate) * up).contiguous()
+
+
+@swiglu_op.register_fake
+def _(gate, up):
+    return gate.new_empty(torch.broadcast_shapes(gate.shape, up.shape))
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def two(*shape):
+    return torch.randn(shape or (4, 8)), torch.randn(shape or (4, 8))
+
+
+@contextlib.contextmanager
+def registered(pattern, example_inputs=two, replacement=None, name="mine", **kwargs):
+    """Yields the arguments of each traced call of the replacement, which by default is the pattern."""
+    seen = []
+
+    def spy(*args):
+        seen.append(args)
+        return (replacement or pattern)(*args)
+
+    register_pattern(name=name, example_inputs=example_inputs, replacement=spy, **kwargs)(pattern)
+    try:
+        yield seen
+    finally:
+        unregister_pattern(name)
+
+
+def fuses(function, *args, count=1, **kwargs):
+    return assert_fuses(function, *args, patterns=["mine"] * count, rtol=1e-5, atol=1e-6, **kwargs)
+
+
+def _in_place(g, u):
+    result = g.sigmoid()
+    result *= u
+    return result.mul_(g)
+
+
+SWIGLU = {
+    "as registered": swiglu,
+    "commuted": lambda g, u: torch.mul(other=F.silu(input=g), input=u),
+    "sigmoid": lambda g, u: (u * g) * torch.sigmoid(g),
+    "exponential": lambda g, u: u * g / (1 + torch.exp(-g)),
+    "copies": lambda g, u: F.silu(g.clone()).contiguous() * u.float().clone(),
+    "in place": _in_place,
+    "chunks": lambda g, u: swiglu(*torch.cat([g, u], -1).cumsum(0).chunk(2, -1)),
+    "sliced twice": lambda g, u: g[..., :3] * g[..., :3].sigmoid() * g[..., 3:],
+    "computed operands": lambda g, u: swiglu(g * u + 1, (u * g).exp()),
+    "one tensor twice": lambda g, u: swiglu(g, g),
+    "broadcast": lambda g, u: swiglu(g, u[0, 0]),
+    "transposed": lambda g, u: swiglu(g.mT, u.mT),
+}
+
+
+@pytest.mark.parametrize("name", SWIGLU)
+def test_one_registration_covers_each_spelling(name):
+    ran.clear()
+    with registered(swiglu, replacement=swiglu_op):
+        report = fuses(SWIGLU[name], *two(2, 5, 6))
+    assert len(ran) == 1
+    assert "test_patterns.py:" in report.matches[0].source
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_any_dtype_and_symbolic_sizes(dtype):
+    with registered(swiglu, replacement=swiglu_op):
+        fuses(SWIGLU["sigmoid"], *(t.to(dtype) for t in two(7)), dynamic=True)
+
+
+LOOKALIKES = {
+    "the other operand's sigmoid": lambda g, u: g * g * u.sigmoid(),
+    "transposed inside": lambda g, u: g * g.mT.sigmoid() * u,
+    "a scale inside": lambda g, u: g * (1.702 * g).sigmoid() * u,
+    "a sign": lambda g, u: u * g / (1 + g.exp()),
+    "a rounding": lambda g, u: F.silu(g).bfloat16().float() * u,
+    "a detached factor": lambda g, u: g * g.sigmoid().detach() * u,
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_lookalikes_are_left_alone(name):
+    with registered(swiglu):
+        fuses(LOOKALIKES[name], *(t.requires_grad_() for t in two(4, 4)), count=0)
+
+
+def rms_norm(x, weight, eps):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
+
+
+@pytest.mark.parametrize(
+    ("count", "function"),
+    [
+        (1, lambda x, w: F.rms_norm(x, (6,), w, 0.25)),
+        (1, lambda x, w: w * x / (0.25 + (x * x).sum(dim=2).unsqueeze(2) / 6).sqrt()),
+        (0, lambda x, w: x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True) + 0.25) * w),
+        (0, lambda x, w: x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 0.25) * w),
+    ],
+)
+def test_numbers_are_captured_and_axes_are_checked(count, function):
+    with registered(rms_norm, lambda: (torch.randn(4, 8), torch.randn(8), 1e-6)) as seen:
+        fuses(function, torch.randn(2, 6, 6), torch.randn(6), count=count)
+    assert {args[2] for args in seen} == ({0.25} if count else set())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: F.linear(x, w, b).relu(),
+        lambda x, w, b: torch.clamp(b + torch.einsum("oi,bi->bo", w, x), min=0),
+        lambda x, w, b: torch.addmm(b, x, w).relu(),
+    ],
+)
+def test_products_match_however_the_weight_is_stored(function):
+    with registered(lambda x, w, b: F.relu(x @ w.T + b), lambda: (*two(), torch.randn(4))):
+        fuses(function, *two(5, 5), torch.randn(5))
+
+
+def test_a_pattern_with_two_results():
+    def add_then_norm(x, residual):
+        total = x + residual
+        return F.layer_norm(total, total.shape[-1:]), total
+
+    def model(a, b):
+        b = b + a
+        centred = b - b.mean(-1, keepdim=True)
+        return b * 2, centred / (b.var(-1, keepdim=True, unbiased=False) + 1e-5).sqrt()
+
+    with registered(add_then_norm):
+        fuses(model, *two(3, 9))
+
+
+def test_an_op_without_a_rule_matches_itself():
+    with registered(lambda x, y: x.cumsum(-1) * y):
+        fuses(lambda x, y: y * torch.cumsum(x, dim=2), *two(2, 3, 3))
+        fuses(lambda x, y: y * torch.cumsum(x, dim=1), *two(2, 3, 3), count=0)
+
+
+def test_chained_matches_and_a_leaked_intermediate():
+    def model(g, u):
+        activated = F.silu(g)
+        return activated, swiglu(activated * u, u)
+
+    with registered(swiglu, replacement=swiglu_op):
+        fuses(model, *two(), count=2)
+
+
+def test_an_argument_modified_inside_the_region():
+    def model(g, u):
+        activated = F.silu(g)
+        g.add_(1)
+        return activated * u
+
+    with registered(swiglu):
+        assert "modified in place" in fuses(model, *two(), count=0).misses[0].reason
+
+
+def test_a_replacement_without_a_gradient_gets_the_patterns():
+    with registered(swiglu, replacement=swiglu_op):
+        assert_gradients(SWIGLU["sigmoid"], *(t.requires_grad_() for t in two()), patterns=["mine"])
+
+
+@pytest.mark.parametrize(
+    ("verdict", "words"), [("needs a multiple of 16", "multiple of 16"), (False, "`when`")]
+)
+def test_when_gives_the_reason(verdict, words):
+    with registered(swiglu, when=lambda gate, up: gate.shape[-1] % 16 == 0 or verdict):
+        assert words in fuses(swiglu, *two(2, 8), count=0).misses[0].reason
+        fuses(swiglu, *two(2, 16))
+
+
+@pytest.mark.parametrize(
+    ("replacement", "words"),
+    [
+        (lambda g, u: swiglu(g, u).double(), "float64"),
+        (lambda g, u: (g, u), "2 results"),
+        (lambda g: g, "cannot be traced"),
+    ],
+)
+def test_a_replacement_that_does_not_fit_is_a_miss(replacement, words):
+    with registered(swiglu, replacement=replacement):
+        assert words in fuses(swiglu, *two(), count=0).misses[0].reason
+
+
+def test_compiled_code_follows_the_registry():
+    function, inputs = compiled(swiglu), two()
+    function(*inputs)
+    ran.clear()
+    with registered(swiglu, replacement=swiglu_op):
+        function(*inputs)
+    function(*inputs)
+    assert len(ran) == 1
+
+
+def test_disable_takes_a_users_pattern():
+    with registered(swiglu):
+        fuses(swiglu, *two(), count=0, options={"fusion.disable": ["mine"]})
+
+
+def test_a_name_is_never_code():
+    with registered(swiglu, name="class \"quoted'"):
+        report = fusion_backend.explain(swiglu, options=INTERPRET)(*two())
+    assert report.matches[0].pattern == "class \"quoted'"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"name": "mhc_pre"}, "already registered"),
+        ({"name": "two\nlines"}, "one line"),
+        ({"example_inputs": lambda: (1.0, 2.0)}, "no tensor"),
+        ({"pattern": lambda g, u: g.mul_(u)}, "must not modify"),
+        ({"pattern": lambda g, u: g * 2}, "argument 1"),
+    ],
+)
+def test_bad_registrations_name_the_cause(arguments, words):
+    with pytest.raises(ValueError, match=words), registered(**{"pattern": swiglu, **arguments}):
+        pass
+
+
+def test_unregistering_an_unknown_name_lists_the_known():
+    with pytest.raises(ValueError, match="mhc_pre"):
+        unregister_pattern("absent")
