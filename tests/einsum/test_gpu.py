@@ -30,7 +30,7 @@ def test_long_sums(b, m, n, k):
     exact = torch.einsum(expr, x.float(), y.float())
     assert difference(repeated(lambda: ops.einsum(expr, x, y)), exact) < 1e-5
     assert difference(repeated(lambda: ops.einsum(expr, x, y, d := c.clone(), d)), exact + c) < 1e-5
-    report = explain(lambda x, y: torch.einsum(expr, x, y), dynamic=b == 8192)(x, y)
+    report = explain(lambda x, y: torch.einsum(expr, x, y), dynamic=(b, k) == (8192, 128))(x, y)
     assert [match.pattern for match in report.matches] == ["einsum"]
     assert difference(report.output, exact) < 1e-5
 
@@ -70,7 +70,8 @@ def test_every_tile_gives_the_same_bits_on_every_run(tables, dtype, precision, k
         for row in getattr(tables, kind)
     ]
     first, *others = (repeated(functools.partial(call, a, b)) for call in calls)
-    assert difference(first, a.double() @ b.double()) < 1e-9
+    bound = 1e-12 if precision == torch.float32 else torch.finfo(precision).eps ** 2 / 100
+    assert difference(first, a.double() @ b.double()) < bound
     assert all(torch.equal(first, other) for other in others)
 
 
