@@ -29,7 +29,14 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import cost
 from fusion_backend.lowerings.einsum.contraction import Contraction, is_affine
 from fusion_backend.lowerings.einsum.pairs import TOTAL, Pair, as_many_pairs, as_one_pair, carried
-from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, Product, allows_tf32, holds
+from fusion_backend.lowerings.einsum.product import (
+    ALIGNMENT,
+    FLOAT8,
+    LONGEST_AXIS,
+    Product,
+    allows_tf32,
+    holds,
+)
 from fusion_backend.matching import algebra, products, surroundings
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
@@ -103,9 +110,13 @@ def read_region(chain: Chain, own: Term, taken: Collection[Value], scales: bool)
     dtype = functools.reduce(torch.promote_types, wider, own.dtype)
     tf32 = allows_tf32() and not spelt_out
     template = Product(TOTAL, TOTAL, tuple(axes), tuple(summed), dtype, tf32=tf32, invariant=invariant)
-    if pair := as_one_pair(graph, factors, template):
-        if scales and not all(holds(dtype, operand.term.dtype) for operand, _ in pair.sides):
-            return None  # Without its scale, an operand might leave the range of the product's dtype.
+    if pair := as_one_pair(graph, factors, template, chain.end.fake.requires_grad):
+        # Without some of its scales, an operand might leave the range of the product's dtype.
+        in_range = all(holds(dtype, operand.term.dtype) for operand, _ in pair.sides)
+        if dtype == torch.float16 and (found.outer or pair.product.weight):
+            in_range &= all(map(products.stored, pair.product.factors[:2]))
+        if scales and not in_range:
+            return None
         pairs = [pair]
     else:
         pairs = [] if scales or spelt_out or chain.sums else as_many_pairs(root, factors, template)
@@ -201,6 +212,8 @@ class Region:
             return f"{reason}. Use bfloat16, float16 or float32 to fuse."
         if describe(device).capability < 89 and any(v.dtype == torch.float8_e4m3fn for v in self.sources):
             return "this GPU cannot load float8_e4m3fn. Store the operand in 16 bits to fuse."
+        if any(pair.count(*own) >= LONGEST_AXIS for pair in self.pairs for _, own in pair.sides):
+            return "an operand has 2³¹ rows or more. Contract it in pieces to fuse."
         if options.batch_invariant or (options.interpret and device.type == "cpu"):
             return None
         measures = options.max_autotune and device.type == "cuda"
@@ -221,7 +234,9 @@ class Region:
         for at, pair in enumerate(self.pairs):
             work = cost.Work(pair, end.dtype, end.fake.requires_grad, self.spelt_out)
             if measures:
-                time, self.tuned[at] = cost.measure_generated(carried(pair, self._hole(pair), {}), device)
+                time, self.tuned[at] = cost.measure_generated(
+                    work, carried(pair, self._hole(pair), {}), device
+                )
                 ours, theirs = ours + time, theirs + cost.measure_library(work, device)
             else:
                 ours, theirs = ours + cost.generated(work, describe(device)), theirs + cost.library(work)
@@ -250,7 +265,7 @@ class Region:
 
 
 def is_per_head(pair: Pair) -> bool:
-    """Whether an operand has its rows outside its batch, as `[tokens, heads, width]` has, even for one token."""
+    """Whether an operand's rows lie outside its batch, as in `[tokens, heads, width]`, even for one token."""
     single = [operand.value is not None and operand.value.shape[:1] == (1,) for operand, _ in pair.sides]
     for (operand, own), is_single in zip(pair.sides, single, strict=True):
         batch_step = min(operand.strides[axis] or math.inf for axis in pair.product.batch)

@@ -120,16 +120,19 @@ def recomputed_gradients(
     grads: Sequence[torch.Tensor],
     needed: Sequence[bool],
 ) -> list[torch.Tensor | None]:
-    """Runs `function` again and differentiates it."""
+    """Runs `function` again and differentiates it. Under `create_graph` the result is differentiable too."""
+    again = torch.is_grad_enabled()
     with torch.enable_grad():
-        leaves = [t.detach().requires_grad_(need) for t, need in zip(tensors, needed, strict=True)]
+        leaves = [
+            t.view_as(t) if again and need and t.requires_grad else t.detach().requires_grad_(need)
+            for t, need in zip(tensors, needed, strict=True)
+        ]
         pairs = [(y, g) for y, g in zip(function(*leaves), grads, strict=True) if y.requires_grad]
         if not pairs:
             return [None] * len(tensors)
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        found = iter(
-            torch.autograd.grad([y for y, _ in pairs], wanted, [g for _, g in pairs], allow_unused=True)
-        )
+        results, seeds = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(results, wanted, seeds, create_graph=again, allow_unused=True))
     return [next(found) if need else None for need in needed]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ _REACH = 24  # values between a softmax and the products around it
 
 
 def product_in(value: Value) -> Term | None:
-    """The one sum of products in the body of `value`: a matrix product, or a multiplication that is summed."""
+    """The one sum of products in the body of `value`: a matrix product, or a summed multiplication."""
     found = surroundings.reductions(value.body)
     if value.is_view or len(found) != 1 or found[0].op != "sum" or not value.dtype.is_floating_point:
         return None
@@ -93,8 +94,9 @@ class Operand:
     @staticmethod
     def of(factor: Term) -> Operand | None:
         read = stored(factor)
-        steps = read and surroundings.strides(read)
-        return Operand(factor, steps, read.tensor) if read and steps is not None else None
+        if read is None or (steps := surroundings.strides(read)) is None:
+            return None
+        return Operand(factor, steps, read.tensor)
 
     @property
     def is_input(self) -> bool:
@@ -106,7 +108,7 @@ class Operand:
 
     def runs_together(self, axes: Sequence[Axis], size: Callable[[Axis], int]) -> bool:
         """Whether `axes`, outermost first, step through memory as one axis would."""
-        return all(self.strides[a] == self.strides[b] * size(b) for a, b in zip(axes, axes[1:], strict=False))
+        return all(self.strides[a] == self.strides[b] * size(b) for a, b in itertools.pairwise(axes))
 
 
 def pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:

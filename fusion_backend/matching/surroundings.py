@@ -108,15 +108,17 @@ class Chain:
         return any(reductions(value.body) for value in self.values[1:])
 
     def element(self) -> Term | None:
-        """An element of the end, in terms of values outside the chain. None if a view without a rule is in the way."""
+        """An element of the end in terms of values outside the chain; None past a view with no rule."""
         inside = {dynamo.storage(value.fake) for value in self.values}
 
         def is_ours(term: Term) -> bool:
-            return isinstance(term.tensor, Value) and dynamo.storage(term.tensor.fake) in inside
+            """What lay in this memory before, and an in-place op overwrote, is outside."""
+            value = term.tensor
+            later = isinstance(value, Value) and value.position >= self.values[0].position
+            return later and dynamo.storage(value.fake) in inside
 
         def expand(term: Term) -> Term | None:
-            later = is_ours(term) and term.tensor.position >= self.values[0].position
-            return algebra.opened(term) if later else None
+            return algebra.opened(term) if is_ours(term) else None
 
         [element] = algebra.inline([self.end.body], expand) if self.end.body else [None]
         return None if element is None or any(map(is_ours, tm.reads(element))) else element
@@ -164,7 +166,8 @@ def staged(value: Value, sources: Collection[Value]) -> set[Value]:
     nodes, hidden = {source.node: source for source in sources}, _hidden_copies(value)
     found = set()
     for argument in value.node.all_input_nodes:
-        pending, seen = [argument], set()
+        pending = [argument]
+        seen: set[fx.Node] = set()
         while pending and dynamo.is_fake(example(argument)):
             if (node := pending.pop()) in nodes:
                 written = dynamo.storage(example(argument)) != dynamo.storage(example(node))

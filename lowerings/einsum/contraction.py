@@ -50,6 +50,7 @@ class Contraction(TemplateOp, name="einsum"):
         """Each factor's gradient is a contraction. Autograd does the pointwise code on either side."""
         product = self.product
         wanted = {buffer for buffer, need in zip(self.buffers, needed, strict=True) if need}
+        assert product.weight is None, "in training, scales belong to the operands"
         terms = product.factors
         axes = [tuple(a for a in (*product.axes, *product.summed) if a in term.free) for term in terms]
 
@@ -65,9 +66,9 @@ class Contraction(TemplateOp, name="einsum"):
             total = grads[0].new_zeros((), dtype=torch.float32).expand(grads[0].shape)  # never looked at
         else:
             total = self._contract(values, product.axes, torch.float32)
-        if self.result is tm.cast(product.total, self.result.dtype):
-            found, upstream = [None] * len(tensors), grads[0]
-        else:
+        found: list[torch.Tensor | None] = [None] * len(tensors)
+        upstream = grads[0]
+        if self.result is not tm.cast(product.total, self.result.dtype):
             *found, last = recomputed_gradients(finish, [*tensors, total], grads, [*needed, True])
             if last is None:
                 return found
@@ -75,9 +76,7 @@ class Contraction(TemplateOp, name="einsum"):
         varying = [at for at, term in enumerate(terms) if any(t.tensor in wanted for t in tm.reads(term))]
         seed = (upstream.to(product.dtype), product.axes)
         partial = [
-            self._contract([seed, *values[:at], *values[at + 1 :]], axes[at], terms[at].dtype).expand_as(
-                values[at][0]
-            )
+            self._contract([seed, values[1 - at]], axes[at], terms[at].dtype).expand_as(values[at][0])
             for at in varying
         ]
         own = recomputed_gradients(
@@ -91,10 +90,10 @@ class Contraction(TemplateOp, name="einsum"):
     def _contract(
         self, factors: Sequence[tuple[torch.Tensor, Sequence[Expr]]], axes: Sequence[Expr], dtype: torch.dtype
     ) -> torch.Tensor:
-        """The sum of the factors' product over all but `axes`. An axis that none has gets the size 1."""
+        """The sum of two factors' product over all but `axes`. An axis that none has gets the size 1."""
         buffers = tuple(
             Buffer(name, shape_of(own), tensor.dtype)
-            for name, (tensor, own) in zip(("a", "b", "scale"), factors, strict=False)
+            for name, (tensor, own) in zip("ab", factors, strict=True)
         )
         terms = [buffer[tuple(own)] for buffer, (_, own) in zip(buffers, factors, strict=True)]
         present = dict.fromkeys(a for _, own in factors for a in own if isinstance(a, Axis))
@@ -102,7 +101,6 @@ class Contraction(TemplateOp, name="einsum"):
             self.product,
             left=terms[0],
             right=terms[1],
-            weight=terms[2] if len(terms) > 2 else None,
             axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
             summed=tuple(axis for axis in present if axis not in axes),
             tables=None,

@@ -15,7 +15,6 @@ import torch
 
 from fusion_backend.codegen.device import Device, describe
 from fusion_backend.ir import index as ix
-from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.kernels import tables_for
 from fusion_backend.lowerings.einsum.pairs import Carried, Pair
@@ -30,6 +29,7 @@ OURS = {"half": 7.0e8, "tf32": 1.0e8, "float": 1.3e7}
 REDUCTION = 1.5e7  # Inductor's multiply-and-sum
 FULL_RATE_REUSE = 80  # operations per element loaded into a tile, at which the tensor cores never wait
 SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
+MEASURED_TILES = 4
 # How many times slower we are than the rates above.
 SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
 
@@ -120,20 +120,22 @@ def measure_library(work: Work, device: torch.device) -> float:
     return _microseconds(lambda: torch.bmm(a, b.mT))
 
 
-def measure_generated(made: Carried, device: torch.device) -> tuple[float, Contraction]:
-    """The op's time, and the op. With static sizes every tile is tried, and the best is kept."""
+def measure_generated(work: Work, made: Carried, device: torch.device) -> tuple[float, Contraction]:
+    """The op's time, and the op. With static sizes it has the best of the likeliest tiles."""
     op = made.op
     tensors = [
         _random(*pair, buffer.dtype, device) for pair, buffer in zip(made.geometry, op.inputs, strict=True)
     ]
-    choices, sizes, tables = [op], op.product.sizes, tables_for(op.product)
-    if all(size.is_Integer for size in dataclasses.astuple(sizes)):
-        pinned = [Tables((row,), ()) for row in tables.whole]
-        if sizes.depth >= 2 * tiles.SHORTEST_RUN and sizes.tiles(128, 128) < describe(device).multiprocessors:
-            pinned += [Tables((), (row,)) for row in tables.split]
-        choices += [
-            dataclasses.replace(op, product=dataclasses.replace(op.product, tables=t)) for t in pinned
-        ]
+
+    def estimate(tables: Tables) -> float:
+        pair = dataclasses.replace(work.pair, product=dataclasses.replace(work.pair.product, tables=tables))
+        return generated(dataclasses.replace(work, pair=pair), describe(device))
+
+    choices, tables = [op], tables_for(op.product)
+    if all(size.is_Integer for size in dataclasses.astuple(op.product.sizes)):
+        pinned = [Tables((row,), ()) for row in tables.whole] + [Tables((), (row,)) for row in tables.split]
+        for own in sorted(pinned, key=estimate)[:MEASURED_TILES]:
+            choices.append(dataclasses.replace(op, product=dataclasses.replace(op.product, tables=own)))
     times = [_microseconds(functools.partial(choice.run, tensors)) for choice in choices]
     return min(zip(times, choices, strict=True), key=lambda pair: pair[0])
 

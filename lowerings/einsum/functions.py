@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,14 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.einsum import notation
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.notation import Labels
-from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, Product, allows_tf32, shape_of
+from fusion_backend.lowerings.einsum.product import (
+    ALIGNMENT,
+    FLOAT8,
+    LONGEST_AXIS,
+    Product,
+    allows_tf32,
+    shape_of,
+)
 
 
 def einsum(
@@ -117,7 +125,9 @@ def _contract(
         (tuple(label if size != 1 else "" for label, size in zip(names, t.shape, strict=True)), t.dtype)
         for names, t in zip(own, tensors, strict=False)
     )
-    fixed = tuple((label, _fixed(label, size, labels)) for label, size in sizes.items())
+    # Kernels count rows and columns in 32 bits unless they know that there are more.
+    huge = any(math.prod([sizes[i] for i in sizes if i not in own]) >= LONGEST_AXIS for own in labels[:2])
+    fixed = tuple((i, arguments.static(n) if huge else _fixed(i, n, labels)) for i, n in sizes.items())
     precision = torch.promote_types(_promoted(a, b), dtype)
     aligned = _aligned(tensors[:2], list(labels))
     op = _op(

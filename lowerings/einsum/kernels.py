@@ -19,7 +19,14 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.product import Product, extent, is_stored, shape_of, undetached
+from fusion_backend.lowerings.einsum.product import (
+    LONGEST_AXIS,
+    Product,
+    extent,
+    is_stored,
+    shape_of,
+    undetached,
+)
 from fusion_backend.lowerings.einsum.schedule import Schedule, Sizes, covering, schedules
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
@@ -163,7 +170,7 @@ def _plan_product(
 
 
 def _places(sizes: Sizes, tiling: Tiling, splits: Expr) -> tuple[list[tuple[str, Expr]], Any, Expr, Expr]:
-    """A program's variables in terms of its number; its band, if any; and its row and column among the tiles."""
+    """A program's variables in terms of its number, its band if any, and its tile's row and column."""
     rows, columns = ix.ceildiv(sizes.rows, tiling.rows), ix.ceildiv(sizes.columns, tiling.columns)
     banded = columns != 1 and not (ix.is_static(rows) and rows <= tiles.BAND)
     counts = {"split": splits, "batch": sizes.batch}
@@ -186,8 +193,8 @@ def _places(sizes: Sizes, tiling: Tiling, splits: Expr) -> tuple[list[tuple[str,
 
 
 def _start(position: Expr, axis: Axis) -> str:
-    """Source for a block's first index, to be followed by its lanes. 64 bits wide if the axis is that long."""
-    wide = ix.is_static(axis.size) and axis.size > 2**31 - 2**16
+    """Source for a block's first index, to be followed by its lanes. In 64 bits if the axis needs them."""
+    wide = ix.is_static(axis.size) and axis.size >= LONGEST_AXIS
     text = printer.expression(position, lambda s: f"tl.cast({s}, tl.int64)" if wide else str(s))
     return "" if position == 0 else f"{text} + "
 

@@ -50,7 +50,7 @@ class Pair:
         return [axis for axis in contiguous if axis.size.is_Symbol and self.count(axis) % ALIGNMENT == 0]
 
 
-def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
+def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product, trained: bool) -> Pair | None:
     """The two largest factors that span the sum are the operands. The others must be scales on them.
 
     `template` has everything but the factors.
@@ -65,8 +65,9 @@ def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pai
     scales.remove(left.term)
     scales.remove(right.term)
     on_left, on_right, on_steps = [], [], []
+    stepwise = not trained and surroundings.points(graph, summed[-1:]) >= SMALLEST_BLOCK
     for scale in scales:
-        if summed[-1] not in scale.free and surroundings.points(graph, summed[-1:]) >= SMALLEST_BLOCK:
+        if stepwise and summed[-1] not in scale.free:
             on_steps.append(scale)
         elif scale.free <= left.term.free:
             on_left.append(scale)
@@ -118,7 +119,8 @@ class Carried:
 
 def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
     """`pair` and the code after it as an op. `partials` will hold the tensor of each earlier `stand_in`."""
-    product, inputs, geometry = pair.product, Inputs(), []
+    product, inputs = pair.product, Inputs()
+    geometry: list[tuple[list[int], list[int] | None]] = []
     groups = {"h": product.batch, "m": product.rows, "n": product.columns, "k": product.summed}
     ours: dict[Expr, Axis] = {}
     for letter, group in groups.items():

@@ -15,6 +15,7 @@ from fusion_backend.lowerings.einsum.schedule import Sizes
 from fusion_backend.lowerings.einsum.tiles import Tables
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+LONGEST_AXIS = 2**31 - 2**16  # that a 32-bit index can pad to whole tiles
 ALIGNMENT = 16  # elements; Triton vectorises along sizes that it knows to be multiples of this
 
 
@@ -27,7 +28,7 @@ class Product:
     axes: tuple[Expr, ...]  # outermost in memory first; 0 for a dimension of size 1
     summed: tuple[Axis, ...]  # outermost first
     dtype: torch.dtype  # the user's product has it: operands may be rounded to it, and no further
-    weight: Term | None = None  # a scale that does not depend on the last summed axis
+    weight: Term | None = None  # a scale that does not depend on the last summed axis; never in training
     tf32: bool = False
     invariant: bool = False
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16

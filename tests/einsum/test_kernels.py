@@ -63,6 +63,12 @@ def test_offsets_past_two_to_the_31_are_64_bit():
     assert len(launched[0].grid) == 1
 
 
+def test_more_than_two_to_the_31_rows_are_counted_in_64_bits():
+    with interpret(), record_launches(run=False) as launched:
+        ops.einsum("mk,k->m", empty(1).expand(2**31 + 1, 16), empty(16))
+    assert "row = tl.cast(row_tile, tl.int64)" in launched[0].kernel.source.replace("128 * ", "")
+
+
 def test_linear_layers_share_their_kernels_between_row_counts():
     weight = empty(4096, 4096).T
     with interpret(), record_launches(run=False) as launched:

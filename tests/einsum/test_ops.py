@@ -71,6 +71,14 @@ def test_accumulating_writes_straight_into_d(b):
     torch.testing.assert_close(d.double(), expected, rtol=1e-5, atol=1e-4)
 
 
+def test_a_long_dot_product_is_split():
+    a, b = torch.randn(2, 2100).half()
+    with record_launches() as launched:
+        result = ops.einsum("i,i", a, b, torch.empty(()))
+    assert len(launched) == 2
+    torch.testing.assert_close(result, a.float() @ b.float(), rtol=1e-5, atol=1e-4)
+
+
 def test_c_may_be_another_view_of_d():
     a, b, d = torch.randn(40, 3), torch.randn(3, 40), torch.randn(40, 40)
     expected = a @ b + d.T
@@ -179,6 +187,16 @@ def test_gradients(expr):
         found = torch.autograd.grad(ours, args, upstream)
     assert len(launched) == 2 or ours.is_cuda  # There, autograd has a thread of its own.
     torch.testing.assert_close(found, torch.autograd.grad(theirs, args, upstream))
+
+
+def test_gradients_of_gradients():
+    def penalty(linear, a, b, bias):
+        first = torch.autograd.grad(linear(a, b, bias).square().sum(), (a, bias), create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in first), (a, b, bias))
+
+    args = [torch.randn(*shape, requires_grad=True) for shape in [(3, 4), (4, 5), (5,)]]
+    expected = penalty(lambda a, b, bias: a @ b + bias, *args)
+    torch.testing.assert_close(penalty(ops.matmul_persistent, *args), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_one_compiled_graph_serves_every_row_count(device):

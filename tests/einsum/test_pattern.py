@@ -159,6 +159,17 @@ def test_accumulating_into_an_argument():
     assert_fuses(accumulate, torch.randn(5, 7), *long_sum_inputs(), patterns=["einsum"])
 
 
+def test_accumulating_into_an_intermediate():
+    def accumulate(a, b):
+        d = long_sum(a, b)
+        d += long_sum(a, b.neg())
+        return d.addbmm_(a, b.mT)
+
+    with record_launches() as launched:
+        assert_fuses(accumulate, *long_sum_inputs(dtype=torch.float32), patterns=["einsum"] * 3)
+    assert len(launched) == 3
+
+
 def dequantised(x, scale, block):
     return (x.float().unflatten(-1, (-1, block)) * scale[..., None]).flatten(-2).bfloat16()
 
@@ -178,6 +189,14 @@ def test_a_scale_that_brings_an_operand_into_range_stays_on_it():
 
     x, w = per_head_inputs(dtype=torch.float32)
     assert assert_fuses(product, x * 1e6, w.half(), patterns=["einsum"]).output.isfinite().all()
+
+
+def test_float16_operands_are_not_rounded_with_only_some_of_their_scales():
+    def product(x, w, per_channel, per_row):
+        return per_head((x * per_channel * per_row).half(), w)
+
+    scales = torch.full((16,), 1e6), torch.full((5, 1, 1), 1e-6)
+    assert_fuses(product, *per_head_inputs(dtype=torch.float16), *scales, patterns=["einsum"])
 
 
 def test_rounding_to_float8_is_kept():
@@ -296,6 +315,7 @@ TRAINED = {
     "bias": lambda x, w, bias: (per_head(x * 0.5, w) + bias).flatten(1),
     "learned_scale": lambda x, w, bias: per_head(x, w * bias[..., None]).tanh(),
     "learned_summed_scale": lambda x, w, bias: long_sum(x * bias[:, :1], x * bias[0, 0] * w[0, 0]),
+    "learned_step_scale": lambda x, w, bias: long_sum(x * x[:, :1, :1].sin(), x.cos() * bias[:, :1]),
     "no_grad_and_detach": without_gradient,
     "checkpoint": lambda x, w, bias: checkpoint(per_head, x, w, use_reentrant=False) + bias,
 }
