@@ -7,9 +7,9 @@
     result = hole(peak, mass, mixed)                        usually mixed / mass
 
 where `key` or `value` is a hole over 8-bit codes. A softmax needs no recognising: every sum of
-`exp(score - shift) · x` in the user's code is `exp(peak - shift) · Σ_t exp(score - peak) · x`, and the rest of
-their arithmetic stays as written. So a masked row gives what it gives in eager. A cache that is a `cat`
-has one such segment for each piece.
+`exp(score - shift) · x` in the user's code is `exp(peak - shift) · Σ_t exp(score - peak) · x`, and the rest
+of their arithmetic stays as written. So a masked row gives what it gives in eager. A cache that is a
+`cat` has one such segment for each piece.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ def longest_block(mix: Value, lineage: Lineage[Mark], taken: set[Any]) -> Block:
 
 @dataclass
 class Stretch:
-    """A segment while it is read. Each of `summands` lists the factors beside `exp(score - peak)` in one sum."""
+    """A segment while it is read. `summands` has the factors beside `exp(score - peak)` in each sum."""
 
     name: str
     token: Axis
@@ -176,7 +176,7 @@ class Sweeps:
         return algebra.product([stretch.total(others, body.dtype), rescale, *outer])
 
     def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> Term:
-        """Weights that are set to 0 for whole rows, or again where the scores are masked, so as to drop NaN."""
+        """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
         if (zeroed := masks.zeroed(choice)) is None:
             raise Unfusable(_NO_SOFTMAX)
         condition, weight = zeroed
@@ -301,8 +301,8 @@ class Block:
         for value in sorted(self._inside - {end}, key=lambda value: -value.position):
             if users := value.outside_uses(self._inside):
                 raise Unfusable(
-                    f"`{value.name}` ({value.source}), which follows from the scores, is also returned or used by "
-                    f"`{users[0].name}`, so it must be written out. Drop that use to fuse."
+                    f"`{value.name}` ({value.source}), which follows from the scores, is also returned or "
+                    f"used by `{users[0].name}`, so it must be written out. Drop that use to fuse."
                 )
 
     def again(self, graph: Graph) -> Block | None:
@@ -373,7 +373,7 @@ class Block:
             [read for product in products for read in tm.reads(product.cached) if read.dtype in CODES]
             for products in ([p for own in segments for p in own.keys], [own.values for own in segments])
         )
-        # Quantised weights before a softmax, as in a router, are no cache: they are the same for every sample.
+        # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
         if not (keys and values) and not any(read.free.intersection(caches) for read in keys + values):
             raise Unquantised
         widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
@@ -384,8 +384,8 @@ class Block:
             raise Unfusable(f"a key or value has more than {WIDEST} elements. Use smaller heads to fuse.")
         if len(segments) > MOST_SEGMENTS:
             raise Unfusable(
-                f"the cache is joined from more than {MOST_SEGMENTS} tensors. Keep it in one, and gather its pages "
-                "with a table, to fuse."
+                f"the cache is joined from more than {MOST_SEGMENTS} tensors. Keep it in one, and gather "
+                "its pages with a table, to fuse."
             )
         capability = describe(self.end.fake.device).capability
         if capability < 89 and any(read.dtype == torch.float8_e4m3fn for read in keys + values):
@@ -393,8 +393,8 @@ class Block:
         count = ix.numel(axis.size for axis in rows)
         if calls(self.mix, SDPA) and ix.is_static(count) and count > MOST_SDPA_ROWS:
             raise Unfusable(
-                f"{count} queries share each cache head, as in prefill. Past {MOST_SDPA_ROWS}, arithmetic bounds the "
-                "time, and PyTorch's own attention kernels take it. Pass fewer tokens at once to fuse."
+                f"{count} queries share each cache head, as in prefill. Past {MOST_SDPA_ROWS}, arithmetic "
+                "bounds the time, and PyTorch's own kernels take it. Pass fewer tokens at once to fuse."
             )
 
 

@@ -1,4 +1,4 @@
-"""Cuts axes where a term treats their parts differently: into digits at a division, into stretches at a `cat`."""
+"""Cuts axes where a term tells their parts apart: into digits at a division, into stretches at a `cat`."""
 
 from __future__ import annotations
 

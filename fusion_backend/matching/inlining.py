@@ -87,7 +87,7 @@ def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
 
 
 def tail(value: Value, taken: Collection[fx.Node]) -> Iterator[Value]:
-    """`value`, then each copy, cast or scaling that alone uses the one before: what a kernel may do as it stores."""
+    """`value`, then each copy, cast or scaling that alone uses the one before: a kernel's epilogue."""
     for _ in range(_LONGEST_TAIL):
         yield value
         users = set(value.outside_uses([]))

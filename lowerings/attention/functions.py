@@ -33,7 +33,7 @@ def attention(
     `[B, capacity, Hkv]`. Query head `h` reads cache head `h // (Hq / Hkv)`. `used` stays on the device and is
     clamped to `[0, capacity]`; a length of 0 gives zeros. `scale` defaults to `D ** -0.5`.
 
-    The sequence is split into `parts`. For given `parts`, a sequence's bits depend only on its own data and length.
+    Each sequence is split into `parts`. Given those, its bits depend only on its own data and length.
     """
     _check(q, k, v, ks, vs, used)
     heads, depth = arguments.static(k.shape[2]), arguments.static(k.shape[3])
@@ -64,7 +64,8 @@ def _check(
     for name, scales in (("ks", ks), ("vs", vs)):
         if scales.dtype != torch.float32 or scales.shape != k.shape[:3]:
             raise RuntimeError(
-                f"the scales {name} must be float32 {list(k.shape[:3])}, not {scales.dtype} {list(scales.shape)}"
+                f"the scales {name} must be float32 {list(k.shape[:3])}, "
+                f"not {scales.dtype} {list(scales.shape)}"
             )
     if not 0 < k.shape[2] <= q.shape[1] or q.shape[1] % k.shape[2]:
         raise ValueError(f"q's {q.shape[1]} heads must be a multiple of the cache's {k.shape[2]}")

@@ -38,7 +38,7 @@ def codes_of(operand: Term) -> Term | None:
 
 @dataclass(frozen=True)
 class Product:
-    """`Σ left · cached`, which the user computes in `dtype`. `left` has a value per row, `cached` per token."""
+    """`Σ left · cached`, which the user computes in `dtype`. Only `cached` is read from the cache."""
 
     left: Term
     cached: Term

@@ -107,7 +107,7 @@ def _joined(op: str, terms: Sequence[Term]) -> Term:
 
 
 def _faint(segment: Segment, score: Term) -> Term | None:
-    """Where a large finite mask applies; None unless the score is monotonic in one product of integer codes."""
+    """Where a large finite mask applies, if the score is monotonic in one product of integer codes."""
     codes = [codes_of(product.cached) for product in (*segment.keys, segment.values)]
     if len(codes) != 2 or any(read is None or read.dtype.is_floating_point for read in codes):
         return None

@@ -1,4 +1,4 @@
-"""Decoding over a quantised cache, as people write it. Each takes `decode_inputs` and returns `[B, Hq, ...]`."""
+"""Decoding over a quantised cache, as people write it."""
 
 import math
 
