@@ -99,9 +99,8 @@ def main() -> None:
     runs = {}
     for backend in args.backends:
         run = runs[backend] = train(backend, args, device)
-        print(
-            f"{backend:8}  loss {run.losses[0]:.3f} to {run.losses[-1]:.3f}  {run.milliseconds:.1f} ms a step  {run.peak_megabytes:.0f} MB"
-        )
+        print(f"{backend:8}  loss {run.losses[0]:.3f} to {run.losses[-1]:.3f}", end="  ")
+        print(f"{run.milliseconds:.1f} ms a step  {run.peak_megabytes:.0f} MB")
         torch.compiler.reset()
         gc.collect()
     plot(runs, args.out)

@@ -4,6 +4,17 @@ from fusion_backend import ops
 from fusion_backend.compiler import backend, explain
 from fusion_backend.matching.by_example import register_pattern
 from fusion_backend.registry import register_search, unregister_pattern
-from fusion_backend.report import Report
+from fusion_backend.report import Report, RetreatWarning
+from fusion_backend.verify import VerificationError
 
-__all__ = ["Report", "backend", "explain", "ops", "register_pattern", "register_search", "unregister_pattern"]
+__all__ = [
+    "Report",
+    "RetreatWarning",
+    "VerificationError",
+    "backend",
+    "explain",
+    "ops",
+    "register_pattern",
+    "register_search",
+    "unregister_pattern",
+]

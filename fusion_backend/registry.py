@@ -19,6 +19,10 @@ class Pattern:
     search: Search
     priority: int
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.search.__module__.startswith("fusion_backend.patterns.")
+
 
 _patterns: dict[str, Pattern] = {}
 _in_use = False

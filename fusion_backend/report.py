@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,20 @@ class Miss:
 
     def __str__(self) -> str:
         return f"{self.source}  {self.pattern} not fused: {self.reason}"
+
+
+class RetreatWarning(UserWarning):
+    """Something failed inside this backend, and Inductor compiled the region instead."""
+
+
+def retreat(regions: Sequence[Match], error: Exception) -> list[Miss]:
+    """Warns once that `regions` go to Inductor, and returns their misses."""
+    reason = (
+        f"fusing it failed ({type(error).__name__}: {str(error).strip()[:300]}), so Inductor compiles it."
+    )
+    misses = [Miss(region.pattern, region.source, reason) for region in regions]
+    warnings.warn("\n".join(map(str, misses)), RetreatWarning, stacklevel=2)
+    return misses
 
 
 @dataclass

@@ -277,12 +277,13 @@ class PreStep:
         trains = any(
             value.fake.requires_grad for value in [*self.gates, *([mix.layout.value] if mix else [])]
         )
-        last, after = (mix.layout, None) if mix else (None, None)
+        last = mix.layout if mix else None
+        after: Term | None = None
         if mix and not trains and hidden <= WIDEST_NORM:  # In training the mix must be written anyway.
             stand_in = operands.mixed_element(mix.layout.value.dtype)
             last, after = row_epilogue(residual, mix.layout, column, stand_in, builder.at) or (last, after)
         results = inputs.take(*tm.rewrite(self._results, for_op))
-        [after] = inputs.take(after) if after else [None]
+        after = inputs.take(after)[0] if after else None
         op = MhcPre(
             operands,
             parameters=inputs.buffers[2:],

@@ -106,14 +106,14 @@ class PostStep:
         streams = inputs.view("streams", algebra.peel(self.streams), [at.token, at.i, at.column])
         layer = inputs.view("layer", algebra.peel(self.layer), [at.token, at.column])
         post = inputs.view("post", self.post, [at.token, at.j])
-        comb = self.comb and inputs.view("comb", self.comb, [at.token, at.i, at.j])
+        comb = inputs.view("comb", self.comb, [at.token, at.i, at.j]) if self.comb else None
         tokens, n, hidden = streams.shape
         op = MhcPost(
             (tokens, int(n), int(hidden)),
             streams.dtype,
             layer.dtype,
             post.dtype,
-            comb and comb.dtype,
+            comb.dtype if comb else None,
             result.dtype,
         )
         return {result: builder.shaped_like(result, inputs.call(op, builder)[0])}
@@ -139,10 +139,10 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
     pairs = [at.factors(addend, []) for addend in addends]
     if len(pairs) != at.i.size or not all(pairs):
         return None
-    comb, streams = (
+    comb, stacked = (
         relations.stacked([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
     )
-    return (comb, streams) if comb and streams else None
+    return (comb, stacked) if comb and stacked else None
 
 
 @register_search("mhc_post_pre", priority=19)

@@ -34,7 +34,7 @@ def inlining() -> Iterator[list[str]]:
         torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
         mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
         mock.patch.object(type(triton.runtime.driver), "active", stub),
-        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: "interpreter"),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="interpreter"),
         mock.patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Launcher(name, source)),
         mock.patch.object(GraphLowering, "save_output_code", modules.append),
     ):

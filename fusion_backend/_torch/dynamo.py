@@ -76,7 +76,8 @@ def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
         if name == "_set_grad_enabled":
             modes = Modes(bool(node.args[0]), modes.autocast)
         elif name == "_enter_autocast":
-            kind, dtype, enabled = (*node.args, *(None, None, True)[len(node.args) :])[:3]
+            arguments: list[Any] = [*node.args, *(None, None, True)[len(node.args) :]]
+            kind, dtype, enabled = arguments[:3]
             state = dict(modes.autocast)
             state[kind] = (dtype or state.get(kind) or torch.get_autocast_dtype(kind)) if enabled else None
             modes = Modes(modes.grad, tuple(state.items()))
@@ -106,6 +107,23 @@ def bodies(node: fx.Node) -> list[tuple[fx.GraphModule, bool]]:
         if a.op == "get_attr"
     ]
     return [(body, _BODIES[node.target.name()]) for body in attributes if isinstance(body, fx.GraphModule)]
+
+
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy with graphs of its own, that shares the tensors."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = fx.GraphModule(module, graph)
+    for name, child in list(copy.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(copy, name, copied(child))
+    copy.meta.update(module.meta)
+    return copy
+
+
+def is_inductor_failure(error: Exception) -> bool:
+    """As against the exceptions by which Inductor tells Dynamo to trace again or to skip a frame."""
+    return isinstance(error, torch._inductor.exc.InductorError)
 
 
 def is_shape_query(node: fx.Node) -> bool:

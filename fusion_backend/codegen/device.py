@@ -7,6 +7,7 @@ import contextvars
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ def describe(device: torch.device) -> Device:
 
 @functools.cache
 def _real(device: torch.device) -> Device:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Device(
         card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
     )

@@ -27,7 +27,7 @@ from triton.runtime.jit import JITFunction
 from fusion_backend.codegen import ptx
 
 _PACKED = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
-_LIBDEVICE = {
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "expm1": np.expm1,
     "log1p": np.log1p,
@@ -101,7 +101,7 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
         return call
 
-    def elementwise(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    def elementwise(function: Callable[..., np.ndarray]) -> Any:
         def call(*args: Any) -> Any:
             args = tl.broadcast(*args) if len(args) == 2 else args
             result = function(*(arg.handle.data for arg in args))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import contextvars
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,8 +23,8 @@ from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 
-# Told of each plan while a graph is traced. `explain` lists kernels this way, whatever is cached.
-plan_observer: contextvars.ContextVar[Callable[[TemplateOp, Sequence[Launch]], None] | None]
+PlanObserver = Callable[["TemplateOp", Sequence[Launch]], None]
+plan_observer: contextvars.ContextVar[PlanObserver | None]
 plan_observer = contextvars.ContextVar("plan_observer", default=None)
 
 CUSTOM_OPS: dict[str, Any] = {}
@@ -134,6 +135,16 @@ def recomputed_gradients(
         results, seeds = zip(*pairs, strict=True)
         found = iter(torch.autograd.grad(results, wanted, seeds, create_graph=again, allow_unused=True))
     return [next(found) if need else None for need in needed]
+
+
+@contextlib.contextmanager
+def observing_plans(observer: PlanObserver) -> Iterator[None]:
+    """Inside, an op that is called on fake tensors makes its plan and shows it to `observer`."""
+    token = plan_observer.set(observer)
+    try:
+        yield
+    finally:
+        plan_observer.reset(token)
 
 
 def lookup(key: str) -> TemplateOp:

@@ -6,6 +6,7 @@ Nothing here asks a tensor for its shape, and a read becomes a view wherever one
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -121,7 +122,7 @@ class Evaluator:
         if order is None or set(order) != {piece for group in pieces for piece in group}:
             return None
         edges = [ix.numel(term.tensor.shape), *(steps[axis] for axis in order), 1]
-        grid = [ix.exact_quotient(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+        grid = [ix.exact_quotient(a, b) for a, b in itertools.pairwise(edges)]
         corner, extents = ix.unflatten(start, grid), [*(axis.size for axis in order), 1]
         if not all(ix.within(c + n - 1, 0, g) for c, n, g in [*zip(corner, extents, grid, strict=True)][1:]):
             return None
@@ -189,8 +190,4 @@ def _nested(steps: dict[Expr, Expr], total: Expr) -> list[Axis] | None:
         steps, key=lambda a: sum(ix.exact_quotient(s, steps[a]) is not None for s in steps.values())
     )
     edges = [total, *(steps[axis] for axis in order)]
-    return (
-        order
-        if all(ix.exact_quotient(a, b) is not None for a, b in zip(edges, edges[1:], strict=False))
-        else None
-    )
+    return order if all(ix.exact_quotient(a, b) is not None for a, b in itertools.pairwise(edges)) else None

@@ -40,9 +40,9 @@ def of_reads(
         add(result, grad, axes)
     for term in reversed(order):
         if term in grads and term.op != "read":
-            for arg, grad in zip(term.args, _of_arguments(term, grads[term]), strict=True):
-                if isinstance(grad, Term):
-                    add(arg, grad, term.free)
+            for arg, part in zip(term.args, _of_arguments(term, grads[term]), strict=True):
+                if isinstance(part, Term):
+                    add(arg, part, term.free)
     return {term: grads[term] for term in order if term.op == "read" and term in grads}
 
 

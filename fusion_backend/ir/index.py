@@ -213,7 +213,8 @@ def substitute(index: Expr, mapping: Mapping[Expr, Expr]) -> Expr:
         return sympy.sympify(mapping.get(index, index))
     if index.free_symbols.isdisjoint(mapping):
         return index
-    build = {Quotient: floordiv, Remainder: mod, Least: least, Greatest: greatest}.get(index.func, index.func)
+    builders: dict[Any, Any] = {Quotient: floordiv, Remainder: mod, Least: least, Greatest: greatest}
+    build = builders.get(index.func, index.func)
     return simplify(build(*(substitute(arg, mapping) for arg in index.args)))
 
 

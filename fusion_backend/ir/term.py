@@ -10,7 +10,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import sympy
 import torch
@@ -54,7 +54,7 @@ class Term:
     dtype: torch.dtype
     detail: Any
     free: frozenset[Axis]  # the axes that the value depends on
-    _interned: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Term]] = weakref.WeakValueDictionary()
 
     def __new__(cls, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any = None) -> Term:
         key = (op, args, dtype, repr(detail) if op == "const" else detail)

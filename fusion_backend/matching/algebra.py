@@ -138,7 +138,8 @@ def contraction(term: Term, keep: Callable[[Term], bool] = lambda term: False) -
 
 def addends(term: Term, keep: Callable[[Term], bool] = lambda term: False) -> list[Term]:
     """`term` as a flat sum, without the zero that Python's `sum` starts from."""
-    found, pending = [], [term]
+    found: list[Term] = []
+    pending = [term]
     while pending and len(found) < _DEEPEST_PRODUCT:
         body = addend = pending.pop()
         if not keep(addend):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ from fusion_backend.matching.match import Match, Unfusable
 from fusion_backend.matching.trace import Trace, tensors_of
 
 
+@dataclass(frozen=True)
+class Patch:
+    replaced: dict[fx.Node, fx.Node]  # old nodes, and what stands for each
+    created: list[fx.Node]
+    dtypes: list[torch.dtype]  # those that the old code computes in
+
+
 class Surgery:
     """Replaces the matches of one search. Each is built against the graph as it was searched."""
 
@@ -23,11 +31,8 @@ class Surgery:
         self._trace = trace
         self._replacements: dict[fx.Node, fx.Node] = {}
 
-    def add(self, match: Match) -> tuple[list[fx.Node], list[fx.Node]]:
-        """Builds the match's new code, or raises and leaves the graph as it was.
-
-        Returns the nodes that are replaced and those that are new.
-        """
+    def add(self, match: Match) -> Patch:
+        """Builds the match's new code, or raises and leaves the graph as it was."""
         builder = Builder(match.at)
         try:
             builder.set_grad_enabled(
@@ -44,9 +49,11 @@ class Surgery:
             for node in reversed(builder.created):
                 node.graph.erase_node(node)
             raise
-        _guard_assumptions(builder, results)
+        region = _region(replacements, builder.used, self._trace)
+        _guard_assumptions(builder, region)
         self._replacements |= replacements
-        return list(replacements), builder.created
+        dtypes = [tensor.dtype for node in region - builder.used for tensor in tensors_of(node)]
+        return Patch(replacements, builder.created, dtypes)
 
     def finish(self) -> bool:
         """Switches every use over and drops the nodes that this leaves unused. Says if anything changed."""
@@ -100,10 +107,10 @@ def _steps(tensor: torch.Tensor) -> list[int]:
     ]
 
 
-def _guard_assumptions(builder: Builder, results: Mapping[Value, Any]) -> None:
+def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
     """The new code has Python floats built in, and the sizes that the search took as static."""
     graph, trace = builder.at.graph, builder.at.graph.trace
-    for node in _region([value.node for value in results], builder.used, trace):
+    for node in region:
         numbers = [size for tensor in tensors_of(node) for size in tensor.shape]
         if node not in builder.used and node in trace.recordings:
             numbers += dynamo.leaves([call.arguments for call in trace.recordings[node].calls])

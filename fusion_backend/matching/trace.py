@@ -66,6 +66,10 @@ class Trace:
         position = self.position[node] + 1 if at is None else self.position[at]
         return sum(bisect.bisect_left(self._writes[dynamo.storage(t)], position) for t in tensors_of(node))
 
+    def is_written(self, node: fx.Node) -> bool:
+        """Whether anything in the graph may change `node`'s data or shape."""
+        return not self.trusts(node) or self.version(node, self.nodes[-1]) > 0
+
     def trusts(self, node: fx.Node) -> bool:
         """Whether the example's sizes and strides hold for all of the graph, and no hook watches it."""
         return not any(dynamo.storage(tensor) in self._untrusted for tensor in tensors_of(node))
@@ -86,7 +90,8 @@ class Trace:
 
     def consumers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that use `node`'s data, directly or through views, and whose own result is used."""
-        found, pending = [], [node]
+        found: list[fx.Node] = []
+        pending = [node]
         while pending:
             for user in pending.pop().users:
                 if user in self._live and not dynamo.is_shape_query(user):

@@ -137,7 +137,7 @@ class FormulaSearch:
                 for at in formula.numbers
             ]
             for flips, numbers in itertools.product(itertools.product(*forms), itertools.product(*choices)):
-                chosen = dict(zip(formula.tensors, map(Argument, values, flips), strict=True))
+                chosen: dict[int, Any] = dict(zip(formula.tensors, map(Argument, values, flips), strict=True))
                 chosen |= dict(zip(formula.numbers, numbers, strict=True))
                 yield [chosen.get(at, example) for at, example in enumerate(formula.examples)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -130,7 +131,8 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
         post, comb = forward.coefficients(token)
         coefficients: dict[str, Term] = {}
         wide = {f"g{j}": self.inputs[-1][token, j, column] for j in n}
-        stores, dots = {}, {}
+        stores: dict[Term, str] = {}
+        dots: dict[Term, tuple[str, str]] = {}
         if out := outputs.get("streams_grad"):
             coefficients |= comb
             stores |= {out[token, i, column]: " + ".join(f"comb{i}{j} * g{j}" for j in n) for i in n}
@@ -163,7 +165,7 @@ def load_as_floats(tile: Tile, reads: dict[str, Term], once: bool = False) -> st
 
 def plan_row_gradient(
     planner: Planner, tile: Tile, width: int, token: Axis, column: Axis, *,
-    stores: dict[Term, str], dots: dict[Term, tuple[str, str]], **context: str,
+    stores: dict[Term, str], dots: dict[Term, tuple[str, str]], **context: Any,
 ) -> None:  # fmt: skip
     """One program per token: writes `stores` along the row, and sums each product in `dots` over it."""
     scalars = Tile(planner, {})

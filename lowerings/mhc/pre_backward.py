@@ -69,7 +69,7 @@ def gradient_op(forward: MhcPre, needed: tuple[bool, ...], accumulates: bool) ->
 
 @dataclass(frozen=True)
 class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
-    """Takes the pre step's inputs, its `sums`, its results' gradients and, if it `accumulates`, a gradient to add to."""
+    """Takes the pre step's inputs, its `sums`, its results' gradients and, if it `accumulates`, one to add to."""
 
     forward: MhcPre
     for_residual: bool
@@ -155,7 +155,8 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         plan_row_gradient(
             planner, tile, width, token, column, name="mhc_pre_backward_mix",
             summary="mHC pre, backward: the gradient of each stream's weight in the mix.",
-            before="", loads=load_as_floats(tile, wide), stores={}, dots={mix_grad[token, i]: (f"x{i}", "g") for i in n},
+            before="", loads=load_as_floats(tile, wide), stores={},
+            dots={mix_grad[token, i]: (f"x{i}", "g") for i in n},
         )  # fmt: skip
 
     def _plan_holes(self, planner: Planner, mix_grad: Buffer, mix: Buffer, sums_grad: Buffer) -> None:

@@ -91,9 +91,8 @@ def check_gradients(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tenso
 
 
 def _apart() -> Callable[..., Any]:
-    return torch.compile(
-        lambda *inputs: post_then_pre(*inputs), backend="fusion", options={"fusion.disable": ["mhc_post_pre"]}
-    )
+    options: dict[str, Any] = {"fusion.disable": ["mhc_post_pre"]}
+    return torch.compile(lambda *inputs: post_then_pre(*inputs), backend="fusion", options=options)
 
 
 def _dynamic(hidden: int) -> Callable[..., Any]:

@@ -159,7 +159,7 @@ def _cat(call: Call) -> Element:
 
 
 @rule("stack")
-def _stack(call: Call) -> Element:
+def _stack(call: Call) -> Element | Sequence[Element | None]:
     dim = int(call.dim) % len(call.shape)
 
     def unsqueezed(piece: Array) -> Array:
