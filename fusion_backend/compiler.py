@@ -52,9 +52,12 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
 
 def _configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     from fusion_backend._torch import inductor
+    from fusion_backend.patterns import invariant
 
     ours, theirs = fusion_options.split(options or {}, [pattern.name for pattern in registry.patterns()])
     settings = inductor.settings(mode, theirs)
+    if ours.batch_invariant:
+        settings = invariant.settings(settings, ours)
     return dataclasses.replace(ours, max_autotune=bool(settings.get("max_autotune"))), settings
 
 
@@ -66,13 +69,17 @@ def _compile(
     report: Report | None,
 ) -> Callable[..., Any]:
     from fusion_backend._torch import inductor
+    from fusion_backend.patterns import invariant
 
     ours, settings = _configure(mode, options)
     on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
     findings = Findings()
     if on_gpu or ours.interpret or report is not None:
         findings = driver.fuse(gm, ours, dynamo.Modes.current(), list_kernels=report is not None)
+    if ours.batch_invariant:
+        findings.add(invariant.make_invariant(gm, ours, dynamo.Modes.current(), report is not None))
     compiled = inductor.compile_graph(gm, inputs, settings)
+    invariant.warn(findings)
     if report is not None:  # Only now: Inductor may have made Dynamo start this graph again.
         report.add(findings)
     return compiled

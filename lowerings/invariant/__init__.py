@@ -1,0 +1,1 @@
+"""Reductions whose order of summation depends on nothing but the index that they run over."""

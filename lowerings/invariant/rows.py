@@ -1,0 +1,163 @@
+"""Sums and softmaxes over the middle dimension of `x[outer, length, inner]`.
+
+A row is cut into chunks of a fixed size. A chunk is summed by adding its upper half to its lower
+half until one element is left, and the chunks' sums likewise. Zeros at the end change nothing in
+that order, so neither the tile nor the bound on the length that it was chosen for affects the bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Expr
+from fusion_backend.lowerings.invariant import tiles
+
+HERE = Path(__file__).parent
+OUTER, LENGTH, INNER = map(ix.size_symbol, ("outer", "length", "inner"))
+
+
+@dataclass(frozen=True)
+class Rows:
+    dtype: torch.dtype
+    bound: int  # a power of two that the length does not exceed
+    has_inner: bool
+
+    def buffer(self, name: str, length: Expr, dtype: torch.dtype) -> Buffer:
+        return Buffer(name, (OUTER, length, INNER if self.has_inner else 1), dtype)
+
+    @property
+    def x(self) -> Buffer:
+        return self.buffer("x", LENGTH, self.dtype)
+
+
+class RowTile:
+    """`rows` rows of `source` by `width` of their elements: what one program takes."""
+
+    def __init__(self, planner: Planner, source: Buffer, bound: int, chunk: int) -> None:
+        self._planner = planner
+        outer, self.length, self._inner = source.shape
+        self.count, self.width, self.chunked = outer * self._inner, min(bound, chunk), bound > chunk
+        self.chunks = ix.ceildiv(self.length, chunk) if self.chunked else 1
+        fewest = 1 if planner.strides(source)[1] == 1 else tiles.STRIDED_ROWS
+        self.rows = min(max(tiles.FEWEST_ELEMENTS // self.width, fewest), tiles.MOST_ELEMENTS // self.width)
+
+    def at(self, buffer: Buffer, position: str = "") -> str:
+        """The address of each row's element at `position`, or of its only one."""
+        first, step, last = self._planner.strides(buffer)
+        indices = [("row", first)] if self._inner == 1 else [("row // inner", first), ("row % inner", last)]
+        if position:
+            indices.append((position if step == 1 else f"{position}.to(tl.int64)", step))
+        return " + ".join([buffer.name, *(_times(index, stride) for index, stride in indices)])
+
+    def partials(self, name: str) -> Buffer:
+        """A workspace with one element per chunk."""
+        return self._planner.workspace(name, (OUTER, self.chunks, self._inner), torch.float32)
+
+    def launch(self, template: str, **context: Any) -> None:
+        warps = min(self.rows * self.width // tiles.ELEMENTS_PER_WARP, tiles.MOST_WARPS)
+        grid = [ix.ceildiv(self.count, self.rows) * self.chunks]
+        self._planner.launch(HERE / f"{template}.py.jinja", grid, num_warps=warps, tile=self, **context)
+
+
+def _times(index: str, stride: Expr) -> str:
+    text = printer.expression(stride)
+    return index if stride == 1 else f"{index} * {text if stride.is_Atom else f'({text})'}"
+
+
+@dataclass(frozen=True)
+class RowSum(TemplateOp, name="row_sum"):
+    """`Σ x`, `Σ x²` or `Σ (x − centre)²`; with a `correction`, divided by `length − correction`."""
+
+    rows: Rows
+    dtype: torch.dtype
+    correction: float | None = None
+    squared: bool = False
+    centred: bool = False
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        return [self.rows.x, *([self.rows.buffer("centre", 1, torch.float32)] if self.centred else [])]
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        return [self.rows.buffer("out", 1, self.dtype)]
+
+    def plan(self, planner: Planner) -> None:
+        source, bound, level = self.rows.x, self.rows.bound, 0
+        summand = {"squared": self.squared, "centre": self.inputs[1] if self.centred else None}
+        while (tile := RowTile(planner, source, bound, tiles.SUM_CHUNK)).chunked:
+            target = tile.partials(f"partial{level}")
+            tile.launch("row_sum", source=source, target=target, divisor=None, **summand)
+            source, bound, level = target, bound // tiles.SUM_CHUNK, level + 1
+            summand = {"squared": False, "centre": None}
+        tile.launch("row_sum", source=source, target=self.outputs[0], divisor=self._divisor, **summand)
+
+    @property
+    def _divisor(self) -> str | None:
+        if self.correction is None:
+            return None
+        count = "tl.cast(length, tl.float32)"
+        return f"tl.maximum({count} - {self.correction}, 0.0)" if self.correction else count
+
+    def backward(
+        self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:  # fmt: skip
+        x, grad = tensors[0], grads[0].float()
+        if self.correction is not None:
+            grad = grad / torch.sym_max(x.shape[1] - self.correction, 0.0)
+        if self.squared:
+            grad = 2 * grad * (x - tensors[1] if self.centred else x)
+        centre = [-_sum(self.rows, grad)] if self.centred else []
+        return [grad.to(x.dtype).expand_as(x), *centre]
+
+
+def _sum(rows: Rows, x: torch.Tensor) -> torch.Tensor:
+    return RowSum(Rows(x.dtype, rows.bound, rows.has_inner), torch.float32)(x)[0]
+
+
+@dataclass(frozen=True)
+class Softmax(TemplateOp, name="softmax"):
+    rows: Rows
+    dtype: torch.dtype
+    log: bool
+
+    @property
+    def inputs(self) -> Sequence[Buffer]:
+        return [self.rows.x]
+
+    @property
+    def outputs(self) -> Sequence[Buffer]:
+        return [self.rows.buffer("out", LENGTH, self.dtype)]
+
+    def plan(self, planner: Planner) -> None:
+        x, bound = self.rows.x, self.rows.bound
+        chunk = tiles.WHOLE_SOFTMAX if bound <= tiles.WHOLE_SOFTMAX else tiles.SOFTMAX_CHUNK
+        tile = RowTile(planner, x, bound, chunk)
+        context: dict[str, Any] = {"x": x}
+        if tile.chunked:
+            context |= {"peaks": tile.partials("peaks"), "totals": tile.partials("totals")}
+            tile.launch("softmax_chunks", **context)
+        name = "log_softmax" if self.log else "softmax"
+        tile.launch("softmax", name=name, out=self.outputs[0], parts=bound // chunk, **context)
+
+    def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return outputs
+
+    def backward(
+        self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:  # fmt: skip
+        y, grad = outputs[0].float(), grads[0]
+        if self.log:
+            return [(grad - y.exp() * _sum(self.rows, grad)).to(self.rows.dtype)]
+        return [(y * (grad - _sum(self.rows, y * grad))).to(self.rows.dtype)]

@@ -1,0 +1,166 @@
+"""Batch invariance: after the patterns have run, every call that still reduces gets an invariant kernel.
+
+This is no search. Each node is replayed to see which ATen ops it calls. One that calls an op with a
+substitute runs under `rerouting` from then on, so every spelling that reaches that op is covered.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_flatten
+
+from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch.dynamo import Modes, Recording, example
+from fusion_backend._torch.rerouting import rerouting
+from fusion_backend.codegen.op import CUSTOM_OPS, lookup, plan_observer
+from fusion_backend.lowerings.invariant.families import invariant_form
+from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
+from fusion_backend.matching.graph import Graph
+from fusion_backend.matching.surgery import memory_order
+from fusion_backend.matching.trace import Trace, source_of, tensors_of
+from fusion_backend.options import Options
+from fusion_backend.patterns.invariant_heads import is_attention, share_heads
+from fusion_backend.patterns.invariant_misses import objection
+from fusion_backend.report import Findings, Kernel, Miss
+
+NAME = "batch_invariant"
+
+# What Inductor fuses follows the sizes, so a fused result must have the bits of an unfused one.
+_SETTINGS = {
+    "emulate_precision_casts": True,  # Round after each 16-bit op, and contract no product into an addition.
+    "pattern_matcher": False,  # It drops pairs of casts and merges products, for some shapes only.
+}
+_INTERPRETER_SETTINGS = {"cpp.simdlen": 1}  # A CPU's vector `exp` differs from the scalar one.
+# Inductor turns a division by a constant into a product, and a constant power into products and roots.
+_SPECIALISED = {"div": "other", "pow": "exponent"}
+
+
+def settings(given: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    """Inductor's configuration under the option."""
+    for key, value in _SETTINGS.items():
+        if given.get(key, value) != value:
+            raise ValueError(f"fusion.batch_invariant needs Inductor's {key} to be {value}; drop that option")
+    return {**(_INTERPRETER_SETTINGS if options.interpret else {}), **given, **_SETTINGS}
+
+
+def warn(findings: Findings) -> None:
+    for miss in findings.misses:
+        if miss.pattern == NAME:
+            warnings.warn(f"{miss.source}: not batch invariant: {miss.reason}", stacklevel=2)
+
+
+def make_invariant(module: fx.GraphModule, options: Options, modes: Modes, list_kernels: bool) -> Findings:
+    """Rewrites `module` in place, with one miss for each op and line that stays as it is."""
+    findings, rerouted = Findings(), []
+    fakes = [tensor for node in module.graph.nodes for tensor in tensors_of(node)]
+    modes_at = dynamo.modes_by_node(module.graph, modes)
+    for node, own in modes_at.items():
+        for body, flows in dynamo.bodies(node):
+            findings.add(make_invariant(body, options, Modes(own.grad and flows, own.autocast), list_kernels))
+        reasons, reduces = _study(node, fakes, own, options)
+        findings.misses += [Miss(NAME, source_of(node), reason) for reason in reasons]
+        rerouted += [node] * reduces
+    if attentions := list(filter(is_attention, rerouted)):
+        graph = Graph(Trace(module.graph, modes), options)
+        for node in attentions:
+            share_heads(graph, node)
+    for node in rerouted:
+        _reroute(node)
+        if list_kernels:
+            findings.add(Findings(kernels=_kernels(node, fakes, modes_at[node])))
+    module.recompile()
+    findings.misses = list(dict.fromkeys(findings.misses))
+    return findings
+
+
+def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) -> tuple[list[str], bool]:
+    """Why `node` cannot be made invariant, and whether it is to be rerouted."""
+    name = dynamo.target_name(node)
+    touched = dynamo.leaves([example(n) for n in (*node.all_input_nodes, node)])
+    tensors = [value for value in touched if isinstance(value, torch.Tensor)]
+    if not (node.op.startswith("call") and tensors) or dynamo.bodies(node) or _computes_nothing(node):
+        return [], False
+    if node.target in CUSTOM_OPS.values():
+        if (op := invariant_form(lookup(str(node.args[2])))) is None:
+            return [
+                f"{name} is a template op whose order of summation is unknown. Disable its pattern."
+            ], False
+        node.update_arg(2, op.key)
+        return [], False
+    if not all(map(dynamo.is_fake, tensors)):
+        return [f"{name} takes a tensor subclass, or runs under torch.func. Pass plain tensors."], False
+    if (recording := _record(node, fakes, modes)) is None:
+        return [
+            f"{name or node.name} runs code whose order of summation is unknown. Write it in plain PyTorch."
+        ], False
+    for call in recording.calls:
+        number = call.arguments.get(_SPECIALISED.get(call.name.removesuffix("_"), ""))
+        if isinstance(number, torch.SymInt | torch.SymFloat) and eager.hint(number) is not None:
+            dynamo.guard_value(number)
+    reasons = [reason for call in recording.calls if (reason := objection(call))]
+    reducing = [call for call in recording.calls if needs_substitute(call.name, call.arguments)]
+    if any(map(objection, reducing)) or not reducing:
+        return reasons, False
+    name, device = reducing[0].name, dynamo.leaves(reducing[0].result)[0].device.type
+    if not dynamo.is_pytorch_call(node):
+        return [*reasons, f"{name} is inside a function that Dynamo does not trace. Let it be traced."], False
+    if device != "cuda" and not (device == "cpu" and options.interpret):
+        return [*reasons, f"{name} runs on the {device} device. Move its tensors to a CUDA GPU."], False
+    return reasons, True
+
+
+def _computes_nothing(node: fx.Node) -> bool:
+    bookkeeping = ("item", "tolist", "register_hook", "retain_grad", "requires_grad_", "detach_")
+    return dynamo.is_shape_query(node) or Trace.is_element(node) or dynamo.target_name(node) in bookkeeping
+
+
+def _record(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> Recording | None:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+    try:
+        return dynamo.record(lambda: dynamo.call_node(node, args, kwargs), fakes, modes, SUBSTITUTES)
+    except Exception:  # A higher-order op, say.
+        return None
+
+
+def _reroute(node: fx.Node) -> None:
+    """Makes `node` run under `rerouting`, and give its new tensors the strides that later views rely on."""
+    kind, target = node.op, node.target
+    inputs = {dynamo.storage(tensor) for arg in node.all_input_nodes for tensor in tensors_of(arg)}
+    orders = [
+        memory_order(value) if dynamo.is_fake(value) and dynamo.storage(value) not in inputs else None
+        for value in dynamo.leaves(example(node))
+    ]
+
+    def invariant(*args: Any, **kwargs: Any) -> Any:
+        with rerouting(reroute):
+            result = (
+                getattr(args[0], target)(*args[1:], **kwargs)
+                if kind == "call_method"
+                else target(*args, **kwargs)
+            )  # type: ignore[operator, arg-type]
+        values, structure = tree_flatten(result)
+        return structure.unflatten([_laid_out(*pair) for pair in zip(values, orders, strict=True)])
+
+    node.op, node.target = "call_function", invariant
+
+
+def _laid_out(value: Any, order: list[int] | None) -> Any:
+    if order is None or value.permute(order).is_contiguous():
+        return value
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
+
+
+def _kernels(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> list[Kernel]:
+    kernels: list[Kernel] = []
+    token = plan_observer.set(lambda op, launches: kernels.extend(launch.kernel for launch in launches))
+    try:
+        with dynamo.faking(fakes, Modes(False, modes.autocast)):
+            dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), example))
+    finally:
+        plan_observer.reset(token)
+    return kernels
