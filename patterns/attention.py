@@ -37,7 +37,7 @@ from fusion_backend.matching import algebra, inlining
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.lineage import Lineage, calls
+from fusion_backend.matching.lineage import Lineage, calls, has_size_from_data
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
@@ -59,9 +59,9 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
     taken: set[Any] = set()
     for value in static:
         summed = lineage.summed(value)
-        if value.body is None and calls(value, SDPA):
-            if all(Mark.CACHED in marks for marks in lineage.inputs(value)[1:3]):
-                yield Miss(value, "it has dropout, or an empty tensor. Set dropout_p=0 to fuse.")
+        if value.body is None:
+            if reason := _why_unreadable(value, lineage):
+                yield Miss(value, reason)
         elif Mark.WEIGHTS in summed and summed & (Mark.CACHED | Mark.SCORES) and value.node not in taken:
             try:
                 block = longest_block(value, lineage, taken)
@@ -74,6 +74,18 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
             taken |= block.nodes
             block = generalise(block, block.again)
             yield Match(block.end, block.build)
+
+
+def _why_unreadable(value: Value, lineage: Lineage[Mark]) -> str | None:
+    """For a softmax or SDPA over a quantised cache that has no form in index notation."""
+    cached = [Mark.CACHED in marks for marks in lineage.inputs(value)]
+    is_sdpa = calls(value, SDPA) and cached[1:3] == [True, True]
+    if not (is_sdpa or (calls(value, "softmax") and any(cached))):
+        return None
+    if has_size_from_data(value):
+        return "its length is read from a tensor by the host. Pass the length as an int, or mask with it, to fuse."
+    recording = value.graph.trace.recordings[value.node]
+    return "it has dropout. Set dropout_p=0 to fuse." if not recording.repeatable else None
 
 
 def longest_block(mix: Value, lineage: Lineage[Mark], taken: set[Any]) -> Block:
@@ -164,7 +176,7 @@ class Sweeps:
             return algebra.product([self._zeroed_sum(weight, others, token, body.dtype), *outer])
         if weight.op != "exp":
             raise Unfusable(_NO_SOFTMAX)
-        score, shifts = _bare(weight.args[0]), []
+        score, shifts = _bare(weight.args[0]), list[Term]()
         while (
             score.op == "sub"
             and token not in score.args[1].free

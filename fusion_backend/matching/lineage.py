@@ -72,6 +72,12 @@ def calls(value: Value, op: str) -> bool:
     return recording is not None and any(call.name == op for call in recording.calls)
 
 
+def has_size_from_data(value: Value) -> bool:
+    """Whether a size of one of `value`'s inputs comes from a tensor's data, as after `x[: int(n)]`."""
+    inputs = [dynamo.example(node) for node in value.node.all_input_nodes]
+    return any(dynamo.is_fake(tensor) and eager.hint(tensor.numel()) is None for tensor in inputs)
+
+
 def count(node: fx.Node) -> int:
     """The elements that a tensor had when it was traced."""
     return eager.hint(dynamo.example(node).numel()) or 0

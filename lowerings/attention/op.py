@@ -131,7 +131,7 @@ class Attention(TemplateOp, name="attention"):
         self, segment: Segment, row: Axis, planner: Planner
     ) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
         """Each tile that some row count takes; 1 where it does, else 0; its parts; and a bound on those."""
-        table = tiles.STORED if operands.are_stored(segment) else tiles.COMPUTED
+        table: Sequence[tiles.SplitTile] = tiles.STORED if operands.are_stored(segment) else tiles.COMPUTED
         if self.batch_invariant:  # Rows may be samples too, over a cache that they share.
             table = (dataclasses.replace(table[-2], most_rows=None),)
         covered = ix.ZERO

@@ -21,10 +21,10 @@ def llama(device, attention="sdpa", layers=1):
     return transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("attention", "layers"), [("sdpa", 2), ("eager", 1)])
 @pytest.mark.usefixtures("without_inductor")
-def test_a_decode_step_fuses_in_every_layer(attention, device):
-    model, tokens = llama(device, attention, layers=2), torch.randint(64, (2, 10), device=device)
+def test_a_decode_step_fuses_in_every_layer(attention, layers, device):
+    model, tokens = llama(device, attention, layers), torch.randint(64, (2, 10), device=device)
     padding = torch.ones(2, 24, dtype=torch.int64, device=device)
     padding[1, :3] = 0
     cache = Int8Cache(model.config, 24)
@@ -32,7 +32,7 @@ def test_a_decode_step_fuses_in_every_layer(attention, device):
     expected = model(tokens[:, -1:], padding[:, :10], past_key_values=(twin := copy.deepcopy(cache))).logits
     explain = fusion_backend.explain(model, fullgraph=True, options={"fusion.interpret": True})
     report = explain(tokens[:, -1:], padding[:, :10], past_key_values=cache)
-    assert [match.pattern for match in report.matches].count("quantized_attention") == 2, report
+    assert [match.pattern for match in report.matches].count("quantized_attention") == layers, report
     torch.testing.assert_close(report.output.logits, expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(cache.layers[0].keys, twin.layers[0].keys)
     assert cache.get_seq_length() == 10

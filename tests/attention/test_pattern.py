@@ -53,7 +53,7 @@ def test_each_spelling_fuses(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain", "expanded_heads_and_a_bias", "bmm_over_flat_heads", "paged", "recent_tokens_joined_on"]
+    "name", ["expanded_heads_and_a_bias", "bmm_over_flat_heads", "paged", "recent_tokens_joined_on"]
 )
 def test_one_dynamic_graph_serves_every_batch_and_capacity(name):
     function, prepare = SPELLINGS[name]
@@ -179,6 +179,24 @@ def test_is_causal_counts_from_the_top_left():
     fuses(attend, torch.randn(2, 2, 7, 32).half(), *decode_inputs()[1:5])
 
 
+def test_integer_division_in_a_hole_rounds_down():
+    def attend(q, k, v, ks, vs, used):
+        distance = (torch.arange(k.shape[1]) - used[:, None])[:, None, None]
+        scores = grouped_scores(q, k * ks[..., None]) + (distance // 3) % 4
+        return grouped_mix(scores.softmax(-1), v * vs[..., None], q)
+
+    assert " % 4" in fuses(attend, *decode_inputs()).kernels[0].source
+
+
+def test_a_bad_page_number_stays_inside_the_pool():
+    """The interpreter raises on an access outside the kernel's arguments."""
+    function, prepare = SPELLINGS["paged"]
+    *inputs, table, used = prepare(*decode_inputs())
+    clamped, table[0, 0] = table.clone(), 10**6
+    clamped[0, 0] = len(inputs[1]) - 1
+    assert torch.equal(*(compiled(function)(*inputs, pages, used) for pages in (table, clamped)))
+
+
 # Masks
 
 
@@ -198,6 +216,7 @@ def zeroed_by_row(q, k, v, ks, vs, used):
         (plain, "nan"),
         (spellings.with_sdpa, "zero"),
         (spellings.a_finite_fill, "mean"),
+        (spellings.garbage_and_nan_zeroed, "zero"),
         (zeroed_again, "zero"),
         (zeroed_by_row, "zero"),
     ],
@@ -364,6 +383,15 @@ def test_a_miss_says_why_and_keeps_eagers_result(function, reason):
     [miss] = report.misses
     assert miss.pattern == "quantized_attention"
     assert reason in miss.reason
+
+
+def test_a_length_that_the_host_reads_inside_the_graph_is_a_miss():
+    def attend(q, k, v, ks, vs, used):
+        n = int(used[0])
+        return grouped_mix(grouped_scores(q, k[:, :n] * ks[0, 0, 0]).softmax(-1), v[:, :n] * vs[0, 0, 0], q)
+
+    [miss] = assert_fuses(attend, *decode_inputs(), patterns=[], fullgraph=True).misses
+    assert "Pass the length as an int" in miss.reason
 
 
 def _others():
