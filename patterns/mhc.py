@@ -120,7 +120,8 @@ class PreStep:
         square = term.args[0] if term.op == "detach" else term
         if square.op != "square":
             return False
-        root = square.args[0] if square is term else tm.apply("detach", square.args[0])
+        root = algebra.without_sign(square.args[0])
+        root = root if square is term else tm.apply("detach", root)
         return self._beside(self.residual.element, [root]) is not None
 
     def _beside(self, element: Term, factors: list[Term]) -> list[Term] | None:

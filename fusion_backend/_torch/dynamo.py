@@ -14,7 +14,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusion_backend._torch import eager
 
@@ -222,6 +222,8 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if func.namespace == "prim" or name in _SHAPE_QUERIES:
             return func(*args, **kwargs)
+        if name == "detach_":  # `torch.tensor` ends with one. The user's own is never replayed.
+            return args[0]
         if func.namespace == "aten" and name not in self.whole and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
@@ -266,6 +268,12 @@ def distinct(fake: Any, transposed: bool = False) -> torch.Tensor:
     with faking([fake], Modes(False, ())):
         tensor = fake.detach().transpose(-1, -2).detach() if transposed else fake.detach()
         return tensor.requires_grad_(fake.requires_grad)
+
+
+def literal(tensor: torch.Tensor) -> Any:
+    """The number in a real tensor of one element, whatever modes are on."""
+    with _disable_current_modes():
+        return tensor.item()
 
 
 def guard_value(number: Any) -> None:

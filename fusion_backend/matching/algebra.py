@@ -137,7 +137,7 @@ def contraction(term: Term, keep: Callable[[Term], bool] = lambda term: False) -
 
 
 def addends(term: Term, keep: Callable[[Term], bool] = lambda term: False) -> list[Term]:
-    """`term` as a flat sum, without the zero that Python's `sum` starts from."""
+    """`term` as a flat sum, without the zero that it may start from."""
     found: list[Term] = []
     pending = [term]
     while pending and len(found) < _DEEPEST_PRODUCT:
@@ -147,9 +147,15 @@ def addends(term: Term, keep: Callable[[Term], bool] = lambda term: False) -> li
             body = (None if keep(body) else opened(body)) or body
         if body.op == "add":
             pending += reversed(body.args)
-        elif body.op != "const" or body.detail != 0:
+        elif (number := opened(peel(addend)) or addend).op != "const" or number.detail != 0:
             found.append(addend)
     return found + pending
+
+
+def without_sign(term: Term) -> Term:
+    """`x` for `abs(x)`, which has the same square; else `term`."""
+    body = opened(peel(term)) or term
+    return body.args[0] if body.op == "abs" else term
 
 
 def same_element(a: Term, b: Term) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy
 import torch
 
 from fusion_backend._torch import dynamo, eager
@@ -29,6 +30,13 @@ def lift(
     def convert(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [convert(item) for item in value]
+        if type(value) is torch.Tensor and value.numel() == 1:  # a literal
+            number = tm.const(dynamo.literal(value), value.dtype)
+            return Array(
+                (sympy.S.One,) * value.dim(),
+                value.dtype,
+                lambda at: number,
+            )
         if isinstance(value, torch.Tensor):
             if (array := arrays.get(id(value))) is None:
                 raise NoRule

@@ -46,20 +46,25 @@ def _summed_squares(value: Value) -> list[Rows]:
 
 def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
     """If `total` sums `x²`, in one step or several: the read `x`, and the axes, outermost first."""
-    axes = total.detail
-    body = algebra.peel(total.args[0], algebra.is_skippable)
-    body = algebra.opened(body) or body
-    while body.op in ("div", "mul") and body.args[1].op == "const":
-        body = algebra.peel(body.args[0], algebra.is_skippable)
-        body = algebra.opened(body) or body
+    body = _body(_unscaled(total.args[0]))
     if body.op == "sum" and (inner := _sum_of_squares(body)):
-        return inner[0], (*axes, *inner[1])
+        return inner[0], (*total.detail, *inner[1])
     if body.op not in ("square", "mul"):
         return None
-    first, *others = (algebra.peel(arg) for arg in body.args)
-    is_read = (first.args[0] if first.op == "detach" else first).op == "read"
-    return (
-        (first, axes)
-        if is_read and first.dtype.is_floating_point and all(o is first for o in others)
-        else None
-    )
+    for factors in (map(algebra.without_sign, body.args), map(_unscaled, body.args)):
+        first, *others = map(algebra.peel, factors)
+        is_read = (first.args[0] if first.op == "detach" else first).op == "read"
+        if is_read and first.dtype.is_floating_point and all(other is first for other in others):
+            return first, total.detail
+    return None
+
+
+def _body(term: Term) -> Term:
+    peeled = algebra.peel(term, algebra.is_skippable)
+    return algebra.opened(peeled) or peeled
+
+
+def _unscaled(term: Term) -> Term:
+    while (body := _body(term)).op in ("div", "mul") and body.args[1].op == "const":
+        term = body.args[0]
+    return term

@@ -22,7 +22,7 @@ from fusion_backend.matching.surgery import memory_order
 MOST_PER_ROW = 128  # elements of one value
 _LARGEST_TILE = 4096  # elements of one intermediate, padded
 _FARTHEST = 32  # wide values between a small one and what it comes from
-_CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "square", "sum", "add"}
+_CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "abs", "square", "sum", "add"}
 
 
 @dataclass(frozen=True)
@@ -209,6 +209,8 @@ class Region:
 
     def _side_input(self, term: Term) -> Term | None:
         value, body = term.tensor, algebra.opened(term)
+        if body is not None and not tm.reads(body) and self.rows.row not in body.free:
+            return body  # a constant, even if it took its shape or its device from something here
         shared = self.rows.row not in term.free
         cheap = body is not None and not any(part.op in tm.REDUCTIONS for part in tm.walk([body]))
         shared &= all(size.is_Atom for size in value.shape) and all(

@@ -118,6 +118,8 @@ FUNCTIONS = {
     "rounding": lambda x, y: (
         x.bfloat16().float() + y * y.detach().to(torch.float8_e4m3fn).float() + (x * 4).int()
     ),
+    "diagonals": lambda x, y: torch.diag_embed(x.diagonal(1)) @ y + x.diagonal(-1, 1, 0)[:, None],
+    "literals": lambda x, y: x * torch.tensor(3.0) + y.masked_fill(x > 0, torch.inf).nan_to_num(posinf=7),
     "rounds": _rounds,
 }
 

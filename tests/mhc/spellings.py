@@ -98,6 +98,11 @@ LOGITS = {
     "mean_of_means": lambda x, w: _flat(x) @ w.T / (x.float() ** 2).mean(-1).mean(-1, keepdim=True).sqrt(),
     "needless_copies": lambda x, w: product_then_norm(x.clone().contiguous(), w.clone()).contiguous().clone(),
     "in_place": _in_place,
+    "squared_magnitude": lambda x, w: _flat(x) @ w.T * _flat(x).abs().pow(2).mean(-1, keepdim=True).rsqrt(),
+    "scaled_inside": lambda x, w: _flat(x) @ w.T * (_flat(x) / 128 * _flat(x)).sum(-1, keepdim=True).rsqrt(),
+    "scales_gathered": lambda x, w: (
+        product_then_norm(x, w) * w[0, torch.tensor([0, 0, 1] * 8, device=w.device)]
+    ),
 }
 
 
@@ -158,7 +163,16 @@ def _rounds_in_place(logits):
     return c
 
 
+def _by_diagonal_matrices(logits):
+    c = logits.exp() + logits.new_tensor(1e-6)
+    for _ in range(3):
+        c = torch.diag_embed(1 / c.sum(-1)) @ c
+        c = c @ torch.diag_embed(1 / c.sum(-2).clamp_min(torch.tensor(1e-6)))
+    return c.nan_to_num()
+
+
 SINKHORNS = {
+    "by_diagonal_matrices": _by_diagonal_matrices,
     "softmax_spelt_out": _softmax_spelt_out,
     "columns_first": _columns_first,
     "log_space": _log_space,
@@ -180,7 +194,15 @@ def _bmm(pre, x):
     )
 
 
+def _accumulated(pre, x):
+    total = torch.zeros_like(x[..., 0, :], dtype=torch.float32)
+    for weight, stream in zip(pre.unbind(-1), x.unbind(-2), strict=True):
+        total = total.addcmul(weight[..., None], stream)
+    return total
+
+
 COLLAPSES = {
+    "accumulated": _accumulated,
     "einsum": lambda pre, x: torch.einsum("...n,...nh->...h", pre, x.float()).to(x.dtype),
     "bmm": _bmm,
     "transposed_matmul": lambda pre, x: (x.float().mT @ pre[..., None]).squeeze(-1),

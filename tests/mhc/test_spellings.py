@@ -17,6 +17,7 @@ from tests.mhc.spellings import (
 )
 
 REDUCTIONS = {
+    "addcmul",
     "sum",
     "mean",
     "softmax",

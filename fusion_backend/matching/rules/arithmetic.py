@@ -127,6 +127,20 @@ def _clamp(call: Call) -> Element:
     return element
 
 
+@rule("nan_to_num")
+def _nan_to_num(call: Call) -> Element:
+    if not call.result_dtype.is_floating_point:
+        return call.x
+    largest = torch.finfo(call.result_dtype).max
+
+    def replaced(x: Term) -> Term:
+        finite = where(apply("eq", x, -math.inf), call.get("neginf", -largest), x)
+        finite = where(apply("eq", x, math.inf), call.get("posinf", largest), finite)
+        return where(apply("ne", x, x), call.get("nan", 0.0), finite)
+
+    return _pointwise(replaced, "x")(call)
+
+
 @rule("where")
 def _where(call: Call) -> Element:
     if not hasattr(call, "other"):

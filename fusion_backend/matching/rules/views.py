@@ -15,14 +15,15 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching.array import Array, Call, Element, Indices, NoRule, replaced, rule
 
 
-@rule("alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
+@rule("lift_fresh", "alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
 def _same(call: Call) -> Element:
     return call.x
 
 
 @rule("detach")
 def _detach(call: Call) -> Element:
-    return lambda at: tm.apply("detach", call.x(at))
+    """PyTorch also detaches what `zeros` and its kin return. Those stay plain constants."""
+    return lambda at: tm.apply("detach", term) if tm.reads(term := call.x(at)) else term
 
 
 @rule("to", "_to_copy", "type_as")
@@ -103,6 +104,30 @@ def _unbind(call: Call) -> list[Element]:
         return lambda at: call.x([*at[:dim], sympy.Integer(position), *at[dim:]])
 
     return [piece(position) for position in range(len(call.shapes))]
+
+
+@rule("diagonal")
+def _diagonal(call: Call) -> Element:
+    starts = {call.x.dim(call.dim1): max(-call.offset, 0), call.x.dim(call.dim2): max(call.offset, 0)}
+
+    def element(at: Indices) -> Term:
+        others = iter(at)
+        return call.x([at[-1] + starts[dim] if dim in starts else next(others) for dim in range(call.x.rank)])
+
+    return element
+
+
+@rule("diag_embed")
+def _diag_embed(call: Call) -> Element:
+    row, column = (int(dim) % len(call.shape) for dim in (call.dim1, call.dim2))
+    if call.offset:
+        raise NoRule
+
+    def element(at: Indices) -> Term:
+        entry = call.x([*(i for dim, i in enumerate(at) if dim not in (row, column)), at[row]])
+        return tm.where(tm.apply("eq", tm.index(at[row]), tm.index(at[column])), entry, 0)
+
+    return element
 
 
 @rule("flip")
