@@ -15,7 +15,8 @@ from fusion_backend._torch import dynamo
 from fusion_backend.matching import driver
 from fusion_backend.matching.trace import tensors_of
 from fusion_backend.options import Options
-from fusion_backend.report import Findings, Report
+from fusion_backend.report import Findings, Report, retreat
+from fusion_backend.verify import Verifier
 
 
 def backend(
@@ -68,21 +69,49 @@ def _compile(
     options: Mapping[str, Any] | None,
     report: Report | None,
 ) -> Callable[..., Any]:
-    from fusion_backend._torch import inductor
-    from fusion_backend.patterns import invariant
-
     ours, settings = _configure(mode, options)
-    on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
     findings = Findings()
-    if on_gpu or ours.interpret or report is not None:
-        findings = driver.fuse(gm, ours, dynamo.Modes.current(), list_kernels=report is not None)
-    if ours.batch_invariant:
-        findings.add(invariant.make_invariant(gm, ours, dynamo.Modes.current(), report is not None))
-    compiled = inductor.compile_graph(gm, inputs, settings)
-    invariant.warn(findings)
+    on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
+    searched = on_gpu or ours.interpret or report is not None
+    untouched = dynamo.copied(gm) if searched else gm
+    try:
+        compiled = _fuse_and_compile(gm, inputs, ours, settings, findings, searched, report is not None)
+    except Exception as error:
+        built_in = frozenset(pattern.name for pattern in registry.patterns() if pattern.is_built_in)
+        regions = [match for match in findings.matches if match.pattern in built_in]
+        if not regions or not dynamo.is_inductor_failure(error):
+            raise
+        findings = Findings(misses=retreat(regions, error))
+        ours = dataclasses.replace(ours, disable=ours.disable | built_in)
+        compiled = _fuse_and_compile(
+            untouched, inputs, ours, settings, findings, searched, report is not None
+        )
     if report is not None:  # Only now: Inductor may have made Dynamo start this graph again.
         report.add(findings)
     return compiled
+
+
+def _fuse_and_compile(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: dict[str, Any],
+    findings: Findings,
+    searched: bool,
+    list_kernels: bool,
+) -> Callable[..., Any]:
+    from fusion_backend._torch import inductor
+    from fusion_backend.patterns import invariant
+
+    modes = dynamo.Modes.current()
+    verifier = Verifier(gm, modes) if searched and options.verify else None
+    if searched:
+        findings.add(driver.fuse(gm, options, modes, list_kernels, verifier))
+    if options.batch_invariant:
+        findings.add(invariant.make_invariant(gm, options, modes, list_kernels))
+    compiled = inductor.compile_graph(gm, inputs, settings)
+    invariant.warn(findings)
+    return verifier.before(compiled) if verifier else compiled
 
 
 def _reset() -> None:

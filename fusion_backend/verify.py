@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.matching.trace import Trace
 from fusion_backend.report import Match
 
 # The largest difference allowed, as a share of the largest value, by the coarsest dtype in the region.
@@ -32,8 +33,10 @@ class VerificationError(RuntimeError):
 class Verifier:
     """Keeps copies of the graph in which old and new code stand side by side, and runs them once."""
 
-    def __init__(self, root: fx.GraphModule, written: Sequence[bool]) -> None:
-        self._root, self._written = root, written  # `written` marks the inputs that the graph modifies
+    def __init__(self, root: fx.GraphModule, modes: dynamo.Modes) -> None:
+        trace = Trace(root.graph, modes)
+        self._root = root
+        self._written = [trace.is_written(node) for node in trace.nodes if node.op == "placeholder"]
         self._graphs: list[fx.GraphModule] = []
 
     def compare(self, pairs: Mapping[fx.Node, tuple[fx.Node, Match, Sequence[torch.dtype]]]) -> None:

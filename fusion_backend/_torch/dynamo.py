@@ -112,12 +112,15 @@ def bodies(node: fx.Node) -> list[tuple[fx.GraphModule, bool]]:
 def copied(module: fx.GraphModule) -> fx.GraphModule:
     """A copy with graphs of its own, that shares the tensors."""
     graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    twins: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(module.graph, twins))
     copy = fx.GraphModule(module, graph)
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
             setattr(copy, name, copied(child))
     copy.meta.update(module.meta)
+    for old, new in [(module, copy), *twins.items()]:  # Dynamo hangs notes for AOTAutograd on both.
+        vars(new).update({name: note for name, note in vars(old).items() if name not in vars(new)})
     return copy
 
 
