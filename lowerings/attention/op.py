@@ -141,6 +141,8 @@ class Attention(TemplateOp, name="attention"):
             if active == 0:
                 continue
             tile = dataclasses.replace(tile, rows=1) if row.size == 1 else tile
+            if tile.num_warps > 1 and planner.device.shared_memory < tiles.ROOMY:
+                tile = dataclasses.replace(tile, elements=tile.elements // 2, num_stages=2)
             if self.parts or self.batch_invariant:
                 parts = min(self.parts or tiles.INVARIANT_PARTS, tiles.PARTS_LIMIT)
                 yield tile, active, parts, parts

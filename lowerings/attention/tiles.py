@@ -28,6 +28,7 @@ COMPUTED = (
     SplitTile(16, 16, 16384, 4, 3, 3),
     SplitTile(None, 32, 8192, 4, 2, 2),
 )
+ROOMY = 128 * 1024  # bytes of shared memory; with less, tiles of several warps are halved
 GATHER_STAGES = 2  # more, because a page's number must arrive before its data is asked for
 FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 

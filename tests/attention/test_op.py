@@ -175,6 +175,13 @@ def test_it_compiles_for_each_card_with_pipelined_loads(capability):
         assert split.spilled_bytes == 0
 
 
+def test_the_largest_tile_fits_a_card_with_little_shared_memory():
+    inputs = decode_inputs(heads=(40, 1), size=256, dtype=torch.float32)
+    split, _ = compile_kernels(ops.attention, *inputs, capability=89)
+    assert split.kernel.num_warps == 4
+    assert split.shared_memory <= 99 * 1024
+
+
 def test_offsets_past_two_to_the_31(device):
     """Only the first tokens of each sequence are touched, so the memory is never committed."""
     q, k, _, ks, vs, used = decode_inputs((5, 5, 5), 5, device=device)
