@@ -167,21 +167,6 @@ def _comparison(op: str) -> Callable[[Call], Element]:
     return compare
 
 
-@rule("nan_to_num")
-def _nan_to_num(call: Call) -> Element:
-    if not call.result_dtype.is_floating_point:
-        raise NoRule
-    largest = torch.finfo(call.result_dtype).max
-
-    def element(at: Indices) -> Term:
-        x = term = call.x(at)
-        for infinity, name in ((math.inf, "posinf"), (-math.inf, "neginf")):
-            term = where(apply("eq", x, infinity), call.get(name, math.copysign(largest, infinity)), term)
-        return where(apply("ne", x, x), call.get("nan", 0.0), term)
-
-    return element
-
-
 def _float_test(test: Callable[[Term], Term]) -> Callable[[Call], Element]:
     return lambda call: lambda at: test(call.operand(call.x, at, torch.float32))
 
