@@ -23,7 +23,7 @@ def is_attention(node: fx.Node) -> bool:
 
 
 def share_heads(graph: Graph, node: fx.Node) -> None:
-    """Turns `sdpa(q, repeated(k), repeated(v))` into `sdpa(q, k, v, enable_gqa=True)`, which has the same bits."""
+    """Turns `sdpa(q, repeated(k), repeated(v))` into `sdpa(q, k, v, enable_gqa=True)`. The bits stay."""
     named: dict[str, Any] = {**dict(zip(_OPERANDS, node.args, strict=False)), **node.kwargs}
     query, *cache = (graph.value(named[name], node) for name in _OPERANDS)
     if any(len(value.shape) < 3 or value.shape[-3] != query.shape[-3] for value in (query, *cache)):

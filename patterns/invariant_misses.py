@@ -12,7 +12,7 @@ from fusion_backend._torch.dynamo import AtenCall
 from fusion_backend.arguments import FLOATS
 from fusion_backend.lowerings.invariant.substitutes import needs_substitute
 
-# Besides pointwise ops and views: those that make, move, pick, count or compare elements, and round nothing.
+# Besides pointwise ops and views: those that make, move, pick or compare elements, and untagged pointwise ones.
 _EXACT = frozenset(
     """
     arange empty empty_like empty_permuted empty_strided eye fill full full_like linspace new_empty
@@ -24,7 +24,8 @@ _EXACT = frozenset(
     masked_fill masked_scatter masked_select scatter select_scatter slice_scatter take
     all amax amin aminmax any argmax argmin bucketize count_nonzero cummax cummin equal isin max min nonzero
     searchsorted max_pool2d_with_indices _assert_async _assert_tensor_metadata
-    complex polar floor_divide gelu glu hardswish log_sigmoid_forward _prelu_kernel nll_loss_forward
+    celu complex elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu
+    log_sigmoid_forward mish polar _prelu_kernel rsub softplus softshrink threshold mse_loss nll_loss_forward
     """.split()  # noqa: SIM905
 )
 _OUTSIDE = "Run it for one sample at a time, or outside the compiled code"

@@ -15,7 +15,7 @@ def assert_batch_invariant(
     sizes: Sequence[int] = (2, 3, 8, 33),
     batched: Collection[int] | None = None,
 ) -> None:
-    """Runs the first sample of `args` alone, then first, in the middle and last in batches of each of `sizes`.
+    """Runs the first sample of `args` alone, then first, in the middle and last in batches of `sizes`.
 
     `function` is called as it is, so compile it first. Samples lie along dimension 0 of its results and
     of the arguments at the positions in `batched`; by default, of every tensor argument that is as

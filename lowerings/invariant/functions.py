@@ -66,7 +66,13 @@ def softmax(x: torch.Tensor, dim: int, dtype: torch.dtype, log: bool) -> torch.T
         shifted = x.float() - x.detach().amax(dim, keepdim=True)
         mass = total(shifted.exp(), dim)
         return (shifted - mass.log() if log else shifted.exp() / mass).to(dtype)
-    return _softmax(*_describe(rows), dtype, log)(rows)[0].view(x.shape)
+    if _bound(rows.shape[1]) <= tiles.LONGEST_STRIDED_SOFTMAX:
+        return _softmax(*_describe(rows), dtype, log)(rows)[0].view(x.shape)
+    outer, length, inner = rows.shape
+    rows = rows.mT.reshape(outer * inner, length, 1)
+    rows = rows if guard_or_false(rows.stride(1) == 1) else rows.contiguous()
+    [result] = _softmax(*_describe(rows), dtype, log)(rows)
+    return result.view(outer, inner, length).mT.contiguous().view(x.shape)
 
 
 def _dimensions(x: torch.Tensor, dim: Dims) -> list[int]:

@@ -62,15 +62,16 @@ class RowTile:
         """A workspace with one element per chunk."""
         return self._planner.workspace(name, (OUTER, self.chunks, self._inner), torch.float32)
 
-    def launch(self, template: str, **context: Any) -> None:
-        warps = min(self.rows * self.width // tiles.ELEMENTS_PER_WARP, tiles.MOST_WARPS)
+    def launch(self, template: str, fewest_warps: int = 1, **context: Any) -> None:
+        warps = max(self.rows * self.width // tiles.ELEMENTS_PER_WARP, fewest_warps)
         grid = [ix.ceildiv(self.count, self.rows) * self.chunks]
         self._planner.launch(HERE / f"{template}.py.jinja", grid, num_warps=warps, tile=self, **context)
 
 
 def _times(index: str, stride: Expr) -> str:
+    """From the left, so that every product has the 64 bits of `index`."""
     text = printer.expression(stride)
-    return index if stride == 1 else f"{index} * {text if stride.is_Atom else f'({text})'}"
+    return index if stride == 1 else f"{index} * {text if stride.is_Atom or stride.is_Mul else f'({text})'}"
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ class Softmax(TemplateOp, name="softmax"):
         context: dict[str, Any] = {"x": x}
         if tile.chunked:
             context |= {"peaks": tile.partials("peaks"), "totals": tile.partials("totals")}
+            context["fewest_warps"] = tiles.SOFTMAX_CHUNK_WARPS
             tile.launch("softmax_chunks", **context)
         name = "log_softmax" if self.log else "softmax"
         tile.launch("softmax", name=name, out=self.outputs[0], parts=bound // chunk, **context)

@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value, statically_known_true
 
 from fusion_backend import arguments
 from fusion_backend.codegen import printer
@@ -29,7 +29,9 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.invariant import tiles
 
 HERE = Path(__file__).parent
-SAMPLES, HEADS, QUERIES, TOKENS = map(ix.size_symbol, ("samples", "heads", "queries", "tokens"))
+SAMPLES, HEADS, QUERIES, TOKENS, STEPS = map(
+    ix.size_symbol, ("samples", "heads", "queries", "tokens", "steps")
+)
 SMALLEST_BLOCK = 16  # of `tl.dot`
 
 
@@ -37,7 +39,7 @@ SMALLEST_BLOCK = 16  # of `tl.dot`
 class Sdpa(TemplateOp, name="sdpa"):
     """Takes `[sample, head, position, width]` tensors, and returns `[sample, query, head, channel]`.
 
-    With a mask it also takes `ends`: for each of the mask's rows, one past the last token that counts.
+    A mask comes padded to whole steps of the tile, with `ends`: one past each row's last token that counts.
     """
 
     dtype: torch.dtype
@@ -61,7 +63,8 @@ class Sdpa(TemplateOp, name="sdpa"):
         if self.mask_dtype is None:
             return buffers
         own = tuple(size if varies else 1 for size, varies in zip(rows, self.mask_varies, strict=True))
-        return [*buffers, Buffer("masks", (*own, TOKENS), self.mask_dtype), Buffer("ends", own, torch.int32)]
+        mask = Buffer("masks", (*own, STEPS, tile_for(self.dtype, self.depth).tokens), self.mask_dtype)
+        return [*buffers, mask, Buffer("ends", own, torch.int32)]
 
     @property
     def outputs(self) -> Sequence[Buffer]:
@@ -74,7 +77,7 @@ class Sdpa(TemplateOp, name="sdpa"):
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         q, k, v, *masks = tensors
         k, v = (t.repeat_interleave(self.group, 1) for t in (k, v))
-        mask = masks[0] if masks else None
+        mask = masks[0].flatten(-2)[..., : k.shape[2]] if masks else None
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal, scale=self.scale)
         return [out.transpose(1, 2)]
 
@@ -92,14 +95,15 @@ class _Plan:
         self.row = Axis("row", (op.queries or QUERIES) * op.group)
         self.channel = Axis("channel", op.channels)
         self.channels = min(self.tile.channels, max(SMALLEST_BLOCK, block_for(op.channels)))
-        self.query_head = self.head * op.group + ix.mod(self.row, op.group)
-        self.position = ix.floordiv(self.row, op.group)
-        self.out = op.outputs[0][self.sample, self.position, self.query_head, self.channel]
+        sample, query_head, position = self._query(self.row)
+        self.out = op.outputs[0][sample, position, query_head, self.channel]
         self.results = Tile(planner, {self.row: self.tile.rows, self.channel: self.channels})
 
     def prefill(self) -> None:
         blocks = self.planner.scalar("blocks", ix.ceildiv(self.row.size, self.tile.rows))
-        self._attend({"block": blocks}, stores=None, store=self.results.write(self.out, "result"))
+        clamped = Axis("row", blocks * self.tile.rows)  # The template keeps it in range: loads need no mask.
+        store = self.results.write(self.out, "result")
+        self._attend({"block": blocks}, clamped, rows=self.row.size, stores=None, store=store)
 
     def decode(self) -> None:
         split = Axis("split", self.planner.scalar("splits", ix.ceildiv(TOKENS, tiles.ATTENTION_SPLIT)))
@@ -109,7 +113,8 @@ class _Plan:
             "mass": self._workspace("split_mass", axes),
             "mixed": self._workspace("split_mixed", (*axes, self.channel)),
         }
-        self._attend({"split": split.size}, stores=[self.results.write(at, n) for n, at in partials.items()])
+        stores = [self.results.write(at, name) for name, at in partials.items()]
+        self._attend({"split": split.size}, self.row, stores=stores)
         channels = block_for(self.op.channels)
         one_row = Tile(self.planner, {self.row: 1, self.channel: channels})
         self._launch(
@@ -122,10 +127,15 @@ class _Plan:
             store=one_row.write(self.out, "result"),
         )
 
+    def _query(self, row: Axis) -> tuple[Expr, Expr, Expr]:
+        """The sample, head and position of `row`."""
+        group = self.op.group
+        return self.sample, self.head * group + ix.mod(row, group), ix.floordiv(row, group)
+
     def _workspace(self, name: str, axes: tuple[Axis, ...]) -> Term:
         return self.planner.workspace(name, [axis.size for axis in axes], torch.float32)[axes]
 
-    def _attend(self, counts: Mapping[str, Expr], **context: Any) -> None:
+    def _attend(self, counts: Mapping[str, Expr], row: Axis, **context: Any) -> None:
         op, tile = self.op, self.tile
         strips = ix.ceildiv(op.channels, self.channels)
         depths = max(SMALLEST_BLOCK, block_for(op.depth))
@@ -138,33 +148,40 @@ class _Plan:
             depths=depths,
             channels=self.channels,
             split_tokens=tiles.ATTENTION_SPLIT,
-            load=self._loads(depths),
+            load=self._loads(row, depths),
             position="row" if op.group == 1 else f"row // {op.group}",
             causal=op.causal,
             scale=printer.number(op.scale),
             **context,
         )
 
-    def _loads(self, depths: int) -> dict[str, str]:
-        depth, token, cached = Axis("depth", self.op.depth), Axis("token", TOKENS), Axis("cached", TOKENS)
-        blocks = {self.row: self.tile.rows, depth: depths, self.channel: self.channels}
-        blocks |= dict.fromkeys((token, cached), self.tile.tokens)
+    def _loads(self, row: Axis, depths: int) -> dict[str, str]:
+        step = self.tile.tokens
+        depth, token, cached = (
+            Axis("depth", self.op.depth),
+            Axis("token", STEPS * step),
+            Axis("cached", TOKENS),
+        )
+        blocks = {row: self.tile.rows, depth: depths, self.channel: self.channels}
+        blocks |= dict.fromkeys((token, cached), step)
 
         def load(element: Term, *axes: Axis) -> str:
             return Tile(self.planner, {axis: blocks[axis] for axis in axes}).load(element)
 
         q, k, v, *masks = self.op.inputs
-        row = (self.sample, self.query_head, self.position)
+        query = self._query(row)
         loads = {"bias": "", "allowed": "", "end": "tokens"}
-        loads["query"] = load(q[(*row, depth)], self.row, depth)
+        loads["query"] = load(q[(*query, depth)], row, depth)
         loads["key"] = load(k[self.sample, self.head, cached, depth], cached, depth)
         loads["value"] = load(v[self.sample, self.head, cached, self.channel], cached, self.channel)
         if masks:
-            own = tuple(i if varies else ix.ZERO for i, varies in zip(row, self.op.mask_varies, strict=True))
+            own = tuple(
+                i if varies else ix.ZERO for i, varies in zip(query, self.op.mask_varies, strict=True)
+            )
             kind = "allowed" if self.op.mask_dtype == torch.bool else "bias"
-            loads[kind] = load(masks[0][(*own, token)], self.row, token)
-            ends = load(masks[1][own], self.row)
-            loads["end"] = f"tl.max({ends})" if self.row in masks[1][own].free else ends
+            loads[kind] = load(masks[0][(*own, ix.floordiv(token, step), ix.mod(token, step))], row, token)
+            ends = load(masks[1][own], row)
+            loads["end"] = f"tl.max({ends})" if row in masks[1][own].free else ends
         return loads
 
     def _launch(self, template: str, counts: Mapping[str, Expr], **context: Any) -> None:
@@ -189,16 +206,23 @@ def attention(
     constants = q.dtype, group, depth, channels, scale, causal, int(q.shape[2]) if decodes else None
     if mask is None:
         return _op(*constants)(q, k, v)[0].transpose(1, 2)
-    mask = mask.expand(-1, -1, -1, k.shape[2])
+    mask, ends = _in_steps(mask.expand(-1, -1, -1, k.shape[2]), tile_for(q.dtype, depth).tokens)
+    varies = tuple(not guard_or_false(size == 1) for size in ends.shape)
+    return _op(*constants, mask.dtype, varies)(q, k, v, mask, ends)[0].transpose(1, 2)
+
+
+def _in_steps(mask: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask and its `ends`, as `Sdpa` takes them. Whole steps load as vectors, which saves registers."""
     for dim in range(3):
         if guard_or_false(mask.stride(dim) == 0) and not mask.requires_grad:
             mask = mask.narrow(dim, 0, 1)
-    counts = mask if mask.dtype == torch.bool else mask != -math.inf
-    ends = torch.where(counts, torch.arange(1, k.shape[2] + 1, dtype=torch.int32, device=q.device), 0).amax(
-        -1
-    )
-    varies = tuple(not guard_or_false(size == 1) for size in ends.shape)
-    return _op(*constants, mask.dtype, varies)(q, k, v, mask, ends)[0].transpose(1, 2)
+    tokens, hidden = mask.shape[3], False if mask.dtype == torch.bool else -math.inf
+    numbers = torch.arange(1, tokens + 1, dtype=torch.int32, device=mask.device)
+    ends = torch.where(mask != hidden, numbers, 0).amax(-1)
+    steps = (tokens + step - 1) // step
+    if not statically_known_true(tokens % step == 0):
+        mask = F.pad(mask, (0, steps * step - tokens), value=hidden)
+    return mask.contiguous().view(*mask.shape[:3], steps, step), ends
 
 
 _op = arguments.op_factory(Sdpa)

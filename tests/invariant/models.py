@@ -81,7 +81,7 @@ def digests(name, sizes, dynamic, invariant=True, device="cuda", tiny=False):
 
 
 def prefill_and_decode(model, tokens, decoded, capacity, batch):
-    """The logits of a sequence's tokens at the positions `decoded`: from one prefill, and from decode steps."""
+    """The logits at the positions `decoded`: from one prefill, and from decode steps."""
     device = model.device
     run = compiled(step, device.type, dynamic=False)
     ids = torch.randint(model.config.vocab_size, (batch, tokens), device=device)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fusion_backend.lowerings.invariant.sdpa import attention
@@ -51,7 +52,8 @@ def test_masks_broadcast_and_a_masked_row_is_zero(shape, additive, device):
     mask.view(-1, shape[-1])[0] = False
     if additive:
         mask = torch.where(mask, torch.randn(shape, device=device), -math.inf)
-    assert "sdpa" in check(sdpa, *operands(device), mask)
+    with sdpa_kernel(SDPBackend.MATH):  # For eager: not every fused kernel takes every such mask.
+        assert "sdpa" in check(sdpa, *operands(device), mask)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,11 @@ def test_offsets_past_two_to_the_31_on_a_side_stream(function):
         assert torch.equal(function(x, 0)[..., -2:], function(x[:, -2:].contiguous(), 0))
 
 
+def test_a_stride_past_two_to_the_31():
+    x = torch.randn(2, 8, 2**28 + 16, device="cuda", dtype=torch.bfloat16)
+    assert torch.equal(ops.mean_dim(x, 1)[:, -4:], ops.mean_dim(x[..., -4:].contiguous(), 1))
+
+
 def test_pointwise_code_rounds_alike_in_any_batch_and_in_cuda_graphs():
     weight = torch.randn(512, 512, device="cuda", dtype=torch.bfloat16) / 20
 

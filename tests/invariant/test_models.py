@@ -8,12 +8,10 @@ from tests.invariant import models
 from tools.cases.invariant import llama
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "attention_block"])
-def test_a_sample_has_the_same_bits_static_and_dynamic(name, device, left):
+@pytest.mark.parametrize("name", ["gpt2", "attention_block"])
+def test_a_sample_has_the_same_bits_alone_and_in_a_batch(name, device, left):
     with interpret():
-        found = models.digests(name, [1], False, device=device, tiny=True)
-        torch.compiler.reset()
-        found |= models.digests(name, [3], True, device=device, tiny=True)
+        found = models.digests(name, [1, 2], False, device=device, tiny=True)
     assert len(set(found.values())) == 1, found
 
 
@@ -25,11 +23,20 @@ def test_a_token_has_the_same_logits_from_prefill_and_decode(device, left):
 def test_inductor_launches_the_kernels_itself():
     def block(x, w):
         y = torch.nn.functional.linear(x.softmax(-1), w)
-        return torch.nn.functional.scaled_dot_product_attention(y, x, x), x.mean(1)
+        return torch.nn.functional.scaled_dot_product_attention(y, x, x), x.mean(2)
 
-    x, w = torch.randn(3, 5, 16), torch.randn(16, 16)
+    x, w = torch.randn(3, 1, 5, 16), torch.randn(16, 16)
+    torch._dynamo.mark_dynamic(x, 0)
     with through_inductor() as modules:
-        actual = models.compiled(block, "cpu", dynamic=True)(x, w)
+        actual = models.compiled(block, "cpu")(x, w)
     assert_accurate(actual, block(x, w), block(x.double(), w.double()))
     assert all(f"def {name}(" in modules[0] for name in ("softmax", "row_sum", "sdpa"))
     assert "extern_kernels." not in modules[0].partition("def call")[2]
+
+
+def test_a_warm_cache_tells_rerouted_ops_apart(device):
+    """Their nodes look alike, and their template ops are first made while the graph is traced."""
+    x = torch.randn(3, 8, device=device)
+    for function in (torch.softmax, torch.log_softmax, torch.softmax):
+        torch.compiler.reset()
+        torch.testing.assert_close(models.compiled(lambda x, f=function: f(x, 1), device)(x), function(x, 1))

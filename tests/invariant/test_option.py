@@ -145,6 +145,26 @@ def test_empty_batches_and_integers_need_no_kernel(device):
     assert not report.kernels
 
 
+def test_pointwise_code_and_indexing_are_no_miss(device):
+    def block(x, w):
+        y = F.dropout(F.softplus(F.gelu(x)) * F.silu(x).clamp(-1, 1), 0.5, training=False)
+        y = y.masked_fill(x.tril() > 0, 0).type_as(w).roll(1, -1).repeat(1, 2, 1)
+        y[:, 0] = w[torch.tensor([0, 1, 2], device=device)].T.T
+        return F.pad(y, (1, 1)).chunk(2, 1), F.embedding(x.argmax(-1) % 10, w), F.leaky_relu(x).max(-1)
+
+    assert not explained(block, *inputs(device)).misses
+
+
+def test_a_divisor_is_a_constant_of_the_graph(device):
+    """Inductor multiplies by a constant's reciprocal, and divides by a variable: other bits."""
+    graphs = torch._dynamo.utils.counters["stats"]
+    run, x = compiled(lambda x, scale: x / scale, dynamic=True), inputs(device)[0]
+    run(x, 3.0)
+    before = graphs["unique_graphs"]
+    torch.testing.assert_close(run(x, 7.0), x / 7)
+    assert graphs["unique_graphs"] > before
+
+
 def test_ties_in_topk_go_to_the_first(device):
     x = torch.tensor([[1.0, 2.0] * 20], device=device)
     values, indices = compiled(lambda x: x.topk(3))(x)
@@ -159,6 +179,21 @@ def test_a_transformer_layer_has_the_same_bits_in_any_batch(dynamic, device):
         assert_batch_invariant(
             compiled(layer, dynamic=dynamic), torch.randn(2, 5, 32, device=device), sizes=[3]
         )
+
+
+def test_products_have_the_same_bits_whether_or_not_the_einsum_pattern_takes_them(device):
+    def block(x, w):
+        return (
+            torch.einsum("bhd,hdc->bhc", x, w),
+            torch.einsum("bhd,hdc->bc", x, w),
+            (x[..., None] * w).sum(2),
+        )
+
+    x, w = torch.randn(2, 3, 40, device=device), torch.randn(3, 40, 8, device=device)
+    assert_batch_invariant(compiled(block), x, w, sizes=[3], batched=[0])
+    reports = [fusion_backend.explain(block, options=o | INTERPRET)(x, w) for o in (INVARIANT, OPTIONS)]
+    assert reports[0].matches
+    assert all(map(torch.equal, reports[0].output, reports[1].output))
 
 
 def test_a_direct_call_of_an_op_takes_its_invariant_form(device):
