@@ -129,7 +129,7 @@ def _record(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> Recording | No
 
 def _reroute(node: fx.Node) -> None:
     """Makes `node` run under `rerouting`, and give its new tensors the strides that later views rely on."""
-    kind, target = node.op, node.target
+    original = fx.Graph().create_node(node.op, node.target)  # `node` is about to call something else.
     inputs = {dynamo.storage(tensor) for arg in node.all_input_nodes for tensor in tensors_of(arg)}
     orders = [
         memory_order(value) if dynamo.is_fake(value) and dynamo.storage(value) not in inputs else None
@@ -138,11 +138,7 @@ def _reroute(node: fx.Node) -> None:
 
     def invariant(*args: Any, **kwargs: Any) -> Any:
         with rerouting(reroute):
-            result = (
-                getattr(args[0], target)(*args[1:], **kwargs)
-                if kind == "call_method"
-                else target(*args, **kwargs)
-            )  # type: ignore[operator, arg-type]
+            result = dynamo.call_node(original, args, kwargs)
         values, structure = tree_flatten(result)
         return structure.unflatten([_laid_out(*pair) for pair in zip(values, orders, strict=True)])
 

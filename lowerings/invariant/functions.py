@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from fusion_backend import arguments
 from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.lowerings.invariant.rows import Rows, RowSum, Softmax
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | tuple[int, ...] | None
 
 
 def log_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:

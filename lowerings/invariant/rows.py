@@ -94,7 +94,10 @@ class RowSum(TemplateOp, name="row_sum"):
 
     def plan(self, planner: Planner) -> None:
         source, bound, level = self.rows.x, self.rows.bound, 0
-        summand = {"squared": self.squared, "centre": self.inputs[1] if self.centred else None}
+        summand: dict[str, Any] = {
+            "squared": self.squared,
+            "centre": self.inputs[1] if self.centred else None,
+        }
         while (tile := RowTile(planner, source, bound, tiles.SUM_CHUNK)).chunked:
             target = tile.partials(f"partial{level}")
             tile.launch("row_sum", source=source, target=target, divisor=None, **summand)

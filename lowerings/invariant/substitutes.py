@@ -151,7 +151,7 @@ SUBSTITUTES.update(dict.fromkeys(("log_softmax", "_log_softmax"), functools.part
 
 
 @substitutes("logsumexp")
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
     peak = x.detach().float().amax(dim, keepdim=True)
     peak = torch.where(peak.isinf(), 0.0, peak)
     mass = total((x - peak).exp(), dim, keepdim)
