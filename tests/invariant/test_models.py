@@ -1,5 +1,7 @@
 """Tiny forms of the models that `test_gpu.py` runs whole."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -20,17 +22,21 @@ def test_a_token_has_the_same_logits_from_prefill_and_decode(device, left):
     assert torch.equal(*models.prefill_and_decode(model, 40, [0, 39], capacity=48, batch=2))
 
 
-def test_inductor_launches_the_kernels_itself():
+@pytest.mark.parametrize("tokens", [5, 20], ids=["decode", "prefill"])
+def test_inductor_launches_the_kernels_and_knows_what_they_write(tokens, monkeypatch):
     def block(x, w):
         y = torch.nn.functional.linear(x.softmax(-1), w)
         return torch.nn.functional.scaled_dot_product_attention(y, x, x), x.mean(2)
 
-    x, w = torch.randn(3, 1, 5, 16), torch.randn(16, 16)
+    x, w = torch.randn(3, 1, tokens, 16), torch.randn(16, 16)
     torch._dynamo.mark_dynamic(x, 0)
+    log = mock.Mock()  # It warns when it cannot analyse a kernel, and then takes every input as written.
+    monkeypatch.setattr("torch._higher_order_ops.triton_kernel_wrap.log", log)
     with through_inductor() as modules:
         actual = models.compiled(block, "cpu")(x, w)
     assert_accurate(actual, block(x, w), block(x.double(), w.double()))
     assert all(f"def {name}(" in modules[0] for name in ("softmax", "row_sum", "sdpa"))
+    log.warning.assert_not_called()
     assert "extern_kernels." not in modules[0].partition("def call")[2]
 
 
