@@ -2,7 +2,7 @@
 
     X'[j] = post[j] · y + Σ_i comb[i, j] · X[i]
 
-or, without `comb`, `X'[j] = post[j] · y + X[j]`, where `post` is computed from `X` or is an input.
+or, without `comb`, `X'[j] = post[j] · y + X[j]`, where `post` is computed from `X` or both are inputs.
 
 Where `X'` feeds a pre step, the two become one op.
 """
@@ -129,8 +129,8 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
         source = algebra.peel(streams)
         if source.op != "read" or not {at.j, at.column} <= streams.free:
             return None
-        # After a graph break the gate is an input, and where it came from cannot be seen.
-        is_input = post.op == "read" and post.tensor.node.op == "placeholder"
+        # After a graph break both are inputs, and where the gate came from cannot be seen.
+        is_input = all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source))
         return (
             (None, tm.substitute(streams, {at.j: at.i}))
             if is_input or relations.follows_from(post, source.tensor)

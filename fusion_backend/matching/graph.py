@@ -80,7 +80,13 @@ class Value:
         if self.version != self.graph.trace.version(self.node):
             return None
         array = self.graph.array(self.node)
-        return array if array and (array.shape, array.dtype) == (self.shape, self.dtype) else None
+        if array is None or array.shape != self.shape:
+            return None
+        if array.dtype == self.dtype:
+            return array
+        # CPU autocast acts inside `einsum`, where the replay does not look.
+        is_autocast = self.dtype in dict(self.graph.trace.modes[self.node].autocast).values()
+        return Array(self.shape, self.dtype, lambda at: tm.cast(array(at), self.dtype)) if is_autocast else None
 
     @property
     def is_view(self) -> bool:

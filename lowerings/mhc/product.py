@@ -128,7 +128,6 @@ class ProductPass:
             rows=operands.row_block,
             length=self._length,
             steps=steps,
-            splits=split.size,
             token_tiles=planner.scalar("token_tiles", token_tiles),
             whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(self._length, tile.stride),
             load_residual=left.load(operands.residual[(token, *place)], once=bool(self.post)),

@@ -1,4 +1,7 @@
-"""Tile sizes of the mHC kernels, for four bfloat16 streams."""
+"""Tile sizes of the mHC kernels, for four bfloat16 streams.
+
+Chosen on an H100 and an H200. To judge a change: `python -m tools.bench "mhc_*" --profile`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,6 @@ class ProductTile:
     presplit: bool = False  # whether a launch of its own cuts the weight into bfloat16 pieces
     post_columns: int = 0  # of each stream, that a post step writes before the product reads them
     post_elements: int = 1024  # of each stream, that it has in registers
-    interleaved: bool = False  # whether splits take turns along a row, or each takes one stretch of it
 
     @property
     def stride(self) -> int:

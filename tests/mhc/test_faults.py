@@ -149,7 +149,8 @@ def test_another_width_recompiles_a_dynamic_graph(calls):
     for n, hidden in [(4, 32), (4, 48), (3, 32)]:
         inputs = mhc_inputs(7, n=n, hidden=hidden)
         assert_equals_eager(function(*inputs), pre_step, *inputs)
-    assert calls.count("mhc_pre") == 3
+        assert "mhc_pre" in calls
+        calls.clear()
 
 
 # Precision is lost

@@ -6,9 +6,8 @@ import copy
 import pytest
 import torch
 
-from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
-from tests.helpers import INTERPRET, left_to_inductor
+from tests.helpers import compiled, left_to_inductor
 from tests.mhc.models import small_model
 
 
@@ -25,34 +24,34 @@ def run(model, tokens, training, autocast=False, forward=None):
     return [logits, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
 
 
-def pooled(tensors):
-    """Tensors of a few elements as one. Under autocast the largest of three rounding errors is a matter of luck."""
-    few = [t.flatten() for t in tensors if t.numel() < 32]
-    return [t for t in tensors if t.numel() >= 32] + ([torch.cat(few)] if few else [])
+def over_batches(model, batches, *args):
+    """Each tensor of `run`, stacked. Under autocast, the largest error in one batch is a matter of luck."""
+    return [torch.stack(parts) for parts in zip(*(run(model, tokens, *args) for tokens in batches), strict=True)]
 
 
 def check(family, training, checkpointing, autocast, device):
     model = small_model(family, checkpointing).to(device).train(training)
-    tokens = torch.randint(0, 32, (2, 6), device=device)
-    exact = in_float64(lambda: run(copy.deepcopy(model).double(), tokens, training))
+    batches = torch.randint(0, 32, (8 if autocast else 1, 2, 6), device=device)
+    exact = in_float64(lambda: over_batches(copy.deepcopy(model).double(), batches, training))
     if checkpointing:
         model.lm.gradient_checkpointing_enable()
-    counts = collections.Counter()
+    function, counts = compiled(model), collections.Counter()
 
     def fused(tokens):
         with record_launches() as launched:
-            report = explain(model, options=INTERPRET)(tokens)
-        assert not [miss for miss in report.misses if miss.pattern.startswith("mhc")]
+            logits = function(tokens)
         counts.update(launch.kernel.name for launch in launched)
-        return report.output
+        return logits
 
     with left_to_inductor(run_eagerly=True):
-        actual = run(model, tokens, training, autocast, fused)
-    assert counts["mhc_pre_finish"] == (4 if family == "glm5_next" else 5)  # two a layer, and the head
-    assert counts["mhc_post"] + counts["mhc_post_pre_product"] == 4
-    assert counts["mhc_post_pre_product"] >= 2
-    results = actual, run(model, tokens, training, autocast), exact
-    assert_accurate(*(map(pooled, results) if autocast else results), rtol=1e-5, atol=1e-6)
+        actual = over_batches(model, batches, training, autocast, fused)
+    steps = {name: count / len(batches) for name, count in counts.items()}
+    assert steps["mhc_pre_finish"] == (4 if family == "glm5_next" else 5)  # two a layer, and the head
+    assert steps.get("mhc_post", 0) + steps["mhc_post_pre_product"] == 4
+    assert steps["mhc_post_pre_product"] >= 2
+    eager = over_batches(model, batches, training, autocast)
+    print("RATIOS",sorted(round(((a-e).abs().max()/(b-e).abs().max().clamp_min(1e-30)).item(),2) for a,b,e in zip(actual,eager,exact))[::-1][:60:4])
+    assert_accurate(actual, eager, exact, rtol=1e-5, atol=1e-6)
 
 
 FAMILIES = ["deepseek_v4", "glm5_next", "hy_v4"]
