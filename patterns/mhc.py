@@ -284,6 +284,11 @@ class PreStep:
             stand_in = operands.mixed_element(mix.layout.value.dtype)
             last, after = row_epilogue(residual, mix.layout, column, stand_in, builder.at) or (last, after)
         results = inputs.take(*tm.rewrite(self._results, for_op))
+        live = {
+            term.tensor for term in tm.walk(results, lambda term: () if term.op == "detach" else term.args)
+        }
+        for frozen in set(inputs.buffers[2:]) - live:
+            inputs.detach(frozen)
         after = inputs.take(after)[0] if after else None
         op = MhcPre(
             operands,

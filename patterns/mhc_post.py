@@ -131,6 +131,7 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
             return None
         # After a graph break both are inputs, and where the gate came from cannot be seen.
         is_input = all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source))
+        is_input = is_input and isinstance(source.tensor.fake.shape[-2], int)  # or it may be a length
         return (
             (None, tm.substitute(streams, {at.j: at.i}))
             if is_input or relations.follows_from(post, source.tensor)

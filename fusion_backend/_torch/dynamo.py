@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -277,6 +278,15 @@ def literal(tensor: torch.Tensor) -> Any:
     """The number in a real tensor of one element, whatever modes are on."""
     with _disable_current_modes():
         return tensor.item()
+
+
+@functools.cache
+def clamp_gradient_at_limit(limit_is_tensor: bool) -> float:
+    """The share of the gradient that `clamp` gives an input equal to its limit. It differs by version."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, requires_grad=True, device="cpu")
+        y = x.clamp(min=x.detach()) if limit_is_tensor else x.clamp(min=0)
+        return torch.autograd.grad(y, x)[0].item()
 
 
 def guard_value(number: Any) -> None:

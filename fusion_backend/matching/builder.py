@@ -42,6 +42,15 @@ class Builder(fx.proxy.GraphAppendingTracer):
                 )
                 + " to fuse."
             )
+        trace = self._trace
+        if self.modes.grad and trace.trains and trace.version(value.node, trace.nodes[-1]) != value.version:
+            # The backward pass may need it as it is now, and Inductor drops a copy of a graph's input.
+            if trace.is_input(value.node):
+                raise Unfusable(
+                    f"`{value.name}` is modified in place after the block, and the backward pass needs it. "
+                    "Update it before the block, or after the backward pass, to fuse."
+                )
+            return self._proxy(value.node).clone()
         return self._proxy(value.node)
 
     def tensor(self, term: Term, axes: Sequence[Expr]) -> Any:

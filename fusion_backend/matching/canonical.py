@@ -28,11 +28,20 @@ _POWERS = {
 _SYNONYMS = {"max": "amax", "min": "amin", "peak": "amax"}
 
 
-def canonical(root: Term) -> Term:
+def canonical(root: Term, gradients: bool) -> Term:
+    """With `gradients`, spellings whose gradients differ at a tie or at zero stay apart."""
     done: dict[Term, Term] = {}
     for term in tm.walk([root]):
         done[term] = _normal(term, [done[arg] for arg in term.args])
-    return _rounded(done[root])
+        if gradients and (mark := _gradient_mark(term)):
+            done[term] = Term(mark, (done[term],), _REAL)
+    return _rounded(done[root], 14 if root.dtype == torch.float64 else 8)
+
+
+def _gradient_mark(term: Term) -> str | None:
+    if term.op in ("maximum", "minimum") and term.detail != 0.5:
+        return f"tie_{term.detail}"
+    return f"as_{term.op}" if term.op in ("norm_root", "max", "min") else None
 
 
 def _normal(term: Term, args: list[Term]) -> Term:
@@ -151,13 +160,13 @@ def _renamed(term: Term, names: dict[ix.Axis, ix.Expr]) -> Term:
     return done.get(moved, term)
 
 
-def _rounded(root: Term) -> Term:
-    """With its numbers to float32's precision, so that `x / 3` is `x * (1 / 3)`."""
+def _rounded(root: Term, digits: int = 8) -> Term:
+    """With its numbers rounded, so that `x / 3` is `x * (1 / 3)`."""
 
     def shorter(term: Term) -> Term | None:
         if term.op != "product":
             return None
-        number = float(f"{term.detail[0]:.8g}")
+        number = float(f"{term.detail[0]:.{digits}g}")
         return (
             term.args[0]
             if (number, term.detail[1]) == (1, (1,))

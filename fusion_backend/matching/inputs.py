@@ -63,6 +63,11 @@ class Inputs:
         self._tensors[buffer] = make
         return buffer
 
+    def detach(self, buffer: Buffer) -> None:
+        """The op gets this input without its gradient."""
+        make = self._tensors[buffer]
+        self._tensors[buffer] = lambda builder: make(builder).detach()
+
     def parameter(self, value: Value, name: str | None = None) -> Buffer:
         """The input that is `value`, in the layout that it has. It keeps the first name that it gets."""
         if value not in self._parameters:

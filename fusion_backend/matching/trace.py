@@ -66,6 +66,17 @@ class Trace:
         position = self.position[node] + 1 if at is None else self.position[at]
         return sum(bisect.bisect_left(self._writes[dynamo.storage(t)], position) for t in tensors_of(node))
 
+    @functools.cached_property
+    def trains(self) -> bool:
+        """Whether anything that the graph computes needs a gradient."""
+        computed = (node for node in self.nodes if node.op != "placeholder" and self.modes[node].grad)
+        return any(tensor.requires_grad for node in computed for tensor in tensors_of(node))
+
+    def is_input(self, node: fx.Node) -> bool:
+        """Whether `node`'s memory comes from outside the graph."""
+        owners = (self._aliases[dynamo.storage(tensor)][0] for tensor in tensors_of(node))
+        return any(owner.op in ("placeholder", "get_attr") for owner in owners)
+
     def is_written(self, node: fx.Node) -> bool:
         """Whether anything in the graph may change `node`'s data or shape."""
         return not self.trusts(node) or self.version(node, self.nodes[-1]) > 0

@@ -174,7 +174,7 @@ class FormulaSearch:
             ):
                 return False
             theirs, ours = algebra.inline([value.body, result(value.axes)], expand)
-            return canonical(theirs) is canonical(ours)
+            return canonical(theirs, value.fake.requires_grad) is canonical(ours, value.fake.requires_grad)
 
         if not equals(root, results[self.formula.main]):
             return {}

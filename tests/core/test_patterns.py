@@ -107,6 +107,28 @@ def test_lookalikes_are_left_alone(name):
         fuses(LOOKALIKES[name], *(t.requires_grad_() for t in two(4, 4)), count=0)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "function"),
+    [
+        (
+            lambda x, y: x / (x * x).sum(-1, True).sqrt().clamp_min(1e-3) * y,
+            lambda x, y: F.normalize(x, dim=-1, eps=1e-3) * y,
+        ),
+        (lambda x, y: (x + y).relu(), lambda x, y: torch.maximum(x + y, torch.tensor(0.0))),
+        (lambda x, y: (x * y).amax(-1), lambda x, y: (x * y).max(-1).values),
+    ],
+)
+def test_spellings_with_other_gradients_match_only_in_inference(pattern, function):
+    with registered(pattern):
+        fuses(function, *two())
+        assert_gradients(function, *(torch.zeros(4, 8, requires_grad=True) for _ in range(2)), patterns=[])
+
+
+def test_float64_constants_are_compared_in_float64():
+    with registered(lambda x, y: x * 0.123456789 + y):
+        fuses(lambda x, y: x * 0.1234567891 + y, *(t.double() for t in two()), count=0)
+
+
 def rms_norm(x, weight, eps):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
 

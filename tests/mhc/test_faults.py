@@ -14,7 +14,7 @@ from fusion_backend.testing import (
     record_launches,
     through_inductor,
 )
-from tests.helpers import assert_gradients, compiled
+from tests.helpers import INTERPRET, assert_gradients, compiled
 from tests.mhc.spellings import (
     TOLERANCE,
     block,
@@ -363,6 +363,34 @@ GRADIENT_CASES = {
 def test_gradients(name, calls):
     function, flags = GRADIENT_CASES[name]
     assert_gradients(function, *_trainable(*flags), patterns=["mhc_pre"])
+
+
+def test_a_detached_parameter_gets_no_gradient(calls):
+    x, w, scale, base = _trainable(1, 1, 1, 1)
+    compiled(lambda: pre_step(x, w, scale.detach(), base))()[1].square().sum().backward()
+    assert "mhc_pre" in calls
+    assert scale.grad is None
+    assert base.grad.any()
+
+
+def test_an_input_written_after_the_block_in_training_is_a_miss(calls):
+    def updates(x, w, scale, base):
+        results = pre_step(x, w, scale, base)
+        base.add_(1)
+        return results
+
+    report = fusion_backend.explain(updates, options=INTERPRET)(*_trainable(1, 0, 0, 0))
+    assert not report.matches
+    assert "after the block" in report.misses[0].reason
+
+
+def test_a_temporary_written_after_the_block_in_training():
+    def updates(x, w, scale, base):
+        bias = base.flip(0).cumsum(0)
+        results = pre_step(x, w, scale, bias)
+        return *results, bias.mul_(3)
+
+    assert_gradients(updates, *_trainable(1, 0, 0, 0), patterns=["mhc_pre"])
 
 
 def test_gradients_under_checkpointing():

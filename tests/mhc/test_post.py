@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 from fusion_backend import explain, ops
 from fusion_backend.testing import assert_fuses, interpret, record_launches, through_inductor
 from tests.helpers import INTERPRET, assert_gradients, compiled
-from tests.mhc.spellings import TOLERANCE, block, gates, mhc_inputs, product_then_norm, sinkhorn
+from tests.mhc.spellings import COLLAPSES, TOLERANCE, block, gates, mhc_inputs, product_then_norm, sinkhorn
 from tests.mhc.test_faults import LAYOUTS, assert_equals_eager
 
 pre_step = block()
@@ -88,6 +88,11 @@ def test_lookalikes_equal_eager(name, calls):
     assert_fuses(function, *post_inputs(4, hidden=4), patterns=["mhc_post"] * count, **TOLERANCE)
 
 
+def test_a_gated_add_keeps_its_length_symbolic(calls):
+    inputs = torch.randn(3, 5, 16), torch.randn(3, 5, 1), torch.randn(3, 1, 16)
+    assert_fuses(lambda x, gate, y: x + gate * y, *inputs, patterns=[], dynamic=True)
+
+
 def test_float64_is_a_miss(calls):
     report = assert_fuses(SPELLINGS["rounded gates"], *(t.double() for t in post_inputs(3)), patterns=[])
     assert "float64" in report.misses[0].reason
@@ -155,6 +160,16 @@ def test_layers_train_with_any_pattern_disabled(disabled, patterns, calls):
 def test_layers_train_in_bfloat16(dynamic, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(2, 37, hidden=24)]
     assert_gradients(layers, *inputs, patterns=CHAIN, dynamic=dynamic)
+
+
+def test_layers_train_under_autocast(calls):
+    def function(*inputs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layers(*inputs, pre=block(collapse=COLLAPSES["einsum"]))
+
+    inputs = [t.requires_grad_() for t in mhc_inputs(40, dtype=torch.float32)]
+    assert_gradients(function, *inputs, patterns=CHAIN)
+    assert "einsum" not in calls
 
 
 def test_post_then_a_pre_step_without_a_mix(calls):
