@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from fusion_backend import registry, report
@@ -61,7 +62,8 @@ class _Pass:
 
     def run(self, verifier: Verifier | None) -> bool:
         """Says whether the graph changed."""
-        surgery, pairs = Surgery(self.graph.trace), {}
+        surgery = Surgery(self.graph.trace)
+        pairs: dict[fx.Node, tuple[fx.Node, report.Match, list[torch.dtype]]] = {}
         for found in list(self._search()):
             entry = report.Match(self.pattern.name, found.at.source)
             try:

@@ -86,7 +86,9 @@ class Value:
             return array
         # CPU autocast acts inside `einsum`, where the replay does not look.
         is_autocast = self.dtype in dict(self.graph.trace.modes[self.node].autocast).values()
-        return Array(self.shape, self.dtype, lambda at: tm.cast(array(at), self.dtype)) if is_autocast else None
+        return (
+            Array(self.shape, self.dtype, lambda at: tm.cast(array(at), self.dtype)) if is_autocast else None
+        )
 
     @property
     def is_view(self) -> bool:
