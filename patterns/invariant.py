@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend._torch.rerouting import rerouting
-from fusion_backend.codegen.op import CUSTOM_OPS, lookup, plan_observer
+from fusion_backend.codegen.op import CUSTOM_OPS, lookup, observing_plans
 from fusion_backend.lowerings.invariant.families import invariant_form
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
 from fusion_backend.matching.graph import Graph
@@ -153,10 +153,9 @@ def _laid_out(value: Any, order: list[int] | None) -> Any:
 
 def _kernels(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> list[Kernel]:
     kernels: list[Kernel] = []
-    token = plan_observer.set(lambda op, launches: kernels.extend(launch.kernel for launch in launches))
-    try:
-        with dynamo.faking(fakes, Modes(False, modes.autocast)):
-            dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), example))
-    finally:
-        plan_observer.reset(token)
+    with (
+        observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)),
+        dynamo.faking(fakes, Modes(False, modes.autocast)),
+    ):
+        dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), example))
     return kernels
