@@ -49,4 +49,4 @@ class _Launcher:
     def run(self, *arguments: Any, stream: Any = None) -> None:
         grid = tuple(arguments[-3:])
         if all(grid):
-            interpreter.run(runtime.load(self._kernel), grid, arguments[:-3])
+            interpreter.run(runtime.load(self._kernel.serial), grid, arguments[:-3])

@@ -25,6 +25,15 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
     )
 
 
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(gpu: int) -> int:
+    """The raw handle, without the cost of a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
 @contextlib.contextmanager
 def autocast_state(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
     """Autocast to `dtype`, or off. Unlike `torch.autocast`, works for a device that is absent."""

@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -107,7 +108,7 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
         grid = (*map(number, launch.grid), 1, 1)[:3]
         if 0 not in grid:
             call(
-                kernel_idx=kernel_side_table.add_kernel(_pinned(launch.kernel)),
+                kernel_idx=kernel_side_table.add_kernel(_pinned(launch.kernel.serial)),
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[grid],
                 tma_descriptor_metadata={},
@@ -115,7 +116,31 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
                     name: tensor(a) if isinstance(a, Buffer) else number(a) for name, a in launch.arguments
                 },
             )
+            if launch.kernel != launch.kernel.serial:
+                _let_overlap(V.graph.operations[-1], launch.kernel)
     return [tensor(buffer) for buffer in op.outputs]
+
+
+def _let_overlap(node: Any, kernel: Kernel) -> None:
+    """Gives a lowered launch the kernel's overlapping form.
+
+    Inductor has by now read the serial form; it would take the inline assembly in this one for a write to
+    every argument. It passes no launch attribute for a user's kernel, so that goes into the definition's text.
+    """
+    assert isinstance(node, ir.UserDefinedTritonKernel)
+    node.kernel_idx = kernel_side_table.add_kernel(_pinned(kernel))
+    generate = node.codegen
+
+    def codegen(wrapper: Any) -> None:
+        def define(name: str, text: str, *args: Any, **kwargs: Any) -> None:
+            text = text.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
+            type(wrapper).define_kernel(wrapper, name, text, *args, **kwargs)
+
+        with mock.patch.object(wrapper, "define_kernel", define):
+            generate(wrapper)
+
+    if kernel.starts_early:
+        node.codegen = codegen  # type: ignore[method-assign]
 
 
 def _in_memory(tensor: Any) -> Any:

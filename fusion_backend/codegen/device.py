@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class Device:
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_memory: int  # the most bytes that one program may use
+    trials: tuple[tuple[Any, Any], ...] = ()  # rows of the tile tables, each with a tile to take in its place
 
 
 # The cards that kernels are planned for when none is present.
@@ -29,6 +31,7 @@ CARDS = {
 
 
 _stand_in = contextvars.ContextVar("stand_in", default=CARDS[90])
+_trials: contextvars.ContextVar[tuple[tuple[Any, Any], ...]] = contextvars.ContextVar("trials", default=())
 
 
 @contextlib.contextmanager
@@ -41,8 +44,19 @@ def planning_for(card: Device) -> Iterator[None]:
         _stand_in.reset(token)
 
 
+@contextlib.contextmanager
+def trying(row: Any, tile: Any) -> Iterator[None]:
+    """Inside, an op that is called eagerly takes `tile` in place of that row of a tile table."""
+    token = _trials.set((*_trials.get(), (row, tile)))
+    try:
+        yield
+    finally:
+        _trials.reset(token)
+
+
 def describe(device: torch.device) -> Device:
-    return _real(device) if device.type == "cuda" else _stand_in.get()
+    card = _real(device) if device.type == "cuda" else _stand_in.get()
+    return dataclasses.replace(card, trials=trials) if (trials := _trials.get()) else card
 
 
 @functools.cache

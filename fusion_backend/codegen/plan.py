@@ -6,6 +6,7 @@ the eager op and the snapshots all use the same plan.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import keyword
@@ -27,6 +28,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 
 Strides = tuple[Expr, ...]
+
+_OVERLAP = re.compile(r"^ *tl\.extra\.cuda\.gdc_\w+\(\).*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,19 @@ class Kernel:
     source: str
     num_warps: int = 4
     num_stages: int = 1
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether it may start while the kernel before it still runs: programmatic dependent launch.
+
+        Every program must then call `gdc_wait` before it touches what that kernel may touch, and before it ends.
+        """
+        return "gdc_wait()" in self.source
+
+    @functools.cached_property
+    def serial(self) -> Kernel:
+        """This kernel without the lines that let it overlap its neighbours."""
+        return dataclasses.replace(self, source=_OVERLAP.sub("", self.source))
 
 
 @dataclass(frozen=True)
@@ -130,6 +146,7 @@ class Planner:
         The kernel is named after the file, unless `context` has a `name`. Its parameters are the
         buffers and scalars that the body mentions. Its first line is a comment that says what it computes.
         Triton compiles again when a scalar becomes 1 or a multiple of 16, unless it is in `varying`.
+        Lines that call `tl.extra.cuda.gdc_wait` or `gdc_launch_dependents` are dropped for cards before sm_90.
         """
         name = context.get("name", template.name.split(".")[0])
         check_name(name)
@@ -144,6 +161,7 @@ class Planner:
         changing = [word for word, _ in arguments if word in map(str, varying)]
         source = _module(name, [word for word, _ in arguments], changing, body)
         kernel = Kernel(name, source, num_warps, num_stages)
+        kernel = kernel if self.device.capability >= 90 else kernel.serial
         self.launches.append(Launch(kernel, tuple(map(self._on_host, grid)), tuple(arguments)))
 
     def _on_host(self, expr: Expr) -> Expr:
