@@ -16,7 +16,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection) -
     pipe.send("ready")
     pipe.recv()
     pipe.send(measurement.time(args.profile))
+    pipe.recv()  # Leaving now would disturb the next case's timing.
 
 
 def _receive(pipe: Connection, deadline: float) -> Any:
@@ -48,23 +49,32 @@ def _receive(pipe: Connection, deadline: float) -> Any:
 
 
 def _wave(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "triton"])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        workers = {}
+        processes, pipes = {}, {}
         for at, name in enumerate(names):
-            ours, theirs = context.Pipe()
-            workers[name] = context.Process(target=_worker, args=(name, args, f"{caches}/{at}", theirs)), ours
-            workers[name][0].start()
+            pipes[name], theirs = context.Pipe()
+            processes[name] = context.Process(target=_worker, args=(name, args, f"{caches}/{at}", theirs))
+            processes[name].start()
             theirs.close()
         deadline = time.monotonic() + args.limit
-        ready = [name for name, (_, pipe) in workers.items() if _receive(pipe, deadline)]
-        for name in sorted(names, key=ready.__contains__):
-            process, pipe = workers[name]
-            if name in ready:
-                pipe.send("go")
-            found = _receive(pipe, time.monotonic() + args.limit) if name in ready else None
+        ready = {name: pipe for name, pipe in pipes.items() if _receive(pipe, deadline)}
+        for name in pipes.keys() - ready.keys():
+            processes[name].kill()
+        found = _time(ready, args.limit)
+        for process in processes.values():
             process.kill()
-            yield name, found or {"error": f"it crashed, or took more than {args.limit} s", "contenders": {}}
+    failed = {"error": f"it crashed, or took more than {args.limit} s", "contenders": {}}
+    return ((name, found.get(name) or failed) for name in names)
+
+
+def _time(pipes: Mapping[str, Connection], limit: float) -> dict[str, Any]:
+    found = {}
+    for name, pipe in pipes.items():
+        pipe.send("go")
+        found[name] = _receive(pipe, time.monotonic() + limit)
+    return found
 
 
 def main() -> int:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import random
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import timeit
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -18,35 +22,41 @@ BANDWIDTH = {"H100": 3.05e12, "H200": 4.4e12}
 BF16_FLOPS = 790e12
 _MOST_INPUT_SETS = 128
 _REPEATS = 20
+_ROUNDS = 7
+
+Name = TypeVar("Name", bound=Hashable)
 
 
 class Replay:
     """A CUDA graph that calls a function once on each set of inputs."""
 
-    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]], pool: Any = None) -> None:
         self._sets = sets
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
+        stream = _side_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(*sets[0])
-        with torch.cuda.graph(self._graph, stream=stream):
-            for inputs in sets:
-                function(*inputs)
+            stream.synchronize()
+            self._graph.capture_begin(pool)  # `torch.cuda.graph` would empty the allocator's cache each time.
+            try:
+                for inputs in sets:
+                    function(*inputs)
+            finally:
+                self._graph.capture_end()
 
     def microseconds(self) -> float:
         """The median time of one call."""
-        samples: list[float] = []
-        deadline = time.perf_counter() + 0.1
-        while len(samples) < 7 or (len(samples) < 200 and time.perf_counter() < deadline):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            self._graph.replay()  # Keeps the GPU busy while the host queues the timed one.
-            start.record()
+        return in_turn({"alone": self})["alone"]
+
+    def samples(self, count: int) -> list[float]:
+        """Microseconds per call in each of `count` replays. One more goes first, to keep the GPU busy."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for event in events:
             self._graph.replay()
-            end.record()
-            end.synchronize()
-            samples.append(start.elapsed_time(end) * 1e3 / len(self._sets))
-        return statistics.median(samples)
+            event.record()
+        events[-1].synchronize()
+        return [start.elapsed_time(end) * 1e3 / len(self._sets) for start, end in itertools.pairwise(events)]
 
     def kernels(self) -> dict[str, float]:
         """Microseconds per call in each kernel."""
@@ -57,6 +67,39 @@ class Replay:
             event.key[:60]: event.device_time_total / len(self._sets) for event in profile.key_averages()
         }
         return {name: round(spent, 2) for name, spent in times.items() if spent}
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def in_turn(replays: Mapping[Name, Replay], rounds: int = _ROUNDS) -> dict[Name, float]:
+    """The median time of each. They take turns in a shuffled order, because a card slows down as it warms."""
+    samples: dict[Name, list[float]] = {name: [] for name in replays}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(replays), len(replays)):
+            samples[name] += replays[name].samples(3)
+    return {name: statistics.median(found) for name, found in samples.items()}
+
+
+def host_microseconds(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
+    """How long a call takes to return, in runs too short to fill the GPU's queue."""
+    runs = []
+    for _ in range(_ROUNDS):
+        torch.cuda.synchronize()
+        runs.append(timeit.timeit(lambda: function(*inputs), number=50) / 50 * 1e6)
+    return statistics.median(runs)
+
+
+def check(case: Case, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    """Raises unless the values agree with the case's oracle and the bits repeat."""
+    result = function(*inputs)
+    case.check(result, inputs)
+    first = [tensor.clone() for tensor in _tensors(result)]
+    for _ in range(_REPEATS):
+        assert all(map(torch.equal, first, _tensors(function(*inputs)))), "the bits change from run to run"
 
 
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
@@ -88,9 +131,11 @@ class Measurement:
     def prepare(self) -> None:
         torch.manual_seed(0)
         sets = input_sets(self._case.inputs, self._case.moved_bytes)
-        torch.compile(lambda x: x.sin() + 1)(
-            torch.ones(8, device="cuda")
-        )  # No contender pays for the start-up.
+        self._inputs = sets[0]
+        # No contender pays for the start-up.
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
+        if self._case.op is not None:
+            check(self._case, self._case.runs(self._case.op), self._inputs)
         for name, contender in self._contenders.items():
             try:
                 own = input_sets(contender.inputs, self._case.moved_bytes) if contender.inputs else sets
@@ -114,23 +159,21 @@ class Measurement:
             "peak_bytes": peak,
             "workspace_bytes": peak - (torch.cuda.memory_allocated() - before),
         }
+        del result
         if contender.ours:
-            self._case.check(result, sets[0])
-            first = [tensor.clone() for tensor in _tensors(result)]
-            for _ in range(_REPEATS):
-                assert all(map(torch.equal, first, _tensors(function(*sets[0])))), (
-                    "the bits change from run to run"
-                )
+            check(self._case, function, sets[0])
         self._replays[name] = Replay(function, sets)
         return found
 
     def time(self, profile: bool) -> dict[str, Any]:
-        for name, replay in self._replays.items():
-            self._results[name]["microseconds"] = replay.microseconds()
+        for name, microseconds in in_turn(self._replays).items():
+            self._results[name]["microseconds"] = microseconds
+        host = self._case.op and host_microseconds(self._case.op, self._inputs)
         for name, replay in self._replays.items():
             if profile and self._contenders[name].ours:
                 self._results[name]["kernels"] = replay.kernels()
-        return {"card": torch.cuda.get_device_name(), "floor": floor(self._case), "contenders": self._results}
+        card = torch.cuda.get_device_name()
+        return {"card": card, "floor": floor(self._case), "host": host, "contenders": self._results}
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

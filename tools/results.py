@@ -38,6 +38,7 @@ def table(results: Results) -> str:
             ours = case["contenders"]["fusion"]
             row["× floor"] = times["fusion"] / case["floor"]
             row["speed-up"] = times["inductor"] / times["fusion"] if "inductor" in times else None
+            row["host"] = case.get("host")
             row["workspace MB"] = ours["workspace_bytes"] / 1e6
         rows.append(row)
         notes += [
@@ -48,7 +49,13 @@ def table(results: Results) -> str:
     cards = sorted({case["card"] for case in results.values() if "card" in case})
     body = tabulate(rows, headers="keys", floatfmt=".2f", tablefmt="github")
     return "\n".join(
-        [*notes, *failures(results), f"Microseconds on {', '.join(cards)}; speed-up over Inductor.", "", body]
+        [
+            *notes,
+            *failures(results),
+            f"Microseconds on {', '.join(cards)}; speed-up over Inductor; host time of an eager `ops` call.",
+            "",
+            body,
+        ]
     )
 
 

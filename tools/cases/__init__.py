@@ -1,14 +1,16 @@
-"""Benchmark cases, one module per family. Each has a `cases()` that yields them."""
+"""Benchmark cases, one module per family. Each has `cases()`, and may have `searches()` for the tuner."""
 
 from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from fusion_backend.codegen.tuning import Tuned
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Case:
     flops: int = 0
     options: Mapping[str, Any] = field(default_factory=dict)  # for this backend
     others: Mapping[str, Contender] = field(default_factory=dict)
-    runs: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: (
-        function
-    )  # adds a backward pass, say
+    runs: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda run: run  # adds a backward pass, say
+    op: Callable[..., Any] | None = None  # `function` as an eager call of our kernels
 
     def contenders(self) -> dict[str, Contender]:
         def compiled(backend: str, **options: Any) -> Callable[..., Any]:
@@ -48,8 +49,27 @@ class Case:
         }
 
 
+@dataclass(frozen=True)
+class Search:
+    """What the tuner tries for one row of a tile table, and the cases that it judges by. Each has an `op`."""
+
+    row: Tuned[Any]
+    choices: Mapping[str, Sequence[Any]]  # for some of the tile's fields; the others stay as they are
+    cases: Sequence[Case]
+
+    @property
+    def name(self) -> str:
+        return f"{self.row.file.parent.name}/{self.row.name}"
+
+
 def all_cases() -> dict[str, Case]:
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
-    return {case.name: case for module in modules for case in module.cases()}
+    return {case.name: case for case in _from_every_module("cases")}
+
+
+def all_searches() -> dict[str, Search]:
+    return {search.name: search for search in _from_every_module("searches")}
+
+
+def _from_every_module(function: str) -> Iterator[Any]:
+    for found in pkgutil.iter_modules(__path__):
+        yield from getattr(importlib.import_module(f"{__name__}.{found.name}"), function, tuple)()
