@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 
 from fusion_backend._torch import inductor
@@ -30,6 +31,12 @@ def inlining() -> Iterator[list[str]]:
         get_benchmarker=lambda: None,
     )
     modules: list[str] = []
+    write_descriptor = PythonWrapperCodegen.generate_tma_descriptor
+
+    def with_import(wrapper: Any, descriptor: Any) -> None:  # A module for the CPU may not import Triton.
+        wrapper.add_import_once("import triton")
+        write_descriptor(wrapper, descriptor)
+
     with (
         torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
         mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
@@ -37,6 +44,7 @@ def inlining() -> Iterator[list[str]]:
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="interpreter"),
         mock.patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Launcher(name, source)),
         mock.patch.object(GraphLowering, "save_output_code", modules.append),
+        mock.patch.object(PythonWrapperCodegen, "generate_tma_descriptor", with_import),
     ):
         yield modules
 

@@ -20,7 +20,7 @@ from fusion_backend._torch import accumulate
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
-from fusion_backend.codegen.plan import Buffer, Kernel
+from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
 
@@ -103,6 +103,11 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
             )
         return memory[buffer.name]
 
+    def argument(ours: Any) -> Any:
+        if isinstance(ours, Descriptor):
+            return _viewed(tensor(ours.buffer), [*map(value, ours.shape)], [*map(value, ours.strides)])
+        return tensor(ours) if isinstance(ours, Buffer) else number(ours)
+
     call = lowering.lowerings[triton_kernel_wrapper_mutation]
     for launch in launches:
         grid = (*map(number, launch.grid), 1, 1)[:3]
@@ -111,10 +116,10 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
                 kernel_idx=kernel_side_table.add_kernel(_pinned(launch.kernel.serial)),
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[grid],
-                tma_descriptor_metadata={},
-                kwargs={
-                    name: tensor(a) if isinstance(a, Buffer) else number(a) for name, a in launch.arguments
+                tma_descriptor_metadata={
+                    name: ("stable", (a.block,)) for name, a in launch.arguments if isinstance(a, Descriptor)
                 },
+                kwargs={name: argument(a) for name, a in launch.arguments},
             )
             if launch.kernel != launch.kernel.serial:
                 _let_overlap(V.graph.operations[-1], launch.kernel)
@@ -149,6 +154,13 @@ def _in_memory(tensor: Any) -> Any:
     if ir.is_storage_and_layout(stored):
         ir.as_storage_and_layout(stored, freeze=True)
     return stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
+
+
+def _viewed(tensor: Any, shape: list[Any], strides: list[Any]) -> Any:
+    """Another view that begins where `tensor` does."""
+    storage, layout = ir.as_storage_and_layout(tensor, freeze=True)
+    view = ir.FixedLayout(layout.device, layout.dtype, shape, strides, layout.offset)
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=view))
 
 
 def _start(tensor: Any) -> Expr | None:

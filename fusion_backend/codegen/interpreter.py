@@ -23,6 +23,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusion_backend.codegen import ptx
 
@@ -39,9 +40,15 @@ _lock = threading.RLock()  # The interpreter patches `triton.language` for the w
 
 
 def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
-    with _lock, _corrected([a for a in arguments if isinstance(a, torch.Tensor)]), np.errstate(all="ignore"):
-        plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-        _interpreted(kernel.fn)[grid](*plain)
+    memory = [a.base if isinstance(a, TensorDescriptor) else a for a in arguments]
+    with _lock, _corrected([a for a in memory if isinstance(a, torch.Tensor)]), np.errstate(all="ignore"):
+        _interpreted(kernel.fn)[grid](*map(_detached, arguments))
+
+
+def _detached(argument: Any) -> Any:
+    if isinstance(argument, TensorDescriptor):
+        return dataclasses.replace(argument, base=argument.base.detach())
+    return argument.detach() if isinstance(argument, torch.Tensor) else argument
 
 
 @functools.cache
@@ -93,7 +100,7 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
     def checked(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            addresses, mask = np.broadcast_arrays(args[0].data, args[mask_at].data.astype(bool))
+            addresses, mask = np.broadcast_arrays(args[0].data, np.asarray(args[mask_at].data, bool))
             addresses = addresses[mask]
             if addresses.size and not any(a <= addresses.min() and addresses.max() < b for a, b in spans):
                 raise IndexError("the kernel touches memory outside its arguments")

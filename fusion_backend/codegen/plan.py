@@ -49,6 +49,20 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A view of a buffer that a kernel loads and stores in blocks, which the copy engine (TMA) moves.
+
+    The last stride is 1. The other strides and the buffer's address are multiples of 16 bytes.
+    Past the view's shape, loads give zeros and stores do nothing.
+    """
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+    strides: Strides
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A generated kernel. `source` is a Python module that defines `name`."""
 
@@ -77,7 +91,7 @@ class Launch:
 
     kernel: Kernel
     grid: tuple[Expr, ...]
-    arguments: tuple[tuple[str, Buffer | Expr], ...]
+    arguments: tuple[tuple[str, Buffer | Descriptor | Expr], ...]
 
 
 def check_name(name: str) -> None:
@@ -139,12 +153,13 @@ class Planner:
         num_warps: int = 4,
         num_stages: int = 1,
         varying: Sequence[Expr] = (),
+        descriptors: Mapping[str, Descriptor] | None = None,
         **context: Any,
     ) -> None:
         """Renders `template`, the body of a kernel, and appends its launch.
 
         The kernel is named after the file, unless `context` has a `name`. Its parameters are the
-        buffers and scalars that the body mentions. Its first line is a comment that says what it computes.
+        buffers, descriptors and scalars that the body mentions. Its first line is a comment that says what it computes.
         Triton compiles again when a scalar becomes 1 or a multiple of 16, unless it is in `varying`.
         Lines that call `tl.extra.cuda.gdc_wait` or `gdc_launch_dependents` are dropped for cards before sm_90.
         """
@@ -152,17 +167,22 @@ class Planner:
         check_name(name)
         body = _templates(template.parent).get_template(template.name).render(context).strip()
         words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
-        arguments: list[tuple[str, Buffer | Expr]] = [
-            (word, Buffer(word, tuple(map(self._on_host, buffer.shape)), buffer.dtype))
-            for word, buffer in self._buffers.items()
-            if word in words
-        ]
+        memory = {**(descriptors or {}), **self._buffers}
+        arguments = [(word, self._sized(argument)) for word, argument in memory.items() if word in words]
         arguments += [(symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words]
         changing = [word for word, _ in arguments if word in map(str, varying)]
         source = _module(name, [word for word, _ in arguments], changing, body)
         kernel = Kernel(name, source, num_warps, num_stages)
         kernel = kernel if self.device.capability >= 90 else kernel.serial
         self.launches.append(Launch(kernel, tuple(map(self._on_host, grid)), tuple(arguments)))
+
+    def _sized(self, argument: Buffer | Descriptor) -> Any:
+        """`argument` with sizes that the host can work out."""
+        shape = tuple(map(self._on_host, argument.shape))
+        if isinstance(argument, Buffer):
+            return Buffer(argument.name, shape, argument.dtype)
+        strides = tuple(map(self._on_host, argument.strides))
+        return Descriptor(self._sized(argument.buffer), shape, strides, argument.block)
 
     def _on_host(self, expr: Expr) -> Expr:
         return sympy.sympify(expr).xreplace(self._scalars)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fusion_backend._torch import eager
-from fusion_backend.codegen.plan import Buffer, Kernel, Launch
+from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 
@@ -62,25 +62,33 @@ class Call:
         self._on_gpu = device.type != "cpu"
         empty = all(0 in map(value, buffer.shape) for buffer in outputs)
         active = [] if empty else [launch for launch in launches if all(map(value, launch.grid))]
-        used = {name: arg for launch in active for name, arg in launch.arguments if isinstance(arg, Buffer)}
-        allocated = used | {buffer.name: buffer for buffer in outputs}
+        arguments = [argument for launch in active for _, argument in launch.arguments]
+        descriptors = [argument for argument in arguments if isinstance(argument, Descriptor)]
+        used = [*(a for a in arguments if isinstance(a, Buffer)), *(d.buffer for d in descriptors)]
+        allocated = {buffer.name: buffer for buffer in (*used, *outputs)}
         for buffer in inputs:
             allocated.pop(buffer.name, None)
         self._allocations = [(tuple(map(value, b.shape)), b.dtype) for b in allocated.values()]
-        # A call lists the inputs, then the allocations, then these numbers. Arguments are places in that list.
-        self._numbers = [
-            *{value(arg) for launch in active for _, arg in launch.arguments if not isinstance(arg, Buffer)}
+        self._numbers = [*{value(a) for a in arguments if not isinstance(a, Buffer | Descriptor)}]
+        # A call lists the inputs, allocations, numbers and descriptors. Arguments are places in that list.
+        keys = [*(buffer.name for buffer in inputs), *allocated, *self._numbers, *descriptors]
+        places = {key: at for at, key in enumerate(keys)}
+
+        def place(argument: Any) -> int:
+            if isinstance(argument, Buffer):
+                return places[argument.name]
+            return places[argument if isinstance(argument, Descriptor) else value(argument)]
+
+        self._views = [
+            (place(d.buffer), [*map(value, d.shape)], [*map(value, d.strides)], [*d.block])
+            for d in descriptors
         ]
-        places = {
-            key: at
-            for at, key in enumerate([*(buffer.name for buffer in inputs), *allocated, *self._numbers])
-        }
         self._outputs = [places[buffer.name] for buffer in outputs]
         self._steps = [
             _Step(
                 launch.kernel,
                 tuple(map(value, launch.grid)),
-                [places[name if isinstance(arg, Buffer) else value(arg)] for name, arg in launch.arguments],
+                [place(argument) for _, argument in launch.arguments],
             )
             for launch in active
         ]
@@ -97,29 +105,33 @@ class Call:
             *tensors,
             *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._allocations],
         ]
-        steps = self._steps
+        steps, rest = self._steps, self._numbers + self._descriptors(memory) if self._views else self._numbers
         if observer := launch_observer.get():
-            steps = [s for s in steps if observer(Launched(s.kernel, s.grid, s.pick(memory + self._numbers)))]
+            steps = [s for s in steps if observer(Launched(s.kernel, s.grid, s.pick(memory + rest)))]
         if not self._on_gpu:
             from fusion_backend.codegen import interpreter
 
             for step in steps:
-                interpreter.run(load(step.kernel.serial), step.grid, step.pick(memory + self._numbers))
+                interpreter.run(load(step.kernel.serial), step.grid, step.pick(memory + rest))
         elif eager.current_gpu() == device.index:
-            self._launch(steps, memory)
+            self._launch(steps, memory, rest)
         else:
             with torch.cuda.device(device):
-                self._launch(steps, memory)
+                self._launch(steps, memory, rest)
         return [memory[at] for at in self._outputs]
 
-    def _launch(self, steps: Sequence[_Step], memory: list[Any]) -> None:
-        values, stream = (
-            [t.data_ptr() for t in memory] + self._numbers,
-            eager.current_stream(self._device.index),
-        )
+    def _descriptors(self, memory: list[Any]) -> list[Any]:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        return [
+            TensorDescriptor(memory[at], shape, strides, block) for at, shape, strides, block in self._views
+        ]
+
+    def _launch(self, steps: Sequence[_Step], memory: list[Any], rest: list[Any]) -> None:
+        values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
         for step in steps:
             if step.compiled is None:
-                step.compile(step.pick(memory + self._numbers))
+                step.compile(step.pick(memory + rest))
             step.compiled(*step.pick(values), stream=stream)
 
 

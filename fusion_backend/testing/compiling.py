@@ -86,7 +86,8 @@ def _compile(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Binar
     aligned = {
         (at,): [["tt.divisibility", 16]]
         for at, value in enumerate(arguments)
-        if (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
+        if not signature[function.arg_names[at]].startswith("tensordesc")
+        and (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
     }
     compiled = triton.compile(
         ASTSource(function, signature, attrs=aligned),
