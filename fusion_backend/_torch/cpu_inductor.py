@@ -42,6 +42,7 @@ def inlining() -> Iterator[list[str]]:
         mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
         mock.patch.object(type(triton.runtime.driver), "active", stub),
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="interpreter"),
+        mock.patch("torch.utils._triton.has_triton_tensor_descriptor_host_tma", return_value=True),
         mock.patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Launcher(name, source)),
         mock.patch.object(GraphLowering, "save_output_code", modules.append),
         mock.patch.object(PythonWrapperCodegen, "generate_tma_descriptor", with_import),
