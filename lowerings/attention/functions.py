@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from fusion_backend import arguments
+from fusion_backend import arguments, sharding
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -40,6 +40,15 @@ def attention(
     group = arguments.static(q.shape[1]) // heads
     scale = depth**-0.5 if scale is None else arguments.number("scale", scale)
     parts = None if parts is None else arguments.count("parts", parts)
+    if sharding.is_sharded(q, k, v, ks, vs, used):
+        query, cached = ("batch", "head"), ("batch", None, "head")
+        cache = {"k": (k, cached), "v": (v, cached), "ks": (ks, cached), "vs": (vs, cached)}
+        return sharding.on_shards(  # The cache comes first, since it is the dearest to move.
+            lambda k, v, ks, vs, q, used: attention(q, k, v, ks, vs, used, parts, scale=scale),
+            {**cache, "q": (q, query), "used": (used, ("batch",))},
+            [query],
+            evenly=["head"],
+        )[0]
     if not arguments.runs_kernels(q):
         return attention_reference(q, k, v, ks, vs, used, scale)
     op = _op(heads, group, depth, q.dtype, k.dtype, used.dtype, scale, parts)

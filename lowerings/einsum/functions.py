@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from fusion_backend import arguments, overlap
+from fusion_backend import arguments, overlap, sharding
 from fusion_backend._torch import eager
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
@@ -117,6 +117,8 @@ def _contract(
     invariant: bool, scales: tuple[float, float] = (1.0, 1.0),
     out: torch.Tensor | None = None, kernels: bool | None = None,
 ) -> torch.Tensor:  # fmt: skip
+    if sharding.is_sharded(a, b, c):
+        return _on_shards(labels, a, b, c, dtype, invariant, scales)
     if not (kernels or arguments.runs_kernels(a)) or a.numel() == 0 or b.numel() == 0:
         return _reference(labels, a, b, c, scales).to(dtype).contiguous()
     tensors = [_readable(a), _readable(b)] + ([] if c is None else [c])
@@ -147,6 +149,29 @@ def _contract(
     op(*tensors, out)
     torch.autograd.graph.increment_version(out)
     return out
+
+
+def _on_shards(
+    labels: tuple[Labels, Labels, Labels], a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None,
+    dtype: torch.dtype, invariant: bool, scales: tuple[float, float],
+) -> torch.Tensor:  # fmt: skip
+    """A summed index may be split too, which gives a partial sum, unless that must be invariant or have `c`."""
+    free = labels[2] if invariant or c is not None else labels[0] + labels[1]
+    free = tuple(i for i in free if labels[0].count(i) < 2 and labels[1].count(i) < 2)
+    given = {"a": (a, labels[0]), "b": (b, labels[1])}
+    if c is not None:
+        given["bias" if invariant else "c"] = (c, labels[2][len(labels[2]) - c.dim() :])
+    operands = {
+        name: (tensor, [i if i in free and n != 1 else None for i, n in zip(own, tensor.shape, strict=True)])
+        for name, (tensor, own) in given.items()
+    }
+    named = [*operands["a"][1], *operands["b"][1]]
+
+    def local(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None) -> torch.Tensor:
+        sizes = notation.label_sizes(labels[0], a.shape, labels[1], b.shape)
+        return _contract(labels, sizes, a, b, c, dtype, invariant, scales)
+
+    return sharding.on_shards(local, operands, [[i if i in named else None for i in labels[2]]])[0]
 
 
 def _readable(operand: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
 
-from fusion_backend import arguments
+from fusion_backend import arguments, sharding
 from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.lowerings.invariant.rows import Rows, RowSum, Softmax
 
@@ -20,7 +20,10 @@ def log_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     arguments.check_floats(x=x)
     if dim is None or isinstance(dim, (list, tuple)):
         raise TypeError(f"dim must be an int, not {type(dim).__name__}")
-    _dimensions(x, dim)
+    dims = _dimensions(x, dim)
+    if sharding.is_sharded(x):
+        rows = [None if d in dims else d for d in range(x.dim())]
+        return sharding.on_shards(lambda part: log_softmax(part, dim), {"x": (x, rows)}, [rows])[0]
     if not arguments.runs_kernels(x) or x.numel() == 0:
         return x.double().log_softmax(dim).to(x.dtype)  # float64's rounding hides the library's order.
     return softmax(x, dim, x.dtype, log=True)
@@ -35,8 +38,14 @@ def mean_dim(
         arguments.check_floats(x=x)
     elif dtype not in arguments.FLOATS:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
-    _dimensions(x, dim)
+    dims = _dimensions(x, dim)
     dtype = dtype or x.dtype
+    if sharding.is_sharded(x):
+        rows = [None if d in dims else d for d in range(x.dim())]
+        kept = [row for row in rows if keepdim or row is not None]
+        return sharding.on_shards(lambda part: mean_dim(part, dim, keepdim, dtype), {"x": (x, rows)}, [kept])[
+            0
+        ]
     if not arguments.runs_kernels(x) or x.numel() == 0:
         return x.to(dtype).double().mean(dim, keepdim).to(dtype)
     return total(converted(x, dtype), dim, keepdim, dtype, correction=0.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fusion_backend import arguments
+from fusion_backend import arguments, sharding
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -47,6 +47,14 @@ def mhc_pre_big_fuse(
         arguments.count("sinkhorn_repeat", sinkhorn_repeat),
     )
     splits = None if n_splits is None else arguments.count("n_splits", n_splits)
+    if sharding.is_sharded(residual, fn, mhc_scale, mhc_base):
+        tokens = list(range(len(lead)))
+        shared = {"fn": (fn, ()), "mhc_scale": (mhc_scale, ()), "mhc_base": (mhc_base, ())}
+        return sharding.on_shards(
+            lambda *parts: mhc_pre_big_fuse(*parts, *constants, splits),  # type: ignore[call-arg]
+            {"residual": (residual, tokens), **shared},
+            [tokens] * 3,
+        )
     if not arguments.runs_kernels(residual):
         return pre_reference(residual, fn, mhc_scale, mhc_base, *constants)
     dtypes = (residual.dtype, fn.dtype, mhc_scale.dtype, mhc_base.dtype)
@@ -71,6 +79,16 @@ def mhc_post(
         "post_mix", post_mix, (*lead, n) if post_mix.dim() < residual.dim() else (*lead, n, 1)
     )
     arguments.check_shape("comb_mix", comb_mix, (*lead, n, n))
+    if sharding.is_sharded(layer_output, residual, post_mix, comb_mix):
+        tokens = list(range(len(lead)))
+        streams = [*tokens, None, "column"]
+        wide = {"residual": (residual, streams), "layer_output": (layer_output, [*tokens, "column"])}
+        return sharding.on_shards(
+            lambda x, y, post, comb: mhc_post(y, x, post, comb),
+            {**wide, "post_mix": (post_mix, tokens), "comb_mix": (comb_mix, tokens)},
+            [streams],
+            evenly=["column"],
+        )[0]
     if not arguments.runs_kernels(residual):
         return post_reference(layer_output, residual, post_mix.reshape(*lead, n, 1), comb_mix)
     op = _post(n, hidden, residual.dtype, layer_output.dtype, post_mix.dtype, comb_mix.dtype)
