@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -73,9 +74,11 @@ def _compile(
     findings = Findings()
     on_gpu = any(tensor.is_cuda for node in gm.graph.nodes for tensor in tensors_of(node))
     searched = on_gpu or ours.interpret or report is not None
-    untouched = dynamo.copied(gm) if searched else gm
+    untouched = functools.cache(lambda: dynamo.copied(gm))  # Made before the first match, if there is one.
     try:
-        compiled = _fuse_and_compile(gm, inputs, ours, settings, findings, searched, report is not None)
+        compiled = _fuse_and_compile(
+            gm, inputs, ours, settings, findings, searched, report is not None, untouched
+        )
     except Exception as error:
         built_in = frozenset(pattern.name for pattern in registry.patterns() if pattern.is_built_in)
         regions = [match for match in findings.matches if match.pattern in built_in]
@@ -84,7 +87,7 @@ def _compile(
         findings = Findings(misses=retreat(regions, error))
         ours = dataclasses.replace(ours, disable=ours.disable | built_in)
         compiled = _fuse_and_compile(
-            untouched, inputs, ours, settings, findings, searched, report is not None
+            untouched(), inputs, ours, settings, findings, searched, report is not None
         )
     if report is not None:  # Only now: Inductor may have made Dynamo start this graph again.
         report.add(findings)
@@ -99,6 +102,7 @@ def _fuse_and_compile(
     findings: Findings,
     searched: bool,
     list_kernels: bool,
+    before_change: Callable[[], object] = lambda: None,
 ) -> Callable[..., Any]:
     from fusion_backend._torch import inductor
     from fusion_backend.patterns import invariant
@@ -106,7 +110,7 @@ def _fuse_and_compile(
     modes = dynamo.Modes.current()
     verifier = Verifier(gm, modes) if searched and options.verify else None
     if searched:
-        findings.add(driver.fuse(gm, options, modes, list_kernels, verifier))
+        findings.add(driver.fuse(gm, options, modes, list_kernels, verifier, before_change))
     if options.batch_invariant:
         findings.add(invariant.make_invariant(gm, options, modes, list_kernels))
     compiled = inductor.compile_graph(gm, inputs, settings)

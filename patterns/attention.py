@@ -33,25 +33,31 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import segment
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import CODES, WIDEST, Product, Segment
-from fusion_backend.matching import algebra, inlining
+from fusion_backend.matching import algebra, outline, surroundings
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.lineage import Lineage, calls, has_size_from_data
+from fusion_backend.matching.lineage import Lineage
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
-from fusion_backend.patterns.attention_region import Mark, Unquantised, lineage_of, written_out
+from fusion_backend.patterns.attention_region import (
+    Mark,
+    Unquantised,
+    lineage_of,
+    may_attend_to_codes,
+    written_out,
+)
 from fusion_backend.registry import register_search
 
 MOST_SEGMENTS = 4
 MOST_SDPA_ROWS = 256  # queries per cache head: 16 tokens of 16 heads
-SDPA = "scaled_dot_product_attention"
+_TAIL = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
 
 
 @register_search("quantized_attention", priority=20)
 def find_attention(graph: Graph) -> Iterator[Match | Miss]:
-    if not any(value.dtype in CODES for value in graph):
+    if not may_attend_to_codes(graph):
         return
     static = graph.assuming_static(but=())
     lineage = lineage_of(static)
@@ -79,19 +85,24 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
 def _why_unreadable(value: Value, lineage: Lineage[Mark]) -> str | None:
     """For a softmax or SDPA over a quantised cache that has no form in index notation."""
     cached = [Mark.CACHED in marks for marks in lineage.inputs(value)]
-    is_sdpa = calls(value, SDPA) and cached[1:3] == [True, True]
-    if not (is_sdpa or (calls(value, "softmax") and any(cached))):
+    is_sdpa = outline.SDPA in value.operations and cached[1:3] == [True, True]
+    if not (is_sdpa or ("softmax" in value.operations and any(cached))):
         return None
-    if has_size_from_data(value):
+    if any(operand.has_size_from_data for operand in value.operands):
         return "its length is read from a tensor by the host. Pass the length as an int, or mask with it, to fuse."
-    recording = value.graph.trace.recordings[value.node]
-    return "it has dropout. Set dropout_p=0 to fuse." if not recording.repeatable else None
+    recording = value.graph.trace.recording(value.node)
+    return "it has dropout. Set dropout_p=0 to fuse." if recording and not recording.repeatable else None
 
 
 def longest_block(mix: Value, lineage: Lineage[Mark], taken: set[Any]) -> Block:
     """The block around the product `mix`, with as many of the casts and scales after it as fit."""
+
+    def joins(before: Value, after: Value) -> bool:
+        narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= before.dtype.itemsize
+        return narrows and after.node not in taken and after.body is not None and after.body.op in _TAIL
+
     refusals = []
-    for end in reversed(list(inlining.tail(mix, taken))):
+    for end in reversed(surroundings.tail(mix, joins)):
         try:
             return Block(mix, end, lineage)
         except Unquantised:
@@ -403,7 +414,7 @@ class Block:
         if capability < 89 and any(read.dtype == torch.float8_e4m3fn for read in keys + values):
             raise Unfusable(f"sm_{capability} cannot read float8_e4m3fn. Use int8 or float8_e5m2 to fuse.")
         count = ix.numel(axis.size for axis in rows)
-        if calls(self.mix, SDPA) and ix.is_static(count) and count > MOST_SDPA_ROWS:
+        if outline.SDPA in self.mix.operations and ix.is_static(count) and count > MOST_SDPA_ROWS:
             raise Unfusable(
                 f"{count} queries share each cache head, as in prefill. Past {MOST_SDPA_ROWS}, arithmetic "
                 "bounds the time, and PyTorch's own kernels take it. Pass fewer tokens at once to fuse."

@@ -5,14 +5,15 @@ from __future__ import annotations
 import enum
 
 import torch
+from torch import fx
 
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import CODES
-from fusion_backend.matching import algebra, inlining
+from fusion_backend.matching import algebra, inlining, outline
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.lineage import Lineage, count
+from fusion_backend.matching.lineage import Lineage, descendants
 from fusion_backend.matching.match import Unfusable
 
 
@@ -38,6 +39,29 @@ class Unquantised(Unfusable):
     """Something else, such as ordinary attention: neither a match nor a miss."""
 
 
+def may_attend_to_codes(graph: Graph) -> bool:
+    """A first look, by names alone: whether 8-bit codes meet an exponential across at most one product."""
+    if not any(value.dtype in CODES for value in graph):
+        return False
+    marks: dict[fx.Node, Mark] = {}
+    for value in graph:
+        own = Mark.CACHED if value.dtype in CODES else Mark(0)
+        for operand in value.operands:
+            own |= marks.get(operand.node, Mark(0))
+        if value.operations & outline.PRODUCTS:
+            if Mark.CACHED in own and (Mark.WEIGHTS in own or outline.SDPA in value.operations):
+                return True
+            own = Mark.SCORES if Mark.CACHED in own else Mark(0)
+        elif value.operations & outline.EXPONENTIALS:
+            if own & (Mark.CACHED | Mark.SCORES):
+                return True
+            own |= Mark.WEIGHTS
+        elif value.operations & outline.TOTALS and Mark.CACHED | Mark.WEIGHTS in own:
+            return True
+        marks[value.node] = own
+    return False
+
+
 def lineage_of(graph: Graph) -> Lineage[Mark]:
     return Lineage(graph, Mark(0), _operation_marks, _value_marks)
 
@@ -48,7 +72,7 @@ def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, s
     Also returns the values in that term that follow from the scores.
     """
     along, products = _along_tokens(mix, lineage)
-    scored = inlining.descendants([mix, *products], end)
+    scored = descendants([mix, *products], end)
 
     def must(value: Value) -> bool:
         if value.dtype in CODES:
@@ -62,12 +86,12 @@ def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, s
 
     term, opened = inlining.inlined(end[end.axes], end, must, may)
     leaves = [read.tensor for read in tm.reads(term)]
-    cache_size = max((count(value.node) for value in leaves if value.dtype in CODES), default=0)
+    cache_size = max((value.count for value in leaves if value.dtype in CODES), default=0)
     for value in leaves:
         dequantised = (
             Mark.CACHED in lineage[value] and value.dtype not in CODES and value.dtype.is_floating_point
         )
-        if value.node in scored or (dequantised and value.body is None and count(value.node) >= cache_size):
+        if value.node in scored or (dequantised and value.body is None and value.count >= cache_size):
             raise Unfusable(
                 f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
                 "place. Write it with elementwise operations that return new tensors to fuse."

@@ -37,11 +37,12 @@ from fusion_backend.lowerings.einsum.product import (
     allows_tf32,
     holds,
 )
-from fusion_backend.matching import algebra, products, surroundings
+from fusion_backend.matching import algebra, outline, products, surroundings
+from fusion_backend.matching.algebra import reductions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
-from fusion_backend.matching.surroundings import Chain, count, reductions
+from fusion_backend.matching.surroundings import Chain
 from fusion_backend.registry import register_search
 
 LONGEST_PLAIN_REDUCTION = 8  # Inductor unrolls a multiply-and-sum this short
@@ -52,16 +53,38 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     taken: set[Value] = set()
     attention = functools.cache(lambda: products.around_softmaxes(graph))  # Inductor makes SDPA of these.
     for value in graph:
-        if value in taken or (total := products.product_in(value)) is None:
+        if value in taken or not outline.may_multiply_and_sum(value) or is_linear_layer(value):
             continue
-        region = next(regions(value, total, taken), None)
-        if region is None or region.is_plain() or value in attention():
+        if outline.SDPA in value.operations or value in attention():
+            continue
+        region = (total := products.product_in(value)) and next(regions(value, total, taken), None)
+        if region is None or region.is_plain():
             continue
         if (reason := region.objection()) is None:
             taken.update(region.chain.values)
             yield Match(region.anchor, region.build)
         elif not region.spelt_out:
             yield Miss(value, reason)
+
+
+def is_linear_layer(value: Value) -> bool:
+    """A first look, by names alone, for the commonest plain product: an activation times a stored matrix.
+
+    It is not that if an operand is float8, the activation is an input, or the result is summed.
+    """
+    if not value.operations <= {"linear", "matmul", "mm", "addmm"}:
+        return False
+    operands = value.operands[1:] if "addmm" in value.operations else value.operands[:2]
+    if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in outline.origins(operands[1])):
+        return False
+    left, right = (outline.origins(operand, outline.SCALINGS) for operand in operands)
+    is_stored = all(source.is_input or outline.only(source, frozenset()) for source in right)
+    if not is_stored or any(source.dtype in FLOAT8 for source in left + right):
+        return False
+    direct = outline.origins(operands[0])
+    if any(source.is_input and (len(source.traced_shape) > 1 or source in direct) for source in left):
+        return False
+    return not outline.is_summed(value)
 
 
 def regions(root: Value, total: Term, taken: Collection[Value]) -> Iterator[Region]:
@@ -76,10 +99,8 @@ def regions(root: Value, total: Term, taken: Collection[Value]) -> Iterator[Regi
         if value in taken or value.dtype in FLOAT8:
             return False
         if sums := reductions(value.body):  # as in `bmm(a, b).sum(0)`
-            return all(t.op == "sum" and products.is_spelt_out(t) for t in sums) and count(value) < count(
-                root
-            )
-        return not bare and count(value) <= count(root)
+            return all(t.op == "sum" and products.is_spelt_out(t) for t in sums) and value.count < root.count
+        return not bare and value.count <= root.count
 
     for chain in reversed(list(surroundings.chains(root, joins))):
         # Pointwise code that flows into another of Inductor's kernels costs nothing there.
@@ -100,7 +121,7 @@ def read_region(chain: Chain, own: Term, taken: Collection[Value], scales: bool)
         if value in taken or not all(read.tensor.is_available(root) for read in tm.reads(body)):
             return False
         if products.only_scales(body) and surroundings.sole_use(value):
-            return scales or (spelt_out and count(value) > count(root))
+            return scales or (spelt_out and value.count > root.count)
         return products.only_moves(body) or (products.only_converts(body) and not invariant)
 
     found = products.factors(totals[0], opens)
@@ -248,7 +269,7 @@ class Region:
                 ):
                     theirs += cost.memory_pass(elements, operand.term.dtype, pair.product.dtype)
         if end is not root and not self.spelt_out:
-            theirs += cost.memory_pass(count(root), root.dtype, root.dtype if self.chain.sums else end.dtype)
+            theirs += cost.memory_pass(root.count, root.dtype, root.dtype if self.chain.sums else end.dtype)
         return ours, theirs
 
     def _hole(self, pair: Pair) -> Term:

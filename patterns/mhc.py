@@ -39,6 +39,7 @@ from fusion_backend.matching.norms import normalised_tensors
 from fusion_backend.matching.row_epilogue import row_epilogue
 from fusion_backend.matching.rowwise import Layout, Region, Rows
 from fusion_backend.patterns.mhc_misses import MOST_STREAMS, stray_sinkhorns
+from fusion_backend.patterns.mhc_outline import may_have_gates
 from fusion_backend.registry import register_search
 
 SQUARES = Buffer("squares", (), torch.float32)
@@ -46,13 +47,12 @@ SQUARES = Buffer("squares", (), torch.float32)
 
 @register_search("mhc_pre", priority=20)
 def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
-    tried: list[Region] = []
     fused: list[Region] = []
-    for residual in normalised_tensors(graph):
+    residuals = normalised_tensors(graph)
+    for residual in filter(may_have_gates, residuals):
         taken: set[Value] = set()
         while True:  # Several steps may read one residual.
             step = PreStep(residual, without=taken)
-            tried.append(step.region)
             if not (own := step.first_group()):
                 break
             if others := step.product_values - own:
@@ -63,7 +63,7 @@ def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
                 fused.append(step.region)
             if not others:
                 break
-    yield from stray_sinkhorns(graph, tried, fused)
+    yield from stray_sinkhorns(graph, fused, lambda: [PreStep(own, without=()).region for own in residuals])
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
-from fusion_backend.ir import index as ix
+from torch import fx
+
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import outline
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
 from fusion_backend.matching.rowwise import Region
@@ -20,33 +22,53 @@ _NO_PRODUCT = (
 )
 
 
-def stray_sinkhorns(graph: Graph, tried: Sequence[Region], fused: Sequence[Region]) -> Iterator[Miss]:
+def stray_sinkhorns(
+    graph: Graph, fused: Sequence[Region], tried: Callable[[], Sequence[Region]]
+) -> Iterator[Miss]:
     """A miss for each chain of row and column sums that is in none of `fused`, with the first obstacle."""
     claimed = {value.node for region in fused for value in region.small}
+    causes = functools.cache(lambda: _obstacles(graph, tried()))
+    sums: dict[fx.Node, int] = {}  # the length of the chain so far
+    for value in graph:
+        before = max((sums.get(source, 0) for source in value.node.all_input_nodes), default=0)
+        may_start = value.operations & outline.SUMS and any(map(_is_small_square, value.operands))
+        may_pass_on = before and not value.operations & outline.SUMS
+        if value.node in claimed or not (may_start or may_pass_on):
+            continue
+        if value.body is not None:
+            in_chain = any(map(_is_over_small_square, _totals(value)))
+            sums[value.node] = before + in_chain if in_chain or not _totals(value) else 0
+            if in_chain and sums[value.node] == _FEWEST_SUMS:
+                yield Miss(
+                    value, f"these Sinkhorn rounds are left out. {causes().get(value.node) or _NO_PRODUCT}"
+                )
+
+
+def _obstacles(graph: Graph, tried: Sequence[Region]) -> dict[fx.Node, str | None]:
+    """For each value outside the regions, the first thing between them and it that they could not take."""
     small = {value.node for region in tried for value in region.small}
     refusals = {value.node: why for region in reversed(tried) for value, why in region.reasons.items()}
-    sums: dict[Any, int] = {}  # the length of the chain so far
-    causes: dict[Any, str | None] = {}
+    causes: dict[fx.Node, str | None] = {}
     for value in graph:
         node, inputs = value.node, value.node.all_input_nodes
-        totals = [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
         if node not in small:
             causes[node] = next(filter(None, map(causes.get, inputs)), None)
-            if node in refusals and (totals or small.intersection(inputs)) and not causes[node]:
+            if node in refusals and not causes[node] and (small.intersection(inputs) or _totals(value)):
                 causes[node] = f"`{value.name}` ({value.source}) is in the way: {refusals[node]}"
-        if value.body is not None and node not in claimed:
-            before = max((sums.get(source, 0) for source in inputs), default=0)
-            in_chain = any(map(_is_over_small_square, totals))
-            sums[node] = before + in_chain if in_chain or not totals else 0
-            if in_chain and sums[node] == _FEWEST_SUMS:
-                yield Miss(value, f"these Sinkhorn rounds are left out. {causes.get(node) or _NO_PRODUCT}")
+    return causes
+
+
+def _totals(value: Value) -> list[Term]:
+    return [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
+
+
+def _is_small_square(value: Value) -> bool:
+    *_, rows, columns = 0, 0, *value.traced_shape
+    return rows == columns and 2 <= columns <= MOST_STREAMS
 
 
 def _is_over_small_square(total: Term) -> bool:
     sources: list[Value] = list({read.tensor: None for read in tm.reads(total)})
     if len(total.detail) != 1 or len(sources) != 1:
         return False
-    size = total.detail[0].size
-    return sources[0].shape[-2:] == (size, size) and ix.within(
-        sources[0].traced_shape[-1], 2, MOST_STREAMS + 1
-    )
+    return sources[0].shape[-2:] == (total.detail[0].size,) * 2 and _is_small_square(sources[0])

@@ -22,7 +22,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc.operands import MOST_STREAMS
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.pre import MhcPostPre, MhcPre
-from fusion_backend.matching import algebra, relations
+from fusion_backend.matching import algebra, inlining, lineage, surroundings
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
@@ -34,7 +34,13 @@ from fusion_backend.registry import register_search
 def find_post_steps(graph: Graph) -> Iterator[Match | Miss]:
     for value in graph:
         sizes = value.traced_shape
-        if len(sizes) >= 2 and 2 <= sizes[-2] <= MOST_STREAMS and value.body and value.body.op == "add":
+        if (
+            len(sizes) >= 2
+            and 2 <= sizes[-2] <= MOST_STREAMS
+            and value.operations & {"add", "addcmul", "baddbmm", "addmm", "linear"}
+            and value.body
+            and value.body.op == "add"
+        ):
             tokens = ix.numel(value.shape[:-2]).free_symbols - ix.numel(value.shape[-2:]).free_symbols
             if step := PostStep.of(graph.assuming_static(but=tokens).value(value.node)):
                 yield step.match()
@@ -101,7 +107,7 @@ class PostStep:
         return Match(self.total, self._build)
 
     def _build(self, builder: Builder) -> dict[Value, Any]:
-        at, inputs, result = self.at, Inputs(), relations.narrowed(self.total)
+        at, inputs, result = self.at, Inputs(), surroundings.narrowed(self.total)
         inputs.size(ix.numel(self.total.shape[:-2]), "tokens")
         streams = inputs.view("streams", algebra.peel(self.streams), [at.token, at.i, at.column])
         layer = inputs.view("layer", algebra.peel(self.layer), [at.token, at.column])
@@ -134,14 +140,14 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
         is_input = is_input and isinstance(source.tensor.fake.shape[-2], int)  # or it may be a length
         return (
             (None, tm.substitute(streams, {at.j: at.i}))
-            if is_input or relations.follows_from(post, source.tensor)
+            if is_input or lineage.follows_from(post, source.tensor)
             else None
         )
     pairs = [at.factors(addend, []) for addend in addends]
     if len(pairs) != at.i.size or not all(pairs):
         return None
     comb, stacked = (
-        relations.stacked([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
+        algebra.stacked([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
     )
     return (comb, stacked) if comb and stacked else None
 
@@ -151,24 +157,18 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
     posts = {results[0]: (op, inputs) for op, inputs, results in graph.calls(MhcPost) if results}
     for pre, (residual, *parameters), results in graph.calls(MhcPre):
         element = algebra.peel(residual[residual.axes], through=lambda cast: False)
-        if element.tensor in posts and _is_reshape(element, residual):
+        if element.tensor in posts and algebra.is_reshape(element, residual):
             post, inputs = posts.pop(element.tensor)
             fused = MhcPostPre.of(post, pre)
             # A mix needs the post step's very streams. Without one, any view of the same elements will do.
             fits = pre.inputs[0] == post.outputs[0] or (
                 pre.mix is None and pre.inputs[0].shape[0] == post.shape[0]
             )
-            if fits and all(relations.is_computable(value, element.tensor) for value in parameters):
+            if fits and all(inlining.is_computable(value, element.tensor) for value in parameters):
                 yield Match(
                     element.tensor,
                     functools.partial(_build_post_pre, fused, inputs, parameters, element.tensor, results),
                 )
-
-
-def _is_reshape(element: Term, view: Value) -> bool:
-    source = element.tensor
-    same_place = ix.flatten(element.indices, source.shape) == ix.flatten(view.axes, view.shape)
-    return same_place and ix.numel(source.shape) == ix.numel(view.shape)
 
 
 def _build_post_pre(

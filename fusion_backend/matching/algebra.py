@@ -165,3 +165,29 @@ def same_element(a: Term, b: Term) -> bool:
     if a.op != "read" or a.tensor is not b.tensor:
         return False
     return ix.flatten(a.indices, a.tensor.shape) == ix.flatten(b.indices, b.tensor.shape)
+
+
+def is_reshape(element: Term, view: Value) -> bool:
+    """Whether `element`, the read that `view` has at its axes, runs through all of its value in order."""
+    source = element.tensor
+    same_place = ix.flatten(element.indices, source.shape) == ix.flatten(view.axes, view.shape)
+    return same_place and ix.numel(source.shape) == ix.numel(view.shape)
+
+
+def stacked(reads: Sequence[Term], axis: Axis) -> Term | None:
+    """One read over `axis` that gives `reads` in turn, if they step evenly through one value."""
+    if any(read.op != "read" or read.args or read.tensor is not reads[0].tensor for read in reads):
+        return None
+    steps = [ix.simplify(b - a) for a, b in zip(reads[0].indices, reads[1].indices, strict=True)]
+    if not ix.is_static(*steps):
+        return None
+    whole = reads[0].tensor[
+        tuple(start + step * axis for start, step in zip(reads[0].indices, steps, strict=True))
+    ]
+    return whole if all(tm.substitute(whole, {axis: at}) is read for at, read in enumerate(reads)) else None
+
+
+def reductions(term: Term | None) -> list[Term]:
+    """The outermost reductions in `term`."""
+    parts = tm.walk([term] if term else [], lambda t: () if t.op in tm.REDUCTIONS else t.args)
+    return [part for part in parts if part.op in tm.REDUCTIONS]

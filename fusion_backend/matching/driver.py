@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -28,24 +28,27 @@ def fuse(
     modes: dynamo.Modes,
     list_kernels: bool,
     verifier: Verifier | None = None,
+    before_change: Callable[[], object] = lambda: None,
 ) -> report.Findings:
-    """Rewrites `module` in place, and says what was and was not fused."""
+    """Rewrites `module` in place, and says what was and was not fused. It calls `before_change` before each match."""
     findings = report.Findings()
     trace = Trace(module.graph, modes)
     bodies = {body: (trace.modes[node], flows) for node in trace.nodes for body, flows in dynamo.bodies(node)}
     for body, (outer, flows) in bodies.items():
-        findings.add(
-            fuse(body, options, dynamo.Modes(outer.grad and flows, outer.autocast), list_kernels, verifier)
-        )
+        inner = dynamo.Modes(outer.grad and flows, outer.autocast)
+        findings.add(fuse(body, options, inner, list_kernels, verifier, before_change))
     graph = Graph(trace, options)
     made_by: dict[fx.Node, report.Match] = {}
     for pattern in registry.patterns():
-        if pattern.name not in options.disable and _Pass(pattern, graph, findings, made_by).run(verifier):
+        turn = _Pass(pattern, graph, findings, made_by)
+        if pattern.name not in options.disable and turn.run(verifier, before_change):
             trace = Trace(module.graph, modes, trace)
             graph = Graph(trace, options)
-    module.recompile()
+    if made_by:
+        module.recompile()
     if list_kernels:
-        opaque = made_by.keys() - trace.recordings.keys()  # A user's replacement may call template ops.
+        # A user's replacement may call template ops.
+        opaque = {node for node in made_by if node in trace.position and trace.recording(node) is None}
         ours = [node for node in trace.nodes if node.target in CUSTOM_OPS.values() or node in opaque]
         findings.add(report.Findings(kernels=_kernels(ours, trace)))
     return findings
@@ -60,15 +63,17 @@ class _Pass:
     findings: report.Findings
     made_by: dict[fx.Node, report.Match]
 
-    def run(self, verifier: Verifier | None) -> bool:
+    def run(self, verifier: Verifier | None, before_change: Callable[[], object]) -> bool:
         """Says whether the graph changed."""
         surgery = Surgery(self.graph.trace)
         pairs: dict[fx.Node, tuple[fx.Node, report.Match, list[torch.dtype]]] = {}
         for found in list(self._search()):
             entry = report.Match(self.pattern.name, found.at.source)
             try:
+                match = self._admitted(found)
+                before_change()
                 with observing_plans(lambda op, launches: None):  # A plan that fails does so here.
-                    patch = surgery.add(self._admitted(found))
+                    patch = surgery.add(match)
             except Exception as error:
                 self._miss(entry.source, error)
                 continue

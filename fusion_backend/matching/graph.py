@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -50,10 +51,25 @@ class Value:
     def shape(self) -> tuple[Expr, ...]:
         return tuple(map(self.graph.size, self.fake.shape))
 
-    @property
+    @functools.cached_property
     def traced_shape(self) -> tuple[int, ...]:
         """The sizes in the call that was traced; 0 for one that depends on data. Reading them adds no guard."""
         return tuple(eager.hint(size) or 0 for size in self.fake.shape)
+
+    @functools.cached_property
+    def count(self) -> int:
+        """How many elements it had in that call."""
+        return math.prod(self.traced_shape)
+
+    @property
+    def has_size_from_data(self) -> bool:
+        """Whether a size comes from a tensor's data, as after `x[: int(n)]` or `x[mask]`."""
+        return any(eager.hint(size) is None for size in self.fake.shape)
+
+    @functools.cached_property
+    def operations(self) -> frozenset[str]:
+        """The ATen ops that compute it, with or without a body. This is far cheaper to know than the body."""
+        return self.graph.trace.operations(self.node)
 
     @functools.cached_property
     def axes(self) -> tuple[Expr, ...]:
@@ -96,6 +112,17 @@ class Value:
         return self.graph.trace.is_view(self.node)
 
     @property
+    def is_input(self) -> bool:
+        """Whether it is an argument or a parameter of the graph."""
+        return self.node.op in ("placeholder", "get_attr")
+
+    @property
+    def operands(self) -> list[Value]:
+        """The values that this one is computed from."""
+        maker = self.node.all_input_nodes[0] if self.graph.trace.is_element(self.node) else self.node
+        return [self.graph.value(arg, maker) for arg in maker.all_input_nodes if dynamo.is_fake(example(arg))]
+
+    @property
     def users(self) -> list[Value]:
         """The values that are computed from this one."""
         nodes = [
@@ -110,7 +137,7 @@ class Value:
         inside = {value.node for value in region}
 
         def is_inside(node: fx.Node) -> bool:
-            if isinstance(example(node), tuple | list) and node in self.graph.trace.pure:
+            if isinstance(example(node), tuple | list) and self.graph.trace.is_pure(node):
                 return all(map(is_inside, self.graph.trace.consumers(node)))
             return node in inside
 
@@ -134,7 +161,11 @@ class Graph:
         self._variants: dict[Any, Graph] = {}
 
     def __iter__(self) -> Iterator[Value]:
-        return (self.value(node) for node in self.trace.nodes if dynamo.is_fake(example(node)))
+        return iter(self._computed)
+
+    @functools.cached_property
+    def _computed(self) -> list[Value]:
+        return [self.value(node) for node in self.trace.nodes if dynamo.is_fake(example(node))]
 
     def value(self, node: fx.Node, at: fx.Node | None = None) -> Value:
         """`node` as `at` sees it; by default, as it is when computed."""
@@ -191,7 +222,7 @@ class Graph:
     def array(self, node: fx.Node) -> Array | None:
         trace = self.trace
         maker = node.all_input_nodes[0] if trace.is_element(node) else node
-        if maker not in trace.pure or maker not in trace.recordings:
+        if not trace.is_pure(maker) or (recording := trace.recording(maker)) is None:
             return None
         if not all(map(trace.trusts, [maker, *maker.all_input_nodes])) or trace.version(
             maker
@@ -200,7 +231,7 @@ class Graph:
         if maker not in self._arrays:
             tensors = [arg for arg in maker.all_input_nodes if dynamo.is_fake(example(arg))]
             known = {id(example(arg)): self.operand(arg, maker) for arg in tensors}
-            self._arrays[maker] = lift(trace.recordings[maker], known, self.size, self._opaque)
+            self._arrays[maker] = lift(recording, known, self.size, self._opaque)
         results = dynamo.leaves(example(maker))
         pairs = zip(results, self._arrays[maker], strict=False)
         return next((array for result, array in pairs if result is example(node)), None)
@@ -222,9 +253,7 @@ class Graph:
             computes_size = (
                 isinstance(example(step), int | torch.SymInt | torch.Size) and step.op != "placeholder"
             )
-            harmless = step in trace.pure and not (
-                step in trace.recordings and trace.recordings[step].written
-            )
+            harmless = trace.is_pure(step) and not trace.writes(step)
             if step is at or trace.modes[step] != trace.modes[at] or len(seen) > 64:
                 return False
             if not (

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
-from torch import fx
 
 from fusion_backend.codegen.tile import unsupported
-from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Value
 
-_LONGEST_TAIL = 8
-_TAIL = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
+_FARTHEST = 128  # values looked at for one question
 
 
 def is_pointwise(value: Value) -> bool:
-    return value.body is not None and not any(term.op in tm.REDUCTIONS for term in tm.walk([value.body]))
+    return value.body is not None and not algebra.reductions(value.body)
 
 
 def selects(value: Value) -> bool:
@@ -72,33 +69,12 @@ def inlined(
     return algebra.inline([root], expand)[0], opened
 
 
-def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
-    """The nodes of `values`, and all that is computed from them up to `until`."""
-    position = until.graph.trace.position
-    found = {value.node for value in values}
-    pending = list(found)
-    while pending:
-        users = [
-            user for user in pending.pop().users if user not in found and position[user] <= until.position
-        ]
-        found.update(users)
-        pending += users
-    return found
-
-
-def tail(value: Value, taken: Collection[fx.Node]) -> Iterator[Value]:
-    """`value`, then each copy, cast or scaling that alone uses the one before: a kernel's epilogue."""
-    for _ in range(_LONGEST_TAIL):
-        yield value
-        users = set(value.outside_uses([]))
-        if len(users) != 1 or (node := users.pop()) in taken or node not in value.graph.trace.recordings:
-            return
-        if not isinstance(node.meta.get("example_value"), torch.Tensor):
-            return
-        after = value.graph.value(node)
-        if after.body is None or not is_pointwise(after) or after.body.op not in _TAIL:
-            return
-        narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= value.dtype.itemsize
-        if not narrows or ix.numel(after.shape) != ix.numel(value.shape):
-            return
-        value = after
+def is_computable(value: Value, at: Value) -> bool:
+    """Whether `Builder.tensor` can give `value` just before `at`."""
+    pending = [value]
+    for current in pending:
+        if not current.is_available(at):
+            if current.body is None or len(pending) > _FARTHEST:
+                return False
+            pending += [read.tensor for read in tm.reads(current.body) if read.tensor not in pending]
+    return True

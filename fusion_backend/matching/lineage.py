@@ -1,16 +1,16 @@
-"""Marks that values pass on to what is computed from them: a cheap first look at a whole graph."""
+"""What follows from what: the descendants of a value, and the marks that values pass on to theirs."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import outline
 from fusion_backend.matching.graph import Graph, Value
 
 Marks = TypeVar("Marks", bound=enum.Flag)
@@ -38,7 +38,7 @@ class Lineage(Generic[Marks]):
             kept = summed = none
             if value.body is None:
                 for node in value.node.all_input_nodes:
-                    if node in self._marks and count(node) <= count(value.node):
+                    if node in self._marks and graph.value(node).count <= value.count:
                         kept |= self._marks[node]
             else:
                 for term in tm.walk([value.body], lambda t: () if t.op in tm.REDUCTIONS else t.args):
@@ -66,18 +66,22 @@ class Lineage(Generic[Marks]):
         return self[term.tensor] if isinstance(term.tensor, Value) else self._own(term)
 
 
-def calls(value: Value, op: str) -> bool:
-    """Whether `value` comes from the ATen op of this name, with or without a body."""
-    recording = value.graph.trace.recordings.get(value.node)
-    return recording is not None and any(call.name == op for call in recording.calls)
+def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
+    """The nodes of `values`, and all that is computed from them up to `until`."""
+    position = until.graph.trace.position
+    found = {value.node for value in values}
+    pending = list(found)
+    while pending:
+        users = [
+            user for user in pending.pop().users if user not in found and position[user] <= until.position
+        ]
+        found.update(users)
+        pending += users
+    return found
 
 
-def has_size_from_data(value: Value) -> bool:
-    """Whether a size of one of `value`'s inputs comes from a tensor's data, as after `x[: int(n)]`."""
-    inputs = [dynamo.example(node) for node in value.node.all_input_nodes]
-    return any(dynamo.is_fake(tensor) and eager.hint(tensor.numel()) is None for tensor in inputs)
-
-
-def count(node: fx.Node) -> int:
-    """The elements that a tensor had when it was traced."""
-    return eager.hint(dynamo.example(node).numel()) or 0
+def follows_from(term: Term, source: Value) -> bool:
+    """Whether `source` goes into `term`, not far back."""
+    starts = [read.tensor for read in tm.reads(term)]
+    earlier = outline.nearby(starts, lambda value: value.operands if value.position > source.position else ())
+    return any(value.node is source.node for value in earlier)

@@ -6,27 +6,28 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
+from fusion_backend.matching import algebra, outline
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.rowwise import Rows
 
 
 def normalised_tensors(graph: Graph) -> list[Rows]:
     """Each tensor whose rows' sums of squares the graph takes."""
-    found: list[Rows] = []
+    found: dict[Term, Rows] = {}
     for value in graph:
-        for at, rows in enumerate(_summed_squares(value)):
+        for at, rows in enumerate(summed_squares(value)):
             tokens = ix.numel([rows.count]).free_symbols - rows.column.size.free_symbols
             static = graph.assuming_static(but=tokens).value(value.node)
-            for rows in _summed_squares(static)[at : at + 1]:
-                if ix.is_static(rows.column.size) and not any(
-                    rows.element is other.element for other in found
-                ):
-                    found.append(rows)
-    return found
+            for rows in summed_squares(static)[at : at + 1]:
+                if ix.is_static(rows.column.size):
+                    found.setdefault(rows.element, rows)
+    return list(found.values())
 
 
-def _summed_squares(value: Value) -> list[Rows]:
+def summed_squares(value: Value) -> list[Rows]:
+    """The tensors whose rows' sums of squares are in the body of `value`."""
+    if not _may_sum_squares(value):
+        return []
     found = []
     for total in tm.walk([value.body] if value.body else []):
         if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
@@ -42,6 +43,20 @@ def _summed_squares(value: Value) -> list[Rows]:
                 )
             )
     return found
+
+
+def _may_sum_squares(value: Value) -> bool:
+    if value.operations & outline.PRODUCTS and not value.operations & outline.NORMS:
+        return (
+            outline.SDPA not in value.operations
+            and len({operand.count for operand in value.operands[-2:]}) == 1
+        )
+    if not value.operations & outline.TOTALS:
+        return bool(value.operations & outline.NORMS)
+    before = outline.origins(value, outline.TOTALS | {"div"})
+    return any(
+        other.operations & (outline.SCALINGS - {"div"} | outline.PRODUCTS | outline.NORMS) for other in before
+    )
 
 
 def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:

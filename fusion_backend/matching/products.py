@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching import algebra, outline, surroundings
 from fusion_backend.matching.graph import Graph, Value
 
 _REACH = 24  # values between a softmax and the products around it
@@ -21,12 +20,14 @@ _REACH = 24  # values between a softmax and the products around it
 
 def product_in(value: Value) -> Term | None:
     """The one sum of products in the body of `value`: a matrix product, or a summed multiplication."""
-    found = surroundings.reductions(value.body)
+    if not outline.may_multiply_and_sum(value):
+        return None
+    found = algebra.reductions(value.body)
     if value.is_view or len(found) != 1 or found[0].op != "sum" or not value.dtype.is_floating_point:
         return None
     summand = algebra.peel(found[0].args[0], algebra.is_skippable)
     body = algebra.opened(summand) or summand
-    is_product = body.op == "mul" and not surroundings.reductions(body)
+    is_product = body.op == "mul" and not algebra.reductions(body)
     return (
         found[0] if is_product and (summand.op != "read" or surroundings.sole_use(summand.tensor)) else None
     )
@@ -58,7 +59,7 @@ def only_converts(body: Term) -> bool:
 
 def only_scales(body: Term) -> bool:
     """Whether `body` multiplies or divides by something smaller, or is an outer product."""
-    if body.op not in ("mul", "div") or surroundings.reductions(body):
+    if body.op not in ("mul", "div") or algebra.reductions(body):
         return False
     first, second = (algebra.peel(arg).free for arg in body.args)
     return first != second and (body.op == "mul" or second < first)
@@ -101,7 +102,7 @@ class Operand:
     @property
     def is_input(self) -> bool:
         """Whether it is an argument or a parameter of the graph."""
-        return self.value is not None and self.value.node.op in ("placeholder", "get_attr")
+        return self.value is not None and self.value.is_input
 
     def by_stride(self, axes: Sequence[Axis]) -> list[Axis]:
         return sorted(axes, key=lambda axis: -self.strides[axis])
@@ -113,9 +114,7 @@ class Operand:
 
 def pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
     """The order in which `torch.einsum` contracts: two positions, and whether their result goes last."""
-    calls = (
-        value.graph.trace.recordings[value.node].calls if value.node in value.graph.trace.recordings else []
-    )
+    calls = recording.calls if (recording := value.graph.trace.recording(value.node)) else []
     path = next((call.arguments["path"] for call in calls if call.name == "einsum"), None)
     if path and len(path) == 2 * (operands - 1):
         return [(min(pair), max(pair), True) for pair in zip(path[::2], path[1::2], strict=True)]
@@ -125,30 +124,22 @@ def pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
 def around_softmaxes(graph: Graph) -> set[Value]:
     """The products of attention: one feeds a softmax, whose weights feed the other."""
 
-    @functools.cache
     def multiplies(value: Value) -> bool:
-        sums = [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
-        return any(not is_spelt_out(total) for total in sums) or product_in(value) is not None
+        return bool(value.operations & outline.PRODUCTS) or product_in(value) is not None
 
     def reached(start: Value, step: Callable[[Value], list[Value]]) -> set[Value]:
         found, seen = set(), [start]
         for value in seen:
             for other in step(value):
                 if multiplies(other):
-                    found.add(other)
+                    found.add(graph.value(other.node))
                 elif other not in seen and len(seen) < _REACH:
-                    seen += [other] * (2 * surroundings.count(other) >= surroundings.count(start))
+                    seen += [other] * (2 * other.count >= start.count)
         return found
 
-    values = {value.node: value for value in graph}
     found: set[Value] = set()
-    for value in values.values():
-        if (
-            value.body
-            and any(t.op in ("exp", "exp2") for t in tm.walk([value.body]))
-            and not multiplies(value)
-        ):
-            before = reached(value, lambda v: [values[n] for n in v.node.all_input_nodes if n in values])
-            after = reached(value, lambda v: v.users)
+    for value in graph:
+        if value.operations & outline.EXPONENTIALS and not multiplies(value):
+            before, after = reached(value, lambda v: v.operands), reached(value, lambda v: v.users)
             found |= before | after if before and after else set()
     return found

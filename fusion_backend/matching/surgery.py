@@ -35,9 +35,7 @@ class Surgery:
         """Builds the match's new code, or raises and leaves the graph as it was."""
         builder = Builder(match.at)
         try:
-            builder.set_grad_enabled(
-                any(self._trace.modes[node].grad for node in self._trace.nodes[match.at.position :])
-            )
+            builder.set_grad_enabled(match.at.position <= self._trace.last_with_gradients)
             results = match.build(builder)
             if any(value.node in self._replacements for value in results):
                 raise Unfusable("it overlaps another fused region.")
@@ -62,7 +60,7 @@ class Surgery:
         # A Dynamo graph has side effects that FX cannot see, so general dead-code elimination is unsafe.
         orphans = set(self._replacements)
         for node in reversed(self._trace.nodes):
-            if node in orphans and not node.users and node in self._trace.pure:
+            if node in orphans and not node.users and self._trace.is_pure(node):
                 orphans.update(node.all_input_nodes)
                 node.graph.erase_node(node)
         return bool(self._replacements)
@@ -112,8 +110,8 @@ def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
     graph, trace = builder.at.graph, builder.at.graph.trace
     for node in region:
         numbers = [size for tensor in tensors_of(node) for size in tensor.shape]
-        if node not in builder.used and node in trace.recordings:
-            numbers += dynamo.leaves([call.arguments for call in trace.recordings[node].calls])
+        if node not in builder.used and (recording := trace.recording(node)):
+            numbers += dynamo.leaves([call.arguments for call in recording.calls])
         for number in numbers:
             if isinstance(number, torch.SymFloat) and eager.hint(number) is not None:
                 dynamo.guard_value(number)
@@ -124,7 +122,7 @@ def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
 def _region(results: Iterable[fx.Node], inputs: set[fx.Node], trace: Trace) -> set[fx.Node]:
     region, pending = set(results), list(results)
     while pending:
-        if (node := pending.pop()) not in inputs and node in trace.pure:
+        if (node := pending.pop()) not in inputs and trace.is_pure(node):
             pending += [arg for arg in node.all_input_nodes if arg not in region]
             region.update(node.all_input_nodes)
     return region

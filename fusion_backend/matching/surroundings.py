@@ -15,15 +15,11 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inlining import is_pointwise
 from fusion_backend.matching.surgery import memory_order
 
 _LONGEST_CHAIN = 32
-
-
-def reductions(term: Term | None) -> list[Term]:
-    """The outermost reductions in `term`."""
-    parts = tm.walk([term] if term else [], lambda t: () if t.op in tm.REDUCTIONS else t.args)
-    return [part for part in parts if part.op in tm.REDUCTIONS]
+_LONGEST_TAIL = 8
 
 
 def sole_use(value: Value) -> bool:
@@ -43,11 +39,6 @@ def traced(graph: Graph, size: Expr) -> Expr:
 def points(graph: Graph, axes: Iterable[Axis]) -> int:
     """How many points `axes` spanned when the graph was traced."""
     return int(traced(graph, ix.numel(axis.size for axis in axes)))
-
-
-def count(value: Value) -> int:
-    """How many elements `value` had when it was traced."""
-    return eager.hint(value.fake.numel()) or 0
 
 
 def strides(read: Term) -> dict[Axis, int] | None:
@@ -105,7 +96,7 @@ class Chain:
     @property
     def sums(self) -> bool:
         """Whether the code after the first value reduces."""
-        return any(reductions(value.body) for value in self.values[1:])
+        return any(algebra.reductions(value.body) for value in self.values[1:])
 
     def element(self) -> Term | None:
         """An element of the end in terms of values outside the chain; None past a view with no rule."""
@@ -147,10 +138,36 @@ def chains(start: Value, joins: Callable[[Value], bool]) -> Iterator[Chain]:
             yield Chain(tuple(values))
 
 
+def tail(value: Value, joins: Callable[[Value, Value], bool]) -> list[Value]:
+    """`value`, then each pointwise value of its size that alone uses the one before, while `joins` both."""
+    values = [value]
+    while len(values) < _LONGEST_TAIL and len(users := set(values[-1].outside_uses([]))) == 1:
+        after = _as_value(value.graph, users.pop())
+        if after is None or not is_pointwise(after) or ix.numel(after.shape) != ix.numel(value.shape):
+            break
+        if not joins(values[-1], after):
+            break
+        values.append(after)
+    return values
+
+
+def narrowed(value: Value) -> Value:
+    """The cast of `value`, or of its reshape, to a narrower float, if nothing else uses `value`; else `value`."""
+
+    def narrows(before: Value, after: Value) -> bool:
+        if before is not value or (body := after.body) is None or body.op != "cast":
+            return False
+        element = algebra.peel(body.args[0], lambda cast: False)
+        in_order = element.tensor is value and algebra.is_reshape(element, after)
+        return in_order and algebra.is_skippable(body) and not algebra.is_exact(body)
+
+    return tail(value, narrows)[-1]
+
+
 def _hidden_copies(value: Value) -> set[int]:
     """The storages that PyTorch copies from inside the op that computes `value`."""
     node, trace = value.node, value.graph.trace
-    if trace.is_element(node) or trace.recordings[node].written:
+    if trace.is_element(node) or trace.writes(node):
         return set()
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
     with dynamo.without_guards(value.fake):

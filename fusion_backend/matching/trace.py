@@ -24,9 +24,18 @@ log = logging.getLogger(__name__)
 # Methods after which a tensor's gradient is observed, or its identity matters.
 _OBSERVERS = {"register_hook", "retain_grad", "requires_grad_", "detach_"}
 
+# A call named after an op with a rule runs that op. These run one of another name.
+_SPELLINGS = {
+    "truediv": "div", "getitem": "slice", "invert": "bitwise_not", "and_": "bitwise_and", "or_": "bitwise_or",
+    **dict.fromkeys(("float", "half", "bfloat16"), "to"),
+}  # fmt: skip
+
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [t for t in dynamo.leaves(example(node)) if dynamo.is_fake(t)]
+    value = example(node)
+    return [
+        t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if dynamo.is_fake(t)
+    ]
 
 
 def source_of(node: fx.Node) -> str:
@@ -41,30 +50,68 @@ class Trace:
 
     Mutation is tracked by storage. A storage's version at a node is the number of writes to it
     before that node, and two reads see the same data only if they see the same version.
+
+    Replaying a node is slow. One that might write is replayed at once, and any other when it is asked about.
     """
 
     def __init__(self, graph: fx.Graph, modes: Modes, earlier: Trace | None = None) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self.modes = dynamo.modes_by_node(graph, modes)
-        self.recordings: dict[fx.Node, Recording] = {}
-        self.pure: set[fx.Node] = set()  # nodes that matter only through their result
         self._fakes = next((fakes for node in self.nodes if (fakes := tensors_of(node))), [])
-        self._inputs = {node: [id(example(arg)) for arg in node.all_input_nodes] for node in self.nodes}
+        self._storages = {node: [*map(dynamo.storage, tensors_of(node))] for node in self.nodes}
+        # By node, with the `id`s of the tensors that it was replayed on.
+        self._replays: dict[fx.Node, tuple[list[int], Recording | None]] = {}
+        for node, replay in earlier._replays.items() if earlier else ():
+            if node in self.position and replay[0] == _input_ids(node):
+                self._replays[node] = replay
+        self._named: dict[fx.Node, str] = {}  # calls whose name tells the op, and that it writes nothing
+        self._pure: set[fx.Node] = set()
+        self._writers: set[fx.Node] = set()
         self._writes: dict[int, list[int]] = collections.defaultdict(list)
         self._aliases: dict[int, list[fx.Node]] = collections.defaultdict(list)
         self._untrusted: set[int] = set()
         for node in self.nodes:
-            unchanged = earlier and node in earlier.recordings and earlier._inputs[node] == self._inputs[node]
-            self._study(node, earlier.recordings[node] if earlier and unchanged else None)
-            for tensor in tensors_of(node):
-                self._aliases[dynamo.storage(tensor)].append(node)
-        self.size_sources = self._size_sources()
+            self._study(node)
+            for storage in self._storages[node]:
+                self._aliases[storage].append(node)
+
+    def recording(self, node: fx.Node) -> Recording | None:
+        """The ATen calls under `node`; None if they do not tell all that it does."""
+        if node not in self._replays:
+            self._replays[node] = _input_ids(node), self._record(node)
+        return self._replays[node][1]
+
+    def operations(self, node: fx.Node) -> frozenset[str]:
+        """The ATen ops that `node` calls, with no `_` for in place. Of views and casts it may give a kin."""
+        if node in self._named:
+            return frozenset([self._named[node]])
+        if self.is_element(node):
+            return self.operations(node.all_input_nodes[0])
+        recording = self.recording(node)
+        return frozenset(call.name.removesuffix("_") for call in (recording.calls if recording else ()))
+
+    def is_pure(self, node: fx.Node) -> bool:
+        """Whether `node` matters only through its result."""
+        if node in self._named:
+            return (recording := self.recording(node)) is not None and recording.repeatable
+        return node in self._pure
+
+    def writes(self, node: fx.Node) -> bool:
+        """Whether `node` is known to write to a tensor."""
+        return node in self._writers
 
     def version(self, node: fx.Node, at: fx.Node | None = None) -> int:
         """The version of `node`'s data just before `at`, or else just after `node` itself."""
+        if not self._writes:
+            return 0
         position = self.position[node] + 1 if at is None else self.position[at]
-        return sum(bisect.bisect_left(self._writes[dynamo.storage(t)], position) for t in tensors_of(node))
+        return sum(bisect.bisect_left(self._writes.get(own, ()), position) for own in self._storages[node])
+
+    @functools.cached_property
+    def last_with_gradients(self) -> int:
+        """The position of the last node that runs in grad mode, or -1."""
+        return max((at for at, node in enumerate(self.nodes) if self.modes[node].grad), default=-1)
 
     @functools.cached_property
     def trains(self) -> bool:
@@ -74,7 +121,7 @@ class Trace:
 
     def is_input(self, node: fx.Node) -> bool:
         """Whether `node`'s memory comes from outside the graph."""
-        owners = (self._aliases[dynamo.storage(tensor)][0] for tensor in tensors_of(node))
+        owners = (self._aliases[storage][0] for storage in self._storages[node])
         return any(owner.op in ("placeholder", "get_attr") for owner in owners)
 
     def is_written(self, node: fx.Node) -> bool:
@@ -83,15 +130,14 @@ class Trace:
 
     def trusts(self, node: fx.Node) -> bool:
         """Whether the example's sizes and strides hold for all of the graph, and no hook watches it."""
-        return not any(dynamo.storage(tensor) in self._untrusted for tensor in tensors_of(node))
+        return self._untrusted.isdisjoint(self._storages[node])
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether `node` returns another's memory without writing to it."""
-        theirs = {dynamo.storage(t) for arg in node.all_input_nodes for t in tensors_of(arg)}
         if self.is_element(node):
             return self.is_view(node.all_input_nodes[0])
-        writes = node in self.recordings and self.recordings[node].written
-        return not writes and any(dynamo.storage(tensor) in theirs for tensor in tensors_of(node))
+        theirs = {storage for arg in node.all_input_nodes for storage in self._storages[arg]}
+        return not self.writes(node) and not theirs.isdisjoint(self._storages[node])
 
     @staticmethod
     def is_element(node: fx.Node) -> bool:
@@ -106,55 +152,72 @@ class Trace:
         while pending:
             for user in pending.pop().users:
                 if user in self._live and not dynamo.is_shape_query(user):
-                    (pending if user in self.pure and self.is_view(user) else found).append(user)
+                    (pending if self.is_view(user) and self.is_pure(user) else found).append(user)
         return found
 
     @functools.cached_property
     def _live(self) -> set[fx.Node]:
         live: set[fx.Node] = set()
         for node in reversed(self.nodes):
-            if node not in self.pure or any(
-                user in live and not dynamo.is_shape_query(user) for user in node.users
-            ):
+            is_used = any(user in live and not dynamo.is_shape_query(user) for user in node.users)
+            if is_used or not self.is_pure(node):
                 live.add(node)
         return live
 
-    def _study(self, node: fx.Node, recording: Recording | None) -> None:
-        if node.op in ("placeholder", "get_attr", "output") or dynamo.is_shape_query(node):
+    def _study(self, node: fx.Node) -> None:
+        if not node.op.startswith("call") or dynamo.is_shape_query(node):
             return
         if self.is_element(node):
-            self.pure.add(node)
+            self._pure.add(node)
+            return
+        if operation := self._operation_by_name(node):
+            self._named[node] = operation
             return
         inputs = [tensor for arg in node.all_input_nodes for tensor in tensors_of(arg)]
         if dynamo.target_name(node) in _OBSERVERS:
             self._untrusted.update(map(dynamo.storage, inputs))
         elif not inputs and not tensors_of(node):
             return
-        if (recording := recording or self._record(node)) is None:
+        if (recording := self.recording(node)) is None:
             self._write(node, inputs)
             return
-        self.recordings[node] = recording
+        if recording.written:
+            self._writers.add(node)
         if recording.reshaped:
             self._untrusted.update(map(dynamo.storage, recording.written))
         ours = {dynamo.storage(tensor) for tensor in inputs}
         written = [tensor for tensor in recording.written if dynamo.storage(tensor) in ours]
         if recording.repeatable and tensors_of(node) and (not written or self._take_over(node, written)):
-            self.pure.add(node)
+            self._pure.add(node)
         self._write(node, written)
+
+    def _operation_by_name(self, node: fx.Node) -> str | None:
+        """The op with a rule that `node` calls, if its name tells that, and `inplace` or `out` cannot be in play."""
+        name = dynamo.target_name(node)
+        name = _SPELLINGS.get(name, name)
+        if name not in RULES or not self._storages[node] or "out" in node.kwargs:
+            return None
+        returns_an_input = any(example(arg) is example(node) for arg in node.all_input_nodes)
+        is_overload = hasattr(node.target, "overloadpacket") or hasattr(node.target, "overloads")
+        return None if returns_an_input or is_overload or not self._can_replay(node) else name
 
     def _write(self, node: fx.Node, tensors: list[torch.Tensor]) -> None:
         for storage in set(map(dynamo.storage, tensors)):
             self._writes[storage].append(self.position[node])
 
-    def _record(self, node: fx.Node) -> Recording | None:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-        values = dynamo.leaves([example(arg) for arg in node.all_input_nodes])
+    def _can_replay(self, node: fx.Node) -> bool:
         if not dynamo.is_pytorch_call(node) or dynamo.target_name(node) in _OBSERVERS or not self._fakes:
-            return None
-        if any(v is None or (isinstance(v, torch.Tensor) and not dynamo.is_fake(v)) for v in values):
+            return False
+        examples = [example(arg) for arg in node.all_input_nodes]
+        values = examples if all(map(dynamo.is_fake, examples)) else dynamo.leaves(examples)
+        return not any(v is None or (isinstance(v, torch.Tensor) and not dynamo.is_fake(v)) for v in values)
+
+    def _record(self, node: fx.Node) -> Recording | None:
+        if dynamo.is_shape_query(node) or self.is_element(node) or not self._can_replay(node):
             return None
         if dynamo.target_name(node) in ("item", "tolist"):
             return Recording()
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
         try:
             return dynamo.record(
                 lambda: dynamo.call_node(node, args, kwargs), self._fakes, self.modes[node], RULES
@@ -174,7 +237,7 @@ class Trace:
         same = [alias for alias in aliases if example(alias) is example(target)]
         others = [alias for alias in aliases if alias not in same]
         if any(
-            alias not in self.pure or self.modes[alias].grad != self.modes[node].grad for alias in aliases
+            not self.is_pure(alias) or self.modes[alias].grad != self.modes[node].grad for alias in aliases
         ):
             return False
         if any(self.position[user] > here for alias in others for user in alias.users):
@@ -184,7 +247,8 @@ class Trace:
                 user.replace_input_with(alias, node)
         return True
 
-    def _size_sources(self) -> dict[Expr, tuple[fx.Node, int | None]]:
+    @functools.cached_property
+    def size_sources(self) -> dict[Expr, tuple[fx.Node, int | None]]:
         """For each symbol, the first node that is it, or that has it as the size of a dimension."""
         sources: dict[Expr, tuple[fx.Node, int | None]] = {}
         for node in self.nodes:
@@ -194,3 +258,7 @@ class Trace:
                 if isinstance(size, torch.SymInt) and eager.as_expr(size).is_Symbol:
                     sources.setdefault(eager.as_expr(size), (node, dim))
         return sources
+
+
+def _input_ids(node: fx.Node) -> list[int]:
+    return [id(example(arg)) for arg in node.all_input_nodes]

@@ -121,8 +121,8 @@ class FormulaSearch:
         calls = [
             call
             for value in _ordered(inside)
-            if value.node in trace.recordings
-            for call in trace.recordings[value.node].calls
+            if (recording := trace.recording(value.node))
+            for call in recording.calls
         ]
         whole = [n for call in calls for n in dynamo.leaves(call.arguments) if type(n) is int]
         written = [t.detail for value in _ordered(inside) for t in tm.walk([value.body]) if t.op == "const"]  # type: ignore[list-item]

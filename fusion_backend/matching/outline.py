@@ -1,0 +1,66 @@
+"""What the names and sizes of a graph's calls tell, before anything is replayed or lifted.
+
+Lifting a node costs a thousand times as much as these questions. A search asks them first, so a graph
+with nothing to fuse is hardly lifted at all. They may only rule out what the search itself would.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from fusion_backend.matching.array import RULES
+from fusion_backend.matching.graph import Value
+
+SDPA = "scaled_dot_product_attention"
+PRODUCTS = frozenset(
+    {"matmul", "mm", "bmm", "mv", "dot", "linear", "addmm", "baddbmm", "addmv", "addbmm", "tensordot", "einsum", SDPA}
+)  # fmt: skip
+SOFTMAXES = frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax", "logsumexp"})
+NORMS = frozenset({"norm", "linalg_vector_norm", "rms_norm", "layer_norm", "var"})
+TOTALS = frozenset({"sum", "mean"})
+SUMS = PRODUCTS | SOFTMAXES | NORMS | TOTALS  # every op whose rule has a sum
+EXPONENTIALS = SOFTMAXES | {"exp", "exp2", "softplus", "log_sigmoid"}
+SCALINGS = frozenset({"mul", "div", "neg", "square", "pow", "reciprocal"})
+# Views, copies, gathers and casts.
+MOVES = frozenset(name for name, rule in RULES.items() if rule.__module__.endswith(".views"))
+
+FARTHEST = 256  # values looked at for one question
+
+
+def only(value: Value, operations: frozenset[str]) -> bool:
+    """Whether `value` is computed, and by nothing but moves and `operations`."""
+    return not value.is_input and value.operations - MOVES <= operations
+
+
+def nearby(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """`starts` and what repeated `step`s reach from them, nearest first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for value in found:
+        for other in step(value) if len(found) < FARTHEST else ():
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
+
+
+def origins(value: Value, through: frozenset[str] = frozenset()) -> list[Value]:
+    """`value`, and what it comes from by moves and the ops in `through`."""
+    return nearby([value], lambda other: other.operands if only(other, through) else ())
+
+
+def may_multiply_and_sum(value: Value) -> bool:
+    """Whether `value` may be a sum of products of two different tensors."""
+    if value.operations & PRODUCTS:
+        return True
+    if not value.operations & TOTALS:
+        return False
+    sources = [value, *(source for operand in value.operands for source in origins(operand))]
+    return any(source.operations & {"mul", "einsum", "matmul", "bmm", "mm"} for source in sources)
+
+
+def is_summed(value: Value) -> bool:
+    """Whether a `sum` or a `mean` takes `value`, or a multiple of it."""
+    linear = frozenset({"mul", "div", "neg"})
+    after = nearby(value.users, lambda user: user.users if only(user, linear) else ())
+    return any(user.operations & TOTALS for user in after)
