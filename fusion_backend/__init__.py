@@ -6,10 +6,12 @@ from fusion_backend.matching.by_example import register_pattern
 from fusion_backend.registry import register_search, unregister_pattern
 from fusion_backend.report import Report, RetreatWarning
 from fusion_backend.verify import VerificationError
+from fusion_backend.versions import UntestedVersionWarning
 
 __all__ = [
     "Report",
     "RetreatWarning",
+    "UntestedVersionWarning",
     "VerificationError",
     "backend",
     "explain",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from fusion_backend import versions
 from fusion_backend.codegen.op import TemplateOp
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -44,7 +45,11 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
 
 def op_factory(make: Callable[..., TemplateOp]) -> Callable[..., Callable[..., Any]]:
     """Caches a function from hashable constants to an op, and keeps Dynamo out of it."""
-    cached = functools.lru_cache(maxsize=1024)(make)
+
+    @functools.lru_cache(maxsize=1024)
+    def cached(*constants: Any) -> TemplateOp:
+        versions.check()
+        return make(*constants)
 
     def name_and_key(*constants: Any) -> tuple[str, str]:
         return cached(*constants).name, cached(*constants).key

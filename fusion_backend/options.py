@@ -16,6 +16,8 @@ class Options:
     verify: bool = False
     interpret: bool = False
     max_autotune: bool = dataclasses.field(default=False, metadata={"from": "Inductor"})
+    # Compile each region's kernels as it is matched, to learn which of them failed.
+    try_kernels: bool = dataclasses.field(default=False, metadata={"from": "a retreat"})
 
 
 def split(options: Mapping[str, Any], pattern_names: Collection[str]) -> tuple[Options, dict[str, Any]]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
+    from torch import fx
+
+    from fusion_backend._torch.dynamo import Modes
     from fusion_backend.matching.graph import Graph
     from fusion_backend.matching.match import Match, Miss
+    from fusion_backend.options import Options
+    from fusion_backend.report import Findings
 
 Search: TypeAlias = "Callable[[Graph], Iterable[Match | Miss]]"
 
@@ -24,7 +29,20 @@ class Pattern:
         return self.search.__module__.startswith("fusion_backend.patterns.")
 
 
+@dataclass(frozen=True)
+class Promise:
+    """A property of the whole graph that an option asks for. It is seen to after the patterns have run."""
+
+    is_asked: Callable[[Options], bool]
+    settings: Callable[[Mapping[str, Any], Options], dict[str, Any]]  # Inductor's, from the user's
+    rewrite: Callable[
+        [fx.GraphModule, Options, Modes, bool], Findings
+    ]  # the last says whether to list kernels
+    warn: Callable[[Findings], None]  # of what was not kept, once the graph has compiled
+
+
 _patterns: dict[str, Pattern] = {}
+_promises: list[Promise] = []
 _in_use = False
 
 
@@ -62,6 +80,16 @@ def patterns() -> list[Pattern]:
     _load_built_ins()
     _in_use = True
     return sorted(_patterns.values(), key=lambda pattern: -pattern.priority)
+
+
+def register_promise(promise: Promise) -> None:
+    _promises.append(promise)
+
+
+def promises(options: Options) -> list[Promise]:
+    """Those that `options` ask for."""
+    _load_built_ins()
+    return [promise for promise in _promises if promise.is_asked(options)]
 
 
 def _load_built_ins() -> None:

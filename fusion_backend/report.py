@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import linecache
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from tabulate import tabulate
 
 from fusion_backend.codegen.plan import Kernel
@@ -19,6 +22,8 @@ class Match:
 
     pattern: str
     source: str  # the user's file:line
+    lines: tuple[str, ...] = field(default=(), compare=False, repr=False)  # each file:line of the region
+    kernels: tuple[Kernel, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,21 @@ class RetreatWarning(UserWarning):
     """Something failed inside this backend, and Inductor compiled the region instead."""
 
 
-def retreat(regions: Sequence[Match], error: Exception) -> list[Miss]:
-    """Warns once that `regions` go to Inductor, and returns their misses."""
-    reason = (
-        f"fusing it failed ({type(error).__name__}: {str(error).strip()[:300]}), so Inductor compiles it."
-    )
-    misses = [Miss(region.pattern, region.source, reason) for region in regions]
-    warnings.warn("\n".join(map(str, misses)), RetreatWarning, stacklevel=2)
-    return misses
+class Retreat(Miss):
+    """A miss that is this backend's fault, or the device's."""
+
+
+def retreat(regions: Sequence[Match], error: Exception, part: str = "it") -> list[Miss]:
+    """The misses of `regions`, which go to Inductor because of `error`."""
+    cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+    reason = f"fusing {part} failed ({cause}), so Inductor compiles it."
+    return [Retreat(region.pattern, region.source, reason) for region in regions]
+
+
+def warn_of_retreats(misses: Iterable[Miss]) -> None:
+    """One warning for all of them."""
+    if lines := dict.fromkeys(str(miss) for miss in misses if isinstance(miss, Retreat)):
+        warnings.warn("\n".join(lines), RetreatWarning, stacklevel=2)
 
 
 @dataclass
@@ -75,6 +87,28 @@ class Report(Findings):
         )
         names = ", ".join(dict.fromkeys(kernel.name for kernel in self.kernels))
         return f"{table}\n\nKernels: {names}" if names else table
+
+    def to_html(self) -> str:
+        """A page that needs no other file, with each region's source lines beside the kernels they became."""
+        counts = collections.Counter((match, match.lines, match.kernels) for match in self.matches)
+        shown = {kernel for match in self.matches for kernel in match.kernels}
+        page = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+        return jinja2.Template(page, autoescape=True, trim_blocks=True).render(
+            matches=[(match, n, _listing([match.source, *lines])) for (match, lines, _), n in counts.items()],
+            misses=[(miss, _listing([miss.source])) for miss in dict.fromkeys(self.misses)],
+            others=[kernel for kernel in self.kernels if kernel not in shown],
+        )
+
+
+def _listing(sources: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
+    """The numbered text of each `file:line`, by file."""
+    files: dict[str, set[int]] = {}
+    for file, _, line in (source.rpartition(":") for source in sources):
+        files.setdefault(file, set()).add(int(line))
+    return {
+        file: [(line, linecache.getline(file, line).rstrip()) for line in sorted(lines)]
+        for file, lines in files.items()
+    }
 
 
 def _short(source: str) -> str:

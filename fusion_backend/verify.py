@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
-from fusion_backend.matching.trace import Trace
+from fusion_backend.matching.trace import Trace, tensors_of
 from fusion_backend.report import Match
 
 # The largest difference allowed, as a share of the largest value, by the coarsest dtype in the region.
@@ -36,7 +36,13 @@ class Verifier:
     def __init__(self, root: fx.GraphModule, modes: dynamo.Modes) -> None:
         trace = Trace(root.graph, modes)
         self._root = root
-        self._written = [trace.is_written(node) for node in trace.nodes if node.op == "placeholder"]
+        # Writes to a tensor subclass are not tracked.
+        self._written = [
+            trace.is_written(node)
+            or (isinstance(dynamo.example(node), torch.Tensor) and not tensors_of(node))
+            for node in trace.nodes
+            if node.op == "placeholder"
+        ]
         self._graphs: list[fx.GraphModule] = []
 
     def compare(self, pairs: Mapping[fx.Node, tuple[fx.Node, Match, Sequence[torch.dtype]]]) -> None:

@@ -1,5 +1,5 @@
 """What to recognise, one module per family. Importing one registers its searches."""
 
-from fusion_backend.patterns import attention, einsum, mhc, mhc_post
+from fusion_backend.patterns import attention, einsum, invariant, mhc, mhc_post
 
-__all__ = ["attention", "einsum", "mhc", "mhc_post"]
+__all__ = ["attention", "einsum", "invariant", "mhc", "mhc_post"]

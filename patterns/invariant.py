@@ -17,16 +17,18 @@ from torch.utils._pytree import tree_flatten
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend._torch.rerouting import rerouting
-from fusion_backend.codegen.op import CUSTOM_OPS, lookup, observing_plans
+from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.families import invariant_form
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
+from fusion_backend.matching.driver import planned_kernels
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.trace import Trace, source_of, tensors_of
 from fusion_backend.options import Options
 from fusion_backend.patterns.invariant_heads import is_attention, share_heads
 from fusion_backend.patterns.invariant_misses import objection
-from fusion_backend.report import Findings, Kernel, Miss
+from fusion_backend.registry import Promise, register_promise
+from fusion_backend.report import Findings, Miss
 
 NAME = "batch_invariant"
 
@@ -72,7 +74,7 @@ def make_invariant(module: fx.GraphModule, options: Options, modes: Modes, list_
     for node in rerouted:
         _reroute(node)
         if list_kernels:
-            findings.add(Findings(kernels=_kernels(node, fakes, modes_at[node])))
+            findings.add(Findings(kernels=planned_kernels(node, Modes(False, modes_at[node].autocast))))
     module.recompile()
     findings.misses = list(dict.fromkeys(findings.misses))
     return findings
@@ -151,11 +153,4 @@ def _laid_out(value: Any, order: list[int] | None) -> Any:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
 
 
-def _kernels(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> list[Kernel]:
-    kernels: list[Kernel] = []
-    with (
-        observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)),
-        dynamo.faking(fakes, Modes(False, modes.autocast)),
-    ):
-        dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), example))
-    return kernels
+register_promise(Promise(lambda options: options.batch_invariant, settings, make_invariant, warn))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import threading
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from fusion_backend._torch import eager
 
 leaves = pytree.tree_leaves
 set_grad_enabled = torch._C._set_grad_enabled
+without_modes = _disable_current_modes
 
 # Higher-order ops whose bodies are ordinary code, and whether gradients flow in there.
 _BODIES = {
@@ -114,7 +116,7 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
     """A copy with graphs of its own, that shares the tensors."""
     graph = fx.Graph()
     twins: dict[fx.Node, fx.Node] = {}
-    graph.output(graph.graph_copy(module.graph, twins))
+    graph.output(graph.graph_copy(module.graph, twins)).meta.update(module.graph.output_node().meta)
     copy = fx.GraphModule(module, graph)
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
@@ -125,9 +127,24 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
     return copy
 
 
-def is_inductor_failure(error: Exception) -> bool:
+def is_failure(error: Exception) -> bool:
     """As against the exceptions by which Inductor tells Dynamo to trace again or to skip a frame."""
-    return isinstance(error, torch._inductor.exc.InductorError)
+    return not isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
+
+
+def mark_as_reader(node: fx.Node) -> None:
+    """Vouches that a call which cannot be replayed writes to none of its arguments."""
+    node.meta["fusion_only_reads"] = True
+
+
+def is_reader(node: fx.Node) -> bool:
+    return node.meta.get("fusion_only_reads", False)
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """After `module.compile()`, calling the module goes round any other compiler."""
+    is_compiled = isinstance(model, torch.nn.Module) and model._compiled_call_impl is not None
+    return model._call_impl if is_compiled else model  # type: ignore[attr-defined]
 
 
 def is_shape_query(node: fx.Node) -> bool:
@@ -310,12 +327,20 @@ def forget_compiled_code() -> None:
 def scratch_compiles() -> Iterator[None]:
     """Compiles made inside neither hit the recompile limit nor count towards it afterwards."""
     compiled: list[types.CodeType] = []
-    hook = torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.append(code))
+    thread, frames = threading.get_ident(), torch._dynamo.convert_frame
+
+    def note(code: types.CodeType, _: Any) -> None:
+        if threading.get_ident() == thread:
+            compiled.append(code)
+
+    with frames.compile_lock:  # A compile in another thread walks the hooks.
+        hook = frames.register_bytecode_hook(note)
     limits = torch._dynamo.config.accumulated_recompile_limit
     try:
         with torch._dynamo.config.patch(recompile_limit=limits):
             yield
     finally:
-        hook.remove()
-        for code in compiled:
-            torch._dynamo.eval_frame.reset_code(code)
+        with frames.compile_lock:
+            hook.remove()
+            for code in compiled:
+                torch._dynamo.eval_frame.reset_code(code)

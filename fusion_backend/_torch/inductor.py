@@ -16,7 +16,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate
+from fusion_backend._torch import accumulate, backward
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
@@ -54,7 +54,7 @@ def compile_graph(
     )
     if not set(template_op.CUSTOM_OPS.values()).isdisjoint(calls):
         patches = accumulate.with_pass(dict(patches))
-    return compile_fx(gm, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+    return compile_fx(gm, inputs, inner_compile=backward.inner_compiler(), config_patches=dict(patches))  # type: ignore[return-value]
 
 
 def reset() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,119 +10,178 @@ import torch
 from torch import fx
 
 from fusion_backend import registry, report
-from fusion_backend._torch import dynamo
-from fusion_backend.codegen.op import CUSTOM_OPS, observing_plans
+from fusion_backend._torch import dtensor, dynamo
+from fusion_backend.codegen import binary
+from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
-from fusion_backend.matching.surgery import Surgery
+from fusion_backend.matching.shards import Shards
+from fusion_backend.matching.surgery import Patch, Surgery
 from fusion_backend.matching.trace import Trace, source_of
 from fusion_backend.options import Options
 from fusion_backend.verify import Verifier
 
-log = logging.getLogger(__name__)
+_LOST = "this rank's shard of it is too small, or no longer has its form. Give each rank more of it to fuse."
 
 
 def fuse(
     module: fx.GraphModule,
     options: Options,
     modes: dynamo.Modes,
-    list_kernels: bool,
     verifier: Verifier | None = None,
     before_change: Callable[[], object] = lambda: None,
 ) -> report.Findings:
-    """Rewrites `module` in place, and says what was and was not fused. It calls `before_change` before each match."""
+    """Rewrites `module` in place, and says what was and was not fused. It calls `before_change` before each edit."""
     findings = report.Findings()
-    trace = Trace(module.graph, modes)
-    bodies = {body: (trace.modes[node], flows) for node in trace.nodes for body, flows in dynamo.bodies(node)}
+    at = dynamo.modes_by_node(module.graph, modes)
+    bodies = {body: (outer, flows) for node, outer in at.items() for body, flows in dynamo.bodies(node)}
     for body, (outer, flows) in bodies.items():
         inner = dynamo.Modes(outer.grad and flows, outer.autocast)
-        findings.add(fuse(body, options, inner, list_kernels, verifier, before_change))
-    graph = Graph(trace, options)
-    made_by: dict[fx.Node, report.Match] = {}
-    for pattern in registry.patterns():
-        turn = _Pass(pattern, graph, findings, made_by)
-        if pattern.name not in options.disable and turn.run(verifier, before_change):
-            trace = Trace(module.graph, modes, trace)
-            graph = Graph(trace, options)
-    if made_by:
+        findings.add(fuse(body, options, inner, verifier, before_change))
+    sharded, refused = _onto_shards(module.graph, options, modes, before_change)
+    searches = _Searches(module.graph, options, modes)
+    searches.run(verifier, before_change)
+    if searches.patches or sharded:
         module.recompile()
-    if list_kernels:
-        # A user's replacement may call template ops.
-        opaque = {node for node in made_by if node in trace.position and trace.recording(node) is None}
-        ours = [node for node in trace.nodes if node.target in CUSTOM_OPS.values() or node in opaque]
-        findings.add(report.Findings(kernels=_kernels(ours, trace)))
+    findings.add(searches.findings())
+    seen = {line for match in findings.matches for line in match.lines} | {m.source for m in findings.misses}
+    findings.misses += [miss for miss in refused if miss not in searches.misses]
+    findings.misses += [report.Miss(m.pattern, m.source, _LOST) for m in sharded if m.source not in seen]
     return findings
 
 
-@dataclass(frozen=True)
-class _Pass:
-    """One pattern's turn on one graph."""
+def planned_kernels(node: fx.Node, modes: dynamo.Modes) -> list[report.Kernel]:
+    """Runs the call on fake tensors and collects its plans, so the list is whole whatever is cached."""
+    kernels: list[report.Kernel] = []
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), dynamo.example)
+    if fakes := [leaf for leaf in dynamo.leaves((args, kwargs)) if dynamo.is_fake(leaf)]:
+        with (
+            observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)),
+            dynamo.faking(fakes, modes),
+        ):
+            dynamo.call_node(node, args, kwargs)
+    return kernels
 
-    pattern: registry.Pattern
-    graph: Graph
-    findings: report.Findings
-    made_by: dict[fx.Node, report.Match]
 
-    def run(self, verifier: Verifier | None, before_change: Callable[[], object]) -> bool:
+def _onto_shards(
+    graph: fx.Graph, options: Options, modes: dynamo.Modes, before_change: Callable[[], object]
+) -> tuple[list[report.Match], list[report.Miss]]:
+    """Moves the regions that compute on DTensors to their local tensors. Returns those, and the misses."""
+    if not any(map(dtensor.within, graph.nodes)):
+        return [], []
+    shards = Shards(graph, modes)
+    searches = _Searches(shards.whole, dataclasses.replace(options, try_kernels=False), modes)
+    searches.run(None, lambda: None)
+    moved, misses = [], searches.misses
+    for match, patch in searches.patches:
+        try:
+            moved += [match] * shards.take(patch.inside, patch.replaced)
+        except Unfusable as error:
+            misses.append(report.Miss(match.pattern, match.source, str(error)))
+    if moved:
+        before_change()
+        shards.rewrite()
+    return moved, misses
+
+
+@dataclass(eq=False)
+class _Region:
+    match: report.Match
+    is_absorbed: bool = False  # A region that takes in earlier ones stands for them in the report.
+
+
+class _Searches:
+    """Each pattern's turn on one graph."""
+
+    def __init__(self, graph: fx.Graph, options: Options, modes: dynamo.Modes) -> None:
+        self.patches: list[tuple[report.Match, Patch]] = []
+        self.misses: list[report.Miss] = []
+        self._fx, self._modes = graph, modes
+        self._graph = Graph(Trace(graph, modes), options)
+        self._made_by: dict[fx.Node, _Region] = {}
+
+    def run(self, verifier: Verifier | None, before_change: Callable[[], object]) -> None:
+        options = self._graph.options
+        for pattern in registry.patterns():
+            if pattern.name not in options.disable and self._apply(pattern, verifier, before_change):
+                self._graph = Graph(Trace(self._fx, self._modes, self._graph.trace), options)
+
+    def findings(self) -> report.Findings:
+        trace = self._graph.trace
+        kernels: dict[_Region | None, list[report.Kernel]] = {r: [] for r in self._made_by.values()}
+        for node in trace.nodes:
+            # A user's replacement may call template ops.
+            is_opaque = node in self._made_by and node.op != "get_attr" and trace.recording(node) is None
+            if is_opaque or node.target in CUSTOM_OPS.values():
+                own = kernels.setdefault(self._made_by.get(node), [])
+                own += planned_kernels(node, trace.modes[node])
+        matches = [
+            dataclasses.replace(region.match, kernels=tuple(dict.fromkeys(own)))
+            for region, own in kernels.items()
+            if region and not region.is_absorbed
+        ]
+        return report.Findings(matches, self.misses, [kernel for own in kernels.values() for kernel in own])
+
+    def _apply(
+        self, pattern: registry.Pattern, verifier: Verifier | None, before_change: Callable[[], object]
+    ) -> bool:
         """Says whether the graph changed."""
-        surgery = Surgery(self.graph.trace)
+        surgery = Surgery(self._graph.trace)
         pairs: dict[fx.Node, tuple[fx.Node, report.Match, list[torch.dtype]]] = {}
-        for found in list(self._search()):
-            entry = report.Match(self.pattern.name, found.at.source)
+        for found in list(self._search(pattern)):
             try:
                 match = self._admitted(found)
                 before_change()
-                with observing_plans(lambda op, launches: None):  # A plan that fails does so here.
+                with observing_plans(self._checker(pattern, match)):  # A plan that fails does so here.
                     patch = surgery.add(match)
             except Exception as error:
-                self._miss(entry.source, error)
+                self._miss(pattern, found.at.source, error)
                 continue
-            # A region that takes in earlier ones stands for them in the report.
-            absorbed = {id(self.made_by[node]) for node in patch.replaced if node in self.made_by}
-            self.findings.matches = [*(m for m in self.findings.matches if id(m) not in absorbed), entry]
-            self.made_by.update(dict.fromkeys(patch.created, entry))
+            entry = self._enter(pattern.name, found.at.source, patch)
             pairs |= {old: (new, entry, patch.dtypes) for old, new in patch.replaced.items()}
-            log.info("%s  %s fused", entry.source, entry.pattern)
         if verifier is not None:
             verifier.compare(pairs)
         return surgery.finish()
 
-    def _search(self) -> Iterator[Match | Miss]:
+    def _enter(self, name: str, source: str, patch: Patch) -> report.Match:
+        lines = {source, *map(source_of, patch.inside)}
+        for earlier in {self._made_by[node] for node in patch.replaced if node in self._made_by}:
+            earlier.is_absorbed = True
+            lines.update(earlier.match.lines)
+        entry = report.Match(name, source, tuple(sorted(lines)))
+        self._made_by.update(dict.fromkeys(patch.created, _Region(entry)))
+        self.patches.append((entry, patch))
+        return entry
+
+    def _search(self, pattern: registry.Pattern) -> Iterator[Match | Miss]:
         try:
-            yield from self.pattern.search(self.graph)
+            yield from pattern.search(self._graph)
         except Exception as error:
-            calls = (node for node in self.graph.trace.nodes if node.op.startswith("call"))
-            self._miss(source_of(next(calls)), error)
+            calls = (node for node in self._graph.trace.nodes if node.op.startswith("call"))
+            self._miss(pattern, source_of(next(calls)), error)
 
     def _admitted(self, found: Match | Miss) -> Match:
         if isinstance(found, Miss):
             raise Unfusable(found.reason)
         device = found.at.fake.device.type
-        if device != "cuda" and not (device == "cpu" and self.graph.options.interpret):
+        if device != "cuda" and not (device == "cpu" and self._graph.options.interpret):
             raise Unfusable(
                 f"its tensors are on the {device} device. Move them to a CUDA GPU, "
                 'or pass options={"fusion.interpret": True} to run the kernels slowly on the CPU.'
             )
         return found
 
-    def _miss(self, source: str, error: Exception) -> None:
+    def _checker(self, pattern: registry.Pattern, match: Match) -> PlanObserver:
+        if self._graph.options.try_kernels and pattern.is_built_in:
+            return lambda op, launches: binary.check(launches, describe(match.at.fake.device))
+        return lambda op, launches: None
+
+    def _miss(self, pattern: registry.Pattern, source: str, error: Exception) -> None:
         """A fault in a built-in pattern costs the user only speed. One in their own is theirs to see."""
         if isinstance(error, Unfusable):
-            self.findings.misses.append(report.Miss(self.pattern.name, source, str(error)))
-        elif self.pattern.is_built_in:
-            self.findings.misses += report.retreat([report.Match(self.pattern.name, source)], error)
+            self.misses.append(report.Miss(pattern.name, source, str(error)))
+        elif pattern.is_built_in:
+            self.misses += report.retreat([report.Match(pattern.name, source)], error)
         else:
             raise error
-        log.info("%s", self.findings.misses[-1])
-
-
-def _kernels(calls: list[fx.Node], trace: Trace) -> list[report.Kernel]:
-    """Runs the calls on fake tensors and collects their plans, so the list is whole whatever is cached."""
-    kernels: list[report.Kernel] = []
-    with observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)):
-        for node in calls:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), dynamo.example)
-            if fakes := [leaf for leaf in dynamo.leaves(args) if dynamo.is_fake(leaf)]:
-                with dynamo.faking(fakes, trace.modes[node]):
-                    dynamo.call_node(node, args, kwargs)
-    return kernels

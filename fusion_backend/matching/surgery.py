@@ -21,6 +21,7 @@ from fusion_backend.matching.trace import Trace, tensors_of
 class Patch:
     replaced: dict[fx.Node, fx.Node]  # old nodes, and what stands for each
     created: list[fx.Node]
+    inside: set[fx.Node]  # the old code
     dtypes: list[torch.dtype]  # those that the old code computes in
 
 
@@ -51,7 +52,8 @@ class Surgery:
         _guard_assumptions(builder, region)
         self._replacements |= replacements
         dtypes = [tensor.dtype for node in region - builder.used for tensor in tensors_of(node)]
-        return Patch(replacements, builder.created, dtypes)
+        inside = {node for node in region - builder.used if self._trace.is_pure(node)}
+        return Patch(replacements, builder.created, inside, dtypes)
 
     def finish(self) -> bool:
         """Switches every use over and drops the nodes that this leaves unused. Says if anything changed."""

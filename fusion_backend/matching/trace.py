@@ -165,7 +165,7 @@ class Trace:
         return live
 
     def _study(self, node: fx.Node) -> None:
-        if not node.op.startswith("call") or dynamo.is_shape_query(node):
+        if not node.op.startswith("call") or dynamo.is_shape_query(node) or dynamo.is_reader(node):
             return
         if self.is_element(node):
             self._pure.add(node)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fusion_backend.arguments import interpret
 from fusion_backend.codegen import runtime
+from fusion_backend.codegen.binary import build
 from fusion_backend.codegen.device import CARDS, planning_for
 from fusion_backend.codegen.plan import Kernel
 
@@ -77,23 +76,8 @@ def compile_kernels(function: Callable[..., Any], *args: Any, capability: int = 
 
 def _compile(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Binary:
     import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
 
-    function = runtime.load(kernel)
-    signature = {name: mangle_type(value) for name, value in zip(function.arg_names, arguments, strict=True)}
-    aligned = {
-        (at,): [["tt.divisibility", 16]]
-        for at, value in enumerate(arguments)
-        if not signature[function.arg_names[at]].startswith("tensordesc")
-        and (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
-    }
-    compiled = triton.compile(
-        ASTSource(function, signature, attrs=aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": kernel.num_warps, "num_stages": kernel.num_stages},
-    )
+    compiled = build(kernel, arguments, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
@@ -94,6 +94,11 @@ class MhcPost(TemplateOp, name="mhc_post"):
             code=self.code(*self.axes, tile, tile),
         )
 
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        streams, layer, post, *comb = (tensor.float() for tensor in tensors)
+        carried = (comb[0][..., None] * streams[:, :, None]).sum(1) if comb else streams
+        return [(post[..., None] * layer[:, None] + carried).to(self.dtype)]
+
     def backward(
         self,
         tensors: Sequence[torch.Tensor],
@@ -123,6 +128,10 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
     def outputs(self) -> Sequence[Buffer]:
         pairs = zip(self.forward.inputs, self.wanted, strict=True)
         return [Buffer(f"{buffer.name}_grad", buffer.shape, buffer.dtype) for buffer, want in pairs if want]
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        found = recomputed_gradients(self.forward.reference, tensors[:-1], tensors[-1:], self.wanted)
+        return [gradient for gradient in found if gradient is not None]
 
     def plan(self, planner: Planner) -> None:
         forward, n = self.forward, range(self.forward.shape[1])

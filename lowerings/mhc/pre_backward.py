@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import gradient
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import tiles
@@ -130,6 +131,34 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 padded = torch.nn.functional.pad(own if window.per_token else shared, (window.start, after))
                 found[window.buffer] = padded.reshape(shape).to(window.buffer.dtype)
         return list(found.values())
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Of parts that are summed afterwards, the first holds the whole sum."""
+        inputs, tokens = self.forward.inputs, tensors[0].shape[0]
+        windowed = [window.buffer for window in self.windows]
+        needed = [self.for_residual, self.for_weight, *(buffer in windowed for buffer in inputs[2:])]
+        given, grads = tensors[: len(inputs)], tensors[len(inputs) + 1 :][: len(self._grads)]
+        found = recomputed_gradients(lambda *own: self.forward.reference(*own)[:-1], given, grads, needed)
+        whole = {
+            b: torch.zeros_like(t) if g is None else g for b, t, g in zip(inputs, given, found, strict=True)
+        }
+
+        def first_of(count: int, total: torch.Tensor) -> torch.Tensor:
+            is_first = torch.arange(count, device=total.device).view(-1, *[1] * total.dim()) == 0
+            return torch.where(is_first, total.float(), 0.0)
+
+        columns = [
+            (whole[w.buffer].float() if w.per_token else first_of(tokens, whole[w.buffer]))[..., None]
+            .flatten(1)
+            .narrow(1, w.start, w.size)
+            for w in self.windows
+        ]
+        residual = whole[inputs[0]] + tensors[-1] if self.accumulates else whole[inputs[0]]
+        return [
+            *[residual] * self.for_residual,
+            *[first_of(compute(self._token_splits, lambda _: tokens), whole[inputs[1]])] * self.for_weight,
+            *([torch.cat(columns, 1)] if columns else []),
+        ]
 
     def plan(self, planner: Planner) -> None:
         operands = self.forward.operands

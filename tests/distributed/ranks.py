@@ -21,7 +21,7 @@ class Ranks:
     def __init__(self, folders):
         self._folders, self._workers = folders, []
 
-    def run(self, function, *args):
+    def run(self, function, *args, **kwargs):
         """Calls `function` on both ranks, with the same seed, and returns their results."""
         if not self._workers:
             store, spawn = self._folders.mktemp("group") / "store", multiprocessing.get_context("spawn")
@@ -29,7 +29,7 @@ class Ranks:
                 concurrent.futures.ProcessPoolExecutor(1, spawn, _join, (rank, store))
                 for rank in range(WORLD)
             ]
-        futures = [worker.submit(_call, function, *args) for worker in self._workers]
+        futures = [worker.submit(_call, function, args, kwargs) for worker in self._workers]
         try:
             for future in concurrent.futures.as_completed(futures):
                 future.result()
@@ -53,11 +53,11 @@ def _join(rank, store):
     )
 
 
-def _call(function, *args):
+def _call(function, args, kwargs):
     torch.compiler.reset()
     torch.manual_seed(0)
     try:
-        return function(*args)
+        return function(*args, **kwargs)
     except BaseException:  # Not every exception can be pickled.
         raise AssertionError(f"on rank {dist.get_rank()}:\n{traceback.format_exc()}") from None
 

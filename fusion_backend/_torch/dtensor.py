@@ -1,0 +1,86 @@
+"""Looks inside the DTensors of a Dynamo graph."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusion_backend._torch import dynamo
+from fusion_backend.sharding import is_sharded
+
+_CONVERSIONS = {"to_local", "from_local", "redistribute", "full_tensor"}
+
+
+def within(node: fx.Node) -> list[Any]:
+    """The DTensors among a node's results."""
+    value = dynamo.example(node)
+    return [
+        t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if is_sharded(t)
+    ]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    return pytree.tree_map(lambda leaf: function(leaf) if is_sharded(leaf) else leaf, tree)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part, past autograd; a plain tensor itself."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def is_conversion(node: fx.Node) -> bool:
+    named = dynamo.target_name(node).removeprefix("prim_") in _CONVERSIONS
+    return named and any(map(within, [node, *node.all_input_nodes]))
+
+
+@dataclass(frozen=True)
+class LocalCall:
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What this rank does for a piece of code on DTensors."""
+
+    calls: list[LocalCall]  # those that the result depends on
+    result: Any
+    writes: bool
+    is_direct: bool  # each op on DTensors became the same op on their local parts, and nothing more
+
+
+def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: dynamo.Modes) -> Dispatch:
+    watcher = _Watcher()
+    with dynamo.faking(fakes, modes), watcher:
+        result = code()
+    # DTensor also tries each op on tensors of the whole size, to learn its result's shape.
+    needed, calls = {id(local(tensor)) for tensor in dynamo.leaves(result)}, []
+    for call in reversed(watcher.calls):
+        if any(id(t) in needed for t in dynamo.leaves(call.result) if isinstance(t, torch.Tensor)):
+            needed.update(id(t) for t in dynamo.leaves((call.args, call.kwargs)))
+            calls.insert(0, call)
+    writes = any(call.op._schema.is_mutable for call in watcher.calls)
+    return Dispatch(calls, result, writes, collections.Counter(call.op for call in calls) <= watcher.outer)
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.outer: collections.Counter[Any] = collections.Counter()
+        self.calls: list[LocalCall] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_sharded(*dynamo.leaves((args, kwargs))):
+            self.outer[func] += 1
+            return NotImplemented  # DTensor has its turn, and its calls come back here.
+        self.calls.append(LocalCall(func, args, kwargs or {}, func(*args, **(kwargs or {}))))
+        return self.calls[-1].result

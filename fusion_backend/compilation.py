@@ -1,0 +1,145 @@
+"""One Dynamo graph's way through the patterns and Inductor, and the retreat when that fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion_backend import listening, registry
+from fusion_backend._torch import backward, ddp, dynamo, inductor
+from fusion_backend.matching import driver
+from fusion_backend.options import Options
+from fusion_backend.report import Findings, Match, Retreat, retreat, warn_of_retreats
+from fusion_backend.verify import Verifier
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A graph as the patterns and the promises left it."""
+
+    gm: fx.GraphModule
+    findings: Findings
+    verifier: Verifier | None
+
+    @property
+    def retreats(self) -> int:
+        return sum(isinstance(miss, Retreat) for miss in self.findings.misses)
+
+
+class Compilation:
+    def __init__(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options, settings: dict[str, Any]
+    ) -> None:
+        self._gm, self._inputs, self._options, self._settings = gm, inputs, options, settings
+        self._modes = dynamo.Modes.current()
+        self._promises = registry.promises(options)
+        self._built_in = frozenset(pattern.name for pattern in registry.patterns() if pattern.is_built_in)
+        self._buckets = ddp.Buckets.cutting(gm)
+        self._is_watched = bool(listening.open_reports())
+        self._untouched = functools.cache(lambda: dynamo.copied(gm))  # made before the first change
+        self._record = listening.Record()
+
+    def run(self) -> Callable[..., Any]:
+        attempt = self._rewritten(self._gm, self._options)
+        try:
+            compiled = self._compiled(attempt)
+        except Exception as error:
+            if not self._regions(attempt.findings) or not dynamo.is_failure(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # Some of them undo compiler state as they are freed.
+            attempt, compiled = self._retreat(attempt, error)
+        self._record.findings = attempt.findings
+        self._announce(attempt.findings)
+        return self._record.reported_by(attempt.verifier.before(compiled) if attempt.verifier else compiled)
+
+    def _retreat(self, failed: _Attempt, error: Exception) -> tuple[_Attempt, Callable[..., Any]]:
+        """Gives up the regions whose own kernels fail or, if that does not help, all the built-in ones."""
+        log.debug("compiling the fused graph failed", exc_info=error)
+        options = dataclasses.replace(self._options, try_kernels=True)
+        attempt = self._rewritten(dynamo.copied(self._untouched()), options)
+        if attempt.retreats > failed.retreats:
+            try:
+                return attempt, self._compiled(attempt)
+            except Exception as again:
+                if not dynamo.is_failure(again):
+                    raise
+        options = dataclasses.replace(self._options, disable=self._options.disable | self._built_in)
+        attempt = self._rewritten(self._untouched(), options)
+        attempt.findings.misses += [miss for miss in failed.findings.misses if miss.pattern in self._built_in]
+        attempt.findings.misses += retreat(self._regions(failed.findings), error)
+        return attempt, self._compiled(attempt)
+
+    def _rewritten(self, gm: fx.GraphModule, options: Options) -> _Attempt:
+        findings, verifier = Findings(), None
+        if self._buckets and not self._buckets.is_postponed:
+            findings = self._search_past_the_cuts(self._buckets)
+        elif self._is_searched(gm):
+            verifier = Verifier(gm, self._modes) if options.verify else None
+            findings = driver.fuse(gm, options, self._modes, verifier, self._untouched)
+        else:
+            log.info("a graph with no CUDA tensor is not searched")
+        lists_kernels = self._is_watched or log.isEnabledFor(logging.DEBUG)
+        for promise in self._promises:
+            findings.add(promise.rewrite(gm, options, self._modes, lists_kernels))
+        return _Attempt(gm, findings, verifier)
+
+    def _search_past_the_cuts(self, buckets: ddp.Buckets) -> Findings:
+        """For a piece of a graph. If the whole has anything to fuse, Dynamo starts again and hands that over."""
+        is_first, buckets.is_searched = not buckets.is_searched, True
+        if not (is_first and self._is_searched(buckets.whole)):
+            return Findings()
+        findings = driver.fuse(dynamo.copied(buckets.whole), self._options, self._modes)
+        if findings.matches:
+            buckets.postpone()
+        return findings
+
+    def _is_searched(self, gm: fx.GraphModule) -> bool:
+        """Nothing fuses in a graph on the CPU, but a report says what would."""
+        values = (value for node in gm.graph.nodes for value in dynamo.leaves(dynamo.example(node)))
+        on_gpu = (isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+        return self._options.interpret or self._is_watched or any(on_gpu)
+
+    def _compiled(self, attempt: _Attempt) -> Callable[..., Any]:
+        def compile_piece(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            return inductor.compile_graph(gm, inputs, self._settings)
+
+        # PyTorch code in place of a kernel would break a promise.
+        regions = [] if self._promises else self._regions(attempt.findings)
+        with backward.retreating(
+            functools.partial(_retreat_later, self._record, regions) if regions else None
+        ):
+            if self._buckets and self._buckets.is_postponed:
+                return self._buckets.compile(attempt.gm, self._inputs, compile_piece)
+            return compile_piece(attempt.gm, self._inputs)
+
+    def _regions(self, findings: Findings) -> list[Match]:
+        return [match for match in findings.matches if match.pattern in self._built_in]
+
+    def _announce(self, findings: Findings) -> None:
+        for match in findings.matches:
+            log.info("%s  %s fused", match.source, match.pattern)
+        for miss in findings.misses:
+            log.info("%s", miss)
+        for kernel in findings.kernels:
+            log.debug("generated %s:\n%s", kernel.name, kernel.source)
+        warn_of_retreats(findings.misses)
+        for promise in self._promises:
+            promise.warn(findings)
+
+
+def _retreat_later(record: listening.Record, regions: Sequence[Match], error: Exception) -> None:
+    misses = retreat(regions, error, "its backward pass")
+    record.amend(misses)
+    for miss in misses:
+        log.info("%s", miss)
+    warn_of_retreats(misses)
