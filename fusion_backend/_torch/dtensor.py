@@ -54,7 +54,6 @@ class Dispatch:
 
     calls: list[LocalCall]  # those that the result depends on
     result: Any
-    writes: bool
     is_direct: bool  # each op on DTensors became the same op on their local parts, and nothing more
 
 
@@ -63,13 +62,18 @@ def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: dynamo.Mode
     with dynamo.faking(fakes, modes), watcher:
         result = code()
     # DTensor also tries each op on tensors of the whole size, to learn its result's shape.
-    needed, calls = {id(local(tensor)) for tensor in dynamo.leaves(result)}, []
+    needed, calls = storages(result), list[LocalCall]()
     for call in reversed(watcher.calls):
-        if any(id(t) in needed for t in dynamo.leaves(call.result) if isinstance(t, torch.Tensor)):
-            needed.update(id(t) for t in dynamo.leaves((call.args, call.kwargs)))
+        written = call.args[:1] if call.op._schema.is_mutable else ()
+        if needed & storages((call.result, written)):
+            needed |= storages((call.args, call.kwargs))
             calls.insert(0, call)
-    writes = any(call.op._schema.is_mutable for call in watcher.calls)
-    return Dispatch(calls, result, writes, collections.Counter(call.op for call in calls) <= watcher.outer)
+    return Dispatch(calls, result, collections.Counter(call.op for call in calls) <= watcher.outer)
+
+
+def storages(tree: Any) -> set[int]:
+    """Those of the tensors in `tree`, and of its DTensors' local parts."""
+    return {dynamo.storage(tensor) for tensor in map(local, dynamo.leaves(tree)) if dynamo.is_fake(tensor)}
 
 
 class _Watcher(TorchDispatchMode):

@@ -68,9 +68,12 @@ def _onto_shards(
     graph: fx.Graph, options: Options, modes: dynamo.Modes, before_change: Callable[[], object]
 ) -> tuple[list[report.Match], list[report.Miss]]:
     """Moves the regions that compute on DTensors to their local tensors. Returns those, and the misses."""
-    if not any(map(dtensor.within, graph.nodes)):
+    if not (holders := [node for node in graph.nodes if node.op.startswith("call") and dtensor.within(node)]):
         return [], []
-    shards = Shards(graph, modes)
+    try:
+        shards = Shards(graph, modes)
+    except Exception as error:
+        return [], report.retreat([report.Match("DTensor", source_of(holders[0]))], error)
     searches = _Searches(shards.whole, dataclasses.replace(options, try_kernels=False), modes)
     searches.run(None, lambda: None)
     moved, misses = [], searches.misses
@@ -79,9 +82,14 @@ def _onto_shards(
             moved += [match] * shards.take(patch.inside, patch.replaced)
         except Unfusable as error:
             misses.append(report.Miss(match.pattern, match.source, str(error)))
+        except Exception as error:
+            misses += report.retreat([match], error)
     if moved:
         before_change()
-        shards.rewrite()
+        try:
+            shards.rewrite()
+        except Exception as error:
+            return [], misses + report.retreat(moved, error)
     return moved, misses
 
 

@@ -55,9 +55,13 @@ class Shards:
         return bool(ends)
 
     def rewrite(self) -> None:
-        wholes = {
-            node: self._as_dtensor(node) for node in sorted(self._results, key=self._position.__getitem__)
-        }
+        """Raises only with the graph as it was."""
+        try:
+            wholes = {node: self._as_dtensor(node) for node in self._nodes if node in self._results}
+        except Exception:
+            for node in [node for node in reversed(self._graph.nodes) if node not in self._position]:
+                self._graph.erase_node(node)
+            raise
         for old, new in wholes.items():
             old.replace_all_uses_with(new)
         for node in reversed(self._nodes):
@@ -95,19 +99,20 @@ class Shards:
 
     def _find_writes(self, trace: Trace) -> dict[int, int]:
         """The position of the last node that may write to each local storage."""
-        return {
-            storage: trace.position[twin]
-            for twin in trace.nodes
-            for arg, original in zip(
-                twin.all_input_nodes, self._originals[twin].all_input_nodes, strict=False
-            )
-            if trace.version(arg, twin) != trace.version(arg, twin.next) or trace.writes(twin)
-            if not dynamo.bodies(self._originals[twin])
-            for storage in _storages(original)
-        }
+        writes: dict[int, int] = {}
+        for at, (twin, node) in enumerate(zip(trace.nodes[:-1], self._nodes, strict=False)):
+            for theirs, ours in zip(*(dynamo.leaves((n.args, n.kwargs)) for n in (twin, node)), strict=True):
+                changes = isinstance(ours, fx.Node) and trace.version(theirs, twin) != trace.version(
+                    theirs, twin.next
+                )
+                if changes and not dynamo.bodies(node):
+                    writes |= dict.fromkeys(dtensor.storages(example(ours)), at)
+        return writes
 
     def _last_write(self, node: fx.Node) -> int:
-        return max((self._last_writes.get(storage, -1) for storage in _storages(node)), default=-1)
+        return max(
+            (self._last_writes.get(storage, -1) for storage in dtensor.storages(example(node))), default=-1
+        )
 
     def _recipe(self, node: fx.Node) -> dtensor.Dispatch | None:
         where = f"`{node.name}` ({source_of(node)})"
@@ -119,7 +124,7 @@ class Shards:
             if not dtensor.within(own) and getattr(example(own), "requires_grad", False):
                 raise Unfusable(f"{where} mixes DTensors with a plain tensor. Distribute that too to fuse.")
         found = dtensor.dispatch(lambda: _run(node, example), self._fakes, self._modes[node])
-        if found.writes or _placements(found.result) != _placements(example(node)):
+        if _placements(found.result) != _placements(example(node)):
             raise Unfusable(f"{where} cannot be computed shard by shard. Redistribute its operands to fuse.")
         if any(call.op.namespace != "aten" for call in found.calls):
             placed = " and ".join(
@@ -174,7 +179,7 @@ class Shards:
 
         local, writer = self._local(node, spread), self._writer(node, node)
         sizes = [[self._size(size, writer) for size in own] for own in (value.shape, value.stride())]
-        new = writer.create_proxy("call_function", from_local, (local, source, *sizes), {}).node
+        new = writer.create_node("call_function", from_local, (local, source, *sizes), {})
         dynamo.mark_as_reader(new)
         return new
 
@@ -204,7 +209,7 @@ class Shards:
 
         later = self._nodes[max(self._position[node], self._last_write(node)) + 1 :]
         before = next(other for other in later if other.op != "placeholder")
-        return self._writer(before, node).create_proxy("call_function", to_local, (node,), {}).node
+        return self._writer(before, node).create_node("call_function", to_local, (node,), {})
 
     def _computed(self, node: fx.Node, spread: Spread) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._local(arg, spread))
@@ -282,15 +287,10 @@ def _is_simple(placement: Any) -> bool:
     return not placement.is_partial() or (type(placement).__name__, placement.reduce_op) == ("Partial", "sum")
 
 
-def _storages(node: fx.Node) -> list[int]:
-    tensors = map(dtensor.local, dynamo.leaves(example(node)))
-    return [dynamo.storage(tensor) for tensor in tensors if dynamo.is_fake(tensor)]
-
-
 def _placements(tree: Any) -> list[Any]:
     return [getattr(tensor, "placements", None) for tensor in dynamo.leaves(tree)]
 
 
 def _geometry(tree: Any) -> list[Any]:
     tensors = [t for t in dynamo.leaves(tree) if isinstance(t, torch.Tensor)]
-    return [(t.dtype, [*map(eager.as_expr, t.shape)]) for t in tensors]
+    return [(t.dtype, [*map(eager.hint, t.shape)]) for t in tensors]
