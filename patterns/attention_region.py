@@ -11,7 +11,7 @@ from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import CODES
-from fusion_backend.matching import algebra, inlining, outline
+from fusion_backend.matching import algebra, inlining, limits, outline
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import Lineage, descendants
 from fusion_backend.matching.match import Unfusable
@@ -139,5 +139,7 @@ def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[V
             follows = Mark.WEIGHTS in marks
         if follows and value.dtype not in CODES:
             found.add(value)
+            if len(found) > limits.MOST_VALUES:
+                raise Unfusable(limits.TOO_LARGE)
             pending.append((inner, token, in_score))
     return found, products

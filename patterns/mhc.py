@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import unsupported
@@ -30,7 +31,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc.operands import WIDEST, WIDEST_NORM, Gate, Operands
 from fusion_backend.lowerings.mhc.pre import MhcPre
-from fusion_backend.matching import algebra
+from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
@@ -39,7 +40,7 @@ from fusion_backend.matching.norms import normalised_tensors
 from fusion_backend.matching.row_epilogue import row_epilogue
 from fusion_backend.matching.rowwise import Layout, Region, Rows
 from fusion_backend.patterns.mhc_misses import MOST_STREAMS, stray_sinkhorns
-from fusion_backend.patterns.mhc_outline import may_have_gates
+from fusion_backend.patterns.mhc_outline import may_have_gates, rest_of_gates
 from fusion_backend.registry import register_search
 
 SQUARES = Buffer("squares", (), torch.float32)
@@ -47,23 +48,35 @@ SQUARES = Buffer("squares", (), torch.float32)
 
 @register_search("mhc_pre", priority=20)
 def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
-    fused: list[Region] = []
     residuals = normalised_tensors(graph)
+    reported: set[Node] = set()
     for residual in filter(may_have_gates, residuals):
-        taken: set[Value] = set()
-        while True:  # Several steps may read one residual.
-            step = PreStep(residual, without=taken)
-            if not (own := step.first_group()):
-                break
-            if others := step.product_values - own:
-                step = PreStep(residual, without=taken | others)
-            taken |= own
-            if step.is_hyper_connection():
-                yield step.match()
-                fused.append(step.region)
-            if not others:
-                break
-    yield from stray_sinkhorns(graph, fused, lambda: [PreStep(own, without=()).region for own in residuals])
+        for step in steps_on(residual):
+            yield step.match()
+            reported.update(value.node for value in step.region.small)
+            if step.region.is_too_large:
+                reported |= rest_of_gates(step.region)
+    yield from stray_sinkhorns(
+        graph, reported, lambda: [PreStep(own, without=()).region for own in residuals]
+    )
+
+
+def steps_on(residual: Rows) -> Iterator[PreStep]:
+    """Several steps may read one residual."""
+    taken: set[Value] = set()
+    while True:
+        step = PreStep(residual, without=taken)
+        if step.region.is_too_large and step.products:
+            yield step
+        if step.region.is_too_large or not (own := step.first_group()):
+            return
+        if others := step.product_values - own:
+            step = PreStep(residual, without=taken | others)
+        taken |= own
+        if step.is_hyper_connection():
+            yield step
+        if not others:
+            return
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,7 @@ class Mix:
     layout: Layout
     stream: Axis
     weight: Term
+    interleaved: bool  # `x` has the streams innermost, as when `X` is `[H, n]`
 
 
 class PreStep:
@@ -96,7 +110,7 @@ class PreStep:
         self.products: dict[Buffer, Product] = {}  # by what stands for them in the holes
         self.region = Region(residual, self._summed)
         self.region.grow()
-        self.mixes = self._find_mixes() if self.products else []
+        self.mixes = self._find_mixes() if self.products and not self.region.is_too_large else []
 
     @property
     def product_values(self) -> set[Value]:
@@ -154,7 +168,9 @@ class PreStep:
             if value.is_view or not hidden or rest or not 2 <= streams <= MOST_STREAMS:
                 continue
             found = (
-                self._mix(layout, Axis("r0", streams), hidden) for layout in self.residual.layouts(value)
+                self._mix(layout, Axis("r0", streams), hidden, interleaved)
+                for layout in self.residual.layouts(value)
+                for interleaved in (False, True)
             )
             if (mix := next(filter(None, found), None)) and self._products_in(mix.weight):
                 before = [m for m in mixes if m.layout.value.outside_uses([]) == [value.node]]
@@ -162,7 +178,7 @@ class PreStep:
                     mixes = [*(m for m in mixes if m not in before), mix]
         return mixes
 
-    def _mix(self, layout: Layout, stream: Axis, hidden: int) -> Mix | None:
+    def _mix(self, layout: Layout, stream: Axis, hidden: int, interleaved: bool) -> Mix | None:
         """As one sum over the streams, or spelt out as a sum of one term per stream."""
         column = Axis("column", hidden) if hidden > 1 else ix.ZERO
         addends = algebra.addends(layout.element(column), self.region.is_leaf)
@@ -175,9 +191,8 @@ class PreStep:
                 tm.substitute(f, dict.fromkeys(found.axes, stream)) for f in (*found.inner, *found.outer)
             ]
             for i in [stream] if found.axes else range(stream.size):
-                if (
-                    others := self._beside(self.residual.at(i * hidden + column), factors)
-                ) is not None and i not in weights:
+                element = self.residual.at(column * stream.size + i if interleaved else i * hidden + column)
+                if (others := self._beside(element, factors)) is not None and i not in weights:
                     weights[i] = algebra.product(others)
                     break
             else:
@@ -192,7 +207,7 @@ class PreStep:
             w if i == stream else tm.where(tm.apply("eq", tm.index(stream), i), w, 0.0)
             for i, w in terms.items()
         )
-        return Mix(layout, stream, functools.reduce(operator.add, chosen))
+        return Mix(layout, stream, functools.reduce(operator.add, chosen), interleaved)
 
     def _products_in(self, *terms: Term) -> list[Buffer]:
         read = {term.tensor for term in tm.reads(*terms)}
@@ -237,6 +252,8 @@ class PreStep:
 
     def match(self) -> Match | Miss:
         assert self.region.anchor is not None
+        if self.region.is_too_large:
+            return Miss(self.region.anchor, limits.TOO_LARGE)
         products = [self.products[stand_in] for stand_in in self._products_in(*self._results)]
         if (rows := sum(product.rows for product in products)) > WIDEST:
             return Miss(
@@ -255,11 +272,14 @@ class PreStep:
         stream = mix.stream if mix else ix.ZERO
         hidden = int(residual.column.size // (mix.stream.size if mix else 1))
         column = Axis("column", hidden)
-        streams = inputs.view(
-            "residual", residual.at(stream * hidden + column), [residual.row, stream, column]
-        )
+        # The op counts `k` stream by stream. `place` is where the user's code has that element.
+        place = k = residual.column
+        if mix and mix.interleaved:
+            place = ix.mod(k, hidden) * mix.stream.size + ix.floordiv(k, hidden)
+        element = tm.substitute(residual.at(place), {k: stream * hidden + column})
+        streams = inputs.view("residual", element, [residual.row, stream, column])
         products = {stand_in: self.products[stand_in] for stand_in in self._products_in(*self._results)}
-        operands = Operands(streams, self._weight(list(products.values()), inputs))
+        operands = Operands(streams, self._weight(list(products.values()), place, inputs))
         first_row = dict(
             zip(products, itertools.accumulate((p.rows for p in products.values()), initial=0), strict=False)
         )
@@ -308,10 +328,10 @@ class PreStep:
             to.value: builder.shaped_like(to.value, outputs[at], to.order) for at, to in enumerate(layouts)
         }
 
-    def _weight(self, products: list[Product], inputs: Inputs) -> Buffer:
+    def _weight(self, products: list[Product], place: ix.Expr, inputs: Inputs) -> Buffer:
         """All the rows as one matrix. A weight that is only widened, or cast by autocast, is read as stored."""
         column = self.residual.column
-        weights = [product.weight for product in products]
+        weights = [tm.substitute(product.weight, {column: place}) for product in products]
         terms = [
             algebra.peel(w.args[0] if w.op == "cast" and algebra.is_skippable(w) else w) for w in weights
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import fx
 
@@ -23,17 +23,19 @@ _NO_PRODUCT = (
 
 
 def stray_sinkhorns(
-    graph: Graph, fused: Sequence[Region], tried: Callable[[], Sequence[Region]]
+    graph: Graph, reported: Collection[fx.Node], tried: Callable[[], Sequence[Region]]
 ) -> Iterator[Miss]:
-    """A miss for each chain of row and column sums that is in none of `fused`, with the first obstacle."""
-    claimed = {value.node for region in fused for value in region.small}
+    """A miss for each chain of row and column sums outside `reported`, with the first obstacle."""
     causes = functools.cache(lambda: _obstacles(graph, tried()))
     sums: dict[fx.Node, int] = {}  # the length of the chain so far
     for value in graph:
         before = max((sums.get(source, 0) for source in value.node.all_input_nodes), default=0)
         may_start = value.operations & outline.SUMS and any(map(_is_small_square, value.operands))
         may_pass_on = before and not value.operations & outline.SUMS
-        if value.node in claimed or not (may_start or may_pass_on):
+        if value.node in reported or not (may_start or may_pass_on):
+            continue
+        if before >= _FEWEST_SUMS:  # The rest of a chain that has its miss.
+            sums[value.node] = before
             continue
         if value.body is not None:
             in_chain = any(map(_is_over_small_square, _totals(value)))

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from fusion_backend.matching import outline
+import sys
+
+from torch import fx
+
+from fusion_backend.lowerings.mhc.operands import MOST_STREAMS
+from fusion_backend.matching import outline, surroundings
 from fusion_backend.matching.array import RULES
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.norms import summed_squares
-from fusion_backend.matching.rowwise import MOST_PER_ROW, Rows
+from fusion_backend.matching.rowwise import MOST_PER_ROW, Region, Rows
 
+_IN_GATES = RULES.keys() - {outline.SDPA}
+_SUMS = outline.SUMS - {outline.SDPA}
+_ADD = frozenset({"add", "addcmul", "baddbmm", "addmm"})
 _MULTIPLY = outline.PRODUCTS | {"mul", "div", "addcmul"}
 
 
 def may_have_gates(residual: Rows) -> bool:
     """Whether a narrow product of `residual` leads to the sums of a square matrix, or multiplies it again."""
     source = residual.source
-    most = source.count * MOST_PER_ROW // int(residual.column.size)
+    rows = int(surroundings.traced(source.graph, residual.count))
     carriers = set(outline.nearby([source], lambda value: filter(_may_carry, value.users)))
 
     def is_narrow(value: Value) -> bool:
-        return value.count <= most or outline.only(value, frozenset())
+        return value.count <= rows * MOST_PER_ROW or outline.only(value, frozenset())
 
     def is_product(value: Value) -> bool:
         if not outline.may_multiply_and_sum(value) or summed_squares(value):
@@ -28,17 +36,55 @@ def may_have_gates(residual: Rows) -> bool:
     def reads_residual(value: Value) -> bool:
         return any(operand in carriers for operand in value.operands)
 
-    def further(value: Value) -> list[Value]:
-        users = [user for user in value.users if user.operations <= RULES.keys() and not reads_residual(user)]
-        return [user for user in users if is_narrow(user) or outline.is_summed(user)]
+    def is_gate(value: Value) -> bool:
+        is_next_residual = "add" in value.operations and reads_residual(value)
+        fits = is_narrow(value) or outline.is_summed(value)
+        return value.operations <= _IN_GATES and not is_next_residual and fits
 
-    gates = outline.nearby(filter(is_product, (user for value in carriers for user in value.users)), further)
+    products = filter(is_product, (user for value in carriers for user in value.users))
+    gates = outline.nearby(products, lambda value: filter(is_gate, value.users))
     return max(len(gates), len(carriers)) >= outline.FARTHEST or any(
         (user.operations & _MULTIPLY and reads_residual(user))
-        or (user.operations & outline.SUMS and _has_square(gate))
+        or (user.operations & _SUMS and _is_square(gate, rows))
         for gate in gates
         for user in gate.users
     )
+
+
+def rest_of_gates(region: Region) -> set[fx.Node]:
+    """The small values that follow from those of a region that stopped growing."""
+    most = max(value.count for value in region.small)
+    found = outline.nearby(
+        region.small, lambda value: (u for u in value.users if u.count <= most), sys.maxsize
+    )
+    return {value.node for value in found}
+
+
+def may_spread(total: Value) -> bool:
+    """Whether `total` adds an outer product to something, or is a short stack of sums."""
+    if not total.dtype.is_floating_point or not total.operations:
+        return False
+    if total.operations <= {"stack", "cat"}:
+        return 2 <= len(total.operands) <= MOST_STREAMS and all(
+            any(source.operations & _ADD for source in outline.origins(piece)) for piece in total.operands
+        )
+    if not total.operations & _ADD:
+        return False
+    linear = _ADD | {"mul", "div"}
+    parts = outline.nearby([total], lambda v: v.operands if outline.only(v, linear) else (), 3 * MOST_STREAMS)
+    return any(part.count == total.count and _is_outer_product(part) for part in parts)
+
+
+def _is_outer_product(value: Value) -> bool:
+    if not value.operations & (_MULTIPLY - {"linear", "addmm", outline.SDPA}) or len(value.operands) < 2:
+        return False
+    unrepeated = [
+        outline.nearby(
+            [factor], lambda v: v.operands if outline.only(v, frozenset()) and len(v.operands) == 1 else ()
+        )
+        for factor in value.operands[-2:]
+    ]
+    return all(min(source.count for source in sources) < value.count for sources in unrepeated)
 
 
 def _may_carry(value: Value) -> bool:
@@ -46,6 +92,6 @@ def _may_carry(value: Value) -> bool:
     return outline.only(value, frozenset()) or bool(value.operations & (outline.SCALINGS | {"rms_norm"}))
 
 
-def _has_square(value: Value) -> bool:
-    sizes = [size for size in value.traced_shape if size > 1]
-    return len(set(sizes)) < len(sizes)
+def _is_square(value: Value, rows: int) -> bool:
+    """Whether `value` may hold one square matrix for each of the rows."""
+    return any(value.traced_shape.count(n) > 1 and value.count == rows * n * n for n in value.traced_shape)

@@ -27,31 +27,65 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss
+from fusion_backend.matching.symbolic import Generaliser
+from fusion_backend.patterns.mhc_outline import may_spread
 from fusion_backend.registry import register_search
 
 
 @register_search("mhc_post", priority=21)
 def find_post_steps(graph: Graph) -> Iterator[Match | Miss]:
-    for value in graph:
-        sizes = value.traced_shape
-        if (
-            len(sizes) >= 2
-            and 2 <= sizes[-2] <= MOST_STREAMS
-            and value.operations & {"add", "addcmul", "baddbmm", "addmm", "linear"}
-            and value.body
-            and value.body.op == "add"
-        ):
-            tokens = ix.numel(value.shape[:-2]).free_symbols - ix.numel(value.shape[-2:]).free_symbols
-            if step := PostStep.of(graph.assuming_static(but=tokens).value(value.node)):
-                yield step.match()
+    static, generalise = graph.assuming_static(but=()), Generaliser[PostStep](graph)
+    for total in (static.value(value.node) for value in graph if may_spread(value)):
+        for at in Indices.choices(total):
+            if step := PostStep.of(total, at):
+                yield generalise(step, step.again).match()
+                break
 
 
 @dataclass(frozen=True)
 class Indices:
+    """One way to see a value as `[token, j, column]`."""
+
     token: Expr
     i: Axis  # the old stream
     j: Axis  # the new stream
     column: Axis
+    element: Term  # the value's
+    sizes: tuple[Expr, ...]  # its shape, with dimensions that a reshape joined apart again
+    order: tuple[int, ...]  # those of the tokens, then that of the streams, then that of the columns
+
+    @staticmethod
+    def choices(total: Value) -> Iterator[Indices]:
+        """The streams may be on any axis. The columns are on the last of the others."""
+        if (body := algebra.unstacked(total[total.axes]) or total.body) is None:
+            return
+        addends = [algebra.peel(addend, algebra.is_skippable) for addend in algebra.addends(body)]
+        [body, *_], [axes] = surroundings.untangled(
+            [body, *addends], [axis for axis in total.axes if axis != 0]
+        )
+        for stream in sorted(range(len(axes)), key=lambda dim: (dim != len(axes) - 2, -dim)):
+            *lead, last = [dim for dim in range(len(axes)) if dim != stream] or [stream]
+            n, hidden = axes[stream].size, axes[last].size
+            if last != stream and ix.is_static(n, hidden) and n <= MOST_STREAMS:
+                tokens = [axes[dim] for dim in lead]
+                token = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
+                j, column = Axis("j", n), Axis("column", hidden)
+                element = tm.substitute(
+                    body, ix.flattened(tokens, token) | {axes[stream]: j, axes[last]: column}
+                )
+                yield Indices(
+                    token,
+                    Axis("i", n),
+                    j,
+                    column,
+                    element,
+                    tuple(a.size for a in axes),
+                    (*lead, stream, last),
+                )
+
+    @property
+    def is_usual(self) -> bool:
+        return self.order == tuple(sorted(self.order))
 
     def is_operand(self, term: Term) -> bool:
         """No operand of the step varies with both the new stream and the column."""
@@ -82,21 +116,21 @@ class PostStep:
     comb: Term | None
 
     @staticmethod
-    def of(total: Value) -> PostStep | None:
-        *lead, n, hidden = total.shape
-        if not ix.is_static(n, hidden) or hidden == 1 or not total.dtype.is_floating_point:
-            return None
-        token = Axis("token", ix.numel(lead)) if ix.numel(lead) != 1 else ix.ZERO
-        at = Indices(token, Axis("i", n), Axis("j", n), Axis("column", hidden))
-        element = total.at((*ix.unflatten(token, lead), at.j, at.column))
-        assert element is not None
+    def of(total: Value, at: Indices) -> PostStep | None:
+        element = algebra.peel(at.element, algebra.is_skippable, at.is_operand)
         addends = algebra.addends(element, at.is_operand)
-        for parts in (element.args, addends):
+        for parts in (element.args, addends) if element.op == "add" else [addends]:
             for place, part in enumerate(parts):
                 spread, others = at.factors(part, []), [*parts[:place], *parts[place + 1 :]]
                 if spread and (carried := _carried(others, at, spread[0])):
                     return PostStep(total, at, carried[1], spread[1], spread[0], carried[0])
         return None
+
+    def again(self, graph: Graph) -> PostStep | None:
+        """The same step with more symbolic sizes."""
+        total = graph.value(self.total.node)
+        at = next((at for at in Indices.choices(total) if at.order == self.at.order), None)
+        return at and PostStep.of(total, at)
 
     def match(self) -> Match | Miss:
         terms = [self.streams, self.layer, self.post, *filter(None, [self.comb])]
@@ -108,7 +142,7 @@ class PostStep:
 
     def _build(self, builder: Builder) -> dict[Value, Any]:
         at, inputs, result = self.at, Inputs(), surroundings.narrowed(self.total)
-        inputs.size(ix.numel(self.total.shape[:-2]), "tokens")
+        inputs.size(ix.numel(at.sizes[dim] for dim in at.order[:-2]), "tokens")
         streams = inputs.view("streams", algebra.peel(self.streams), [at.token, at.i, at.column])
         layer = inputs.view("layer", algebra.peel(self.layer), [at.token, at.column])
         post = inputs.view("post", self.post, [at.token, at.j])
@@ -122,7 +156,11 @@ class PostStep:
             comb.dtype if comb else None,
             result.dtype,
         )
-        return {result: builder.shaped_like(result, inputs.call(op, builder)[0])}
+        out = inputs.call(op, builder)[0]
+        if not at.is_usual:
+            out = out.reshape([builder.size(at.sizes[dim]) for dim in at.order])
+            out = out.permute([at.order.index(dim) for dim in sorted(at.order)])
+        return {result: builder.shaped_like(result, out)}
 
 
 def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | None, Term] | None:
@@ -133,11 +171,11 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
             return found
         [streams] = addends
         source = algebra.peel(streams)
-        if source.op != "read" or not {at.j, at.column} <= streams.free:
+        if source.op != "read" or not {at.j, at.column} <= streams.free or not at.is_usual:
             return None
         # After a graph break both are inputs, and where the gate came from cannot be seen.
         is_input = all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source))
-        is_input = is_input and isinstance(source.tensor.fake.shape[-2], int)  # or it may be a length
+        is_input = is_input and _has_fixed_streams(source, at.j)
         return (
             (None, tm.substitute(streams, {at.j: at.i}))
             if is_input or lineage.follows_from(post, source.tensor)
@@ -147,9 +185,15 @@ def _carried(addends: Sequence[Term], at: Indices, post: Term) -> tuple[Term | N
     if len(pairs) != at.i.size or not all(pairs):
         return None
     comb, stacked = (
-        algebra.stacked([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
+        algebra.rolled([algebra.peel(pair[side]) for pair in pairs if pair], at.i) for side in (0, 1)
     )
     return (comb, stacked) if comb and stacked else None
+
+
+def _has_fixed_streams(read: Term, stream: Axis) -> bool:
+    """A symbolic size may be a length."""
+    sizes = zip(read.indices, read.tensor.fake.shape, strict=True)
+    return all(isinstance(size, int) for index, size in sizes if index.has(stream))
 
 
 @register_search("mhc_post_pre", priority=19)

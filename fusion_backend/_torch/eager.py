@@ -65,3 +65,13 @@ def as_expr(size: Any) -> Expr:
 def hint(number: Any) -> Any:
     """The value that a symbolic number had when it was traced, without a guard; None if it is data."""
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def typical(size: Any) -> int:
+    """A size's traced value, or a guess for one that is data. For estimates and orderings only."""
+    if (value := hint(size)) is not None:
+        return value
+    known = size.node.shape_env.backed_var_to_val
+    return int(
+        size.node.expr.xreplace({s: known.get(s, sympy.Integer(1001)) for s in size.node.expr.free_symbols})
+    )

@@ -13,9 +13,11 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
+from fusion_backend.matching.array import replaced
 from fusion_backend.matching.graph import Value
 
 _DEEPEST_PRODUCT = 256
+_DEEPEST_LOOP = 64
 
 
 def opened(term: Term) -> Term | None:
@@ -113,7 +115,7 @@ def contraction(term: Term, keep: Callable[[Term], bool] = lambda term: False) -
         varies = not axes or not factor.free.isdisjoint(axes)
         body = peel(factor, is_skippable, keep) if varies and not keep(factor) else None
         if body is not None and body.op == "read" and not keep(body):
-            factor, body = body, opened(body)
+            factor, body = body, unstacked(body) or opened(body)
         if body is None or body.op not in ("mul", "div", "neg", "detach", "sum"):
             factor = body if body is not None and body.op in ("read", "square") else factor
             (inner if varies else outer).append(tm.apply("detach", factor) if detached else factor)
@@ -144,7 +146,7 @@ def addends(term: Term, keep: Callable[[Term], bool] = lambda term: False) -> li
         body = addend = pending.pop()
         if not keep(addend):
             body = peel(addend, is_skippable, keep)
-            body = (None if keep(body) else opened(body)) or body
+            body = (None if keep(body) else unstacked(body) or opened(body)) or body
         if body.op == "add":
             pending += reversed(body.args)
         elif (number := opened(peel(addend)) or addend).op != "const" or number.detail != 0:
@@ -174,10 +176,50 @@ def is_reshape(element: Term, view: Value) -> bool:
     return same_place and ix.numel(source.shape) == ix.numel(view.shape)
 
 
-def stacked(reads: Sequence[Term], axis: Axis) -> Term | None:
-    """One read over `axis` that gives `reads` in turn, if they step evenly through one value."""
-    if any(read.op != "read" or read.args or read.tensor is not reads[0].tensor for read in reads):
+def rolled(terms: Sequence[Term], axis: Axis) -> Term | None:
+    """One term over `axis` that gives `terms` in turn: the body of the Python loop that wrote them."""
+
+    @functools.cache
+    def roll(turns: tuple[Term, ...], depth: int) -> Term | None:
+        first, *others = turns = tuple(peel(term, lambda cast: False) for term in turns)
+        if all(other is first for other in others):
+            return first
+        if first.op == "read" and all(other.tensor is first.tensor for other in others):
+            return None if any(read.args for read in turns) else _stepped(turns, axis)
+        bodies = [opened(term) or term for term in turns]
+        kinds = {(body.op, body.dtype, len(body.args), body.detail) for body in bodies}
+        if len(kinds) > 1 or depth == _DEEPEST_LOOP or bodies[0].op in ("read", "index"):
+            return None
+        args = [roll(own, depth + 1) for own in zip(*(body.args for body in bodies), strict=True)]
+        return tm.rebuild(bodies[0], [*filter(None, args)]) if all(args) else None
+
+    return roll(tuple(terms), 0)
+
+
+def unstacked(read: Term) -> Term | None:
+    """How an element of a `stack` or a `cat` is computed, if a loop wrote the pieces."""
+    value = read.tensor
+    if not isinstance(value, Value) or not value.operations <= {"stack", "cat"} or value.body is None:
         return None
+    recording = value.graph.trace.recording(value.node)
+    if recording is None or len(recording.calls) != 1:
+        return None
+    count, dim = (
+        len(recording.calls[0].arguments["tensors"]),
+        recording.calls[0].arguments["dim"] % len(value.shape),
+    )
+    if count < 2 or (size := ix.exact_quotient(value.shape[dim], count)) is None:
+        return None
+    piece, within = Axis("piece", count), ix.axes_for([size], "within")[0]
+    turns = [value.at(replaced(value.axes, dim, at * size + within)) for at in range(count)]
+    if (body := rolled([*filter(None, turns)], piece)) is None:
+        return None
+    place = {piece: ix.floordiv(read.indices[dim], size), within: ix.mod(read.indices[dim], size)}
+    return tm.substitute(body, dict(zip(value.axes, read.indices, strict=True)) | place)
+
+
+def _stepped(reads: Sequence[Term], axis: Axis) -> Term | None:
+    """One read over `axis` that gives `reads` of one value in turn, if they step evenly through it."""
     steps = [ix.simplify(b - a) for a, b in zip(reads[0].indices, reads[1].indices, strict=True)]
     if not ix.is_static(*steps):
         return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
@@ -15,6 +15,11 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
+
+_SIZE_FROM_DATA = (
+    "one of its sizes is read from a tensor's data, as after `x[mask]` or `x[: int(n)]`. Pass the length as an "
+    "int, or keep every row and mask them, to fuse."
+)
 
 
 class Builder(fx.proxy.GraphAppendingTracer):
@@ -31,6 +36,8 @@ class Builder(fx.proxy.GraphAppendingTracer):
 
     def value(self, value: Value) -> Any:
         """A value of the graph as it stands."""
+        if value.has_size_from_data:
+            raise Unfusable(_SIZE_FROM_DATA)
         if not value.is_available(self.at):
             changed = value.position < self.at.position
             raise Unfusable(
@@ -123,6 +130,8 @@ class Builder(fx.proxy.GraphAppendingTracer):
         node, dim = self._trace.size_sources.get(symbol, (self.at.node, None))
         if self._trace.position[node] >= self.at.position:
             raise Unfusable(f"the size {symbol} is known only inside the block. Compute it first to fuse.")
+        if eager.hint(example(node) if dim is None else example(node).shape[dim]) is None:
+            raise Unfusable(_SIZE_FROM_DATA)
         proxy = fx.Proxy(node, self)
         return proxy if dim is None else proxy.size(dim)
 

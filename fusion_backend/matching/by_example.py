@@ -38,7 +38,7 @@ def register_pattern(
         from fusion_backend.matching.unify import FormulaSearch
 
         own_name = function.__name__ if name is None else name
-        search = FormulaSearch(Formula(own_name, function, example_inputs), replacement, when)
+        search = FormulaSearch(Formula(own_name, function, example_inputs).variants(), replacement, when)
         registry.register_search(own_name, priority=PRIORITY)(search)
         return function
 

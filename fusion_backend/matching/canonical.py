@@ -31,11 +31,21 @@ _SYNONYMS = {"max": "amax", "min": "amin", "peak": "amax"}
 def canonical(root: Term, gradients: bool) -> Term:
     """With `gradients`, spellings whose gradients differ at a tie or at zero stay apart."""
     done: dict[Term, Term] = {}
+    root = _without_last_roundings(root, root.dtype) if root.dtype.itemsize == 2 else root
     for term in tm.walk([root]):
         done[term] = _normal(term, [done[arg] for arg in term.args])
         if gradients and (mark := _gradient_mark(term)):
             done[term] = Term(mark, (done[term],), _REAL)
     return _rounded(done[root], 14 if root.dtype == torch.float64 else 8)
+
+
+def _without_last_roundings(term: Term, dtype: torch.dtype) -> Term:
+    """A factor of the result that is rounded to the result's own dtype changes it by no more than a rounding."""
+    if term.op == "cast" and term.dtype == dtype and algebra.is_skippable(term):
+        return _without_last_roundings(term.args[0], dtype)
+    if term.op in ("mul", "div", "neg"):
+        return tm.rebuild(term, [_without_last_roundings(arg, dtype) for arg in term.args])
+    return term
 
 
 def _gradient_mark(term: Term) -> str | None:

@@ -15,6 +15,9 @@ from fusion_backend.ir.index import Expr
 from fusion_backend.matching import fingerprint
 from fusion_backend.matching.array import RULES, Array
 from fusion_backend.matching.lift import lift
+from fusion_backend.matching.rules.arithmetic import POWERS
+
+_PLAIN_EXPONENT = 1.375  # one with no form but `pow`
 
 
 class Formula:
@@ -54,6 +57,35 @@ class Formula:
             )
         self.functions = fingerprint.functions(self.terms[self.main])
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
+
+    def variants(self) -> list[Formula]:
+        """Itself, and itself with each exponent that it captures at the values that have a form of their own."""
+        found = [self]
+        for at in self._exponents():
+            for exponent in [*(power for power in POWERS if power != 1), _PLAIN_EXPONENT]:
+                if exponent != self.examples[at]:
+                    examples = [*self.examples[:at], exponent, *self.examples[at + 1 :]]
+                    found.append(Formula(self.name, self.function, examples.copy))
+        return found
+
+    def _exponents(self) -> list[int]:
+        """The places of the numbers that it raises a tensor to."""
+        args = self.examples
+
+        def is_exponent(at: int) -> bool:
+            changed = [*args[:at], _PLAIN_EXPONENT, *args[at + 1 :]]
+            try:
+                recording = dynamo.record(
+                    lambda: self.function(*changed), args, dynamo.Modes.current(), RULES
+                )
+            except Exception:  # It is a size or an axis, say.
+                return False
+            return any(
+                call.name == "pow" and repr(call.arguments["exponent"]) == repr(_PLAIN_EXPONENT)
+                for call in recording.calls
+            )
+
+        return list(filter(is_exponent, self.numbers))
 
     def trace(
         self, args: Sequence[Any], known: dict[int, Array], size: Callable[[Any], Expr], modes: dynamo.Modes

@@ -53,8 +53,8 @@ class Value:
 
     @functools.cached_property
     def traced_shape(self) -> tuple[int, ...]:
-        """The sizes in the call that was traced; 0 for one that depends on data. Reading them adds no guard."""
-        return tuple(eager.hint(size) or 0 for size in self.fake.shape)
+        """The sizes in the call that was traced; a guess for one that is data. Reading them adds no guard."""
+        return tuple(eager.typical(size) for size in self.fake.shape)
 
     @functools.cached_property
     def count(self) -> int:
@@ -117,10 +117,15 @@ class Value:
         return self.node.op in ("placeholder", "get_attr")
 
     @property
+    def maker(self) -> fx.Node:
+        """The call that computes it, alone or as an item of a tuple."""
+        return self.node.all_input_nodes[0] if self.graph.trace.is_element(self.node) else self.node
+
+    @functools.cached_property
     def operands(self) -> list[Value]:
         """The values that this one is computed from."""
-        maker = self.node.all_input_nodes[0] if self.graph.trace.is_element(self.node) else self.node
-        return [self.graph.value(arg, maker) for arg in maker.all_input_nodes if dynamo.is_fake(example(arg))]
+        tensors = [arg for arg in self.maker.all_input_nodes if dynamo.is_fake(example(arg))]
+        return [self.graph.value(arg, self.maker) for arg in tensors]
 
     @property
     def users(self) -> list[Value]:
@@ -169,7 +174,10 @@ class Graph:
 
     def value(self, node: fx.Node, at: fx.Node | None = None) -> Value:
         """`node` as `at` sees it; by default, as it is when computed."""
-        key = node, self.trace.version(node, at)
+        return self.at_version(node, self.trace.version(node, at))
+
+    def at_version(self, node: fx.Node, version: int) -> Value:
+        key = node, version
         if key not in self._values:
             self._values[key] = Value(self, *key)
         return self._values[key]

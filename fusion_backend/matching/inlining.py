@@ -9,8 +9,9 @@ import torch
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
+from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
 
 _FARTHEST = 128  # values looked at for one question
 
@@ -64,6 +65,8 @@ def inlined(
             if not (may(value) and intact) or unsupported(value.body):
                 return None
         opened.add(value)
+        if len(opened) > limits.MOST_VALUES:
+            raise Unfusable(limits.TOO_LARGE)
         return algebra.opened(term)
 
     return algebra.inline([root], expand)[0], opened

@@ -67,7 +67,7 @@ def lift(
 def _is_ordinary(result: torch.Tensor, aten: dynamo.AtenCall) -> bool:
     tensors = [t for t in dynamo.leaves(aten.arguments) if isinstance(t, torch.Tensor)]
     return not result.dtype.is_complex and all(
-        t.device == result.device and not t.dtype.is_complex and eager.hint(t.numel()) for t in tensors
+        t.device == result.device and not t.dtype.is_complex and eager.hint(t.numel()) != 0 for t in tensors
     )
 
 

@@ -32,12 +32,14 @@ def only(value: Value, operations: frozenset[str]) -> bool:
     return not value.is_input and value.operations - MOVES <= operations
 
 
-def nearby(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    """`starts` and what repeated `step`s reach from them, nearest first."""
+def nearby(
+    starts: Iterable[Value], step: Callable[[Value], Iterable[Value]], most: int = FARTHEST
+) -> list[Value]:
+    """`starts` and what repeated `step`s reach from them, nearest first, until there are `most`."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
     for value in found:
-        for other in step(value) if len(found) < FARTHEST else ():
+        for other in step(value) if len(found) < most else ():
             if other not in seen:
                 seen.add(other)
                 found.append(other)

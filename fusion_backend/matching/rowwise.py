@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
+from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.surgery import memory_order
@@ -53,7 +54,13 @@ class Rows:
         """The ways in which `value` might hold its elements row by row, likeliest first."""
         dims = list(range(len(value.shape)))
         rotations = [tuple(dims[at:] + dims[:at]) for at in dims]
-        for order in dict.fromkeys([tuple(memory_order(value.fake)), *rotations]):
+        # A run of dimensions in the middle may be a row's too, as in `[batch, width, length]`.
+        inner = [
+            tuple(dims[:start] + dims[end:] + dims[start:end])
+            for start, end in itertools.combinations(dims[1:], 2)
+            if ix.numel(value.shape[start:end]) == self.per_row(value)
+        ]
+        for order in dict.fromkeys([tuple(memory_order(value.fake)), *rotations, *inner]):
             sizes, left = [], self.per_row(value) or 0
             for size in reversed([value.shape[dim] for dim in order]):
                 if left > 1 and size != 1:
@@ -122,7 +129,7 @@ class Region:
     def grow(self) -> None:
         distance = {self._source: 0}
         queue = [(self._source.position, self._source)]
-        while queue:
+        while queue and not self.is_too_large:
             _, value = heapq.heappop(queue)
             if value is not self._source and not self._admit(value) and not self._carries(value):
                 continue
@@ -131,6 +138,11 @@ class Region:
                 if user not in distance:
                     heapq.heappush(queue, (user.position, user))
                 distance[user] = min(steps, distance.get(user, steps))
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether it stopped growing at the limit."""
+        return len(self.small) + len(self.wide) > limits.MOST_VALUES
 
     def is_leaf(self, term: Term) -> bool:
         """For `contraction`'s `keep`: whether `term` owes nothing to a wide value, other than as the rows."""
@@ -175,7 +187,9 @@ class Region:
         return False
 
     def _carries(self, value: Value) -> bool:
-        if value.body is None or value.body.op not in _CARRYING:
+        if value.body is None or (
+            value.body.op not in _CARRYING and not algebra.unstacked(value[value.axes])
+        ):
             return False
         if value.body.op == "add" and (self.rows.per_row(value) or 0) >= self.rows.column.size:
             return False
@@ -183,6 +197,8 @@ class Region:
         return True
 
     def _expand(self, term: Term) -> Term | None:
+        if term.op == "add" and not self.is_leaf(term) and (whole := self._as_one_sum(term)):
+            return whole
         if term.op == "sum" and not self.is_leaf(term):
             self._summing.add(self._current)
             found = algebra.contraction(term, self.is_leaf)
@@ -206,6 +222,18 @@ class Region:
             return algebra.opened(term)
         layout, result = self.small[value]
         return tm.substitute(result, layout.locate(term))
+
+    def _as_one_sum(self, total: Term) -> Term | None:
+        """`total` with the partial sums that a loop added up, one for each stretch of the row, as one sum."""
+        addends = algebra.addends(total, self.is_leaf)
+        parts = [addend for addend in addends if not self.is_leaf(addend)]
+        if len(parts) < 2 or any(read.tensor is self._source for read in tm.reads(*parts)):
+            return None
+        turn = Axis("turn", len(parts))
+        if (body := algebra.rolled(parts, turn)) is None:
+            return None
+        whole = tm.reduce("sum", [turn], body)
+        return sum((addend for addend in addends if addend not in parts), whole)
 
     def _side_input(self, term: Term) -> Term | None:
         value, body = term.tensor, algebra.opened(term)

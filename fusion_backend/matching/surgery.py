@@ -71,7 +71,7 @@ class Surgery:
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost. Those of size 1 keep their place."""
     dims = [dim for dim, size in enumerate(tensor.shape) if eager.hint(size) != 1]
-    by_stride = iter(sorted(dims, key=lambda dim: -(eager.hint(tensor.stride(dim)) or 0)))
+    by_stride = iter(sorted(dims, key=lambda dim: -eager.typical(tensor.stride(dim))))
     return [next(by_stride) if dim in dims else dim for dim in range(tensor.dim())]
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
@@ -33,7 +34,7 @@ def traced(graph: Graph, size: Expr) -> Expr:
     numbers = {
         s: example(node) if dim is None else example(node).shape[dim] for s, (node, dim) in found.items()
     }
-    return ix.substitute(size, {s: eager.hint(n) for s, n in numbers.items()}) if numbers else size
+    return ix.substitute(size, {s: eager.typical(n) for s, n in numbers.items()}) if numbers else size
 
 
 def points(graph: Graph, axes: Iterable[Axis]) -> int:
@@ -44,7 +45,7 @@ def points(graph: Graph, axes: Iterable[Axis]) -> int:
 def strides(read: Term) -> dict[Axis, int] | None:
     """How far each axis moved `read` in memory when it was traced. None unless a view could do the same."""
     value = read.tensor
-    steps = [eager.hint(step) for step in value.fake.stride()]
+    steps = [eager.typical(step) for step in value.fake.stride()]
     offset = ix.simplify(sum(traced(value.graph, i) * s for i, s in zip(read.indices, steps, strict=True)))
     found = {part: step for part, step in ix.addends(offset).items() if part != 1}
     if read.args or not all(isinstance(a, Axis) and s.is_Integer and s > 0 for a, s in found.items()):
@@ -54,24 +55,11 @@ def strides(read: Term) -> dict[Axis, int] | None:
 
 def untangled(terms: Sequence[Term], *groups: Sequence[Axis]) -> tuple[list[Term], list[list[Axis]]]:
     """Splits each axis of `groups` that an index of `terms` divides, as reading through a reshape does."""
-    terms, pieces = list(terms), [list(group) for group in groups]
-    while True:
-        cuts = {
-            cut
-            for read in tm.reads(*terms)
-            for i in read.indices
-            for cut in i.atoms(ix.Quotient, ix.Remainder)
-        }
-        for axis, divisor in (cut.args for cut in sorted(cuts, key=str)):
-            if any(axis in group for group in pieces) and (n := ix.exact_quotient(axis.size, divisor)):
-                high, low = Axis(f"{axis.name}h", n), Axis(f"{axis.name}l", divisor)
-                terms = [tm.substitute(term, {axis: high * divisor + low}) for term in terms]
-                pieces = [
-                    [p for a in group for p in ((high, low) if a == axis else (a,))] for group in pieces
-                ]
-                break
-        else:
-            return terms, pieces
+    digits = pieces.digits(terms, [axis for group in groups for axis in group])
+    split = {axis: ix.flatten(own, [digit.size for digit in own]) for axis, own in digits.items()}
+    return [tm.substitute(term, split) for term in terms], [
+        [d for axis in group for d in digits[axis]] for group in groups
+    ]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ compares canonical forms. So one registration covers every shape, and a lookalik
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, fingerprint
+from fusion_backend.matching import algebra, fingerprint, limits, outline
 from fusion_backend.matching.array import Array
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.canonical import canonical
@@ -23,11 +24,15 @@ from fusion_backend.matching.formula import Formula
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.replacement import call_replacement
+from fusion_backend.matching.symbolic import Generaliser
 
 log = logging.getLogger(__name__)
 
-_MOST_CUTS = 512  # sets of candidate arguments per result
-_MOST_PROOFS = 600  # traces of the formula per result
+_MOST_ORDERS = 24
+_GAVE_UP = (
+    "the search for its arguments reached its limit here. Give the pattern fewer arguments, or fewer numbers "
+    "to capture, to fuse."
+)
 
 
 @dataclass(frozen=True)
@@ -45,23 +50,111 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class FormulaSearch:
+class Proof:
+    """`formula(*arguments)` gives `results`: each value, with the result's place and the order of its dimensions."""
+
     formula: Formula
+    arguments: list[Any]
+    inside: frozenset[Value]
+    results: dict[Value, tuple[int, tuple[int, ...]]]
+
+    def again(self, graph: Graph) -> Proof | None:
+        """The same with more symbolic sizes."""
+
+        def moved(value: Value) -> Value:
+            return graph.at_version(value.node, value.version)
+
+        arguments = [
+            Argument(moved(a.value), a.transposed) if isinstance(a, Argument) else a for a in self.arguments
+        ]
+        root = moved(next(iter(self.results)))
+        other = _Attempt(self.formula).prove(root, arguments, frozenset(map(moved, self.inside)))
+        return other if other and len(other.results) == len(self.results) else None
+
+
+@dataclass(frozen=True)
+class FormulaSearch:
+    formulas: Sequence[Formula]  # the variants of one pattern
     replacement: Callable[..., Any]
     when: Callable[..., bool | str] | None
 
     def __call__(self, graph: Graph) -> Iterator[Match | Miss]:
+        graph = graph.with_opaque_calls()
+        generalise = Generaliser[Proof](graph)
         found: list[Match | Miss] = []
         claimed: set[Value] = set()
-        for root in reversed(list(graph.with_opaque_calls())):
+        attempts = [_Attempt(formula) for formula in self.formulas]
+        for root in reversed(list(graph.assuming_static(but=()))):
             if root in claimed or root.is_view or root.body is None or root.body.op == "read":
                 continue
-            for arguments, inside in itertools.islice(self._proposals(root), _MOST_PROOFS):
-                if results := self._prove(root, arguments, inside):
-                    claimed |= inside
-                    found.append(self._judge(arguments, results))
-                    break
+            if proof := next(filter(None, (attempt.at(root) for attempt in attempts)), None):
+                claimed |= {*proof.inside, *proof.results}
+                found.append(self._judge(generalise(proof, proof.again)))
+            elif abandoned := [value for attempt in attempts for value in attempt.abandoned]:
+                claimed.update(abandoned)
+                found.append(Miss(root, _GAVE_UP))
         return reversed(found)
+
+    def _judge(self, proof: Proof) -> Match | Miss:
+        arguments, results = proof.arguments, proof.results
+        first = min(results, key=lambda value: value.position)
+        verdict = True if self.when is None else self.when(*_fakes(arguments))
+        if isinstance(verdict, str) or not verdict:
+            return Miss(
+                first,
+                verdict
+                if verdict and isinstance(verdict, str)
+                else "the pattern's `when` condition is false here.",
+            )
+
+        def build(builder: Builder) -> dict[Value, Any]:
+            def given(argument: Any) -> Any:
+                if not isinstance(argument, Argument):
+                    return argument
+                tensor = builder.value(argument.value)
+                return tensor.transpose(-1, -2) if argument.transposed else tensor
+
+            builder.set_grad_enabled(any(value.fake.requires_grad for value in results))
+            outputs = call_replacement(builder, proof.formula, self.replacement, [*map(given, arguments)])
+            return {value: _permuted(outputs[at], order) for value, (at, order) in results.items()}
+
+        return Match(first, build)
+
+
+class _Attempt:
+    """The search for one formula in one graph."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.abandoned: frozenset[Value] = (
+            frozenset()
+        )  # the region at the last root, if a limit ended the search
+        self._functions = functools.cache(lambda value: fingerprint.functions(value.body))
+
+    def at(self, root: Value) -> Proof | None:
+        self.abandoned = frozenset()
+        for tried, (arguments, inside) in enumerate(self._proposals(root) if self._may_end_in(root) else ()):
+            if tried == limits.MOST_PROOFS:
+                self.abandoned = inside
+                break
+            if proof := self.prove(root, arguments, inside):
+                return proof
+        return None
+
+    def _fits(self, value: Value) -> bool:
+        return value.body is not None and self._functions(value) <= self.formula.functions
+
+    def _may_end_in(self, root: Value) -> bool:
+        """Whether the formula's functions are all applied on the way to `root`, with no other in between."""
+        if not self._fits(root):
+            return False
+        before = outline.nearby([root], lambda value: filter(self._fits, _reads(value)), self._largest)
+        return set().union(*map(self._functions, before)) == self.formula.functions
+
+    @property
+    def _largest(self) -> int:
+        """The most values in a region: a spelling may have several for each operation."""
+        return 2 * self.formula.size + 8
 
     def _proposals(self, root: Value) -> Iterator[tuple[list[Any], frozenset[Value]]]:
         formula = self.formula
@@ -87,8 +180,8 @@ class FormulaSearch:
         Each comes with the values that it reads, numbered so that equal ones share a number.
         """
         formula = self.formula
-        seen = {frozenset([root]): None}
-        queue = [frozenset([root])] if fingerprint.functions(root.body) <= formula.functions else []  # type: ignore[arg-type]
+        queue = [frozenset([root])]
+        seen = set(queue)
         found = []
         for inside in queue:
             edge = [
@@ -101,16 +194,16 @@ class FormulaSearch:
                 v: numbers.setdefault((algebra.peel(v[v.axes], lambda cast: False), v.shape), len(numbers))
                 for v in edge
             }
-            used = set().union(*(fingerprint.functions(value.body) for value in inside))  # type: ignore[arg-type]
+            used = set().union(*map(self._functions, inside))
             if 0 < len(numbers) <= len(formula.tensors) and used == formula.functions:
                 found.append((inside, cut))
-            if len(numbers) <= len(formula.tensors) + 3 and len(inside) <= 2 * formula.size + 8:
-                for value in edge:
-                    larger = inside | {value}
-                    fits = value.body is not None and fingerprint.functions(value.body) <= formula.functions
-                    if fits and larger not in seen and len(seen) < _MOST_CUTS:
-                        seen[larger] = None
+            if len(numbers) <= len(formula.tensors) + 3 and len(inside) <= self._largest:
+                for larger in (inside | {value} for value in edge if self._fits(value)):
+                    if larger not in seen and len(seen) < limits.MOST_CUTS:
+                        seen.add(larger)
                         queue.append(larger)
+        if len(seen) == limits.MOST_CUTS and not found:
+            self.abandoned = queue[-1]
         return found[::-1]
 
     def _completions(self, values: Sequence[Value], inside: frozenset[Value]) -> Iterator[list[Any]]:
@@ -121,7 +214,7 @@ class FormulaSearch:
         calls = [
             call
             for value in _ordered(inside)
-            if (recording := trace.recording(value.node))
+            if (recording := trace.recording(value.maker))
             for call in recording.calls
         ]
         whole = [n for call in calls for n in dynamo.leaves(call.arguments) if type(n) is int]
@@ -130,7 +223,7 @@ class FormulaSearch:
         for floats in (written, derived) if formula.numbers else [[]]:
             choices = [
                 dict.fromkeys(
-                    [*map(float, floats)]
+                    [*map(float, floats), formula.examples[at]]
                     if type(formula.examples[at]) is float
                     else [*whole, formula.examples[at], *floats]
                 )
@@ -141,8 +234,8 @@ class FormulaSearch:
                 chosen |= dict(zip(formula.numbers, numbers, strict=True))
                 yield [chosen.get(at, example) for at, example in enumerate(formula.examples)]
 
-    def _prove(self, root: Value, arguments: list[Any], inside: frozenset[Value]) -> dict[Value, int]:
-        """The values that equal results of the formula, each with the result's place; none unless `root` does."""
+    def prove(self, root: Value, arguments: list[Any], inside: frozenset[Value]) -> Proof | None:
+        """The values that equal results of the formula, if `root` does."""
         graph, modes = root.graph, root.graph.trace.modes[root.node]
         tensors = [argument for argument in arguments if isinstance(argument, Argument)]
         fakes = _fakes(arguments)
@@ -154,7 +247,7 @@ class FormulaSearch:
                 results = self.formula.trace(fakes, known, graph.size, modes)
         except Exception as error:  # The formula does not accept these shapes or numbers.
             log.debug("%s does not trace at %s: %s", self.formula.name, root, error)
-            return {}
+            return None
         sources = {r.tensor for a in tensors for r in tm.reads(algebra.peel(a.value[a.value.axes]))}
         opens = inside | {user for value in (*inside, *(a.value for a in tensors)) for user in value.users}
 
@@ -166,55 +259,41 @@ class FormulaSearch:
             peeled = algebra.peel(term)
             return peeled if peeled is not term else algebra.opened(term) if term.tensor in opens else None
 
-        def equals(value: Value, result: Array) -> bool:
+        def order_in(value: Value, result: Array) -> tuple[int, ...] | None:
+            """The order of `result`'s dimensions in which it equals `value`. Another needs a view to undo it."""
             if (
-                (value.shape, value.dtype) != (result.shape, result.dtype)
+                value.dtype != result.dtype
+                or len(value.shape) != result.rank
                 or value.is_view
                 or value.body is None
             ):
-                return False
-            theirs, ours = algebra.inline([value.body, result(value.axes)], expand)
-            return canonical(theirs, value.fake.requires_grad) is canonical(ours, value.fake.requires_grad)
+                return None
+            orders = _MOST_ORDERS if any(user.is_view for user in value.users) else 1
+            for order in itertools.islice(itertools.permutations(range(result.rank)), orders):
+                if value.shape == tuple(result.shape[dim] for dim in order):
+                    element = result([value.axes[order.index(dim)] for dim in sorted(order)])
+                    theirs, ours = algebra.inline([value.body, element], expand)
+                    if canonical(theirs, value.fake.requires_grad) is canonical(
+                        ours, value.fake.requires_grad
+                    ):
+                        return order
+            return None
 
-        if not equals(root, results[self.formula.main]):
-            return {}
-        self.formula.trace(
-            fakes, known, graph.size, modes
-        )  # Now guard what the formula assumed of the sizes.
-        found = {root: self.formula.main}
+        if (order := order_in(root, results[self.formula.main])) is None:
+            return None
+        self.formula.trace(fakes, known, graph.size, modes)  # Now guard what it assumed of the sizes.
+        found = {root: (self.formula.main, order)}
         for at, result in enumerate(results):
-            same = (v for v in _ordered(opens) if v not in found and v not in sources and equals(v, result))
-            if (
-                at != self.formula.main
-                and (value := next(same, None))
-                and all(a.value.is_available(value) for a in tensors)
-            ):
-                found[value] = at
-        return found
+            for value in _ordered(opens.difference(found, sources)) if at != self.formula.main else ():
+                if (order := order_in(value, result)) is not None:
+                    if all(a.value.is_available(value) for a in tensors):
+                        found[value] = at, order
+                    break
+        return Proof(self.formula, arguments, inside, found)
 
-    def _judge(self, arguments: list[Any], results: dict[Value, int]) -> Match | Miss:
-        first = min(results, key=lambda value: value.position)
-        verdict = True if self.when is None else self.when(*_fakes(arguments))
-        if isinstance(verdict, str) or not verdict:
-            return Miss(
-                first,
-                verdict
-                if verdict and isinstance(verdict, str)
-                else "the pattern's `when` condition is false here.",
-            )
 
-        def build(builder: Builder) -> dict[Value, Any]:
-            def given(argument: Any) -> Any:
-                if not isinstance(argument, Argument):
-                    return argument
-                tensor = builder.value(argument.value)
-                return tensor.transpose(-1, -2) if argument.transposed else tensor
-
-            builder.set_grad_enabled(any(value.fake.requires_grad for value in results))
-            outputs = call_replacement(builder, self.formula, self.replacement, [*map(given, arguments)])
-            return {value: outputs[at] for value, at in results.items()}
-
-        return Match(first, build)
+def _permuted(tensor: Any, order: tuple[int, ...]) -> Any:
+    return tensor if order == tuple(sorted(order)) else tensor.permute(order)
 
 
 def _ordered(values: frozenset[Value]) -> list[Value]:

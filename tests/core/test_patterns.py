@@ -181,6 +181,63 @@ def test_an_op_without_a_rule_matches_itself():
         fuses(lambda x, y: y * torch.cumsum(x, dim=1), *two(2, 3, 3), count=0)
 
 
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def test_a_formula_that_halves_a_symbolic_size(calls):
+    def model(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return sin * torch.cat((-second, first), dim=-1) + cos * x
+
+    ran, function = [], compiled(model, dynamic=True)
+    with registered(rotary, lambda: [*torch.randn(3, 4, 8)], lambda *args: ran.append(1) or rotary(*args)):
+        for tokens, width, compiles in [(5, 8, True), (7, 8, False), (7, 12, True)]:
+            ran.clear()
+            inputs = torch.randn(3, tokens, width), torch.randn(tokens, width), torch.randn(tokens, width)
+            torch.testing.assert_close(function(*inputs), model(*inputs))
+            assert bool(ran) == compiles
+
+
+def test_a_number_is_captured_from_an_op_with_several_results():
+    def route(scores, k):
+        return scores.softmax(-1).topk(k)
+
+    with registered(route, lambda: (torch.randn(4, 8), 2)) as seen:
+        fuses(lambda x: tuple(torch.topk(F.softmax(x, dim=1), k=3, dim=-1)), torch.randn(5, 6))
+    assert {args[1] for args in seen} == {3}
+
+
+@pytest.mark.parametrize("example", [1.5, 2])
+@pytest.mark.parametrize("exponent", [2, 3, 0.5, 2.5])
+def test_an_exponent_is_captured(example, exponent):
+    with registered(lambda x, p: x.relu() ** p, lambda: (torch.randn(4), example)) as seen:
+        fuses(lambda x: F.relu(x).pow(exponent), torch.randn(3, 5))
+    assert {args[1] for args in seen} == {exponent}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_plain_norm_matches_llamas_in_bfloat16(dynamic):
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    def wide(x, weight, eps):
+        return rms_norm(x.float(), weight, eps).to(x.dtype)
+
+    with registered(rms_norm, lambda: (torch.randn(4, 8), torch.randn(8), 1e-6), wide):
+        fuses(LlamaRMSNorm(16).bfloat16(), torch.randn(2, 3, 16).bfloat16(), dynamic=dynamic)
+
+
+def test_a_rounding_that_a_difference_brings_out_is_kept():
+    with registered(lambda x, y: (x.exp() - y).bfloat16()):
+        fuses(lambda x, y: (x.exp().bfloat16().float() - y).bfloat16(), *two(), count=0)
+
+
+def test_a_result_may_be_computed_transposed():
+    with registered(lambda x, y: (x * y).softmax(-1)):
+        fuses(lambda x, y: (x * y).mT.softmax(-2).mT, *two(3, 4, 4))
+
+
 def test_chained_matches_and_a_leaked_intermediate():
     def model(g, u):
         activated = F.silu(g)

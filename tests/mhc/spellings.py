@@ -81,7 +81,14 @@ def _in_place(x, w):
     return m
 
 
+def _stream_by_stream(x, w):
+    n, hidden = x.shape[-2:]
+    m = sum(x[..., i, :].float() @ w[:, i * hidden : (i + 1) * hidden].T for i in range(n))
+    return m * torch.rsqrt(_flat(x).square().mean(-1, keepdim=True) + 1e-6)
+
+
 LOGITS = {
+    "stream_by_stream": _stream_by_stream,
     "norm_first": lambda x, w: F.linear(_flat(x) * torch.rsqrt(_flat(x).pow(2).mean(-1, True) + 1e-6), w),
     "rms_norm": lambda x, w: F.linear(input=F.rms_norm(_flat(x), (w.shape[1],), eps=1e-6), weight=w),
     "vector_norm": lambda x, w: (
@@ -93,6 +100,7 @@ LOGITS = {
     "three_matrices": _three_matrices,
     "tokens_flattened": _tokens_flattened,
     "tokens_last": _tokens_last,
+    "product_transposed": lambda x, w: (w @ F.rms_norm(_flat(x), (w.shape[1],)).mT).mT,
     "never_flattened": _never_flattened,
     "multiply_and_sum": lambda x, w: (w * F.rms_norm(_flat(x), (w.shape[1],)).unsqueeze(-2)).sum(-1),
     "mean_of_means": lambda x, w: _flat(x) @ w.T / (x.float() ** 2).mean(-1).mean(-1, keepdim=True).sqrt(),
@@ -210,10 +218,21 @@ COLLAPSES = {
     "python_loop": lambda pre, x: sum(pre[..., i, None] * x[..., i, :] for i in range(x.shape[-2])).to(
         x.dtype
     ),
+    "stack_then_sum": lambda pre, x: torch.stack(
+        [pre[..., i, None] * x[..., i, :] for i in range(x.shape[-2])]
+    ).sum(0),
     "absent": lambda pre, x: pre,
 }
 
+
+def _streams_last(x, w, scale, base):
+    x = x.reshape(*x.shape[:-2], x.shape[-1], x.shape[-2])
+    pre, post, comb = gates(product_then_norm(x, w), scale, base, x.shape[-1])
+    return post, sinkhorn(comb), (x * pre.unsqueeze(-2)).sum(-1).to(x.dtype)
+
+
 SPELLINGS = {
+    "streams_last": _streams_last,
     **{name: block(logits=f) for name, f in LOGITS.items()},
     **{name: block(normalise=f) for name, f in SINKHORNS.items()},
     **{f"collapse_{name}": block(collapse=f) for name, f in COLLAPSES.items()},

@@ -4,7 +4,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain, ops
 from fusion_backend.testing import assert_fuses, interpret, record_launches, through_inductor
-from tests.helpers import INTERPRET, assert_gradients, compiled
+from tests.helpers import INTERPRET, assert_gradients, compiled, gradients
 from tests.mhc.spellings import COLLAPSES, TOLERANCE, block, gates, mhc_inputs, product_then_norm, sinkhorn
 from tests.mhc.test_faults import LAYOUTS, assert_equals_eager
 
@@ -50,10 +50,58 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+def _stream(y, x, post, comb, j):
+    return post[..., j, None] * y + (comb[..., j, None] * x).sum(-2)
+
+
+def _stream_by_stream(y, x, post, comb, j):
+    return post[..., j : j + 1] * y + sum(comb[..., i, j, None] * x[..., i, :] for i in range(4))
+
+
+def _flat_streams(y, x, post, comb):
+    spread = post.repeat_interleave(y.shape[-1], -1) * y.tile(post.shape[-1])
+    return ((comb.mT @ x.float()).flatten(-2) + spread).to(x.dtype)
+
+
+def _in_the_batch(y, x, post, comb):
+    carried = torch.einsum("btij,btih->bjth", comb, x.float()).flatten(0, 1)
+    return carried + torch.einsum("bth,btj->bjth", y.float(), post).flatten(0, 1)
+
+
+STACKED = {
+    "stack": lambda *a: torch.stack([_stream(*a, j) for j in range(4)], -2).to(a[0].dtype),
+    "stack first": lambda *a: torch.stack([_stream(*a, j) for j in range(4)]),
+    "two loops": lambda *a: torch.stack([_stream_by_stream(*a, j).to(a[0].dtype) for j in range(4)], dim=2),
+    "cat": lambda *a: torch.cat([_stream(*a, j).unsqueeze(-2) for j in range(4)], -2),
+    "cat flat": lambda *a: torch.cat([_stream(*a, j) for j in range(4)], -1),
+    "stack without comb": lambda y, x, p, c: torch.stack(
+        [x[..., j, :] + p[..., j, None] * y for j in range(4)], -2
+    ),
+}
+SPELLINGS |= {
+    "flat streams": _flat_streams,
+    "streams last": lambda y, x, p, c: x.float().mT @ c + y[..., None] * p[..., None, :],
+    "streams first": lambda y, x, p, c: (
+        torch.einsum("...ij,...ih->j...h", c, x.float()) + p.movedim(-1, 0)[..., None] * y
+    ),
+}
+OTHERS = STACKED | {"streams in the batch": _in_the_batch}
+
+
+@pytest.mark.parametrize("name", ["stack", "cat flat", "streams first"])
+def test_other_arrangements_train_with_any_token_count(name, calls):
+    function = (SPELLINGS | STACKED)[name]
+    fused = compiled(function, dynamic=True)
+    for tokens in (5, 7):
+        inputs = [t.requires_grad_() for t in post_inputs(tokens, hidden=8, dtype=torch.float32)]
+        torch.testing.assert_close(gradients(fused, *inputs), gradients(function, *inputs))
+    assert calls.count("mhc_post") == 1
+
+
+@pytest.mark.parametrize("name", SPELLINGS | OTHERS)
 def test_each_spelling_fuses_whole(name, calls):
     with record_launches() as launched:
-        assert_fuses(SPELLINGS[name], *post_inputs(2, 3), patterns=["mhc_post"], **TOLERANCE)
+        assert_fuses((SPELLINGS | OTHERS)[name], *post_inputs(2, 3), patterns=["mhc_post"], **TOLERANCE)
     assert [launch.kernel.name for launch in launched] == ["mhc_post"]
     assert not {"matmul", "einsum", "sum", "baddbmm", "add"}.intersection(calls)
 
@@ -78,6 +126,9 @@ LOOKALIKES = {
     "comb on the hidden axis": (1, lambda y, x, p, c: p[..., None] * y[..., None, :] + x.float() @ c),
     "subtracted": (0, lambda y, x, p, c: c @ x.float() - p[..., None] * y[..., None, :]),
     "axes swapped": (1, lambda y, x, p, c: p[..., None, :] * y[..., None] + c.transpose(0, 1) @ x.float().mT),
+    "one stream differs": (0, lambda *a: torch.stack([_stream(*a, j) * (1 + j // 3) for j in range(4)], -2)),
+    "stacked out of order": (0, lambda *a: torch.stack([_stream(*a, j) for j in (0, 2, 1, 3)], -2)),
+    "stacked backwards": (1, lambda *a: torch.stack([_stream(*a, j) for j in (3, 2, 1, 0)], -2)),
     "streams reversed": (1, lambda y, x, p, c: post_step(y, x.flip(1), p, c)),
 }
 

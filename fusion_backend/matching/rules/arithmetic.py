@@ -77,7 +77,7 @@ RULES.update(
     remainder=_by_count("remainder"),
 )
 
-_POWERS: dict[float, Callable[[Term], Term]] = {
+POWERS: dict[float, Callable[[Term], Term]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -92,8 +92,8 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 def _pow(call: Call) -> Element:
     if not call.result_dtype.is_floating_point:
         raise NoRule
-    if isinstance(call.exponent, int | float) and call.exponent in _POWERS:
-        return _pointwise(_POWERS[call.exponent], "x")(call)
+    if isinstance(call.exponent, int | float) and call.exponent in POWERS:
+        return _pointwise(POWERS[call.exponent], "x")(call)
     return _primitive("pow", "x", "exponent")(call)
 
 

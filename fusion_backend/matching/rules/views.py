@@ -203,6 +203,8 @@ def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
 @rule("index_select")
 def _index_select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
+    if call.x.rank == 0:
+        raise NoRule
     return lambda at: call.x(replaced(at, dim, _lookup(call.index([at[dim]]), call.x.shape[dim])))
 
 
