@@ -231,8 +231,6 @@ class Region:
         device, options = self.root.fake.device, self.root.graph.options
         if reason := unsupported(*self.terms, self.written):
             return f"{reason}. Use bfloat16, float16 or float32 to fuse."
-        if describe(device).capability < 89 and any(v.dtype == torch.float8_e4m3fn for v in self.sources):
-            return "this GPU cannot load float8_e4m3fn. Store the operand in 16 bits to fuse."
         if any(pair.count(*own) >= LONGEST_AXIS for pair in self.pairs for _, own in pair.sides):
             return "an operand has 2³¹ rows or more. Contract it in pieces to fuse."
         if options.batch_invariant or (options.interpret and device.type == "cpu"):

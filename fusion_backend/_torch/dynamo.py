@@ -8,7 +8,7 @@ import operator
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,10 @@ _BODIES = {
     "wrap": True,
     "autograd_function_apply": False,
 }
+_SWITCHES = {
+    "_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode", "_enter_dual_level", "_exit_dual_level",
+    "_enter_autocast", "_exit_autocast", "set_autocast_enabled", "set_autocast_dtype",
+}  # fmt: skip
 _SHAPE_QUERIES = {
     "size",
     "numel",
@@ -52,6 +56,7 @@ class Modes:
 
     grad: bool
     autocast: tuple[tuple[str, torch.dtype | None], ...]
+    tangents: bool = False  # forward-mode differentiation is under way
 
     @staticmethod
     def current() -> Modes:
@@ -59,7 +64,7 @@ class Modes:
         autocast = tuple(
             (k, torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None) for k in kinds
         )
-        return Modes(torch.is_grad_enabled(), autocast)
+        return Modes(torch.is_grad_enabled(), autocast, torch.autograd.forward_ad._current_level >= 0)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -72,24 +77,30 @@ class Modes:
 
 def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
     """The modes in force just before each node."""
-    found = {}
-    for node in graph.nodes:
-        found[node] = modes
-        name = target_name(node)
-        if name == "_set_grad_enabled":
-            modes = Modes(bool(node.args[0]), modes.autocast)
-        elif name == "_enter_autocast":
-            arguments: list[Any] = [*node.args, *(None, None, True)[len(node.args) :]]
-            kind, dtype, enabled = arguments[:3]
-            state = dict(modes.autocast)
-            state[kind] = (dtype or state.get(kind) or torch.get_autocast_dtype(kind)) if enabled else None
-            modes = Modes(modes.grad, tuple(state.items()))
-        elif name == "_exit_autocast":
-            modes = Modes(modes.grad, found[node.args[0]].autocast)
-        elif name == "_enter_inference_mode" and node.args[0]:
-            modes = Modes(False, modes.autocast)
-        elif name == "_exit_inference_mode":
-            modes = Modes(found[node.args[0]].grad, modes.autocast)
+    found: dict[fx.Node, Modes] = {}
+    undo: dict[Any, contextlib.ExitStack] = {}
+    levels = int(modes.tangents)
+    # Autocast has defaults and refusals of its own, so its switches are really thrown.
+    with modes.entered(), contextlib.ExitStack() as open_blocks:
+        for node in graph.nodes:
+            found[node] = modes
+            if (name := target_name(node)) not in _SWITCHES:
+                continue
+            args: Any = node.args
+            if name == "_enter_autocast":
+                undo[node] = open_blocks.enter_context(contextlib.ExitStack())
+                undo[node].enter_context(torch.autocast(*args))
+            elif name == "_exit_autocast":
+                undo[args[0]].close()
+            elif name in ("set_autocast_enabled", "set_autocast_dtype"):
+                call_node(node, args, node.kwargs)
+            elif name in ("_enter_dual_level", "_exit_dual_level"):
+                levels += 1 if name == "_enter_dual_level" else -1
+            elif name == "_set_grad_enabled":
+                set_grad_enabled(bool(args[0]))
+            else:
+                set_grad_enabled(not args[0] if name == "_enter_inference_mode" else found[args[0]].grad)
+            modes = replace(Modes.current(), tangents=levels > 0)
     return found
 
 
@@ -323,6 +334,9 @@ def forget_compiled_code() -> None:
     torch._dynamo.reset_code_caches()
 
 
+_usual_limits: list[int] = []  # one for each `scratch_compiles` that is open
+
+
 @contextlib.contextmanager
 def scratch_compiles() -> Iterator[None]:
     """Compiles made inside neither hit the recompile limit nor count towards it afterwards."""
@@ -335,12 +349,17 @@ def scratch_compiles() -> Iterator[None]:
 
     with frames.compile_lock:  # A compile in another thread walks the hooks.
         hook = frames.register_bytecode_hook(note)
-    limits = torch._dynamo.config.accumulated_recompile_limit
+        # In 2.11 the setting is the whole process's, so another thread may have raised it already.
+        config = torch._dynamo.config
+        is_raised = _usual_limits and config.recompile_limit == config.accumulated_recompile_limit
+        _usual_limits.append(usual := _usual_limits[0] if is_raised else config.recompile_limit)
+        config.recompile_limit = config.accumulated_recompile_limit
     try:
-        with torch._dynamo.config.patch(recompile_limit=limits):
-            yield
+        yield
     finally:
         with frames.compile_lock:
+            _usual_limits.remove(usual)
+            config.recompile_limit = usual
             hook.remove()
             for code in compiled:
                 torch._dynamo.eval_frame.reset_code(code)

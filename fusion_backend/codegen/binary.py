@@ -26,6 +26,7 @@ def build(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Any:
         (at,): [["tt.divisibility", 16]]
         for at, value in enumerate(arguments)
         if not signature[function.arg_names[at]].startswith("tensordesc")
+        and not function.params[at].do_not_specialize
         and (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
     }
     return triton.compile(

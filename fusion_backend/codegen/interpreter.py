@@ -1,8 +1,8 @@
 """Runs Triton kernels on CPU tensors.
 
 Triton's own interpreter does the work. It holds bfloat16 and float8 as raw bits and computes on
-those, has no libdevice or inline PTX, and lets a kernel touch any memory. The patches here correct that, and
-last for one launch.
+those, has no libdevice or inline PTX, rounds and treats NaN unlike a GPU in places, and lets a kernel touch
+any memory. The patches here correct that, and last for one launch.
 """
 
 from __future__ import annotations
@@ -35,6 +35,11 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "popc": np.vectorize(lambda bits: (int(bits) & 0xFFFFFFFF).bit_count()),
     "ffs": np.vectorize(lambda bits: (int(bits) & -int(bits)).bit_length()),
+}
+_REDUCTIONS: dict[Any, np.ufunc] = {
+    tl.standard._sum_combine.fn: np.add,
+    tl.standard._elementwise_max.fn: np.fmax,
+    tl.standard._elementwise_min.fn: np.fmin,
 }
 _lock = threading.RLock()  # The interpreter patches `triton.language` for the whole process.
 
@@ -75,6 +80,13 @@ def _handle(numbers: np.ndarray, kind: Any) -> TensorHandle:
     )
 
 
+def _saturated(numbers: np.ndarray, kind: Any) -> TensorHandle:
+    """Floats as a GPU makes integers of them: NaN gives 0, and what is out of range the nearest limit."""
+    limits = np.iinfo(triton_interpreter._get_np_dtype(kind))
+    whole = np.nan_to_num(numbers.astype(np.float64)).clip(limits.min, None)
+    return TensorHandle(np.where(whole >= limits.max, limits.max, whole.astype(limits.dtype)), kind)
+
+
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
@@ -87,13 +99,46 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     spans = [_span(tensor) for tensor in tensors if tensor.numel()]
 
     def convert(source: TensorHandle, kind: Any, rounding: Any = None) -> TensorHandle:
-        return _handle(_numbers(source), kind.scalar)
+        numbers = _numbers(source)
+        if source.dtype.is_floating() and kind.scalar in (tl.int32, tl.int64, tl.uint32):
+            return _saturated(numbers, kind.scalar)
+        nearest = _handle(numbers, kind.scalar)
+        if getattr(rounding, "name", None) == "RTZ":  # One step back, in the bits of the magnitude.
+            bits = nearest.data.view(f"uint{kind.scalar.primitive_bitwidth}")
+            bits = bits - (np.abs(_numbers(nearest)) > np.abs(numbers)).astype(bits.dtype)
+            return TensorHandle(bits.view(nearest.data.dtype), kind.scalar)
+        return nearest
+
+    def unary_op(operand: TensorHandle, op: Any) -> TensorHandle:
+        return _handle(op(_numbers(operand)), operand.dtype.scalar)
+
+    def fma(x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
+        return _handle(_numbers(x).astype(np.float64) * _numbers(y) + _numbers(z), z.dtype.scalar)
+
+    def clamp(x: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
+        greater, lesser = (np.maximum, np.minimum) if nans == tl.PropagateNan.ALL else (np.fmax, np.fmin)
+        return binary_op(binary_op(x, low, greater), high, lesser)
+
+    def reduce(self: Any, inputs: Sequence[Any]) -> Any:
+        if (function := _REDUCTIONS.get(self.combine_fn.fn)) is None:
+            return reduce_as_triton(self, inputs)
+        kind = inputs[0].dtype
+        result = function.reduce(_numbers(inputs[0].handle), axis=self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(_handle(np.asarray(result), kind).data.reshape(result.shape), kind)
+
+    def as_tensor(argument: Any) -> Any:
+        made = as_tensor_in_triton(argument)
+        if isinstance(argument, int):  # From 2³¹ on it would be an int64 held in 32 bits.
+            made.handle = _handle(made.handle.data, made.dtype)
+        return made
 
     def binary_op(left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
         result = op(_numbers(left), _numbers(right))
         return TensorHandle(result, tl.int1) if result.dtype == bool else _handle(result, left.dtype.scalar)
 
-    def dot(a: TensorHandle, b: TensorHandle, total: TensorHandle, *_: Any) -> TensorHandle:
+    def dot(a: TensorHandle, b: TensorHandle, total: TensorHandle, precision: Any, *_: Any) -> TensorHandle:
+        if a.dtype == tl.float32 and precision.name == "TF32":  # The tensor cores ignore the low 13 bits.
+            a, b = (TensorHandle((x.data.view(np.int32) & -8192).view(np.float32), x.dtype) for x in (a, b))
         # In order along K, as the hardware sums: BLAS would pick its order by the tile's shape.
         product = np.einsum("...mk,...kn->...mn", *(_numbers(x).astype(np.float64) for x in (a, b)))
         return _handle(product + total.data, total.dtype.scalar)
@@ -129,7 +174,8 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     def call_jitted(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
-    patch_lang = triton_interpreter._patch_lang
+    patch_lang, as_tensor_in_triton = triton_interpreter._patch_lang, triton_interpreter._implicit_cvt
+    reduce_as_triton = triton_interpreter.ReduceOps.apply_impl
 
     def patch_language(function: Callable[..., Any]) -> Any:
         scope = patch_lang(function)
@@ -151,6 +197,11 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             cast_impl=convert,
             create_fp_to_fp=convert,
             binary_op=binary_op,
+            unary_op=unary_op,
+            create_fma=fma,
+            create_clampf=clamp,
+            create_maxnumf=functools.partial(binary_op, op=np.fmax),
+            create_minnumf=functools.partial(binary_op, op=np.fmin),
             create_dot=dot,
             get_bf16=lambda value: _handle(np.array([value]), tl.bfloat16),
             create_masked_load=checked(original.create_masked_load, 1),
@@ -159,6 +210,7 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         mock.patch.multiple(libdevice, **{name: elementwise(f) for name, f in _LIBDEVICE.items()}),
         mock.patch.object(tl, "inline_asm_elementwise", inline_asm),
         mock.patch.object(JITFunction, "__call__", call_jitted),
-        mock.patch.object(triton_interpreter, "_patch_lang", patch_language),
+        mock.patch.object(triton_interpreter.ReduceOps, "apply_impl", reduce),
+        mock.patch.multiple(triton_interpreter, _patch_lang=patch_language, _implicit_cvt=as_tensor),
     ):
         yield

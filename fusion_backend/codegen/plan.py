@@ -119,6 +119,10 @@ class Planner:
         self._strides = strides
         self._scalars: dict[Expr, Expr] = {}
         for buffer in buffers:
+            if buffer.dtype == torch.float8_e4m3fn and device.capability < 89:
+                raise RuntimeError(
+                    f"sm_{device.capability} cannot read float8_e4m3fn; store `{buffer.name}` in another dtype"
+                )
             self.declare(*buffer.shape, *self.strides(buffer))
 
     def declare(self, *sizes: Expr) -> None:

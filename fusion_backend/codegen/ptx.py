@@ -31,9 +31,11 @@ def run(
     asm: str, constraints: str, arguments: Sequence[np.ndarray], dtypes: Sequence[Any], pack: int
 ) -> list[np.ndarray]:
     """One result per dtype. Each `pack` elements of an argument or a result fill whole 32-bit registers."""
-    shape, groups = arguments[0].shape, arguments[0].size // pack
+    arguments = np.broadcast_arrays(*arguments)
+    shape, size = arguments[0].shape, arguments[0].size
+    groups = -(-size // pack)
     widths = [pack * np.dtype(dtype).itemsize // 4 for dtype in dtypes]
-    words = [w for a in arguments for w in np.ascontiguousarray(a).reshape(groups, pack).view(np.uint32).T]
+    words = [w for a in arguments for w in np.resize(a, (groups, pack)).view(np.uint32).T]
     if constraints.split(",") != ["=r"] * sum(widths) + ["r"] * len(words):
         raise ValueError(
             f"the constraints {constraints!r} do not describe {pack} elements in 32-bit registers"
@@ -41,7 +43,9 @@ def run(
     registers = {f"${at}": word.copy() for at, word in enumerate(words, sum(widths))}
 
     def operand(text: str) -> np.ndarray:
-        return np.full(groups, int(text, 0), np.uint32) if text[0].isdigit() else registers[text]
+        return (
+            np.full(groups, int(text, 0) % 2**32, np.uint32) if text[0] in "-0123456789" else registers[text]
+        )
 
     for statement in asm.strip("{} \n").split(";"):
         opcode, *operands = statement.replace(",", " ").split() or [".reg"]
@@ -51,6 +55,6 @@ def run(
             raise NotImplementedError(f"the interpreter lacks the PTX instruction {opcode}")
     outputs = (registers[f"${at}"] for at in range(sum(widths)))
     return [
-        np.stack([next(outputs) for _ in range(width)], 1).view(dtype).reshape(shape)
+        np.stack([next(outputs) for _ in range(width)], 1).view(dtype).ravel()[:size].reshape(shape)
         for width, dtype in zip(widths, dtypes, strict=True)
     ]

@@ -37,7 +37,7 @@ def fuse(
     at = dynamo.modes_by_node(module.graph, modes)
     bodies = {body: (outer, flows) for node, outer in at.items() for body, flows in dynamo.bodies(node)}
     for body, (outer, flows) in bodies.items():
-        inner = dynamo.Modes(outer.grad and flows, outer.autocast)
+        inner = dataclasses.replace(outer, grad=outer.grad and flows)
         findings.add(fuse(body, options, inner, verifier, before_change))
     sharded, refused = _onto_shards(module.graph, options, modes, before_change)
     searches = _Searches(module.graph, options, modes)
@@ -177,6 +177,10 @@ class _Searches:
             raise Unfusable(
                 f"its tensors are on the {device} device. Move them to a CUDA GPU, "
                 'or pass options={"fusion.interpret": True} to run the kernels slowly on the CPU.'
+            )
+        if self._graph.trace.modes[found.at.node].tangents:
+            raise Unfusable(
+                "the kernels have no forward-mode gradient. Differentiate in reverse mode to fuse."
             )
         return found
 

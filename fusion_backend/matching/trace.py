@@ -176,6 +176,11 @@ class Trace:
         inputs = [tensor for arg in node.all_input_nodes for tensor in tensors_of(arg)]
         if dynamo.target_name(node) in _OBSERVERS:
             self._untrusted.update(map(dynamo.storage, inputs))
+        elif node.target is torch.autograd.grad:  # It asks for the gradients of these very tensors.
+            asked = dynamo.leaves(node.args[1:2] or node.kwargs["inputs"])
+            self._untrusted.update(
+                own for arg in asked if arg.op != "placeholder" for own in self._storages[arg]
+            )
         elif not inputs and not tensors_of(node):
             return
         if (recording := self.recording(node)) is None:

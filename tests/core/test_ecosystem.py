@@ -116,7 +116,7 @@ def test_a_nested_compile_region_is_fused_once(inductor, request):
 
 
 def test_two_threads_compile_and_explain_at_once(calls):
-    start = threading.Barrier(2)
+    start, limit = threading.Barrier(2), torch._dynamo.config.recompile_limit
 
     def work(function, inputs):
         start.wait()
@@ -125,6 +125,7 @@ def test_two_threads_compile_and_explain_at_once(calls):
     jobs = [(post_step, post_inputs(3)), (pre_step, mhc_inputs(3))]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         results = list(pool.map(work, *zip(*jobs, strict=True)))
+    assert torch._dynamo.config.recompile_limit == limit
     assert [names(report) for report, _ in results] == [["mhc_post"], ["mhc_pre"]]
     for (function, inputs), (report, output) in zip(jobs, results, strict=True):
         for actual in (report.output, output):

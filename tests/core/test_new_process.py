@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 SERVER = """
-import json, sys, torch, triton
+import json, sys, torch, triton, fusion_backend
 from pathlib import Path
 from torch._dynamo.utils import counters
 from tests.mhc.spellings import mhc_inputs
@@ -20,7 +20,7 @@ if artifacts.exists():
     torch.compiler.load_cache_artifacts(artifacts.read_bytes())
 torch.manual_seed(0)
 x, *weights = mhc_inputs(3, dtype=torch.float32, device=device)
-fast = torch.compile(layers, backend="fusion", options={"fusion.interpret": True})
+fast = torch.compile(layers, backend=fusion_backend.backend, options={"fusion.interpret": True})
 with torch.no_grad():
     served = fast(x, *weights, 1, sublayer=lambda y: y)
 output = fast(x.requires_grad_(), *weights, 1, sublayer=lambda y: y)
