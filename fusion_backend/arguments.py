@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusion_backend import versions
+from fusion_backend._torch import eager
 from fusion_backend.codegen.op import TemplateOp
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -94,6 +96,8 @@ def check_tensors(**tensors: Any) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.device != tensors[first].device:
             raise ValueError(f"{name} is on {tensor.device}, but {first} is on {tensors[first].device}")
+        if eager.in_forward_mode() and runs_kernels(tensor) and unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, and the kernels have no forward-mode gradient")
 
 
 def check_floats(**tensors: Any) -> None:

@@ -24,7 +24,6 @@ from typing import Any
 
 import torch
 
-from fusion_backend.codegen.device import describe
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
@@ -410,9 +409,6 @@ class Block:
                 f"the cache is joined from more than {MOST_SEGMENTS} tensors. Keep it in one, and gather "
                 "its pages with a table, to fuse."
             )
-        capability = describe(self.end.fake.device).capability
-        if capability < 89 and any(read.dtype == torch.float8_e4m3fn for read in keys + values):
-            raise Unfusable(f"sm_{capability} cannot read float8_e4m3fn. Use int8 or float8_e5m2 to fuse.")
         count = ix.numel(axis.size for axis in rows)
         if outline.SDPA in self.mix.operations and ix.is_static(count) and count > MOST_SDPA_ROWS:
             raise Unfusable(

@@ -28,3 +28,13 @@ def calls():
     """The calls that remain after fusion. Tests that take this skip Inductor's slow C++ compile."""
     with left_to_inductor(run_eagerly=True) as names:
         yield names
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """Two processes on gloo, started when a test first needs them."""
+    from tests.distributed.ranks import Ranks
+
+    pool = Ranks(tmp_path_factory)
+    yield pool
+    pool.close()

@@ -2,25 +2,163 @@
 
 import re
 import runpy
+import shlex
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fusion_backend
+from fusion_backend import listening
+from fusion_backend.testing import interpret
+from tests.attention.caches import assert_attends, decode_inputs
+from tests.attention.test_hf import llama
+from tests.distributed.ranks import mesh
+from tests.distributed.test_engines import Model
+from tests.helpers import left_to_inductor
+from tests.mhc.test_post import post_inputs
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = {
-    f"{page}:{at}": code
-    for page in ("mhc", "options", "patterns")
-    for at, code in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
-    )
-}
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SCENES = {}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path, calls):
-    script = tmp_path / "example.py"
-    script.write_text(EXAMPLES[name])
-    assert runpy.run_path(str(script))
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+
+
+def scene(page):
+    """Registers a generator that yields the names that a page's examples take for granted.
+
+    It is sent the names that they leave, calls what they only define, and yields the patterns that must have fused.
+    """
+    return lambda function: SCENES.setdefault(page, function)
+
+
+@scene("README.md")
+def readme():
+    x = torch.randn(2, 4, 8)
+    yield {"model": Model().layers[0].requires_grad_(False), "x": x}
+    yield {"mhc_pre", "mhc_post"}
+
+
+@scene("attention.md")
+def attention():
+    q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16)
+    inputs = {"input_ids": torch.ones(1, 2, dtype=torch.int64), "max_new_tokens": 2}
+    names = yield dict(zip(("q", "k", "v", "ks", "vs", "used"), tensors, strict=True)) | {
+        "model": llama("cpu"),
+        "inputs": inputs,
+    }
+    assert_attends(names["out"], *tensors)
+    heads_first = [t.transpose(1, 2) for t in (k, v, ks[..., None], vs[..., None])]
+    assert names["decode"](q[:, :, None], *heads_first, used).isfinite().all()
+    assert names["cache"].get_seq_length() == 3
+    yield {"quantized_attention"}
+
+
+class Language(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(8, 16), torch.nn.Linear(16, 8))
+
+    def forward(self, ids):
+        self.logits = self.layers(ids)
+        return self
+
+
+@scene("batch-invariance.md")
+def batch_invariance():
+    yield {"model": Language().requires_grad_(False), "ids": torch.randint(8, (2, 3))}
+    yield set()
+
+
+@scene("einsum.md")
+def einsum():
+    a, b, d = torch.randn(3, 4, 16), torch.randn(3, 5, 16), torch.zeros(4, 5)
+    names = yield {"a": a, "b": b, "d": d, "x": torch.randn(3, 2, 16), "w": torch.randn(2, 5, 16)}
+    torch.testing.assert_close(names["accumulate"](a, b, -d), torch.zeros(4, 5), atol=1e-4, rtol=0)
+    yield {"einsum"}
+
+
+@scene("distributed.md")
+def distributed():
+    y, x, post, comb = post_inputs(4, hidden=8, dtype=torch.float32)
+    tools = {f.__name__: f for f in (DistributedDataParallel, distribute_tensor, Shard)}
+    tools["fully_shard"] = lambda module: fully_shard(module, mesh=mesh())
+    given = {"model": Model(), "layers": Model().layers, "mesh": mesh()}
+    names = yield tools | given | {"y": y, "x": x, "post": post, "comb": comb}
+    assert names["streams"].placements == (Shard(0),)
+    yield {"mhc_post"}
+
+
+def run_page(page, folder):
+    """Runs a page's examples in order, as one session, with the kernels interpreted."""
+    story = SCENES[page]() if page in SCENES else None
+    names = {"torch": torch, "F": F, "fusion_backend": fusion_backend, "warnings": warnings} if story else {}
+    names |= next(story) if story else {}
+    split = fusion_backend.options.split
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(),
+        left_to_inductor(run_eagerly=True),
+        listening.collecting() as report,
+        interpret(),
+    ):
+        patch.setattr(
+            "fusion_backend.options.split", lambda o, *a: split({"fusion.interpret": True, **o}, *a)
+        )
+        for at, code in enumerate(examples(page, "python")):
+            script = folder / f"example{at}.py"
+            script.write_text(code)
+            left = runpy.run_path(str(script), names)
+            names = left if story else {}  # Without a scene, each example stands alone.
+        expected = story.send(names) if story else set()
+    assert expected <= {match.pattern for match in report.matches}, report
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p != "distributed.md"])
+def test_the_python_examples(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+def on_each_rank(page, folder):
+    (own := folder / str(torch.distributed.get_rank())).mkdir()
+    run_page(page, own)
+
+
+def test_the_examples_for_several_processes(ranks, tmp_path):
+    ranks.run(on_each_rank, "distributed.md", tmp_path)
+
+
+COMMANDS = [
+    words
+    for page in PAGES
+    for block in examples(page, "sh")
+    for line in block.replace("\\\n", " ").splitlines()
+    if (words := shlex.split(line, comments=True))
+]
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_a_command_names_a_target_or_flags_that_exist(words, monkeypatch, capsys):
+    """Running one takes a GPU, or this whole suite."""
+    if words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        return
+    assert words[:2] == ["python", "-m"]
+    monkeypatch.setattr(sys, "argv", [words[2], "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_module(words[2], run_name="__main__")
+    script = next((at for at, word in enumerate(words) if word.endswith(".py")), None)
+    flags = {word.partition("=")[0] for word in words[3:script] if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
 
 def test_links_lead_somewhere():

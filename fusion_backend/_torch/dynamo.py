@@ -64,7 +64,7 @@ class Modes:
         autocast = tuple(
             (k, torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None) for k in kinds
         )
-        return Modes(torch.is_grad_enabled(), autocast, torch.autograd.forward_ad._current_level >= 0)
+        return Modes(torch.is_grad_enabled(), autocast, eager.in_forward_mode())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

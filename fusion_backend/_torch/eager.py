@@ -22,7 +22,13 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not tensors[0].is_meta
+        and not in_forward_mode()
     )
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which a custom op would drop without a word."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def current_gpu() -> int:

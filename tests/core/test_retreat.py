@@ -1,5 +1,6 @@
 """Retreat from a kernel that the device cannot run, in the forward pass or the backward."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import warnings
@@ -13,6 +14,7 @@ from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen.device import CARDS, planning_for
 from fusion_backend.codegen.plan import Launch
 from fusion_backend.lowerings.mhc.post import MhcPost, MhcPostBackward
+from fusion_backend.lowerings.mhc.pre_backward import MhcPreBackward
 from fusion_backend.testing import (
     assert_accurate,
     assert_fuses,
@@ -23,9 +25,9 @@ from fusion_backend.testing import (
 from tests.attention.caches import TOLERANCE as ATTENTION_TOLERANCE
 from tests.attention.caches import decode_inputs
 from tests.attention.spellings import plain as decode
-from tests.helpers import INTERPRET, gradients
-from tests.mhc.spellings import block, mhc_inputs, sinkhorn
-from tests.mhc.test_post import layers
+from tests.helpers import INTERPRET, assert_gradients, gradients
+from tests.mhc.spellings import block, mhc_inputs, product_then_norm, sinkhorn
+from tests.mhc.test_post import CHAIN, layers
 
 pre_step = block(normalise=lambda logits: sinkhorn(logits, 1))
 
@@ -102,11 +104,48 @@ def test_a_backward_pass_that_fails_to_compile_is_left_to_inductor(dynamic, devi
     assert len(reports[0].matches) == len(reports[0].misses) == 2
 
 
-def test_a_card_without_float8_gives_a_miss(calls):
-    inputs = decode_inputs((9, 3), 16, codes=torch.float8_e4m3fn)
-    with planning_for(CARDS[80]), record_launches() as launched:
-        report = explain(decode, options=INTERPRET | {"fusion.disable": ["einsum"]})(*inputs)
-    assert not report.matches
+def codes(*shape):
+    return torch.randn(shape).to(torch.float8_e4m3fn)
+
+
+FLOAT8 = {
+    "quantized_attention": (decode, lambda: decode_inputs((9, 3), 16, codes=torch.float8_e4m3fn)),
+    "einsum": (lambda a, b: (a.float() @ b.float().mT).sum(0), lambda: (codes(3, 4, 16), codes(3, 5, 16))),
+}
+
+
+@pytest.mark.parametrize("pattern", FLOAT8)
+def test_a_card_without_float8(pattern, calls):
+    function, make = FLOAT8[pattern]
+    inputs, options = make(), INTERPRET | {"fusion.disable": [name for name in FLOAT8 if name != pattern]}
+    with (
+        planning_for(CARDS[80]),
+        record_launches() as launched,
+        one_retreat("sm_80 cannot read float8_e4m3fn"),
+    ):
+        report = explain(function, options=options)(*inputs)
     assert not launched
-    assert "cannot read float8_e4m3fn" in report.misses[0].reason
-    torch.testing.assert_close(report.output, decode(*inputs), **ATTENTION_TOLERANCE)
+    assert [miss.pattern for miss in report.misses] == [pattern]
+    torch.testing.assert_close(report.output, function(*inputs), **ATTENTION_TOLERANCE)
+
+
+def biased_per_token(x, w, scale, base, bias):
+    def pre(x, w, scale, base):
+        logits = lambda x, w: product_then_norm(x, w) + bias  # noqa: E731
+        return block(logits, lambda logits: sinkhorn(logits, 1))(x, w, scale, base)
+
+    return layers(x, w, scale, base, pre=pre)
+
+
+def test_the_references_that_stand_in_for_backward_kernels_are_right(calls, monkeypatch):
+    def run(self, tensors, sizes=()):  # In a thread, because autograd is off inside an op.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            results = pool.submit(self.reference, *(t.detach() for t in tensors)).result()
+        return [result.detach().contiguous() for result in results]
+
+    for kind in (MhcPostBackward, MhcPreBackward):
+        monkeypatch.setattr(kind, "run", run)
+    inputs = [*mhc_inputs(3, n=2, hidden=8, dtype=torch.float32), torch.randn(3, 8)]
+    with record_launches() as launched:
+        assert_gradients(biased_per_token, *(t.requires_grad_() for t in inputs), patterns=CHAIN)
+    assert not [launch for launch in launched if "backward" in launch.kernel.name]
