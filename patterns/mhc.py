@@ -99,7 +99,6 @@ class Mix:
     layout: Layout
     stream: Axis
     weight: Term
-    interleaved: bool  # `x` has the streams innermost, as when `X` is `[H, n]`
 
 
 class PreStep:
@@ -168,9 +167,7 @@ class PreStep:
             if value.is_view or not hidden or rest or not 2 <= streams <= MOST_STREAMS:
                 continue
             found = (
-                self._mix(layout, Axis("r0", streams), hidden, interleaved)
-                for layout in self.residual.layouts(value)
-                for interleaved in (False, True)
+                self._mix(layout, Axis("r0", streams), hidden) for layout in self.residual.layouts(value)
             )
             if (mix := next(filter(None, found), None)) and self._products_in(mix.weight):
                 before = [m for m in mixes if m.layout.value.outside_uses([]) == [value.node]]
@@ -178,8 +175,12 @@ class PreStep:
                     mixes = [*(m for m in mixes if m not in before), mix]
         return mixes
 
-    def _mix(self, layout: Layout, stream: Axis, hidden: int, interleaved: bool) -> Mix | None:
-        """As one sum over the streams, or spelt out as a sum of one term per stream."""
+    def _mix(self, layout: Layout, stream: Axis, hidden: int) -> Mix | None:
+        """As one sum over the streams, or spelt out as a sum of one term per stream.
+
+        Streams that lie innermost, as in `[H, n]`, are no mix: the kernels would read them with a stride, far
+        more slowly than Inductor.
+        """
         column = Axis("column", hidden) if hidden > 1 else ix.ZERO
         addends = algebra.addends(layout.element(column), self.region.is_leaf)
         weights: dict[ix.Expr, Term] = {}
@@ -191,7 +192,7 @@ class PreStep:
                 tm.substitute(f, dict.fromkeys(found.axes, stream)) for f in (*found.inner, *found.outer)
             ]
             for i in [stream] if found.axes else range(stream.size):
-                element = self.residual.at(column * stream.size + i if interleaved else i * hidden + column)
+                element = self.residual.at(i * hidden + column)
                 if (others := self._beside(element, factors)) is not None and i not in weights:
                     weights[i] = algebra.product(others)
                     break
@@ -207,7 +208,7 @@ class PreStep:
             w if i == stream else tm.where(tm.apply("eq", tm.index(stream), i), w, 0.0)
             for i, w in terms.items()
         )
-        return Mix(layout, stream, functools.reduce(operator.add, chosen), interleaved)
+        return Mix(layout, stream, functools.reduce(operator.add, chosen))
 
     def _products_in(self, *terms: Term) -> list[Buffer]:
         read = {term.tensor for term in tm.reads(*terms)}
@@ -272,14 +273,10 @@ class PreStep:
         stream = mix.stream if mix else ix.ZERO
         hidden = int(residual.column.size // (mix.stream.size if mix else 1))
         column = Axis("column", hidden)
-        # The op counts `k` stream by stream. `place` is where the user's code has that element.
-        place = k = residual.column
-        if mix and mix.interleaved:
-            place = ix.mod(k, hidden) * mix.stream.size + ix.floordiv(k, hidden)
-        element = tm.substitute(residual.at(place), {k: stream * hidden + column})
+        element = residual.at(stream * hidden + column)
         streams = inputs.view("residual", element, [residual.row, stream, column])
         products = {stand_in: self.products[stand_in] for stand_in in self._products_in(*self._results)}
-        operands = Operands(streams, self._weight(list(products.values()), place, inputs))
+        operands = Operands(streams, self._weight(list(products.values()), inputs))
         first_row = dict(
             zip(products, itertools.accumulate((p.rows for p in products.values()), initial=0), strict=False)
         )
@@ -328,10 +325,10 @@ class PreStep:
             to.value: builder.shaped_like(to.value, outputs[at], to.order) for at, to in enumerate(layouts)
         }
 
-    def _weight(self, products: list[Product], place: ix.Expr, inputs: Inputs) -> Buffer:
+    def _weight(self, products: list[Product], inputs: Inputs) -> Buffer:
         """All the rows as one matrix. A weight that is only widened, or cast by autocast, is read as stored."""
         column = self.residual.column
-        weights = [tm.substitute(product.weight, {column: place}) for product in products]
+        weights = [product.weight for product in products]
         terms = [
             algebra.peel(w.args[0] if w.op == "cast" and algebra.is_skippable(w) else w) for w in weights
         ]

@@ -70,9 +70,22 @@ def may_spread(total: Value) -> bool:
         )
     if not total.operations & _ADD:
         return False
+    return any(map(_is_outer_product, _parts(total)))
+
+
+def has_matrix_product(total: Value) -> bool:
+    """Whether a part of `total` comes from a call that Inductor leaves to cuBLAS."""
+    return any(part.operations & outline.PRODUCTS for part in _parts(total))
+
+
+def _parts(total: Value) -> list[Value]:
+    """The nearest values of its size that `total` adds up or scales."""
     linear = _ADD | {"mul", "div"}
-    parts = outline.nearby([total], lambda v: v.operands if outline.only(v, linear) else (), 3 * MOST_STREAMS)
-    return any(part.count == total.count and _is_outer_product(part) for part in parts)
+
+    def before(value: Value) -> list[Value]:
+        return [v for v in value.operands if v.count == total.count] if outline.only(value, linear) else []
+
+    return outline.nearby([total], before, 3 * MOST_STREAMS)
 
 
 def _is_outer_product(value: Value) -> bool:

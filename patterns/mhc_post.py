@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusion_backend._torch import eager
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -28,7 +29,7 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.symbolic import Generaliser
-from fusion_backend.patterns.mhc_outline import may_spread
+from fusion_backend.patterns.mhc_outline import has_matrix_product, may_spread
 from fusion_backend.registry import register_search
 
 
@@ -138,7 +139,17 @@ class PostStep:
             return Miss(
                 self.total, f"it has {others.pop()} operands. Use bfloat16, float16 or float32 to fuse."
             )
+        if self._has_streams_innermost and not has_matrix_product(self.total):
+            return Miss(
+                self.total,
+                "its streams are innermost in memory, where Inductor's one kernel is faster than ours and the "
+                "copy after it. Store the residual as [..., n, H] to fuse.",
+            )
         return Match(self.total, self._build)
+
+    @property
+    def _has_streams_innermost(self) -> bool:
+        return self.at.order[-2] == len(self.at.order) - 1 and eager.typical(self.total.fake.stride(-1)) == 1
 
     def _build(self, builder: Builder) -> dict[Value, Any]:
         at, inputs, result = self.at, Inputs(), surroundings.narrowed(self.total)

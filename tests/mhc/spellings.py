@@ -225,14 +225,7 @@ COLLAPSES = {
 }
 
 
-def _streams_last(x, w, scale, base):
-    x = x.reshape(*x.shape[:-2], x.shape[-1], x.shape[-2])
-    pre, post, comb = gates(product_then_norm(x, w), scale, base, x.shape[-1])
-    return post, sinkhorn(comb), (x * pre.unsqueeze(-2)).sum(-1).to(x.dtype)
-
-
 SPELLINGS = {
-    "streams_last": _streams_last,
     **{name: block(logits=f) for name, f in LOGITS.items()},
     **{name: block(normalise=f) for name, f in SINKHORNS.items()},
     **{f"collapse_{name}": block(collapse=f) for name, f in COLLAPSES.items()},

@@ -144,6 +144,15 @@ def test_a_gated_add_keeps_its_length_symbolic(calls):
     assert_fuses(lambda x, gate, y: x + gate * y, *inputs, patterns=[], dynamic=True)
 
 
+def test_a_spelt_out_step_with_its_streams_innermost_is_a_miss(calls):
+    def step(y, x, post, comb):
+        return (x[..., None] * comb[:, None]).sum(-2) + y[..., None] * post[:, None]
+
+    y, x, *gates = post_inputs(3)
+    [miss] = assert_fuses(step, y, x.mT.contiguous(), *gates, patterns=[], **TOLERANCE).misses
+    assert "Store the residual as [..., n, H]" in miss.reason
+
+
 def test_float64_is_a_miss(calls):
     report = assert_fuses(SPELLINGS["rounded gates"], *(t.double() for t in post_inputs(3)), patterns=[])
     assert "float64" in report.misses[0].reason

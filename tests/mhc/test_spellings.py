@@ -123,6 +123,16 @@ def test_a_norm_after_the_mix_joins_it(name, tokens, calls):
     assert {"mean", "layer_norm"}.isdisjoint(calls) == joins
 
 
+def test_a_mix_of_streams_that_lie_innermost_stays_with_inductor(calls):
+    def pre_step(x, w, scale, base):
+        pre, post, comb = gates(product_then_norm(x, w), scale, base, x.shape[-1])
+        return post, sinkhorn(comb), (x * pre.unsqueeze(-2)).sum(-1)
+
+    x, *weights = mhc_inputs(3)
+    assert_fuses(pre_step, x.mT.contiguous(), *weights, patterns=["mhc_pre"], **TOLERANCE)
+    assert [name for name in calls if name in REDUCTIONS] == ["sum"]
+
+
 def test_separate_matrices_and_scales(calls):
     def separate(x, w_pre, w_post, w_res, alpha, bias):
         flat = torch.nn.functional.rms_norm(x.flatten(1).float(), (128,))
