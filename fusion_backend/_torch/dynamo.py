@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import operator
 import threading
 import types
@@ -281,10 +282,21 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def without_guards(fake: Any) -> contextlib.AbstractContextManager[None]:
-    """For trying something on fake tensors that the graph will not rely on."""
-    shapes = fake.fake_mode.shape_env
-    return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+@contextlib.contextmanager
+def without_guards(fake: Any) -> Iterator[None]:
+    """For trying something on fake tensors that the graph will not rely on. A failure is raised, but not logged."""
+    shapes, thread = fake.fake_mode.shape_env, threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log = logging.getLogger(FakeTensor.__module__)
+    log.addFilter(is_anothers)
+    try:
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            yield
+    finally:
+        log.removeFilter(is_anothers)
 
 
 def as_fakes(make: Callable[[], Any]) -> Any:

@@ -30,6 +30,16 @@ def functions(term: Term) -> set[str]:
     return {_name(part) for part in tm.walk([term], _operands) if part.op not in _ARITHMETIC}
 
 
+def is_total(term: Term) -> bool:
+    """Whether `term` is an addition or a subtraction, but for casts and constant factors."""
+    while term.op in ("cast", "neg", "detach", "mul", "div"):
+        varying = [arg for arg in term.args if tm.reads(arg)]
+        if len(varying) != 1 or (term.op == "div" and varying[0] is not term.args[0]):
+            return False
+        [term] = varying
+    return term.op in ("add", "sub")
+
+
 def fingerprint(root: Term, leaf: Callable[[Term], int | None]) -> int | None:
     """Evaluates `root` modulo a prime, with `leaf` for reads. Numbers and signs are dropped: they are None."""
     done: dict[Term, int | None] = {}

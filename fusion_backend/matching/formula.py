@@ -56,6 +56,7 @@ class Formula:
                 f"the largest result of the pattern {name!r} does not depend on its argument {unused[0]}"
             )
         self.functions = fingerprint.functions(self.terms[self.main])
+        self.is_total = fingerprint.is_total(self.terms[self.main])
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
 
     def variants(self) -> list[Formula]:

@@ -84,6 +84,11 @@ class Value:
         """The element at `axes`; None for an input, and for what has no form in index notation."""
         return self.at(self.axes)
 
+    @functools.cached_property
+    def sources(self) -> list[Value]:
+        """The values that its body reads."""
+        return list(dict.fromkeys(read.tensor for read in tm.reads(self.body))) if self.body else []
+
     def at(self, indices: Sequence[Expr]) -> Term | None:
         if self._array is None:
             return None

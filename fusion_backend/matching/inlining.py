@@ -61,7 +61,7 @@ def inlined(
         if not isinstance(value, Value) or value.body is None:
             return None
         if not must(value):
-            intact = all(read.tensor.is_available(at) for read in tm.reads(value.body))
+            intact = all(source.is_available(at) for source in value.sources)
             if not (may(value) and intact) or unsupported(value.body):
                 return None
         opened.add(value)
@@ -79,5 +79,5 @@ def is_computable(value: Value, at: Value) -> bool:
         if not current.is_available(at):
             if current.body is None or len(pending) > _FARTHEST:
                 return False
-            pending += [read.tensor for read in tm.reads(current.body) if read.tensor not in pending]
+            pending += [source for source in current.sources if source not in pending]
     return True

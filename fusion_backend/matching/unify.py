@@ -130,6 +130,7 @@ class _Attempt:
             frozenset()
         )  # the region at the last root, if a limit ended the search
         self._functions = functools.cache(lambda value: fingerprint.functions(value.body))
+        self._identity = functools.cache(lambda v: (algebra.peel(v[v.axes], lambda cast: False), v.shape))
 
     def at(self, root: Value) -> Proof | None:
         self.abandoned = frozenset()
@@ -146,9 +147,9 @@ class _Attempt:
 
     def _may_end_in(self, root: Value) -> bool:
         """Whether the formula's functions are all applied on the way to `root`, with no other in between."""
-        if not self._fits(root):
+        if not self._fits(root) or (fingerprint.is_total(root.body) and not self.formula.is_total):  # type: ignore[arg-type]
             return False
-        before = outline.nearby([root], lambda value: filter(self._fits, _reads(value)), self._largest)
+        before = outline.nearby([root], lambda value: filter(self._fits, value.sources), self._largest)
         return set().union(*map(self._functions, before)) == self.formula.functions
 
     @property
@@ -186,14 +187,11 @@ class _Attempt:
         for inside in queue:
             edge = [
                 v
-                for v in dict.fromkeys(v for value in _ordered(inside) for v in _reads(value))
+                for v in dict.fromkeys(v for value in _ordered(inside) for v in value.sources)
                 if v not in inside
             ]
             numbers: dict[Any, int] = {}
-            cut = {
-                v: numbers.setdefault((algebra.peel(v[v.axes], lambda cast: False), v.shape), len(numbers))
-                for v in edge
-            }
+            cut = {v: numbers.setdefault(self._identity(v), len(numbers)) for v in edge}
             used = set().union(*map(self._functions, inside))
             if 0 < len(numbers) <= len(formula.tensors) and used == formula.functions:
                 found.append((inside, cut))
@@ -298,10 +296,6 @@ def _permuted(tensor: Any, order: tuple[int, ...]) -> Any:
 
 def _ordered(values: frozenset[Value]) -> list[Value]:
     return sorted(values, key=lambda value: (value.position, value.version))
-
-
-def _reads(value: Value) -> list[Value]:
-    return [read.tensor for read in tm.reads(value.body)] if value.body else []
 
 
 def _fakes(arguments: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Users' own patterns."""
 
 import contextlib
+import logging
 
 import pytest
 import torch
@@ -236,6 +237,17 @@ def test_a_rounding_that_a_difference_brings_out_is_kept():
 def test_a_result_may_be_computed_transposed():
     with registered(lambda x, y: (x * y).softmax(-1)):
         fuses(lambda x, y: (x * y).mT.softmax(-2).mT, *two(3, 4, 4))
+
+
+def test_a_candidate_of_the_wrong_shape_logs_no_error(caplog):
+    log = logging.getLogger(torch._subclasses.fake_tensor.__name__)
+    log.addHandler(caplog.handler)
+    try:
+        with registered(lambda x, y: x.exp() * y):
+            fuses(lambda x, y: x.exp().mT * y, torch.randn(3, 5), torch.randn(5, 3), count=0)
+    finally:
+        log.removeHandler(caplog.handler)
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def test_chained_matches_and_a_leaked_intermediate():

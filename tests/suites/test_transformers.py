@@ -9,13 +9,12 @@ import copy
 import pytest
 import torch
 import transformers
+from torch._inductor.utils import run_and_get_code
 
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
-from tests.helpers import INTERPRET
+from tests.helpers import INTERPRET, compiled
 from tests.mhc.models import Logits
-
-pytestmark = pytest.mark.usefixtures("calls")
 
 SIZES = {
     "vocab_size": 64, "hidden_size": 144, "intermediate_size": 160, "num_hidden_layers": 1,
@@ -70,7 +69,7 @@ def outcome(model, forward, data, training):
 
 @pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_it_equals_eager(name, training):
+def test_it_equals_eager(name, training, calls):
     (model, data), reports = model_and_input(name), []
 
     def fused(data):
@@ -85,3 +84,18 @@ def test_it_equals_eager(name, training):
     assert bool(launched) == bool(report.matches)
     exact = in_float64(lambda data: outcome(wide, wide, data, training), data)
     assert_accurate(actual, outcome(model, model, data, training), exact, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "training", "dynamic"), [("llama", True, False), ("gpt2", False, True)])
+def test_with_nothing_to_fuse_the_code_is_inductors_own(name, training, dynamic):
+    model, data = model_and_input(name)
+
+    def code(compile):
+        torch.compiler.reset()
+        with torch._inductor.config.patch(force_disable_caches=True):
+            _, modules = run_and_get_code(outcome, model, compile(model, dynamic=dynamic), data, training)
+        assert len(modules) == 1 + training
+        return [line for line in "\n".join(modules).splitlines() if not line.strip().startswith("#")]
+
+    assert code(compiled) == code(torch.compile)
