@@ -60,7 +60,7 @@ def mhc_pre_big_fuse(
     dtypes = (residual.dtype, fn.dtype, mhc_scale.dtype, mhc_base.dtype)
     tensors = (residual.reshape(-1, n, hidden), fn, mhc_scale, mhc_base)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    post, comb, mixed = _pre(n, hidden, dtypes, trains, splits, *constants)(*tensors)[:3]
+    post, comb, mixed = pre_step(n, hidden, dtypes, trains, splits, *constants)(*tensors)[:3]
     return post.view(*lead, n, 1), comb.view(*lead, n, n), mixed.view(*lead, hidden)
 
 
@@ -91,7 +91,7 @@ def mhc_post(
         )[0]
     if not arguments.runs_kernels(residual):
         return post_reference(layer_output, residual, post_mix.reshape(*lead, n, 1), comb_mix)
-    op = _post(n, hidden, residual.dtype, layer_output.dtype, post_mix.dtype, comb_mix.dtype)
+    op = post_step(n, hidden, residual.dtype, layer_output.dtype, post_mix.dtype, comb_mix.dtype)
     tensors = residual.reshape(-1, n, hidden), layer_output.reshape(-1, hidden), post_mix.reshape(-1, n)
     return op(*tensors, comb_mix.reshape(-1, n, n))[0].view(residual.shape)
 
@@ -134,7 +134,7 @@ def pre_reference(
 
 
 @arguments.op_factory
-def _pre(
+def pre_step(
     n: int, hidden: int, dtypes: tuple[torch.dtype, ...], trains: bool, splits: int | None,
     rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
 ) -> MhcPre:  # fmt: skip
@@ -159,7 +159,7 @@ def _pre(
 
 
 @arguments.op_factory
-def _post(
+def post_step(
     n: int, hidden: int, streams: torch.dtype, layer: torch.dtype, post: torch.dtype, comb: torch.dtype
 ) -> MhcPost:
     return MhcPost((_TOKENS, n, hidden), streams, layer, post, comb, streams)

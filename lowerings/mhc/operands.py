@@ -17,6 +17,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import tiles
 
 TEMPLATES = Path(__file__).parent
+PIECES = ("high", "middle", "low")  # bfloat16 numbers that add up to a float32 one
 MOST_STREAMS = 8
 WIDEST = MOST_STREAMS * (MOST_STREAMS + 2)
 WIDEST_NORM = 8192  # To normalise the mix, a program holds a whole row of it.
@@ -72,12 +73,10 @@ class Gate:
     dtype: torch.dtype
 
 
-def gate_tokens(token: Axis, values: Iterable[Term]) -> int:
+def gate_tokens(token: Axis, values: Iterable[Term], most: int = tiles.GATE_TOKENS) -> int:
     """How many tokens a program computes holes for: one element per thread, where there are enough."""
     sizes = [[block_for(a.size) for a in term.free if a.name.startswith("r")] for term in tm.walk(values)]
-    count = max(
-        1, min(tiles.GATE_TOKENS * 16 // int(max(map(ix.numel, sizes), default=1)), tiles.GATE_TOKENS)
-    )
+    count = max(1, min(tiles.GATE_TOKENS * 16 // int(max(map(ix.numel, sizes), default=1)), most))
     return min(count, block_for(token.size)) if ix.is_static(token.size) else count
 
 

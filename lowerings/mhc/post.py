@@ -23,7 +23,8 @@ from fusion_backend.lowerings.mhc.operands import TEMPLATES, row_tile
 class PostCode:
     before: str  # loads a token's coefficients
     loads: str  # loads its streams and the layer's output at `column`
-    stores: str  # writes the new streams
+    values: tuple[str, ...]  # the new streams
+    stores: str  # writes them
 
 
 @dataclass(frozen=True)
@@ -75,20 +76,22 @@ class MhcPost(TemplateOp, name="mhc_post"):
         """`tile` is over the wide data and `tokens` over the coefficients."""
         n, [out], (post, comb) = range(self.shape[1]), self.outputs, self.coefficients(token)
         carried = [" + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}" for j in n]
-        stores = "\n".join(tile.write(out[token, j, column], f"post{j} * y + {carried[j]}") for j in n)
+        values = tuple(f"post{j} * y + {carried[j]}" for j in n)
         return PostCode(
             load_as_floats(tokens, post | comb),
             load_as_floats(tile, self.wide(token, column), once=True),
-            stores,
+            values,
+            "\n".join(tile.write(out[token, j, column], values[j]) for j in n),
         )
 
-    def plan(self, planner: Planner) -> None:
-        tile, width = row_tile(planner, self.outputs[0], tiles.POST)
+    def plan(self, planner: Planner, active: Expr = 1) -> None:
+        config = tiles.POST.on(planner.device)
+        tile, width = row_tile(planner, self.outputs[0], config)
         blocks = ix.ceildiv(self.shape[2], width)
         planner.launch(
             TEMPLATES / "mhc_post.py.jinja",
-            [self.shape[0] * blocks],
-            num_warps=tiles.POST.num_warps,
+            [active * self.shape[0] * blocks],
+            num_warps=config.num_warps,
             blocks=blocks,
             width=width,
             code=self.code(*self.axes, tile, tile),
@@ -136,7 +139,8 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
     def plan(self, planner: Planner) -> None:
         forward, n = self.forward, range(self.forward.shape[1])
         (token, column), outputs = forward.axes, {buffer.name: buffer for buffer in self.outputs}
-        tile, width = row_tile(planner, self.inputs[-1], tiles.ROW_GRADIENT)
+        config = tiles.POST_GRADIENT.on(planner.device)
+        tile, width = row_tile(planner, self.inputs[-1], config)
         post, comb = forward.coefficients(token)
         coefficients: dict[str, Term] = {}
         wide = {f"g{j}": self.inputs[-1][token, j, column] for j in n}
@@ -158,7 +162,7 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
             if any(name in pair for pair in dots.values())
         }
         plan_row_gradient(
-            planner, tile, width, token, column, name="mhc_post_backward",
+            planner, tile, width, token, column, name="mhc_post_backward", num_warps=config.num_warps,
             summary="mHC post, backward: one program per token.",
             before=load_as_floats(tile, coefficients), loads=load_as_floats(tile, wide), stores=stores, dots=dots,
         )  # fmt: skip
@@ -181,7 +185,6 @@ def plan_row_gradient(
     planner.launch(
         TEMPLATES / "mhc_row_gradient.py.jinja",
         [token.size],
-        num_warps=tiles.ROW_GRADIENT.num_warps,
         hidden=column.size,
         width=width,
         stores=[tile.write(element, code) for element, code in stores.items()],

@@ -1,8 +1,6 @@
 """The pre step: a normalised product, the user's gates on it, and the mix of the streams.
 
-Two passes. The first takes the product and the sum of squares, with the sum split over programs.
-The second adds the partial sums in a fixed order; some of its programs then compute the gates
-while the others mix the streams, so the Sinkhorn rounds cost no time.
+Two passes: `product.py` takes the product and the sum of squares, and `finish.py` the gates and the mix.
 """
 
 from __future__ import annotations
@@ -10,20 +8,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
-from fusion_backend.codegen.tile import Tile, block_for
-from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
-from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import pre_backward, tiles
-from fusion_backend.lowerings.mhc.operands import TEMPLATES, Gate, Operands, gate_tokens
+from fusion_backend.lowerings.mhc import finish, pre_backward
+from fusion_backend.lowerings.mhc.operands import Gate, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.product import ProductPass
 
@@ -66,70 +60,17 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             *[self.operands.sums] * self.trains,
         ]
 
-    def _mixed(self, mix: Term) -> Term:
-        token, stream, column = self.operands.token, self.operands.stream, self.operands.column
-        mixed = tm.reduce("sum", [stream], mix * self.operands.residual[token, stream, column])
+    def mixed_from(self, total: Term) -> Term:
+        """What is returned for the mix `total`."""
 
         def filled(term: Term) -> Term | None:
-            return tm.cast(mixed, term.dtype) if term is self.operands.mixed_element(term.dtype) else None
+            return tm.cast(total, term.dtype) if term is self.operands.mixed_element(term.dtype) else None
 
-        return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else mixed
+        return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else total
 
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
-        partials, most_splits = ProductPass(self.operands, after, self.splits, self.batch_invariant).plan(
-            planner
-        )
-        splits = {Axis("split", partials.shape[0]): block_for(most_splits)}
-
-        def merged(term: Term) -> Term | None:
-            is_sum = term.tensor == self.operands.sums
-            return tm.reduce("sum", splits, partials[(*splits, *term.indices)]) if is_sum else None
-
-        gates, mix = self._gate_programs(planner, splits, merged), self._mix_programs(planner, splits, merged)
-        planner.launch(
-            TEMPLATES / "mhc_pre_finish.py.jinja",
-            [sum(part["programs"] for part in (gates, mix) if part)],
-            num_warps=tiles.MIX.num_warps * (2 if mix and mix["width"] > 4096 else 1),
-            gates=gates,
-            mix=mix,
-        )
-
-    def _gate_programs(self, planner: Planner, splits: dict[Axis, int], merged: Any) -> dict[str, Any] | None:
-        token, sums = self.operands.token, self.operands.sums
-        stores = {
-            out[(token, *g.axes)]: tm.cast(g.value, g.dtype)
-            for out, g in zip(self.gate_outputs, self.gates, strict=True)
-        }
-        if self.trains:
-            row = Axis("r0", sums.shape[1])
-            stores[sums[token, row]] = sums[token, row]
-        if not stores:
-            return None
-        count = (
-            tiles.GATE_TOKENS
-            if self.batch_invariant
-            else gate_tokens(token, [gate.value for gate in self.gates])
-        )
-        values = tm.rewrite(list(stores.values()), merged)
-        tile = Tile(planner, {token: count, **splits}, [*stores, *values])
-        programs = planner.scalar("gate_programs", ix.ceildiv(token.size, count))
-        return {
-            "tile": tile,
-            "tokens": count,
-            "programs": programs,
-            "code": tile.store(dict(zip(stores, values, strict=True))),
-        }
-
-    def _mix_programs(self, planner: Planner, splits: dict[Axis, int], merged: Any) -> dict[str, Any] | None:
-        if self.mix is None:
-            return None
-        token, column = self.operands.token, self.operands.column
-        mixed = self._mixed(*tm.rewrite([self.mix], merged))
-        width = min(block_for(column.size), tiles.MIX.elements // block_for(self.operands.stream.size))
-        width = block_for(column.size) if self.after_mix else width
-        tile, blocks = Tile(planner, {**splits, column: width}, [mixed]), ix.ceildiv(column.size, width)
-        code = tile.store({self.mixed[token, column]: mixed})
-        return {"tile": tile, "width": width, "blocks": blocks, "programs": token.size * blocks, "code": code}
+        product = ProductPass(self.operands, after, self.splits, self.batch_invariant)
+        finish.plan(planner, self, *product.plan(planner), written=after is not None)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         flat, weight = tensors[0].flatten(1).float(), tensors[1].float()
@@ -140,9 +81,9 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         )
         results = [evaluate(tm.cast(gate.value, gate.dtype), (token, *gate.axes)) for gate in self.gates]
         if self.mix is not None:
-            results.append(
-                evaluate(tm.cast(self._mixed(self.mix), self.mix_dtype), (token, self.operands.column))
-            )
+            stream, column = self.operands.stream, self.operands.column
+            total = tm.reduce("sum", [stream], self.mix * self.operands.residual[token, stream, column])
+            results.append(evaluate(tm.cast(self.mixed_from(total), self.mix_dtype), (token, column)))
         return [*results, *[sums.detach()] * self.trains]
 
     def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -28,7 +28,7 @@ from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import tiles
-from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens, row_tile
+from fusion_backend.lowerings.mhc.operands import PIECES, TEMPLATES, gate_tokens, row_tile
 from fusion_backend.lowerings.mhc.post import load_as_floats, plan_row_gradient
 
 if TYPE_CHECKING:
@@ -45,6 +45,26 @@ class Window:
     per_token: bool
     start: int
     size: int
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """What the holes' kernel leaves for the pass over the residual."""
+
+    mix: Buffer
+    squares_grad: Buffer
+    product_grad: Buffer  # in three bfloat16 pieces for a bfloat16 residual, else whole
+
+
+def _pieces(value: Term, count: int) -> list[Term]:
+    """Terms that add up to `value`, all but the last rounded to bfloat16."""
+    if count == 1:
+        return [value]
+    high = tm.cast(tm.cast(value, torch.bfloat16), torch.float32)
+    return [
+        high,
+        *_pieces(tm.where(tm.apply("eq", value, high), 0.0, value - high), count - 1),
+    ]  # inf - inf is NaN
 
 
 def _position(read: Term, token: Axis) -> Expr:
@@ -92,7 +112,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
     def _token_splits(self) -> Expr:
         """Fixed by the token count alone, so the weight's gradient has the same bits on every card of a kind."""
         tokens = self.forward.operands.token.size
-        return ix.least(tiles.GRADIENT.most_splits, ix.ceildiv(tokens + 1, 8 * tiles.GRADIENT.tokens))
+        return ix.least(tiles.GRADIENT_SPLITS, ix.ceildiv(tokens + 1, tiles.GRADIENT_RUN))
 
     @property
     def outputs(self) -> Sequence[Buffer]:
@@ -162,33 +182,38 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
 
     def plan(self, planner: Planner) -> None:
         operands = self.forward.operands
-        per_stream = (operands.token.size, operands.stream.size)
-        mix_grad = planner.workspace("mix_grad", per_stream, torch.float32)
-        mix = planner.workspace("mix", per_stream, torch.float32)
-        sums_grad = planner.workspace(
-            "sums_grad", (operands.token.size, operands.row_block + 16), torch.float32
+        tokens, streams = operands.token.size, operands.stream.size
+        mix_grad = planner.workspace("mix_grad", (tokens, streams), torch.float32)
+        pieces, dtype = (
+            (len(PIECES), torch.bfloat16) if operands.residual.dtype == torch.bfloat16 else (1, torch.float32)
+        )
+        factors = _Factors(
+            planner.workspace("mix", (streams, tokens), torch.float32),
+            planner.workspace("squares_grads", (tokens,), torch.float32),
+            planner.workspace("product_grads", (tokens, pieces, operands.row_block), dtype),
         )
         if self.forward.mix is not None:
             self._plan_mix(planner, mix_grad)
-        self._plan_holes(planner, mix_grad, mix, sums_grad)
+        self._plan_holes(planner, mix_grad, factors)
         if self.for_residual or self.for_weight:
-            self._plan_wide(planner, mix, sums_grad)
+            self._plan_wide(planner, factors)
 
     def _plan_mix(self, planner: Planner, mix_grad: Buffer) -> None:
         operands = self.forward.operands
         token, column, n = operands.token, operands.column, range(operands.stream.size)
-        tile, width = row_tile(planner, operands.residual, tiles.ROW_GRADIENT)
+        config = tiles.MIX_GRADIENT.on(planner.device)
+        tile, width = row_tile(planner, operands.residual, config)
         wide = {"g": self._grads[-1][token, column]} | {
             f"x{i}": operands.residual[token, i, column] for i in n
         }
         plan_row_gradient(
-            planner, tile, width, token, column, name="mhc_pre_backward_mix",
+            planner, tile, width, token, column, name="mhc_pre_backward_mix", num_warps=config.num_warps,
             summary="mHC pre, backward: the gradient of each stream's weight in the mix.",
             before="", loads=load_as_floats(tile, wide), stores={},
             dots={mix_grad[token, i]: (f"x{i}", "g") for i in n},
         )  # fmt: skip
 
-    def _plan_holes(self, planner: Planner, mix_grad: Buffer, mix: Buffer, sums_grad: Buffer) -> None:
+    def _plan_holes(self, planner: Planner, mix_grad: Buffer, factors: _Factors) -> None:
         forward, operands = self.forward, self.forward.operands
         token, stream = operands.token, operands.stream
         seeds = [
@@ -198,7 +223,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         stores = {}
         if forward.mix is not None:
             seeds.append((forward.mix, mix_grad[token, stream], (stream,)))
-            stores[mix[token, stream]] = forward.mix
+            stores[factors.mix[stream, token]] = forward.mix
         targets = [operands.sums, *(window.buffer for window in self.windows)]
         found = gradient.of_reads(seeds, lambda read: read.tensor in targets, kept=token)
         taken = {axis for term in tm.walk(found.values()) for axis in term.free}
@@ -206,11 +231,14 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         def gathered(buffer: Buffer, start: int, size: int) -> tuple[Expr, Term]:
             [at] = ix.fresh_axes([size], taken)
             parts = [(_position(read, token), grad) for read, grad in found.items() if read.tensor == buffer]
+            parts = [(p, grad) for p, grad in parts if not (p.is_Integer and not start <= p < start + size)]
             return at, gradient.scattered(parts, start + at, kept=token)
 
         if self.for_residual or self.for_weight:
-            at, grad = gathered(operands.sums, 0, operands.sums.shape[1])
-            stores[sums_grad[token, at]] = grad
+            at, grad = gathered(operands.sums, 0, operands.weight.shape[0])
+            for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[1]))):
+                stores[factors.product_grad[token, piece, at]] = value
+            stores[factors.squares_grad[token]] = found.get(operands.squares, tm.const(0.0, torch.float32))
         for window, offset in zip(
             self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
         ):
@@ -226,8 +254,8 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             code=tile.store(stores),
         )
 
-    def _plan_wide(self, planner: Planner, mix: Buffer, sums_grad: Buffer) -> None:
-        operands, config = self.forward.operands, tiles.GRADIENT
+    def _plan_wide(self, planner: Planner, factors: _Factors) -> None:
+        operands, config = self.forward.operands, tiles.GRADIENT.on(planner.device)
         token, column, stream = operands.token, operands.column, Axis("stream", operands.stream.size)
         row, split = (
             Axis("row", operands.weight.shape[0]),
@@ -243,9 +271,9 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         outputs, k = {buffer.name: buffer for buffer in self.outputs}, stream * column.size + column
         terms = {"x": operands.residual[token, stream, column]}
         if self.for_residual:
-            terms["squares_grad"] = sums_grad[token, row.size]
+            terms["squares_grad"] = factors.squares_grad[token]
             if self.forward.mix is not None:
-                terms |= {"mix_weight": mix[token, stream], "g": self._grads[-1][token, column]}
+                terms |= {"mix_weight": factors.mix[stream, token], "g": self._grads[-1][token, column]}
             if self.accumulates:
                 terms["other"] = self.inputs[-1][token, stream, column]
         blocks = ix.ceildiv(column.size, width)
@@ -267,7 +295,10 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 "chunk", ix.ceildiv(token.size, self._token_splits * config.tokens) * config.tokens
             ),
             loads={name: wide.load(read) for name, read in terms.items()},
-            load_product_grad=small.load(sums_grad[token, row]),
+            load_product_grad={
+                name: small.load(factors.product_grad[token, piece, row])
+                for piece, name in enumerate(PIECES if exact else ["product_grad"])
+            },
             load_weight=weights.load(operands.weight[row, k]),
             store_residual=self.for_residual
             and wide.write(outputs["residual_grad"][token, stream, column], "grad"),

@@ -6,160 +6,179 @@ that is symbolic, each tile's kernel is in the plan, and all but one get an empt
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fusion_backend.codegen import printer
 from fusion_backend.codegen.plan import Buffer, Planner
-from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.weight import cut_weight, fitted, method, weight_loads
 
-_PIECES = ("high", "middle", "low")
+Config = tiles.ProductTile | tiles.RowsTile
 
 
 @dataclass(frozen=True)
 class _Regime:
-    tile: tiles.ProductTile
+    tile: Config
+    post: MhcPost | None  # if the kernel takes that step too
     active: Expr  # 1 for the token counts that take this tile, else 0
+    total: int  # steps in the whole sum
     steps: Expr  # per split
-    splits: Expr
+
+    @property
+    def splits(self) -> Expr:
+        return ix.ceildiv(self.total, self.steps)
 
 
 @dataclass(frozen=True)
 class ProductPass:
-    """With `post`, each program first computes and writes the part of the residual that it goes on to read."""
+    """With `post`, that step comes first: for a few tokens inside the product's kernel, else in its own."""
 
     operands: Operands
     post: MhcPost | None
     splits: int | None  # a hint
     batch_invariant: bool
 
-    def plan(self, planner: Planner) -> tuple[Buffer, int]:
+    def plan(self, planner: Planner, active: Expr = 1) -> tuple[Buffer, int]:
         """Returns the partial sums `[splits, tokens, rows + 1]`, and a bound on `splits`."""
-        regimes = list(self._regimes(planner))
+        regimes = list(self._regimes(planner, active))
         splits = planner.scalar("splits", sum(regime.active * regime.splits for regime in regimes))
         steps = planner.scalar("steps", sum(regime.active * regime.steps for regime in regimes))
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
+        if self.post and (apart := sum(regime.active for regime in regimes if not regime.post)) != 0:
+            self.post.plan(planner, apart)
+        presplit = [regime.active for regime in regimes if method(self.operands, regime.tile) == "presplit"]
+        pieces = cut_weight(planner, self.operands.weight, sum(presplit)) if presplit else None
         for regime in regimes:
-            self._launch(planner, regime, partials, steps)
-        bounds = [min(r.tile.most_splits, ix.ceildiv(self._length, r.tile.stride)) for r in regimes]
+            if isinstance(regime.tile, tiles.RowsTile):
+                self._launch_rows(planner, regime, regime.tile, partials)
+            else:
+                self._launch(planner, regime, regime.tile, partials, steps, pieces)
+        bounds = [min(regime.tile.most_splits, regime.total) for regime in regimes]
         return partials, int(splits if ix.is_static(splits) else max(bounds))
 
-    @property
-    def _length(self) -> Expr:
+    def _table(self, planner: Planner) -> list[tuple[Config, MhcPost | None]]:
+        if self.batch_invariant:
+            return [(tiles.INVARIANT_PRODUCT, self.post)]
+        fused = [row.on(planner.device) for row in tiles.POST_PRODUCT] if self.post else []
+        plain = [row.on(planner.device) for row in tiles.PRODUCT]
+        plain = [
+            tile for tile in plain if not fused or (tile.most_tokens or math.inf) > fused[-1].most_tokens
+        ]
+        return [*((tile, self.post) for tile in fused), *((tile, None) for tile in plain)]
+
+    def _length(self, post: MhcPost | None) -> int:
         """What the loop runs over: after a post step all streams advance together."""
-        return self.operands.residual.shape[2] if self.post else self.operands.weight.shape[1]
+        return int(self.operands.residual.shape[2] if post else self.operands.weight.shape[1])
 
-    def _method(self, tile: tiles.ProductTile) -> str:
-        if self.operands.residual.dtype != torch.bfloat16:
-            return "float32"
-        return (
-            "bfloat16"
-            if self.operands.weight.dtype == torch.bfloat16
-            else "presplit"
-            if tile.presplit
-            else "cut"
-        )
-
-    def _regimes(self, planner: Planner) -> Iterator[_Regime]:
+    def _regimes(self, planner: Planner, within: Expr) -> Iterator[_Regime]:
         tokens, covered = self.operands.token.size, ix.ZERO
-        table = tiles.POST_PRODUCT if self.post else tiles.PRODUCT
-        for tile in [tiles.INVARIANT_PRODUCT] if self.batch_invariant else table:
-            fits = (
-                1 if tile.most_tokens is None else ix.least(1, ix.greatest(0, tile.most_tokens + 1 - tokens))
-            )
+        for tile, post in self._table(planner):
+            fits = within if tile.most_tokens is None else at_most(tokens, tile.most_tokens)
             active, covered = fits - covered, fits
-            if active != 0:
-                tile = self._fitted(tile, planner)
-                total = ix.ceildiv(self._length, tile.stride)
+            if active == 0:
+                continue
+            tile = fitted(tile, self.operands, self._length(post), planner.device)
+            total = ix.ceildiv(self._length(post), tile.depth)
+            steps = ix.ceildiv(total, min(self.splits or tile.most_splits, tile.most_splits))
+            if isinstance(tile, tiles.ProductTile) and not (self.splits or self.batch_invariant):
                 wanted = tile.programs_per_multiprocessor * planner.device.multiprocessors
-                steps = ix.ceildiv(total * ix.ceildiv(tokens, tile.tokens), wanted)
-                if self.splits or self.batch_invariant:
-                    steps = ix.ceildiv(total, self.splits or tile.most_splits)
-                steps = ix.greatest(steps, ix.ceildiv(total, tile.most_splits))
-                yield _Regime(tile, active, steps, ix.ceildiv(total, steps))
+                steps = ix.greatest(steps, ix.ceildiv(total * ix.ceildiv(tokens, tile.tokens), wanted))
+            yield _Regime(tile, post, active, int(total), steps)
 
-    def _fitted(self, tile: tiles.ProductTile, planner: Planner) -> tiles.ProductTile:
-        """More rows or wider elements than the table's get a tile that still fits the card."""
-        residual, rows = self.operands.residual, self.operands.row_block
-        is_wide = residual.dtype != torch.bfloat16
-        tokens = min(tile.tokens, 64) if rows > 32 or is_wide else tile.tokens
-        longest = max(16, block_for(self._length))
-        depth = min(max(16, tile.depth * 32 // max(rows, 32) // (1 + is_wide)), longest)
-        stage = depth * (tokens * residual.dtype.itemsize + rows * 6)
-        operands = 6 * depth * (rows + tokens * is_wide)
-        spare = planner.device.capability >= 100  # There Triton keeps one buffer more.
-        stages = max(1, min(tile.num_stages, (planner.device.shared_memory - operands) // stage - spare))
-        warps = min(tile.num_warps, max(4, tokens // 16))  # A warp takes 16 of a dot's rows.
-        columns = min(max(tile.post_columns, depth), longest) if self.post else 0
-        return dataclasses.replace(
-            tile, tokens=tokens, depth=depth, num_warps=warps, num_stages=stages, post_columns=columns
+    def _launch_rows(self, planner: Planner, regime: _Regime, tile: tiles.RowsTile, partials: Buffer) -> None:
+        operands, post = self.operands, regime.post
+        token, (_, streams, hidden) = operands.token, operands.residual.shape
+        split, row = Axis("split", regime.splits), Axis("row", operands.weight.shape[0])
+        column = Axis("column", self._length(post))
+        wide, scalars = Tile(planner, {row: tile.rows, column: tile.depth}), Tile(planner, {})
+        if regime.splits * regime.steps != regime.total:
+            wide.ragged.add(column)
+        code = post and post.code(token, column, wide, scalars)
+        if code:
+            rounded = f".to({printer.TRITON_TYPES[operands.residual.dtype]})"
+            parts = [
+                {
+                    "weight": wide.load(operands.weight[row, j * hidden + column]),
+                    "value": f"({value}){rounded}",
+                    "store": wide.write(operands.residual[token, j, column], f"new{j}"),
+                }
+                for j, value in enumerate(code.values)
+            ]
+        else:
+            element = operands.residual[(token, *ix.unflatten(column, (streams, hidden)))]
+            parts = [{"weight": wide.load(operands.weight[row, column]), "value": wide.load(element)}]
+        groups = ix.ceildiv(row.size, tile.rows)
+        planner.launch(
+            TEMPLATES / "mhc_product_rows.py.jinja",
+            [regime.active * token.size * groups * split.size],
+            num_warps=tile.num_warps,
+            name="mhc_post_pre_product" if post else "mhc_pre_product",
+            tile=tile,
+            post=code,
+            streams=parts,
+            real=wide.mask([column]) if post else "",
+            splits=split.size,
+            steps=regime.steps,
+            groups=groups,
+            store_product=wide.write(partials[split, token, row], "tl.sum(product, 1, keep_dims=True)"),
+            store_squares=scalars.write(partials[split, token, row.size], "tl.sum(squares)"),
         )
 
-    def _launch(self, planner: Planner, regime: _Regime, partials: Buffer, steps: Expr) -> None:
-        operands, tile = self.operands, regime.tile
+    def _launch(
+        self, planner: Planner, regime: _Regime, tile: tiles.ProductTile, partials: Buffer, steps: Expr,
+        pieces: Buffer | None,
+    ) -> None:  # fmt: skip
+        operands, post, length = self.operands, regime.post, self._length(regime.post)
         token, (_, streams, hidden) = operands.token, operands.residual.shape
         split, row = Axis("split", partials.shape[0]), Axis("row", operands.weight.shape[0])
-        column, k = Axis("column", self._length), Axis("k", self._length)
+        column, k = Axis("column", length), Axis("k", length)
         left = Tile(planner, {token: tile.tokens, column: tile.depth})
         right = Tile(planner, {k: tile.depth, row: operands.row_block})
         result = Tile(planner, {token: tile.tokens, row: operands.row_block})
         stream = Axis("stream", streams)
-        place = (stream, column) if self.post else ix.unflatten(column, (streams, hidden))
-        position = stream * hidden + k if self.post else k
-        pieces = self._cut_weight(planner, regime) if self._method(tile) == "presplit" else None
+        place = (stream, column) if post else ix.unflatten(column, (streams, hidden))
+        position = stream * hidden + k if post else k
         token_tiles = ix.ceildiv(token.size, tile.tokens)
         planner.launch(
             TEMPLATES / "mhc_product.py.jinja",
             [regime.active * regime.splits * token_tiles],
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
-            name="mhc_post_pre_product" if self.post else "mhc_pre_product",
+            name="mhc_post_pre_product" if post else "mhc_pre_product",
             tile=tile,
-            method=self._method(tile),
-            post=self.post and _post_context(self.post, planner, tile),
+            post=post and _post_context(post, planner, tile),
             rows=operands.row_block,
-            length=self._length,
+            length=length,
             steps=steps,
             token_tiles=planner.scalar("token_tiles", token_tiles),
-            whole_splits=ix.is_static(steps) and steps * split.size == ix.ceildiv(self._length, tile.stride),
-            load_residual=left.load(operands.residual[(token, *place)], once=bool(self.post)),
-            load_weight=right.load(operands.weight[row, position]),
-            load_pieces=pieces
-            and {name: right.load(pieces[at, row, position]) for at, name in enumerate(_PIECES)},
+            whole_splits=ix.is_static(steps) and steps * split.size == regime.total,
+            load_residual=left.load(operands.residual[(token, *place)], once=bool(post)),
+            weight=weight_loads(operands, tile, pieces, right, row, position),
             store_product=result.write(partials[split, token, row], "product"),
             store_squares=result.write(
                 partials[split, token, row.size], "tl.sum(squares, 1, keep_dims=True)"
             ),
         )
 
-    def _cut_weight(self, planner: Planner, regime: _Regime) -> Buffer:
-        weight = self.operands.weight
-        pieces = planner.workspace("pieces", (len(_PIECES), *weight.shape), torch.bfloat16)
-        row, k = Axis("row", weight.shape[0]), Axis("k", weight.shape[1])
-        width = min(1024, block_for(k.size))
-        tile = Tile(planner, {k: width})
-        planner.launch(
-            TEMPLATES / "mhc_cut_weight.py.jinja",
-            [regime.active * row.size * ix.ceildiv(k.size, width)],
-            rows=row.size,
-            width=width,
-            load=tile.load(weight[row, k]),
-            stores=[tile.write(pieces[at, row, k], piece) for at, piece in enumerate(_PIECES)],
-        )
-        return pieces
+
+def at_most(count: Expr, limit: int) -> Expr:
+    """1 if `count` is at most `limit`, else 0."""
+    return ix.least(1, ix.greatest(0, limit + 1 - count))
 
 
 def _post_context(post: MhcPost, planner: Planner, tile: tiles.ProductTile) -> dict[str, Any]:
     """The post step runs over a few tokens at a time."""
     token, column = Axis("post_token", post.shape[0]), Axis("post_column", post.shape[2])
-    count = min(tile.tokens, max(1, tile.post_elements // tile.stride))
-    wide, tokens = Tile(planner, {token: count, column: tile.stride}), Tile(planner, {token: count})
+    count = min(tile.tokens, max(1, tiles.POST_ELEMENTS // tile.depth))
+    wide, tokens = Tile(planner, {token: count, column: tile.depth}), Tile(planner, {token: count})
     return {"tokens": count, "streams": post.shape[1], "code": post.code(token, column, wide, tokens)}

@@ -1,16 +1,17 @@
-"""Tile sizes of the mHC kernels, for four bfloat16 streams.
-
-Chosen on an H100 and an H200. To judge a change: `python -m tools.bench "mhc_*" --profile`.
-"""
+"""Tiles of the mHC kernels, for four bfloat16 streams. `python -m tools.tune "mhc/*"` writes `tiles.json`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fusion_backend.codegen.tuning import Tuned
 
 
 @dataclass(frozen=True)
 class ProductTile:
-    """How the product and the sum of squares are tiled, for token counts up to `most_tokens`."""
+    """How the tensor cores take the product, for token counts up to `most_tokens`."""
 
     most_tokens: int | None
     tokens: int
@@ -20,13 +21,17 @@ class ProductTile:
     programs_per_multiprocessor: int  # the sum is split until there are this many
     most_splits: int = 64
     presplit: bool = False  # whether a launch of its own cuts the weight into bfloat16 pieces
-    post_columns: int = 0  # of each stream, that a post step writes before the product reads them
-    post_elements: int = 1024  # of each stream, that it has in registers
 
-    @property
-    def stride(self) -> int:
-        """How far a program's outer loop advances."""
-        return self.post_columns or self.depth
+
+@dataclass(frozen=True)
+class RowsTile:
+    """For so few tokens that plain multiplies are quicker: a program has one token and some of the weight's rows."""
+
+    most_tokens: int
+    rows: int
+    depth: int
+    num_warps: int
+    most_splits: int
 
 
 @dataclass(frozen=True)
@@ -38,28 +43,42 @@ class RowTile:
 
 
 @dataclass(frozen=True)
+class FinishTile(RowTile):
+    gate_tokens: int  # per program
+
+
+@dataclass(frozen=True)
 class GradientTile:
     tokens: int
     columns: int
     num_warps: int
     num_stages: int
-    most_splits: int  # of the tokens
 
 
-PRODUCT = (
-    ProductTile(16, 16, 128, 4, 3, 1),
-    ProductTile(512, 64, 64, 4, 5, 2),
-    ProductTile(2048, 128, 128, 8, 3, 1, presplit=True),
-    ProductTile(None, 128, 128, 8, 3, 2, presplit=True),
+_TABLE = Path(__file__).with_name("tiles.json")
+
+PRODUCT: tuple[Tuned[Any], ...] = (
+    Tuned(_TABLE, "product_4", RowsTile),
+    Tuned(_TABLE, "product_16", ProductTile),
+    Tuned(_TABLE, "product_512", ProductTile),
+    Tuned(_TABLE, "product_2048", ProductTile),
+    Tuned(_TABLE, "product", ProductTile),
 )
-POST_PRODUCT = (
-    ProductTile(16, 16, 64, 4, 5, 1),
-    ProductTile(256, 64, 64, 4, 5, 2, post_elements=4096),
-    ProductTile(None, 64, 64, 4, 3, 3, presplit=True, post_columns=128, post_elements=2048),
+POST_PRODUCT: tuple[Tuned[Any], ...] = (  # The product's kernel also takes the post step before it.
+    Tuned(_TABLE, "post_product_4", RowsTile),
+    Tuned(_TABLE, "post_product_64", ProductTile),
 )
-INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)  # for every token count
-GATE_TOKENS = 8  # per program of four warps
-MIX = RowTile(8192, 4)
-POST = RowTile(4096, 4)
-ROW_GRADIENT = RowTile(2048, 2)
-GRADIENT = GradientTile(64, 64, 4, 3, 8)
+SHORT_FINISH, SHORT_FINISH_TOKENS = Tuned(_TABLE, "finish_512", FinishTile), 512
+FINISH = Tuned(_TABLE, "finish", FinishTile)
+POST = Tuned(_TABLE, "post", RowTile)
+POST_GRADIENT = Tuned(_TABLE, "post_gradient", RowTile)
+MIX_GRADIENT = Tuned(_TABLE, "mix_gradient", RowTile)
+GRADIENT = Tuned(_TABLE, "gradient", GradientTile)
+
+POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
+GATE_TOKENS = 8  # per program of four warps, at most
+GRADIENT_SPLITS, GRADIENT_RUN = 8, 512  # the most splits of the tokens, and the fewest tokens in one
+
+# These fix the order of summation under batch invariance, for every token count.
+INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)
+INVARIANT_FINISH = FinishTile(8192, 4, GATE_TOKENS)

@@ -46,7 +46,7 @@ def test_snapshots(name, function, inputs, dynamic):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("tokens", [1, 128, 1010])
+@pytest.mark.parametrize("tokens", [5, 128, 1010])
 def test_the_product_uses_tensor_cores_and_no_tf32(tokens, capability):
     [product] = [
         b

@@ -46,7 +46,7 @@ def test_post():
 
 @pytest.mark.parametrize(("hint", "splits"), [(1, 1), (3, 3), (1000, 6)])
 def test_n_splits_is_a_hint(hint, splits):
-    inputs = mhc_inputs(2, hidden=192, sigma=0.02)
+    inputs = mhc_inputs(5, hidden=192, sigma=0.02)
     with interpret(), record_launches() as launched:
         results = ops.mhc_pre_big_fuse(*inputs, n_splits=hint)
     assert launched[0].grid == (splits,)
@@ -124,7 +124,7 @@ def test_post_names_a_bad_argument(name):
 )
 def test_opcheck(name):
     wide = torch.float32
-    pre, post = functions._pre(2, 8, (wide,) * 4, True, None, *CONSTANTS), functions._post(2, 8, *(wide,) * 4)
+    pre, post = functions.pre_step(2, 8, (wide,) * 4, True, None, *CONSTANTS), functions.post_step(2, 8, *(wide,) * 4)
     op = {
         "mhc_pre": pre,
         "mhc_post": post,

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
-from fusion_backend.lowerings.mhc.functions import post_reference, pre_reference
+from fusion_backend import ops
+from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc.functions import post_reference, post_step, pre_reference, pre_step
+from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.testing import assert_accurate, in_float64
-from tools.cases import Case, Contender
+from tools.cases import Case, Contender, Search
 
 STREAMS, ROWS = 4, 24
 
@@ -116,38 +119,108 @@ def _deep_gemm() -> Callable[..., Any]:
     return run
 
 
-def cases() -> Iterator[Case]:
-    for hidden in (4096, 7168):
-        for tokens in (1, 128, 1010, 8192):
-            yield Case(
-                f"mhc_pre/{tokens}x{hidden}",
-                pre,
-                functools.partial(pre_inputs, tokens, hidden),
-                check_pre,
-                moved_bytes=tokens * ((STREAMS + 1) * hidden * 2 + 20 * 4) + ROWS * STREAMS * hidden * 4,
-                others={
-                    "dynamic": Contender(functools.partial(_dynamic, hidden), ours=True),
-                    "deep_gemm (product only)": Contender(_deep_gemm),
-                },
-            )
-    weight_bytes = ROWS * STREAMS * 4096 * 4
-    yield Case(
-        "mhc_post/8192x4096", post, functools.partial(post_inputs, 8192, 4096), check_post, 8192 * 4096 * 18
+def pre_op(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return ops.mhc_pre_big_fuse(*inputs, mhc_post_mult_value=2.0)  # type: ignore[arg-type,misc]
+
+
+def layer_op(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    post_mix, comb, mixed = pre_op(x, *rest[:3])
+    return ops.mhc_post(rest[3], x, post_mix, comb), mixed
+
+
+def post_then_pre_op(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """No public function takes both steps, so this calls the op that the pattern builds."""
+    y, x, post_mix, comb, *weights = inputs
+    new, post_out, *rest = _post_pre(x.shape[2])(x, y, post_mix[..., 0], comb, *weights)
+    return new, post_out[..., None], *rest
+
+
+@functools.cache
+def _post_pre(hidden: int) -> MhcPostPre:
+    half, full = torch.bfloat16, torch.float32
+    return MhcPostPre.of(
+        post_step(STREAMS, hidden, half, half, full, full),
+        pre_step(STREAMS, hidden, (half, full, full, full), False, None, 1e-6, 1e-6, 1e-6, 2.0, 20),
     )
-    for tokens in (1, 64, 8192):
-        yield Case(
-            f"mhc_post_pre/{tokens}x4096",
-            post_then_pre,
-            functools.partial(lambda count: post_inputs(count, 4096) + pre_inputs(1, 4096)[1:], tokens),
-            check_post_then_pre,
-            moved_bytes=tokens * 4096 * 20 + weight_bytes,
-            others={"apart": Contender(_apart, ours=True)},
-        )
-    yield Case(
-        "mhc_training/8192x4096",
+
+
+def pre_case(tokens: int, hidden: int) -> Case:
+    return Case(
+        f"mhc_pre/{tokens}x{hidden}",
+        pre,
+        functools.partial(pre_inputs, tokens, hidden),
+        check_pre,
+        moved_bytes=tokens * ((STREAMS + 1) * hidden * 2 + 20 * 4) + ROWS * STREAMS * hidden * 4,
+        others={
+            "dynamic": Contender(functools.partial(_dynamic, hidden), ours=True),
+            "deep_gemm (product only)": Contender(_deep_gemm),
+        },
+        op=pre_op,
+    )
+
+
+def post_case(tokens: int, hidden: int) -> Case:
+    inputs = functools.partial(post_inputs, tokens, hidden)
+    return Case(
+        f"mhc_post/{tokens}x{hidden}", post, inputs, check_post, tokens * hidden * 18, op=ops.mhc_post
+    )
+
+
+def post_pre_case(tokens: int, hidden: int) -> Case:
+    return Case(
+        f"mhc_post_pre/{tokens}x{hidden}",
+        post_then_pre,
+        lambda: post_inputs(tokens, hidden) + pre_inputs(1, hidden)[1:],
+        check_post_then_pre,
+        moved_bytes=hidden * (tokens * 20 + ROWS * STREAMS * 4),
+        others={"apart": Contender(_apart, ours=True)},
+        op=post_then_pre_op,
+    )
+
+
+def training_case(tokens: int, hidden: int) -> Case:
+    return Case(
+        f"mhc_training/{tokens}x{hidden}",
         layer,
-        functools.partial(layer_inputs, 8192, 4096),
+        functools.partial(layer_inputs, tokens, hidden),
         check_gradients,
-        moved_bytes=8192 * 4096 * 74,  # forward and backward of both steps, each reading its inputs once
+        moved_bytes=tokens * hidden * 74,  # forward and backward of both steps, each reading its inputs once
         runs=with_backward,
+        op=layer_op,
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield from (pre_case(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 128, 1010, 8192))
+    yield from (post_case(tokens, 4096) for tokens in (1, 8192))
+    yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 8192))
+    yield training_case(8192, 4096)
+
+
+def searches() -> Iterator[Search]:
+    def both(make: Callable[[int, int], Case], tokens: int, other_tokens: int) -> list[Case]:
+        return [make(tokens, 4096), make(other_tokens, 7168)]
+
+    rows = {"rows": (1, 2, 4), "num_warps": (4, 8)}
+    dots = {"depth": (64, 128), "num_stages": (3, 4, 5), "programs_per_multiprocessor": (1, 2, 3)}
+    along = {"elements": (1024, 2048, 4096, 8192), "num_warps": (1, 2, 4)}
+    few, short, middle, long, longest = tiles.PRODUCT
+    yield Search(few, rows | {"depth": (1024, 2048, 4096)}, both(pre_case, 3, 1))
+    yield Search(short, dots | {"num_warps": (2, 4), "most_splits": (64, 128)}, both(pre_case, 8, 16))
+    wider = {"tokens": (64, 128), "num_warps": (4, 8)}
+    yield Search(middle, dots | wider | {"most_splits": (64, 128)}, both(pre_case, 128, 128))
+    yield Search(long, dots | wider, both(pre_case, 1010, 1500))
+    yield Search(longest, dots | wider, both(pre_case, 8192, 4572))
+    few, short = tiles.POST_PRODUCT
+    yield Search(few, rows | {"depth": (256, 512, 1024)}, both(post_pre_case, 1, 3))
+    yield Search(short, dots | {"tokens": (16, 32, 64), "depth": (32, 64)}, both(post_pre_case, 64, 16))
+    finish = {"elements": (2048, 4096, 8192), "num_warps": (2, 4), "gate_tokens": (1, 2, 4, 8)}
+    yield Search(tiles.SHORT_FINISH, finish, both(pre_case, 128, 128))
+    yield Search(tiles.FINISH, finish | {"gate_tokens": (4, 8)}, both(pre_case, 8192, 1010))
+    yield Search(tiles.POST, along, both(post_case, 8192, 1010))
+    training = [training_case(8192, 4096)]
+    yield Search(tiles.POST_GRADIENT, along, training)
+    yield Search(tiles.MIX_GRADIENT, along, training)
+    yield Search(
+        tiles.GRADIENT, {"tokens": (32, 64), "columns": (64, 128), "num_stages": (2, 3, 4)}, training
     )

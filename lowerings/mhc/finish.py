@@ -1,0 +1,114 @@
+"""Plans the pre step's last kernel, which adds the partial sums in a fixed order.
+
+Some of its programs then compute the gates while the others mix the streams, so that the Sinkhorn
+rounds cost no time.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
+from fusion_backend.lowerings.mhc.post import load_as_floats
+
+if TYPE_CHECKING:
+    from fusion_backend.lowerings.mhc.pre import MhcPre
+
+Splits = dict[Axis, int]
+
+
+def plan(
+    planner: Planner, op: MhcPre, partials: Buffer, most_splits: int, written: bool, mixing: Expr = 1
+) -> None:
+    """`written` says that the kernel before may write the residual. With `mixing` 0, the mix is done already."""
+    tokens, splits = op.operands.token.size, {Axis("split", partials.shape[0]): block_for(most_splits)}
+    is_short = ix.is_static(tokens) and tokens <= tiles.SHORT_FINISH_TOKENS
+    config = (tiles.SHORT_FINISH if is_short else tiles.FINISH).on(planner.device)
+    config = tiles.INVARIANT_FINISH if op.batch_invariant else config
+
+    def merged(term: tm.Term) -> tm.Term | None:
+        is_sum = term.tensor == op.operands.sums
+        return tm.reduce("sum", splits, partials[(*splits, *term.indices)]) if is_sum else None
+
+    gates = _gate_programs(planner, op, config, splits, merged)
+    mix = _mix_programs(planner, op, config, splits, merged) if mixing != 0 else None
+    if gates or mix:
+        planner.launch(
+            TEMPLATES / "mhc_pre_finish.py.jinja",
+            [(gates["programs"] if gates else 0) + (mixing * mix["programs"] if mix else 0)],
+            num_warps=config.num_warps * (2 if mix and mix["width"] > 4096 else 1),
+            gates=gates,
+            mix=mix,
+            early=not written,
+        )
+
+
+def _gate_programs(
+    planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any
+) -> dict[str, Any] | None:
+    token, sums = op.operands.token, op.operands.sums
+    stores = {
+        out[(token, *gate.axes)]: tm.cast(gate.value, gate.dtype)
+        for out, gate in zip(op.gate_outputs, op.gates, strict=True)
+    }
+    if op.trains:
+        row = Axis("r0", sums.shape[1])
+        stores[sums[token, row]] = sums[token, row]
+    if not stores:
+        return None
+    count = config.gate_tokens
+    count = count if op.batch_invariant else gate_tokens(token, [gate.value for gate in op.gates], count)
+    values = tm.rewrite(list(stores.values()), merged)
+    tile = Tile(planner, {token: count, **splits}, [*stores, *values])
+    return {
+        "tile": tile,
+        "tokens": count,
+        "programs": planner.scalar("gate_programs", ix.ceildiv(token.size, count)),
+        "code": tile.store(dict(zip(stores, values, strict=True))),
+    }
+
+
+def _mix_programs(
+    planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any
+) -> dict[str, Any] | None:
+    """The streams' weights pass as scalars. Else Triton may lay the streams out like the partial sums, and spill."""
+    if op.mix is None:
+        return None
+    token, stream, column = op.operands.token, op.operands.stream, op.operands.column
+    n = range(stream.size)
+    each = tm.rewrite([tm.substitute(op.mix, {stream: sympy.Integer(i)}) for i in n], merged)
+    weights = {f"pre{i}": weight for i, weight in enumerate(each)}
+    streams = {f"x{i}": op.operands.residual[token, i, column] for i in n}
+    scalars = {name: Buffer(name, (), torch.float32)[()] for name in weights}
+    total = functools.reduce(operator.add, map(operator.mul, scalars.values(), streams.values()))
+    mixed, width = op.mixed_from(total), block_for(column.size)
+    width = width if op.after_mix else min(width, config.elements // block_for(stream.size))
+    sums = Tile(planner, splits, weights.values())
+    tile, blocks = sums.sibling({column: width}, [mixed]), ix.ceildiv(column.size, width)
+    loads = load_as_floats(tile, streams)
+    for name, term in (scalars | streams).items():
+        tile.define(term, name)
+    return {
+        "tile": tile,
+        "sums": sums,
+        "width": width,
+        "blocks": blocks,
+        "programs": token.size * blocks,
+        "loads": loads,
+        "weights": sums.assign(**weights),
+        "names": [
+            name for name, term in weights.items() if any(t.op in tm.REDUCTIONS for t in tm.walk([term]))
+        ],
+        "code": tile.store({op.mixed[token, column]: mixed}),
+    }
