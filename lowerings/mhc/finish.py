@@ -10,17 +10,17 @@ import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
-import sympy
 import torch
 
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
 from fusion_backend.lowerings.mhc.post import load_as_floats
+from fusion_backend.lowerings.mhc.product import Partials
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.mhc.pre import MhcPre
@@ -28,18 +28,17 @@ if TYPE_CHECKING:
 Splits = dict[Axis, int]
 
 
-def plan(
-    planner: Planner, op: MhcPre, partials: Buffer, most_splits: int, written: bool, mixing: Expr = 1
-) -> None:
-    """`written` says that the kernel before may write the residual. With `mixing` 0, the mix is done already."""
-    tokens, splits = op.operands.token.size, {Axis("split", partials.shape[0]): block_for(most_splits)}
+def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> None:
+    """`written` says that the kernel before may write the residual."""
+    tokens, mixing = op.operands.token.size, 1 - partials.mixed
+    splits = {Axis("split", partials.sums.shape[0]): block_for(partials.most_splits)}
     is_short = ix.is_static(tokens) and tokens <= tiles.SHORT_FINISH_TOKENS
     config = (tiles.SHORT_FINISH if is_short else tiles.FINISH).on(planner.device)
     config = tiles.INVARIANT_FINISH if op.batch_invariant else config
 
     def merged(term: tm.Term) -> tm.Term | None:
         is_sum = term.tensor == op.operands.sums
-        return tm.reduce("sum", splits, partials[(*splits, *term.indices)]) if is_sum else None
+        return tm.reduce("sum", splits, partials.sums[(*splits, *term.indices)]) if is_sum else None
 
     gates = _gate_programs(planner, op, config, splits, merged)
     mix = _mix_programs(planner, op, config, splits, merged) if mixing != 0 else None
@@ -87,8 +86,7 @@ def _mix_programs(
         return None
     token, stream, column = op.operands.token, op.operands.stream, op.operands.column
     n = range(stream.size)
-    each = tm.rewrite([tm.substitute(op.mix, {stream: sympy.Integer(i)}) for i in n], merged)
-    weights = {f"pre{i}": weight for i, weight in enumerate(each)}
+    weights = {f"pre{i}": weight for i, weight in enumerate(tm.rewrite(op.mix_weights, merged))}
     streams = {f"x{i}": op.operands.residual[token, i, column] for i in n}
     scalars = {name: Buffer(name, (), torch.float32)[()] for name in weights}
     total = functools.reduce(operator.add, map(operator.mul, scalars.values(), streams.values()))

@@ -72,14 +72,14 @@ class MhcPost(TemplateOp, name="mhc_post"):
             f"x{i}": streams[token, i, column] for i in range(self.shape[1])
         }
 
-    def code(self, token: Axis, column: Axis, tile: Tile, tokens: Tile) -> PostCode:
+    def code(self, token: Axis, column: Axis, tile: Tile, tokens: Tile, once: bool = True) -> PostCode:
         """`tile` is over the wide data and `tokens` over the coefficients."""
         n, [out], (post, comb) = range(self.shape[1]), self.outputs, self.coefficients(token)
         carried = [" + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}" for j in n]
         values = tuple(f"post{j} * y + {carried[j]}" for j in n)
         return PostCode(
             load_as_floats(tokens, post | comb),
-            load_as_floats(tile, self.wide(token, column), once=True),
+            load_as_floats(tile, self.wide(token, column), once),
             values,
             "\n".join(tile.write(out[token, j, column], values[j]) for j in n),
         )

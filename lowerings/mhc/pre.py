@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import sympy
 import torch
 
 from fusion_backend.codegen.op import TemplateOp
@@ -17,6 +18,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import finish, pre_backward
+from fusion_backend.lowerings.mhc.mix_first import MixFirst
 from fusion_backend.lowerings.mhc.operands import Gate, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.product import ProductPass
@@ -60,6 +62,16 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             *[self.operands.sums] * self.trains,
         ]
 
+    @property
+    def mix_weights(self) -> list[Term]:
+        """Each stream's weight in the mix."""
+        stream = self.operands.stream
+        return (
+            [tm.substitute(self.mix, {stream: sympy.Integer(i)}) for i in range(stream.size)]
+            if self.mix
+            else []
+        )
+
     def mixed_from(self, total: Term) -> Term:
         """What is returned for the mix `total`."""
 
@@ -69,8 +81,14 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else total
 
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
-        product = ProductPass(self.operands, after, self.splits, self.batch_invariant)
-        finish.plan(planner, self, *product.plan(planner), written=after is not None)
+        may_mix_first = self.mix is not None and not (self.after_mix or self.batch_invariant)
+        mix_first = (
+            after and MixFirst.of(self.operands, after, self.mix_weights, self.mixed)
+            if may_mix_first
+            else None
+        )
+        product = ProductPass(self.operands, after, self.splits, self.batch_invariant, mix_first)
+        finish.plan(planner, self, product.plan(planner), written=after is not None)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         flat, weight = tensors[0].flatten(1).float(), tensors[1].float()

@@ -19,6 +19,7 @@ from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc.mix_first import MixFirst
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.weight import cut_weight, fitted, method, weight_loads
@@ -30,6 +31,7 @@ Config = tiles.ProductTile | tiles.RowsTile
 class _Regime:
     tile: Config
     post: MhcPost | None  # if the kernel takes that step too
+    mixes: bool  # whether the plan is `MixFirst`'s
     active: Expr  # 1 for the token counts that take this tile, else 0
     total: int  # steps in the whole sum
     steps: Expr  # per split
@@ -40,6 +42,13 @@ class _Regime:
 
 
 @dataclass(frozen=True)
+class Partials:
+    sums: Buffer  # [splits, tokens, rows + 1]
+    most_splits: int
+    mixed: Expr  # 1 if the mix has been written too, else 0
+
+
+@dataclass(frozen=True)
 class ProductPass:
     """With `post`, that step comes first: for a few tokens inside the product's kernel, else in its own."""
 
@@ -47,53 +56,67 @@ class ProductPass:
     post: MhcPost | None
     splits: int | None  # a hint
     batch_invariant: bool
+    mix_first: MixFirst | None
 
-    def plan(self, planner: Planner, active: Expr = 1) -> tuple[Buffer, int]:
-        """Returns the partial sums `[splits, tokens, rows + 1]`, and a bound on `splits`."""
-        regimes = list(self._regimes(planner, active))
+    def plan(self, planner: Planner) -> Partials:
+        regimes = list(self._regimes(planner))
         splits = planner.scalar("splits", sum(regime.active * regime.splits for regime in regimes))
         steps = planner.scalar("steps", sum(regime.active * regime.steps for regime in regimes))
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
-        if self.post and (apart := sum(regime.active for regime in regimes if not regime.post)) != 0:
+        if (
+            self.post
+            and (apart := sum(regime.active for regime in regimes if not (regime.post or regime.mixes))) != 0
+        ):
             self.post.plan(planner, apart)
         presplit = [regime.active for regime in regimes if method(self.operands, regime.tile) == "presplit"]
         pieces = cut_weight(planner, self.operands.weight, sum(presplit)) if presplit else None
         for regime in regimes:
             if isinstance(regime.tile, tiles.RowsTile):
                 self._launch_rows(planner, regime, regime.tile, partials)
+            elif regime.mixes and self.mix_first:
+                early = self.mix_first.plan_post(planner, regime.active)
+                self.mix_first.plan_product(planner, regime.tile, regime.active, early, partials, pieces)
             else:
                 self._launch(planner, regime, regime.tile, partials, steps, pieces)
         bounds = [min(regime.tile.most_splits, regime.total) for regime in regimes]
-        return partials, int(splits if ix.is_static(splits) else max(bounds))
+        mixed = sum(regime.active for regime in regimes if regime.mixes)
+        return Partials(partials, int(splits if ix.is_static(splits) else max(bounds)), mixed)
 
     def _table(self, planner: Planner) -> list[tuple[Config, MhcPost | None]]:
         if self.batch_invariant:
             return [(tiles.INVARIANT_PRODUCT, self.post)]
         fused = [row.on(planner.device) for row in tiles.POST_PRODUCT] if self.post else []
-        plain = [row.on(planner.device) for row in tiles.PRODUCT]
+        last = tiles.MIXING_PRODUCT if self.mix_first else tiles.PRODUCT[-1]
+        plain = [row.on(planner.device) for row in (*tiles.PRODUCT[:-1], last)]
         plain = [
             tile for tile in plain if not fused or (tile.most_tokens or math.inf) > fused[-1].most_tokens
         ]
         return [*((tile, self.post) for tile in fused), *((tile, None) for tile in plain)]
 
-    def _length(self, post: MhcPost | None) -> int:
-        """What the loop runs over: after a post step all streams advance together."""
-        return int(self.operands.residual.shape[2] if post else self.operands.weight.shape[1])
+    def _length(self, together: object) -> int:
+        """What the loop runs over: one stream, if all advance `together`."""
+        return int(self.operands.residual.shape[2] if together else self.operands.weight.shape[1])
 
-    def _regimes(self, planner: Planner, within: Expr) -> Iterator[_Regime]:
+    def _regimes(self, planner: Planner) -> Iterator[_Regime]:
         tokens, covered = self.operands.token.size, ix.ZERO
         for tile, post in self._table(planner):
-            fits = within if tile.most_tokens is None else at_most(tokens, tile.most_tokens)
+            fits = 1 if tile.most_tokens is None else _at_most(tokens, tile.most_tokens)
             active, covered = fits - covered, fits
             if active == 0:
                 continue
-            tile = fitted(tile, self.operands, self._length(post), planner.device)
-            total = ix.ceildiv(self._length(post), tile.depth)
+            mixes = self.mix_first is not None and tile.most_tokens is None
+            tile = fitted(tile, self.operands, self._length(post or mixes), planner.device)
+            total = ix.ceildiv(self._length(post or mixes), tile.depth)
             steps = ix.ceildiv(total, min(self.splits or tile.most_splits, tile.most_splits))
             if isinstance(tile, tiles.ProductTile) and not (self.splits or self.batch_invariant):
                 wanted = tile.programs_per_multiprocessor * planner.device.multiprocessors
-                steps = ix.greatest(steps, ix.ceildiv(total * ix.ceildiv(tokens, tile.tokens), wanted))
-            yield _Regime(tile, post, active, int(total), steps)
+                token_tiles = ix.greatest(1, ix.ceildiv(tokens, tile.tokens))
+                if mixes:  # Its splits are equally long, so they should fill whole waves.
+                    waves = ix.ceildiv(3 * token_tiles, wanted)
+                    steps = ix.greatest(steps, ix.ceildiv(total, ix.floordiv(waves * wanted, token_tiles)))
+                else:
+                    steps = ix.greatest(steps, ix.ceildiv(total * token_tiles, wanted))
+            yield _Regime(tile, post, mixes, active, int(total), steps)
 
     def _launch_rows(self, planner: Planner, regime: _Regime, tile: tiles.RowsTile, partials: Buffer) -> None:
         operands, post = self.operands, regime.post
@@ -171,7 +194,7 @@ class ProductPass:
         )
 
 
-def at_most(count: Expr, limit: int) -> Expr:
+def _at_most(count: Expr, limit: int) -> Expr:
     """1 if `count` is at most `limit`, else 0."""
     return ix.least(1, ix.greatest(0, limit + 1 - count))
 

@@ -48,6 +48,15 @@ class FinishTile(RowTile):
 
 
 @dataclass(frozen=True)
+class WarpTile:
+    """One warp takes these columns of some tokens, one token after another."""
+
+    tokens: int
+    columns: int
+    num_stages: int
+
+
+@dataclass(frozen=True)
 class GradientTile:
     tokens: int
     columns: int
@@ -68,6 +77,8 @@ POST_PRODUCT: tuple[Tuned[Any], ...] = (  # The product's kernel also takes the 
     Tuned(_TABLE, "post_product_4", RowsTile),
     Tuned(_TABLE, "post_product_64", ProductTile),
 )
+# After a post step these stand in for the last of `PRODUCT`, where they can: see `mix_first.py`.
+MIX_SUMS, MIXING_PRODUCT = Tuned(_TABLE, "mix_sums", WarpTile), Tuned(_TABLE, "mixing_product", ProductTile)
 SHORT_FINISH, SHORT_FINISH_TOKENS = Tuned(_TABLE, "finish_512", FinishTile), 512
 FINISH = Tuned(_TABLE, "finish", FinishTile)
 POST = Tuned(_TABLE, "post", RowTile)

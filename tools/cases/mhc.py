@@ -214,6 +214,9 @@ def searches() -> Iterator[Search]:
     few, short = tiles.POST_PRODUCT
     yield Search(few, rows | {"depth": (256, 512, 1024)}, both(post_pre_case, 1, 3))
     yield Search(short, dots | {"tokens": (16, 32, 64), "depth": (32, 64)}, both(post_pre_case, 64, 16))
+    many = both(post_pre_case, 8192, 4572)
+    yield Search(tiles.MIX_SUMS, {"tokens": (16, 32, 64, 128), "num_stages": (3, 4, 6)}, many)
+    yield Search(tiles.MIXING_PRODUCT, dots | wider, many)
     finish = {"elements": (2048, 4096, 8192), "num_warps": (2, 4), "gate_tokens": (1, 2, 4, 8)}
     yield Search(tiles.SHORT_FINISH, finish, both(pre_case, 128, 128))
     yield Search(tiles.FINISH, finish | {"gate_tokens": (4, 8)}, both(pre_case, 8192, 1010))
