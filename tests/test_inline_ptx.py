@@ -46,6 +46,27 @@ def test_packed_halves_subtract_separately():
     assert result.tolist() == [[0.5, -2], [0, 5]]
 
 
+@triton.jit
+def round_pairs(values, out):
+    at = tl.arange(0, 256)
+    x = tl.load(values + at)
+    tl.store(
+        out + at,
+        tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2),
+    )
+
+
+def test_pairs_round_to_the_nearest_even_bfloat16(device):
+    values = torch.randn(256, device=device)
+    values[:5] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, -torch.inf, torch.nan])
+    out = torch.empty_like(values, dtype=torch.bfloat16)
+    if device == "cuda":
+        round_pairs[(1,)](values, out, num_warps=1)
+    else:
+        interpreter.run(round_pairs, (1,), [values, out])
+    torch.testing.assert_close(out, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_an_unknown_instruction_is_named():
     with pytest.raises(NotImplementedError, match=r"brev\.b32"):
         ptx.run("brev.b32 $0, $1;", "=r,r", [np.zeros(2, np.int32)], [np.int32], 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 
 def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
@@ -19,7 +20,13 @@ def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndar
     return result
 
 
+def _round_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    pairs = torch.from_numpy(np.stack([low, high], 1).view(np.float32)).bfloat16()
+    return pairs.view(torch.int32).numpy().view(np.uint32).ravel()
+
+
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "cvt.rn.bf16x2.f32": _round_pair,
     "mov.b32": np.copy,
     "xor.b32": np.bitwise_xor,
     "prmt.b32": _permute,

@@ -30,10 +30,8 @@ Splits = dict[Axis, int]
 
 def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> None:
     """`written` says that the kernel before may write the residual."""
-    tokens, mixing = op.operands.token.size, 1 - partials.mixed
     splits = {Axis("split", partials.sums.shape[0]): block_for(partials.most_splits)}
-    is_short = ix.is_static(tokens) and tokens <= tiles.SHORT_FINISH_TOKENS
-    config = (tiles.SHORT_FINISH if is_short else tiles.FINISH).on(planner.device)
+    config = (tiles.SHORT_FINISH if partials.is_short else tiles.FINISH).on(planner.device)
     config = tiles.INVARIANT_FINISH if op.batch_invariant else config
 
     def merged(term: tm.Term) -> tm.Term | None:
@@ -41,11 +39,14 @@ def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> Non
         return tm.reduce("sum", splits, partials.sums[(*splits, *term.indices)]) if is_sum else None
 
     gates = _gate_programs(planner, op, config, splits, merged)
-    mix = _mix_programs(planner, op, config, splits, merged) if mixing != 0 else None
+    mix = _mix_programs(planner, op, config, splits, merged) if partials.unmixed != 0 else None
     if gates or mix:
         planner.launch(
             TEMPLATES / "mhc_pre_finish.py.jinja",
-            [(gates["programs"] if gates else 0) + (mixing * mix["programs"] if mix else 0)],
+            [
+                (partials.active * gates["programs"] if gates else 0)
+                + (partials.unmixed * mix["programs"] if mix else 0)
+            ],
             num_warps=config.num_warps * (2 if mix and mix["width"] > 4096 else 1),
             gates=gates,
             mix=mix,
@@ -73,7 +74,7 @@ def _gate_programs(
     return {
         "tile": tile,
         "tokens": count,
-        "programs": planner.scalar("gate_programs", ix.ceildiv(token.size, count)),
+        "programs": planner.scalar(f"gate_programs{count}", ix.ceildiv(token.size, count)),
         "code": tile.store(dict(zip(stores, values, strict=True))),
     }
 

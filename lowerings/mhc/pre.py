@@ -88,7 +88,8 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             else None
         )
         product = ProductPass(self.operands, after, self.splits, self.batch_invariant, mix_first)
-        finish.plan(planner, self, product.plan(planner), written=after is not None)
+        for partials in product.plan(planner):
+            finish.plan(planner, self, partials, written=after is not None)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         flat, weight = tensors[0].flatten(1).float(), tensors[1].float()

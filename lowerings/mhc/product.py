@@ -6,6 +6,7 @@ that is symbolic, each tile's kernel is in the plan, and all but one get an empt
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,9 +44,13 @@ class _Regime:
 
 @dataclass(frozen=True)
 class Partials:
+    """What is left for the last kernel, at the token counts where `active` is 1."""
+
     sums: Buffer  # [splits, tokens, rows + 1]
     most_splits: int
-    mixed: Expr  # 1 if the mix has been written too, else 0
+    is_short: bool  # few tokens in many splits
+    active: Expr
+    unmixed: Expr  # `active`, or 0 where the mix has been written too
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class ProductPass:
     batch_invariant: bool
     mix_first: MixFirst | None
 
-    def plan(self, planner: Planner) -> Partials:
+    def plan(self, planner: Planner) -> list[Partials]:
         regimes = list(self._regimes(planner))
         splits = planner.scalar("splits", sum(regime.active * regime.splits for regime in regimes))
         steps = planner.scalar("steps", sum(regime.active * regime.steps for regime in regimes))
@@ -78,9 +83,17 @@ class ProductPass:
                 self.mix_first.plan_product(planner, regime.tile, regime.active, early, partials, pieces)
             else:
                 self._launch(planner, regime, regime.tile, partials, steps, pieces)
-        bounds = [min(regime.tile.most_splits, regime.total) for regime in regimes]
-        mixed = sum(regime.active for regime in regimes if regime.mixes)
-        return Partials(partials, int(splits if ix.is_static(splits) else max(bounds)), mixed)
+        groups = [(short, [*group]) for short, group in itertools.groupby(regimes, _is_short)]
+        return [
+            Partials(
+                partials,
+                int(splits) if ix.is_static(splits) else max(min(r.tile.most_splits, r.total) for r in group),
+                short,
+                sum(regime.active for regime in group),
+                sum(regime.active for regime in group if not regime.mixes),
+            )
+            for short, group in groups
+        ]
 
     def _table(self, planner: Planner) -> list[tuple[Config, MhcPost | None]]:
         if self.batch_invariant:
@@ -192,6 +205,10 @@ class ProductPass:
                 partials[split, token, row.size], "tl.sum(squares, 1, keep_dims=True)"
             ),
         )
+
+
+def _is_short(regime: _Regime) -> bool:
+    return (regime.tile.most_tokens or math.inf) <= tiles.SHORT
 
 
 def _at_most(count: Expr, limit: int) -> Expr:

@@ -54,6 +54,7 @@ class WarpTile:
     tokens: int
     columns: int
     num_stages: int
+    band: int  # this many programs' columns are written for all tokens before the next
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,14 @@ POST_PRODUCT: tuple[Tuned[Any], ...] = (  # The product's kernel also takes the 
 )
 # After a post step these stand in for the last of `PRODUCT`, where they can: see `mix_first.py`.
 MIX_SUMS, MIXING_PRODUCT = Tuned(_TABLE, "mix_sums", WarpTile), Tuned(_TABLE, "mixing_product", ProductTile)
-SHORT_FINISH, SHORT_FINISH_TOKENS = Tuned(_TABLE, "finish_512", FinishTile), 512
+SHORT_FINISH = Tuned(_TABLE, "finish_512", FinishTile)
 FINISH = Tuned(_TABLE, "finish", FinishTile)
 POST = Tuned(_TABLE, "post", RowTile)
 POST_GRADIENT = Tuned(_TABLE, "post_gradient", RowTile)
 MIX_GRADIENT = Tuned(_TABLE, "mix_gradient", RowTile)
 GRADIENT = Tuned(_TABLE, "gradient", GradientTile)
 
+SHORT = 512  # tokens: up to here the sum has many splits, and `SHORT_FINISH` adds them
 POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
 GATE_TOKENS = 8  # per program of four warps, at most
 GRADIENT_SPLITS, GRADIENT_RUN = 8, 512  # the most splits of the tokens, and the fewest tokens in one
