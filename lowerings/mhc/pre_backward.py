@@ -228,17 +228,28 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         found = gradient.of_reads(seeds, lambda read: read.tensor in targets, kept=token)
         taken = {axis for term in tm.walk(found.values()) for axis in term.free}
 
+        def parts(buffer: Buffer, start: int, size: int) -> list[tuple[Expr, Term]]:
+            """The reads of `buffer` that may lie in this run, each with its gradient."""
+            placed = [(_position(read, token), grad) for read, grad in found.items() if read.tensor == buffer]
+            limits = [ix.bounds(position) for position, _ in placed]
+            return [
+                part
+                for part, (low, high) in zip(placed, limits, strict=True)
+                if low < start + size and high >= start
+            ]
+
         def gathered(buffer: Buffer, start: int, size: int) -> tuple[Expr, Term]:
             [at] = ix.fresh_axes([size], taken)
-            parts = [(_position(read, token), grad) for read, grad in found.items() if read.tensor == buffer]
-            parts = [(p, grad) for p, grad in parts if not (p.is_Integer and not start <= p < start + size)]
-            return at, gradient.scattered(parts, start + at, kept=token)
+            return at, gradient.scattered(parts(buffer, start, size), start + at, kept=token)
 
         if self.for_residual or self.for_weight:
             at, grad = gathered(operands.sums, 0, operands.weight.shape[0])
             for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[1]))):
                 stores[factors.product_grad[token, piece, at]] = value
-            stores[factors.squares_grad[token]] = found.get(operands.squares, tm.const(0.0, torch.float32))
+            last = operands.weight.shape[0]
+            stores[factors.squares_grad[token]] = gradient.scattered(
+                parts(operands.sums, last, 1), last, kept=token
+            )
         for window, offset in zip(
             self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
         ):

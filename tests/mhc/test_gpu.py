@@ -86,7 +86,7 @@ def test_static_graphs(tokens, hidden, mode):
     ],
 )
 def test_other_stream_counts_and_dtypes(n, hidden, dtype):
-    for tokens in (7, 300, 2500):
+    for tokens in (2, 7, 300, 2500):
         inputs = inputs_of(tokens, hidden, True, n, dtype)
         check(ops.mhc_pre_big_fuse(*inputs), *inputs, trained=True)
         assert_repeats(ops.mhc_pre_big_fuse, *inputs)
@@ -136,7 +136,9 @@ def test_offsets_past_32_bits():
     assert torch.equal(grad[-8:], grad[:8])
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 4096), (64, 1280), (1010, 4096), (4572, 2560)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [(1, 4096), (64, 1280), (1010, 4096), (4572, 2560), (8192, 4096), (2722, 1000)]
+)
 def test_post_then_pre(tokens, hidden):
     def step(y, post, comb, x, *weights):
         x = post_reference(y, x, post, comb)
@@ -155,6 +157,39 @@ def test_post_then_pre(tokens, hidden):
     )
     check(results, new, *weights, trained=True)
     assert_repeats(function, y, post, comb, x, *weights)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 7168), (2722, 1280)])
+def test_a_norm_after_the_mix_joins_the_kernel(tokens, hidden):
+    def step(gain, *inputs):
+        post, comb, mixed = pre_step(*inputs)
+        return post, comb, torch.nn.functional.rms_norm(mixed, gain.shape, gain, 1e-6)
+
+    inputs = (torch.randn(hidden, device="cuda", dtype=torch.bfloat16), *inputs_of(tokens, hidden, True))
+    report = assert_fuses(step, *inputs, patterns=["mhc_pre"], rtol=1e-5, atol=1e-6)
+    assert f"/ {hidden}.0" in report.kernels[-1].source
+
+
+def test_overlapping_kernels_see_each_others_results():
+    """In a CUDA graph each kernel starts before the last has ended, and the allocator reuses their memory."""
+
+    def chain(x, *weights, pause=lambda: None):
+        for _ in range(6):
+            post, comb, mixed = ops.mhc_pre_big_fuse(x, *weights)
+            pause()
+            x = ops.mhc_post(mixed, x, post, comb)
+            pause()
+        return x
+
+    for tokens in (1, 9, 128, 3000):
+        inputs, graph = inputs_of(tokens, 2560, True), torch.cuda.CUDAGraph()
+        chain(*inputs)
+        with torch.cuda.graph(graph):
+            out = chain(*inputs)
+        for _ in range(10):
+            inputs[0].normal_()
+            graph.replay()
+            assert torch.equal(out, chain(*inputs, pause=torch.cuda.synchronize))
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ def run(model, tokens, training, autocast=False, forward=None):
 def as_two(tensors):
     """The logits, and all the gradients as one vector.
 
-    Under autocast the unfused bfloat16 layers cause most of the error, and which small parameter gets
-    more of it than in eager is chance. `test_post.py` holds the steps alone to the bound, tensor by tensor.
+    Under autocast the unfused bfloat16 layers cause most of the error, and on one batch it is chance which
+    small parameter gets more of it than in eager. The last test here holds each parameter to the bound.
     """
     return [tensors[0], *([torch.cat([t.flatten() for t in tensors[1:]])] if tensors[1:] else [])]
 
@@ -78,5 +78,30 @@ QUICK = {
     ],
     ids=str,
 )
-def test_every_step_fuses(family, mode):
-    check(family, *mode, "cpu")
+def test_every_step_fuses(family, mode, device):
+    check(family, *mode, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", QUICK)
+def test_every_gradient_is_as_accurate_as_eagers_under_autocast(family, checkpointing, device):
+    """Over eight batches, so that the largest error of a parameter with three elements is not one draw."""
+    model, batches = (
+        small_model(family, checkpointing).to(device).train(),
+        torch.randint(0, 32, (8, 2, 6), device=device),
+    )
+
+    def stacked(*args):
+        return [
+            torch.stack(same)
+            for same in zip(*(run(args[0], tokens, *args[1:]) for tokens in batches), strict=True)
+        ]
+
+    exact = in_float64(lambda: stacked(copy.deepcopy(model).double(), True))
+    if checkpointing:
+        model.lm.gradient_checkpointing_enable()
+    with left_to_inductor(run_eagerly=True) as calls:
+        actual = stacked(model, True, True, compiled(model).forward)
+    assert "mhc_post_pre" in calls
+    assert_accurate(actual, stacked(model, True, True), exact, rtol=1e-5, atol=1e-6)

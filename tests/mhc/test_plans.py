@@ -1,0 +1,113 @@
+"""Each row of the tile table, at sizes that the interpreter can afford."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+from fusion_backend.codegen.device import trying
+from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.testing import record_launches, through_inductor
+from tests.helpers import assert_gradients, compiled
+from tests.mhc.spellings import block, gates, mhc_inputs, multiply_and_sum, product_then_norm
+from tests.mhc.test_faults import LAYOUTS, assert_equals_eager
+from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
+
+pre_step = block()
+ROWS = [*tiles.POST_PRODUCT, *tiles.PRODUCT[:-1]]
+MIX_FIRST = ["mhc_cut_weight", "mhc_post_mix_sums", "mhc_mixing_product", "mhc_pre_finish"]
+
+
+@contextlib.contextmanager
+def limits(*most_tokens):
+    """Moves the token counts at which the plan passes from one row to the next."""
+    with contextlib.ExitStack() as stack:
+        for row, most in zip(ROWS, most_tokens, strict=True):
+            stack.enter_context(trying(row, dataclasses.replace(row.stored, most_tokens=most)))
+        yield
+
+
+def as_if_long():
+    return limits(1, 1, 1, 1, 1, 1)
+
+
+def both_steps(pre=pre_step):
+    def step(y, post, comb, x, *weights):
+        x = post_step(y, x, post, comb)
+        return x, *pre(x, *weights)
+
+    return step
+
+
+def check(function, tokens, pre=pre_step, layout=lambda t: t, **sizes):
+    """Returns the names of the kernels that ran."""
+    y, _, post, comb = post_inputs(tokens, **sizes)
+    y, post, comb, *inputs = map(layout, (y, post, comb, *mhc_inputs(tokens, sigma=0.03, **sizes)))
+    with record_launches() as launched:
+        x, *results = function(y, post, comb, *inputs)
+    assert_equals_eager(x, post_step, y, inputs[0], post, comb)
+    assert_equals_eager(results, pre, x, *inputs[1:])
+    return [launch.kernel.name for launch in launched]
+
+
+def test_one_graph_passes_through_every_plan(calls):
+    function = compiled(both_steps(), dynamic=True)
+    with limits(5, 6, 1, 7, 9, 10):
+        found = [check(function, tokens, hidden=72) for tokens in (5, 6, 7, 9, 10, 11)]
+    apart = ["mhc_post", "mhc_pre_product", "mhc_pre_finish"]
+    assert found[:2] == [["mhc_post_pre_product", "mhc_pre_finish"]] * 2
+    assert found[2:] == [apart, apart, [apart[0], "mhc_cut_weight", *apart[1:]], MIX_FIRST]
+    assert calls.count("mhc_post_pre") == 1
+
+
+@pytest.mark.parametrize(("tokens", "n", "hidden"), [(2, 4, 1100), (1, 3, 7), (5, 8, 24)])
+def test_rows_and_columns_that_do_not_fill_their_tiles(tokens, n, hidden, calls):
+    assert check(compiled(both_steps()), tokens, n=n, hidden=hidden)[0] == "mhc_post_pre_product"
+
+
+@pytest.mark.parametrize(("tokens", "n", "hidden"), [(35, 4, 300), (130, 2, 8), (5, 3, 512)])
+def test_the_mix_comes_first_for_many_tokens(tokens, n, hidden, calls):
+    with as_if_long():
+        assert check(compiled(both_steps()), tokens, n=n, hidden=hidden) == MIX_FIRST
+
+
+def test_the_mix_comes_first_through_strides_and_inductor():
+    with as_if_long(), through_inductor() as modules:
+        check(compiled(both_steps()), 5, layout=LAYOUTS["sliced"])
+    assert all(name in modules[0] for name in MIX_FIRST)
+
+
+def test_the_mix_comes_first_in_training(calls):
+    inputs = [t.requires_grad_() for t in mhc_inputs(21, hidden=24)]
+    with as_if_long(), record_launches() as launched:
+        assert_gradients(layers, *inputs, patterns=CHAIN)
+    assert "mhc_mixing_product" in {launch.kernel.name for launch in launched}
+
+
+def _softmax_mix(x, w, scale, base):
+    pre, post, _ = gates(product_then_norm(x, w), scale, base, 4)
+    return post, multiply_and_sum(pre.softmax(-1), x)
+
+
+@pytest.mark.parametrize(
+    ("pre", "sizes"), [(pre_step, {"n": 5}), (pre_step, {"dtype": torch.float32}), (_softmax_mix, {})]
+)
+def test_what_the_first_kernel_cannot_hold_runs_apart(pre, sizes, calls):
+    with as_if_long():
+        assert check(compiled(both_steps(pre)), 6, pre, **sizes)[0] == "mhc_post"
+
+
+@pytest.mark.parametrize("long", [False, True])
+def test_an_infinite_gate_stays_in_its_token(long, calls):
+    y, _, post, comb = post_inputs(3, hidden=24)
+    post[1, 2] = torch.inf
+    inputs = mhc_inputs(3, hidden=24)
+    with as_if_long() if long else contextlib.nullcontext():
+        x, *results = compiled(both_steps())(y, post, comb, *inputs)
+    assert_equals_eager(x, post_step, y, inputs[0], post, comb)
+    assert_equals_eager(results, pre_step, x, *inputs[1:])
+
+
+def test_one_token_trains(calls):
+    assert_gradients(pre_step, *(t.requires_grad_() for t in mhc_inputs(1)), patterns=["mhc_pre"])
