@@ -84,23 +84,52 @@ def checkpointed(*args):
     return checkpoint(post_step, *args, use_reentrant=False)
 
 
+def sized_by_hand(y, x, post, comb):
+    return post_step(y, x.view(x.shape[0], 4, 8), post, comb)
+
+
+def after_a_partial_sum(a, b, x, post, comb):
+    return post_step(a @ b, x, post, comb)
+
+
+def with_two_factors():
+    return [*(torch.randn(shape, requires_grad=True) for shape in [(4, 6), (6, 8)]), *posts(4)()[1:]]
+
+
+def updated_first(q, k, v, ks, vs, mask):
+    ks.mul_(2)
+    return decode(q, k, v, ks, vs, mask)
+
+
+def frozen_input(x, w, scale, base):
+    with torch.no_grad():
+        doubled = w * 2
+    return pre_step(x, w + doubled, scale, base)
+
+
 # The function, its inputs, their placements, and the matches or else the words of the miss.
 CASES = {
-    "by uneven tokens": (two_layers, streams(5), [S0], CHAIN),
     "sequence parallel": (sequence_parallel, with_mlp, [S0, R, R, R, S1, S0], CHAIN),
-    "replicated": (weights_also_used, streams(3), [R], ["mhc_pre"]),
     "attention by head": (decode, caches(9), [S1, S2, S2, S2, S2], ["quantized_attention"]),
-    "attention by batch": (decode, caches(9, 3, 5, 12), [S0] * 5, ["quantized_attention"]),
     "a partial sum": (contraction, operands, [S0, S0], ["einsum"]),
     "replicated gates": (post_step, posts(4), [S0, S0], ["mhc_post"]),
     "a sharded weight": (pre_step, streams(4), [S0, S0], "needs other ranks' data"),
     "modified": (modified_afterwards, lambda: post_inputs(4, dtype=torch.float32), [S0] * 4, "in place"),
 }
 MORE = {
+    "replicated": (weights_also_used, streams(3), [R], ["mhc_pre"]),
+    "attention by batch": (decode, caches(9, 3, 5, 12), [S0] * 5, ["quantized_attention"]),
+    "by uneven tokens": (two_layers, streams(5), [S0], CHAIN),
     "by batch": (two_layers, streams(10, 7), [S0], CHAIN),
     "a weight with two users": (weights_also_used, streams(4), [S0], ["mhc_pre"]),
     "on a grid": (two_layers, streams(4), [[S0, R]], CHAIN),
     "post by width": (post_step, posts(3), [S1, S2], ["mhc_post"]),
+    "by sequence": (two_layers, streams(2, 5), [S1], CHAIN),
+    "one token each": (two_layers, streams(2), [S0], CHAIN),
+    "sized by hand": (sized_by_hand, posts(6), [S0] * 4, ["mhc_post"]),
+    "after a partial sum": (after_a_partial_sum, with_two_factors, [S1, S0], ["mhc_post"]),
+    "updated first": (updated_first, caches(9), [S1, S2, S2, S2, S2], ["quantized_attention"]),
+    "frozen input": (frozen_input, streams(4), [S0], ["mhc_pre"]),
     "checkpointed": (checkpointed, posts(4), [S0] * 4, ["mhc_post"]),
     **{
         name: (block(logits=LOGITS[name]), streams(4, 3), [S0], ["mhc_pre"])
@@ -132,10 +161,12 @@ def check(name, inductor=False, **kwargs):
 
 @pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
 def test_a_block_fuses_on_its_shards_or_says_why_not(name, ranks):
+    if name == "by sequence" and torch.__version__ < "2.14":
+        pytest.skip("DTensor itself cannot multiply a tensor that is sharded along its second dimension")
     ranks.run(check, name)
 
 
-@pytest.mark.parametrize("name", ["by batch", "attention by batch", "a partial sum"])
+@pytest.mark.parametrize("name", ["by batch", "attention by batch", "a partial sum", "sized by hand"])
 @pytest.mark.slow
 def test_dynamic_shapes(name, ranks):
     ranks.run(check, name, dynamic=True)
