@@ -14,6 +14,7 @@ from fusion_backend.report import Match
 
 # The largest difference allowed, as a share of the largest value, by the coarsest dtype in the region.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-13, torch.float64: 2**-30}
+_NEED_AUTOGRAD = frozenset({"grad", "backward", "register_hook", "retain_grad"})
 
 
 class VerificationError(RuntimeError):
@@ -44,6 +45,8 @@ class Verifier:
             if node.op == "placeholder"
         ]
         self._graphs: list[fx.GraphModule] = []
+        # Under autograd, `torch.cond` and its kin trace their bodies, where no values can be compared.
+        self._detaches = _NEED_AUTOGRAD.isdisjoint(map(dynamo.target_name, trace.nodes))
 
     def compare(self, pairs: Mapping[fx.Node, tuple[fx.Node, Match, Sequence[torch.dtype]]]) -> None:
         """Takes each old node with its replacement and the dtypes that its region computes in."""
@@ -67,6 +70,7 @@ class Verifier:
         def call(*inputs: Any) -> Any:
             for graph in self._graphs:
                 own = [x.clone() if written else x for x, written in zip(inputs, self._written, strict=True)]
+                own = [x.detach() if self._detaches and isinstance(x, torch.Tensor) else x for x in own]
                 devices = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
                 with torch.random.fork_rng(devices), dynamo.Modes.current().entered():
                     graph.forward(*own)

@@ -10,7 +10,7 @@ from fusion_backend.testing import assert_fuses, record_launches, through_induct
 from tests.core.test_patterns import registered, swiglu, two
 from tests.helpers import INTERPRET
 from tests.mhc.spellings import TOLERANCE, mhc_inputs
-from tests.mhc.test_post import CHAIN, SPELLINGS, layers, post_inputs
+from tests.mhc.test_post import CHAIN, SPELLINGS, layers, post_inputs, post_step
 
 VERIFY = INTERPRET | {"fusion.verify": True}
 
@@ -45,6 +45,29 @@ def test_a_wrong_kernel_inside_a_checkpoint_is_found(calls, monkeypatch):
 
     with pytest.raises(VerificationError, match="mhc_post"):
         explain(function, options=VERIFY)(*(t.requires_grad_() for t in post_inputs(3)))
+
+
+def in_a_branch(y, x, post, comb):
+    return torch.cond(post.sum() > 0, post_step, lambda y, x, post, comb: x * 2, (y, x, post, comb))
+
+
+def in_a_region(*inputs):
+    return nested_post_step(*inputs)
+
+
+nested_post_step = torch.compiler.nested_compile_region(post_step)
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamic"), [(in_a_branch, False), (in_a_region, False), (post_step, True)]
+)
+def test_verification_reaches_subgraphs_and_dynamic_shapes(function, dynamic, calls, monkeypatch):
+    inputs = [t.requires_grad_() for t in post_inputs(3, dtype=torch.float32)]
+    assert explain(function, options=VERIFY, dynamic=dynamic)(*inputs).matches
+    call = post.MhcPost.run
+    monkeypatch.setattr(post.MhcPost, "run", lambda self, tensors, sizes: [call(self, tensors)[0].flip(1)])
+    with pytest.raises(VerificationError, match="mhc_post"):
+        explain(function, options=VERIFY, dynamic=dynamic)(*inputs)
 
 
 def test_verifying_repeats_no_write_and_draws_no_random_number(calls):

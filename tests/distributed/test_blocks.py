@@ -16,6 +16,7 @@ from tests.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
 from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
 
 R, S0, S1, S2, S3 = Replicate(), *map(Shard, range(4))
+OLD = torch.__version__ < "2.14"  # Its DTensor communicates more.
 pre_step = block(normalise=lambda logits: sinkhorn(logits, 2))
 
 
@@ -127,7 +128,12 @@ MORE = {
     "by sequence": (two_layers, streams(2, 5), [S1], CHAIN),
     "one token each": (two_layers, streams(2), [S0], CHAIN),
     "sized by hand": (sized_by_hand, posts(6), [S0] * 4, ["mhc_post"]),
-    "after a partial sum": (after_a_partial_sum, with_two_factors, [S1, S0], ["mhc_post"]),
+    "after a partial sum": (
+        after_a_partial_sum,
+        with_two_factors,
+        [S1, S0],
+        "other ranks" if OLD else ["mhc_post"],
+    ),
     "updated first": (updated_first, caches(9), [S1, S2, S2, S2, S2], ["quantized_attention"]),
     "frozen input": (frozen_input, streams(4), [S0], ["mhc_pre"]),
     "checkpointed": (checkpointed, posts(4), [S0] * 4, ["mhc_post"]),
@@ -161,7 +167,7 @@ def check(name, inductor=False, **kwargs):
 
 @pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
 def test_a_block_fuses_on_its_shards_or_says_why_not(name, ranks):
-    if name == "by sequence" and torch.__version__ < "2.14":
+    if name == "by sequence" and OLD:
         pytest.skip("DTensor itself cannot multiply a tensor that is sharded along its second dimension")
     ranks.run(check, name)
 
