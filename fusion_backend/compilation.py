@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fusion_backend import listening, registry
-from fusion_backend._torch import backward, ddp, dynamo, inductor
+from fusion_backend._torch import assembler, backward, ddp, dynamo, inductor
 from fusion_backend.matching import driver
 from fusion_backend.options import Options
 from fusion_backend.report import Findings, Match, Retreat, retreat, warn_of_retreats
@@ -113,6 +113,8 @@ class Compilation:
         def compile_piece(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return inductor.compile_graph(gm, inputs, self._settings)
 
+        if (attempt.findings.kernels or self._promises) and torch.cuda.is_initialized():
+            assembler.settle()
         # PyTorch code in place of a kernel would break a promise.
         regions = [] if self._promises else self._regions(attempt.findings)
         with backward.retreating(

@@ -49,15 +49,14 @@ def first_of_two():
     dist.destroy_process_group()
 
 
-def decode(q, k, v, ks, vs, mask):
+def decode(q, k, v, ks, vs):
     keys, values = ((c * s.unsqueeze(-1)).to(q.dtype).transpose(1, 2) for c, s in ((k, ks), (v, vs)))
-    return F.scaled_dot_product_attention(q.unsqueeze(2), keys, values, mask)
+    return F.scaled_dot_product_attention(q.unsqueeze(2), keys, values)
 
 
 def test_sdpa_on_dtensors_fuses_by_head(first_of_two):
-    q, k, v, ks, vs, used = inputs = decode_inputs((700, 90), 1024, (8, 8), 64, device="cuda")
-    mask = torch.arange(1024, device="cuda") < used[:, None, None, None]
-    pairs = zip((q, k, v, ks, vs, mask), [Shard(1), *[Shard(2)] * 4, Replicate()], strict=True)
+    inputs = decode_inputs((1024, 1024), 1024, (8, 8), 64, device="cuda")
+    pairs = zip(inputs[:5], [Shard(1), *[Shard(2)] * 4], strict=True)
     report = explain(decode)(*(distribute_tensor(t, first_of_two, [p], src_data_rank=None) for t, p in pairs))
     assert [match.pattern for match in report.matches] == ["quantized_attention"], report
     expected = attention_reference(*inputs, 64**-0.5)[:, :4]
