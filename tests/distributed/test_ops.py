@@ -52,7 +52,7 @@ CASES = {
     "pre by uneven tokens": (pre, pre_inputs(2, 3), [S1], S1, False),
     "pre with an idle rank": (pre, pre_inputs(1), [S0], S0, False),
     "pre by width": (pre, pre_inputs(2), [S2, S1], R, True),
-    "pre on a grid": (pre, pre_inputs(2, 2), [[S1, S0]], S1, False),
+    "pre on a grid": (pre, pre_inputs(3, 6), [[S1, S0]], S1, False),
     "post by batch": (ops.mhc_post, post(2, 3), [S0, S0, R, S0], S0, False),
     "post by width": (ops.mhc_post, post(3), [S1, S2], S2, False),
     "post by stream": (ops.mhc_post, post(2), [R, S1], R, True),
