@@ -1,7 +1,7 @@
 """Plans the pre step's last kernel, which adds the partial sums in a fixed order.
 
-Some of its programs then compute the gates while the others mix the streams, so that the Sinkhorn
-rounds cost no time.
+Programs that compute the gates are spread among those that mix the streams, so that memory stays
+busy during the Sinkhorn rounds.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
 from fusion_backend.lowerings.mhc.post import load_as_floats
@@ -50,8 +50,18 @@ def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> Non
             num_warps=config.num_warps * (2 if mix and mix["width"] > 4096 else 1),
             gates=gates,
             mix=mix,
+            period=gates and mix and _period(planner, partials, gates["tokens"] * mix["blocks"]),
             early=not written,
         )
+
+
+def _period(planner: Planner, partials: Partials, mixers: int) -> Expr:
+    """The programs in a group."""
+    return (
+        1 + mixers
+        if partials.unmixed == partials.active
+        else planner.scalar("period", 1 + partials.unmixed * mixers)
+    )
 
 
 def _gate_programs(
@@ -74,7 +84,7 @@ def _gate_programs(
     return {
         "tile": tile,
         "tokens": count,
-        "programs": planner.scalar(f"gate_programs{count}", ix.ceildiv(token.size, count)),
+        "programs": ix.ceildiv(token.size, count),
         "code": tile.store(dict(zip(stores, values, strict=True))),
     }
 

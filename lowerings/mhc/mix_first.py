@@ -7,7 +7,6 @@ mix and the whole product. Giving the first kernel the whole product costs more 
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -67,7 +66,6 @@ class MixFirst:
             weights=load_as_floats(wide, held),
             post=self.post.code(token, column, wide, wide, once=False),
             coefficients=self.post.code(Axis("ahead", token.size), column, wide, wide).before,
-            band=math.gcd(config.band, int(split.size)),
             real=wide.mask([column]),
             stores=[wide.write(operands.residual[token, j, column], f"new{j}") for j in n],
             sums=[

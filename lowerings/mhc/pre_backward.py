@@ -190,7 +190,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         factors = _Factors(
             planner.workspace("mix", (streams, tokens), torch.float32),
             planner.workspace("squares_grads", (tokens,), torch.float32),
-            planner.workspace("product_grads", (tokens, pieces, operands.row_block), dtype),
+            planner.workspace("product_grads", (pieces, tokens, operands.row_block), dtype),
         )
         if self.forward.mix is not None:
             self._plan_mix(planner, mix_grad)
@@ -238,22 +238,21 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 if low < start + size and high >= start
             ]
 
-        def gathered(buffer: Buffer, start: int, size: int) -> tuple[Expr, Term]:
-            [at] = ix.fresh_axes([size], taken)
-            return at, gradient.scattered(parts(buffer, start, size), start + at, kept=token)
-
         if self.for_residual or self.for_weight:
-            at, grad = gathered(operands.sums, 0, operands.weight.shape[0])
-            for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[1]))):
-                stores[factors.product_grad[token, piece, at]] = value
-            last = operands.weight.shape[0]
+            last, [at] = operands.weight.shape[0], ix.fresh_axes([operands.row_block], taken)
+            grad = gradient.scattered(parts(operands.sums, 0, last), at, kept=token)  # 0 in the rows that pad
+            for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[0]))):
+                stores[factors.product_grad[piece, token, at]] = value
             stores[factors.squares_grad[token]] = gradient.scattered(
                 parts(operands.sums, last, 1), last, kept=token
             )
         for window, offset in zip(
             self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
         ):
-            at, grad = gathered(window.buffer, window.start, window.size)
+            [at] = ix.fresh_axes([window.size], taken)
+            grad = gradient.scattered(
+                parts(window.buffer, window.start, window.size), window.start + at, kept=token
+            )
             stores[self.outputs[-1][token, offset + at]] = grad
         count = gate_tokens(token, [value for value, *_ in seeds])
         tile = Tile(planner, {token: count}, [*stores, *stores.values()])
@@ -277,7 +276,8 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             16, min(config.columns * 32 // max(operands.row_block, 32) // (2 - exact), block_for(column.size))
         )
         wide = Tile(planner, {token: config.tokens, column: width})
-        small = Tile(planner, {token: config.tokens, row: operands.row_block})
+        padded = Axis("row", operands.row_block)
+        small = Tile(planner, {token: config.tokens, padded: operands.row_block})
         weights = Tile(planner, {row: operands.row_block, column: width})
         outputs, k = {buffer.name: buffer for buffer in self.outputs}, stream * column.size + column
         terms = {"x": operands.residual[token, stream, column]}
@@ -307,7 +307,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             ),
             loads={name: wide.load(read) for name, read in terms.items()},
             load_product_grad={
-                name: small.load(factors.product_grad[token, piece, row])
+                name: small.load(factors.product_grad[piece, token, padded])
                 for piece, name in enumerate(PIECES if exact else ["product_grad"])
             },
             load_weight=weights.load(operands.weight[row, k]),

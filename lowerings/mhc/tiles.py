@@ -54,7 +54,6 @@ class WarpTile:
     tokens: int
     columns: int
     num_stages: int
-    band: int  # this many programs' columns are written for all tokens before the next
 
 
 @dataclass(frozen=True)

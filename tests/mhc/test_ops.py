@@ -1,9 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 
 from fusion_backend import ops
+from fusion_backend.codegen.device import trying
 from fusion_backend.codegen.op import CUSTOM_OPS
-from fusion_backend.lowerings.mhc import functions
+from fusion_backend.lowerings.mhc import functions, tiles
 from fusion_backend.lowerings.mhc.post import MhcPostBackward
 from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.lowerings.mhc.pre_backward import gradient_op
@@ -47,7 +50,8 @@ def test_post():
 @pytest.mark.parametrize(("hint", "splits"), [(1, 1), (3, 3), (1000, 6)])
 def test_n_splits_is_a_hint(hint, splits):
     inputs = mhc_inputs(5, hidden=192, sigma=0.02)
-    with interpret(), record_launches() as launched:
+    row = tiles.PRODUCT[1]
+    with interpret(), trying(row, dataclasses.replace(row.stored, depth=128)), record_launches() as launched:
         results = ops.mhc_pre_big_fuse(*inputs, n_splits=hint)
     assert launched[0].grid == (splits,)
     torch.testing.assert_close(results[:2], ops.mhc_pre_big_fuse(*inputs)[:2], **TOLERANCE)
@@ -124,7 +128,10 @@ def test_post_names_a_bad_argument(name):
 )
 def test_opcheck(name):
     wide = torch.float32
-    pre, post = functions.pre_step(2, 8, (wide,) * 4, True, None, *CONSTANTS), functions.post_step(2, 8, *(wide,) * 4)
+    pre, post = (
+        functions.pre_step(2, 8, (wide,) * 4, True, None, *CONSTANTS),
+        functions.post_step(2, 8, *(wide,) * 4),
+    )
     op = {
         "mhc_pre": pre,
         "mhc_post": post,

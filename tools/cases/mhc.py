@@ -209,14 +209,14 @@ def searches() -> Iterator[Search]:
     yield Search(few, rows | {"depth": (1024, 2048, 4096)}, both(pre_case, 3, 1))
     yield Search(short, deep, both(pre_case, 8, 16))
     wider = {"tokens": (64, 128), "num_warps": (4, 8)}
-    yield Search(middle, deep | {"num_warps": (4, 8)}, both(pre_case, 128, 128))
+    yield Search(middle, deep | {"most_splits": (64, 128)}, both(pre_case, 128, 128))
     yield Search(long, dots | wider, both(pre_case, 1010, 1500))
     yield Search(longest, dots | wider, both(pre_case, 8192, 4572))
     few, short = tiles.POST_PRODUCT
     yield Search(few, rows | {"depth": (256, 512, 1024)}, both(post_pre_case, 1, 3))
     yield Search(short, dots | {"tokens": (16, 32, 64), "depth": (32, 64)}, both(post_pre_case, 64, 16))
     many = both(post_pre_case, 8192, 4572)
-    yield Search(tiles.MIX_SUMS, {"tokens": (16, 32, 64), "num_stages": (3, 4), "band": (2, 4, 64)}, many)
+    yield Search(tiles.MIX_SUMS, {"tokens": (16, 32, 64), "num_stages": (3, 4)}, many)
     yield Search(tiles.MIXING_PRODUCT, dots | wider, many)
     finish = {"elements": (2048, 4096, 8192, 16384), "num_warps": (1, 2, 4), "gate_tokens": (1, 2, 4, 8)}
     yield Search(tiles.SHORT_FINISH, finish, both(pre_case, 128, 128))
