@@ -61,31 +61,23 @@ class Indices:
         if (body := algebra.unstacked(total[total.axes]) or total.body) is None:
             return
         addends = [algebra.peel(addend, algebra.is_skippable) for addend in algebra.addends(body)]
-        [body, *_], [axes] = surroundings.untangled(
-            [body, *addends], [axis for axis in total.axes if axis != 0]
-        )
-        for stream in sorted(range(len(axes)), key=lambda dim: (dim != len(axes) - 2, -dim)):
-            *lead, last = [dim for dim in range(len(axes)) if dim != stream] or [stream]
-            n, hidden = axes[stream].size, axes[last].size
-            if last != stream and ix.is_static(n, hidden) and n <= MOST_STREAMS:
-                tokens = [axes[dim] for dim in lead]
-                token = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
-                j, column = Axis("j", n), Axis("column", hidden)
-                element = tm.substitute(
-                    body, ix.flattened(tokens, token) | {axes[stream]: j, axes[last]: column}
-                )
-                yield Indices(
-                    token,
-                    Axis("i", n),
-                    j,
-                    column,
-                    element,
-                    tuple(a.size for a in axes),
-                    (*lead, stream, last),
-                )
+        whole = [axis for axis in total.axes if axis != 0]
+        [body, *_], [axes] = surroundings.untangled([body, *addends], whole)
+        sizes, dims = tuple(axis.size for axis in axes), range(len(axes))
+        for stream in sorted(dims, key=lambda dim: (dim != len(axes) - 2, -dim)) if len(axes) > 1 else ():
+            *lead, last = [dim for dim in dims if dim != stream]
+            if ix.is_static(sizes[stream], sizes[last]) and sizes[stream] <= MOST_STREAMS:
+                token = Axis("token", ix.numel(sizes[dim] for dim in lead)) if lead else ix.ZERO
+                i, j, column = Axis("i", sizes[stream]), Axis("j", sizes[stream]), Axis("column", sizes[last])
+                names = ix.flattened([axes[dim] for dim in lead], token) | {
+                    axes[stream]: j,
+                    axes[last]: column,
+                }
+                yield Indices(token, i, j, column, tm.substitute(body, names), sizes, (*lead, stream, last))
 
     @property
     def is_usual(self) -> bool:
+        """Whether the value is `[..., n, H]`, or a reshape of that."""
         return self.order == tuple(sorted(self.order))
 
     def is_operand(self, term: Term) -> bool:

@@ -1,6 +1,6 @@
 """What the names and sizes of a graph's calls tell, before anything is replayed or lifted.
 
-Lifting a node costs a thousand times as much as these questions. A search asks them first, so a graph
+Lifting a node costs far more than these questions. A search asks them first, so a graph
 with nothing to fuse is hardly lifted at all. They may only rule out what the search itself would.
 """
 
