@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -186,13 +187,13 @@ class Sweeps:
             return algebra.product([self._zeroed_sum(weight, others, token, body.dtype), *outer])
         if weight.op != "exp":
             raise Unfusable(_NO_SOFTMAX)
-        score, shifts = _bare(weight.args[0]), list[Term]()
+        score, shifts = _as_difference(weight.args[0]), list[Term]()
         while (
             score.op == "sub"
             and token not in score.args[1].free
             and any(map(_is_stand_in, tm.walk(score.args[1:])))
         ):
-            score, shifts = _bare(score.args[0]), [score.args[1], *shifts]
+            score, shifts = _as_difference(score.args[0]), [score.args[1], *shifts]
         stretch = self._stretch(score, token)
         rescale = tm.apply("exp", functools.reduce(operator.sub, shifts, stretch.peak))
         return algebra.product([stretch.total(others, body.dtype), rescale, *outer])
@@ -301,6 +302,15 @@ def _is_stand_in(term: Term) -> bool:
 
 def _bare(term: Term) -> Term:
     return algebra.peel(term, algebra.is_skippable, lambda part: part.op == "read")
+
+
+def _as_difference(term: Term) -> Term:
+    """`term` bare, with a negated maximum or sum that it adds as one that it subtracts."""
+    term = _bare(term)
+    for first, second in itertools.permutations(term.args if term.op == "add" else (), 2):
+        if (negated := _bare(second)).op == "neg" and any(map(_is_stand_in, tm.walk([negated]))):
+            return first - negated.args[0]
+    return term
 
 
 def _without_rounding(term: Term) -> Term | None:

@@ -92,6 +92,13 @@ def softmax_spelt_out_and_divided_last(q, k, v, ks, vs, used):
 
 
 @spelling()
+def negated_maximum_added(q, k, v, ks, vs, used):
+    scores = masked_scores(q, k, ks, used)
+    weights = (-scores.amax(-1, keepdim=True) + scores).exp()
+    return grouped_mix(weights / weights.sum(-1, keepdim=True), v * vs[..., None], q)
+
+
+@spelling()
 def through_logsumexp(q, k, v, ks, vs, used):
     scores = masked_scores(q, k, ks, used)
     return grouped_mix((scores - scores.logsumexp(-1, keepdim=True)).exp(), v * vs[..., None], q)

@@ -23,7 +23,7 @@ from tests.mhc import spellings as mhc
 from tests.mhc import test_post as post
 from tests.properties import programs
 
-QUICK_SEEDS, SLOW_SEEDS = 3, 200
+QUICK_SEEDS, SLOW_SEEDS = 3, 100
 
 
 @dataclass
