@@ -26,6 +26,9 @@ from fusion_backend.ir.index import Expr
 PlanObserver = Callable[["TemplateOp", Sequence[Launch]], None]
 plan_observer: contextvars.ContextVar[PlanObserver | None]
 plan_observer = contextvars.ContextVar("plan_observer", default=None)
+# Sees the prepared call, the inputs and the outputs of each op that has run eagerly.
+run_observer: contextvars.ContextVar[Callable[..., None] | None]
+run_observer = contextvars.ContextVar("run_observer", default=None)
 
 CUSTOM_OPS: dict[str, Any] = {}
 _BY_KEY: dict[str, TemplateOp] = {}
@@ -112,7 +115,11 @@ class TemplateOp(abc.ABC):
         """Launches the kernels now: on a GPU, or in the interpreter for CPU tensors."""
         device, geometry = tensors[0].device, tuple([(t.shape, t.stride()) for t in tensors])
         starts = tuple([t.data_ptr() % 16 for t in tensors])
-        return _prepared(self.key, geometry, starts, tuple(sizes), device, describe(device))(tensors)
+        prepared = _prepared(self.key, geometry, starts, tuple(sizes), device, describe(device))
+        outputs = prepared(tensors)
+        if observer := run_observer.get():
+            observer(prepared, tensors, outputs)
+        return outputs
 
 
 def recomputed_gradients(

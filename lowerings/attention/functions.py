@@ -7,6 +7,7 @@ import math
 import torch
 
 from fusion_backend import arguments, sharding
+from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -35,6 +36,13 @@ def attention(
 
     Each sequence is split into `parts`. Given those, its bits depend only on its own data and length.
     """
+    return shortcut.call(_attention, q, k, v, ks, vs, used, parts, scale)
+
+
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ks: torch.Tensor, vs: torch.Tensor, used: torch.Tensor,
+    parts: int | None, scale: float | None,
+) -> torch.Tensor:  # fmt: skip
     _check(q, k, v, ks, vs, used)
     heads, depth = arguments.static(k.shape[2]), arguments.static(k.shape[3])
     group = arguments.static(q.shape[1]) // heads

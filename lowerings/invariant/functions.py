@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
 
 from fusion_backend import arguments, sharding
+from fusion_backend.codegen import shortcut
 from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.lowerings.invariant.rows import Rows, RowSum, Softmax
 
@@ -17,6 +18,10 @@ Dims = int | list[int] | tuple[int, ...] | None
 
 def log_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """`torch.log_softmax(x, dim)`. A row's bits do not depend on the other rows."""
+    return shortcut.call(_log_softmax, x, dim)
+
+
+def _log_softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
     arguments.check_floats(x=x)
     if dim is None or isinstance(dim, (list, tuple)):
         raise TypeError(f"dim must be an int, not {type(dim).__name__}")
@@ -33,6 +38,10 @@ def mean_dim(
     x: torch.Tensor, dim: Dims, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """`torch.mean(x, dim, keepdim, dtype=dtype)`. A mean's bits do not depend on the other means."""
+    return shortcut.call(_mean_dim, x, dim, keepdim, dtype)
+
+
+def _mean_dim(x: torch.Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> torch.Tensor:
     arguments.check_tensors(x=x)
     if dtype is None:
         arguments.check_floats(x=x)
