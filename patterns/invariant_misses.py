@@ -10,7 +10,7 @@ import torch
 from fusion_backend._torch import dynamo
 from fusion_backend._torch.dynamo import AtenCall
 from fusion_backend.arguments import FLOATS
-from fusion_backend.lowerings.invariant.substitutes import needs_substitute
+from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute
 
 # Besides pointwise ops and views: those that make, move, pick or compare elements, and untagged pointwise ones.
 _EXACT = frozenset(
@@ -48,7 +48,8 @@ def objection(call: AtenCall) -> str | None:
         return None
     if not any(t.is_floating_point() or t.is_complex() for t in tensors) or _is_exact(call):
         return None
-    if any(isinstance(size, int) and size == 0 for t in tensors[:1] for size in t.shape):
+    summed = tensors if name.removesuffix("_") in SUBSTITUTES else tensors[:1]
+    if any(isinstance(size, int) and size == 0 for t in summed for size in t.shape):
         return None
     return f"{name} has no invariant kernel, so its order of summation may follow the batch. {_OUTSIDE}."
 

@@ -29,7 +29,9 @@ from fusion_backend.ir.index import Expr
 
 Strides = tuple[Expr, ...]
 
-_OVERLAP = re.compile(r"^ *tl\.extra\.cuda\.gdc_\w+\(\).*\n", re.MULTILINE)
+_OVERLAP = re.compile(
+    r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Kernel:
 
     @functools.cached_property
     def serial(self) -> Kernel:
-        """This kernel without the lines that let it overlap its neighbours."""
+        """This kernel without the lines that let it overlap its neighbours, and without its prefetches."""
         return dataclasses.replace(self, source=_OVERLAP.sub("", self.source))
 
 

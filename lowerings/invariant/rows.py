@@ -17,6 +17,7 @@ import torch
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tuning import Tuned
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.invariant import tiles
@@ -42,30 +43,35 @@ class Rows:
 class RowTile:
     """`rows` rows of `source` by `width` of their elements: what one program takes."""
 
-    def __init__(self, planner: Planner, source: Buffer, bound: int, chunk: int) -> None:
-        self._planner = planner
+    def __init__(
+        self, planner: Planner, source: Buffer, bound: int, chunk: int, row: Tuned[tiles.RowShape]
+    ) -> None:
+        self._planner, self.bound, self.shape = planner, bound, row.on(planner.device)
         outer, self.length, self._inner = source.shape
         self.count, self.width, self.chunked = outer * self._inner, min(bound, chunk), bound > chunk
-        self.chunks = ix.ceildiv(self.length, chunk) if self.chunked else 1
-        fewest = 1 if planner.strides(source)[1] == 1 else tiles.STRIDED_ROWS
-        self.rows = min(max(tiles.FEWEST_ELEMENTS // self.width, fewest), tiles.MOST_ELEMENTS // self.width)
+        self.chunks = ix.Quotient(self.length - 1, chunk) + 1 if self.chunked else 1  # no sum to overflow
+        fewest = 1 if planner.strides(source)[1] == 1 else self.shape.strided_bytes // source.dtype.itemsize
+        fewest = max(self.shape.fewest_elements // self.width, fewest)
+        self.rows = min(fewest, tiles.MOST_ELEMENTS // self.width)
+        self.warps = max(self.rows * self.width // self.shape.elements_per_warp, 1)
 
-    def at(self, buffer: Buffer, position: str = "") -> str:
+    def at(self, buffer: Buffer, position: str = "", row: str = "row") -> str:
         """The address of each row's element at `position`, or of its only one."""
         first, step, last = self._planner.strides(buffer)
-        indices = [("row", first)] if self._inner == 1 else [("row // inner", first), ("row % inner", last)]
+        indices = (
+            [(row, first)] if self._inner == 1 else [(f"{row} // inner", first), (f"{row} % inner", last)]
+        )
         if position:
             indices.append((position if step == 1 else f"{position}.to(tl.int64)", step))
         return " + ".join([buffer.name, *(_times(index, stride) for index, stride in indices)])
 
-    def partials(self, name: str) -> Buffer:
+    def partials(self, name: str, dtype: torch.dtype = torch.float32) -> Buffer:
         """A workspace with one element per chunk."""
-        return self._planner.workspace(name, (OUTER, self.chunks, self._inner), torch.float32)
+        return self._planner.workspace(name, (OUTER, self.chunks, self._inner), dtype)
 
-    def launch(self, template: str, fewest_warps: int = 1, **context: Any) -> None:
-        warps = max(self.rows * self.width // tiles.ELEMENTS_PER_WARP, fewest_warps)
+    def launch(self, template: str, **context: Any) -> None:
         grid = [ix.ceildiv(self.count, self.rows) * self.chunks]
-        self._planner.launch(HERE / f"{template}.py.jinja", grid, num_warps=warps, tile=self, **context)
+        self._planner.launch(HERE / f"{template}.py.jinja", grid, num_warps=self.warps, tile=self, **context)
 
 
 def _times(index: str, stride: Expr) -> str:
@@ -98,7 +104,7 @@ class RowSum(TemplateOp, name="row_sum"):
             "squared": self.squared,
             "centre": self.inputs[1] if self.centred else None,
         }
-        while (tile := RowTile(planner, source, bound, tiles.SUM_CHUNK)).chunked:
+        while (tile := RowTile(planner, source, bound, tiles.SUM_CHUNK, tiles.SUM)).chunked:
             target = tile.partials(f"partial{level}")
             tile.launch("row_sum", source=source, target=target, divisor=None, **summand)
             source, bound, level = target, bound // tiles.SUM_CHUNK, level + 1
@@ -145,15 +151,29 @@ class Softmax(TemplateOp, name="softmax"):
 
     def plan(self, planner: Planner) -> None:
         x, bound = self.rows.x, self.rows.bound
-        chunk = tiles.WHOLE_SOFTMAX if bound <= tiles.WHOLE_SOFTMAX else tiles.SOFTMAX_CHUNK
-        tile = RowTile(planner, x, bound, chunk)
-        context: dict[str, Any] = {"x": x}
-        if tile.chunked:
-            context |= {"peaks": tile.partials("peaks"), "totals": tile.partials("totals")}
-            context["fewest_warps"] = tiles.SOFTMAX_CHUNK_WARPS
-            tile.launch("softmax_chunks", **context)
-        name = "log_softmax" if self.log else "softmax"
-        tile.launch("softmax", name=name, out=self.outputs[0], parts=bound // chunk, **context)
+        context: dict[str, Any] = {"x": x, "polls": 0}
+        if bound <= tiles.WHOLE_SOFTMAX:
+            tile = RowTile(planner, x, bound, bound, tiles.SOFTMAX)
+            stalls = tile.width == tiles.MOST_ELEMENTS  # It has its multiprocessor to itself.
+        else:
+            tile = RowTile(planner, x, bound, tiles.SOFTMAX_CHUNK, tiles.SOFTMAX_CHUNKS)
+            stalls = bound <= tiles.LONGEST_READ_ONCE  # It waits for the row's other chunks.
+            context |= {"summaries": tile.partials("summaries", torch.int64), "parts": bound // tile.width}
+            if stalls:
+                _clear(planner, context["summaries"])
+                # A lane for each thread: warps that each held a copy could disagree on whether to go on waiting.
+                context |= {"polls": tiles.POLLS, "parts": max(context["parts"], 32 * tile.warps)}
+            else:
+                tile.launch("softmax_chunks", **context)
+        tile.launch(
+            "softmax",
+            name="log_softmax" if self.log else "softmax",
+            out=self.outputs[0],
+            chunks=printer.expression(tile.chunks),
+            ahead=stalls * tile.shape.prefetch_bytes // (tile.width * x.dtype.itemsize),
+            line=tiles.CACHE_LINE // x.dtype.itemsize,
+            **context,
+        )
 
     def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return outputs
@@ -166,3 +186,8 @@ class Softmax(TemplateOp, name="softmax"):
         if self.log:
             return [(grad - y.exp() * _sum(self.rows, grad)).to(self.rows.dtype)]
         return [(y * (grad - _sum(self.rows, y * grad))).to(self.rows.dtype)]
+
+
+def _clear(planner: Planner, summaries: Buffer) -> None:
+    count, block = planner.scalar("count", ix.numel(summaries.shape)), tiles.CLEARED_PER_PROGRAM
+    planner.launch(HERE / "softmax_clear.py.jinja", [ix.ceildiv(count, block)], count=count, block=block)

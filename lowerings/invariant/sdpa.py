@@ -103,7 +103,8 @@ class _Plan:
         blocks = self.planner.scalar("blocks", ix.ceildiv(self.row.size, self.tile.rows))
         clamped = Axis("row", blocks * self.tile.rows)  # The template keeps it in range: loads need no mask.
         store = self.results.write(self.out, "result")
-        self._attend({"block": blocks}, clamped, rows=self.row.size, stores=None, store=store)
+        counts = {"head": HEADS, "block": blocks}
+        self._attend(counts, clamped, rows=self.row.size, blocks=blocks, stores=None, store=store)
 
     def decode(self) -> None:
         split = Axis("split", self.planner.scalar("splits", ix.ceildiv(TOKENS, tiles.ATTENTION_SPLIT)))
@@ -114,12 +115,12 @@ class _Plan:
             "mixed": self._workspace("split_mixed", (*axes, self.channel)),
         }
         stores = [self.results.write(at, name) for name, at in partials.items()]
-        self._attend({"split": split.size}, self.row, stores=stores)
+        self._attend({"split": split.size, "head": HEADS}, self.row, stores=stores)
         channels = block_for(self.op.channels)
         one_row = Tile(self.planner, {self.row: 1, self.channel: channels})
         self._launch(
             "sdpa_merge",
-            {"block": self.row.size},
+            {"block": self.row.size, "head": HEADS},
             num_warps=1,
             channels=channels,
             unroll=tiles.MERGE_UNROLL,
@@ -157,11 +158,9 @@ class _Plan:
 
     def _loads(self, row: Axis, depths: int) -> dict[str, str]:
         step = self.tile.tokens
-        depth, token, cached = (
-            Axis("depth", self.op.depth),
-            Axis("token", STEPS * step),
-            Axis("cached", TOKENS),
-        )
+        depth, start = Axis("depth", self.op.depth), Axis("start", STEPS * step)
+        # Counted from the step's start, so that the addresses of a tile differ by constants.
+        token, cached = Axis("token", step), Axis("cached", ix.size_symbol("left"))
         blocks = {row: self.tile.rows, depth: depths, self.channel: self.channels}
         blocks |= dict.fromkeys((token, cached), step)
 
@@ -172,22 +171,22 @@ class _Plan:
         query = self._query(row)
         loads = {"bias": "", "allowed": "", "end": "tokens"}
         loads["query"] = load(q[(*query, depth)], row, depth)
-        loads["key"] = load(k[self.sample, self.head, cached, depth], cached, depth)
-        loads["value"] = load(v[self.sample, self.head, cached, self.channel], cached, self.channel)
+        loads["key"] = load(k[self.sample, self.head, start + cached, depth], cached, depth)
+        loads["value"] = load(v[self.sample, self.head, start + cached, self.channel], cached, self.channel)
         if masks:
             own = tuple(
                 i if varies else ix.ZERO for i, varies in zip(query, self.op.mask_varies, strict=True)
             )
             kind = "allowed" if self.op.mask_dtype == torch.bool else "bias"
-            loads[kind] = load(masks[0][(*own, ix.floordiv(token, step), ix.mod(token, step))], row, token)
+            loads[kind] = load(masks[0][(*own, ix.floordiv(start, step), token)], row, token)
             ends = load(masks[1][own], row)
             loads["end"] = f"tl.max({ends})" if row in masks[1][own].free else ends
         return loads
 
     def _launch(self, template: str, counts: Mapping[str, Expr], **context: Any) -> None:
-        """One program for each head of each sample and each value of the indices in `counts`."""
+        """One program for each sample and each value of the indices in `counts`. The first runs fastest."""
         program, rest, programs = {}, sympy.Symbol("program"), 1
-        for name, count in {**counts, "head": HEADS}.items():
+        for name, count in counts.items():
             program[name] = 0 if count == 1 else ix.Remainder(rest, count)
             rest, programs = rest if count == 1 else ix.Quotient(rest, count), programs * count
         grid = [programs * SAMPLES]

@@ -52,7 +52,7 @@ def test_masks_broadcast_and_a_masked_row_is_zero(shape, additive, device):
     mask.view(-1, shape[-1])[0] = False
     if additive:
         mask = torch.where(mask, torch.randn(shape, device=device), -math.inf)
-    with sdpa_kernel(SDPBackend.MATH):  # For eager: not every fused kernel takes every such mask.
+    with sdpa_kernel(SDPBackend.MATH):  # Eager's fused kernel refuses a mask that broadcasts over the tokens.
         assert "sdpa" in check(sdpa, *operands(device), mask)
 
 

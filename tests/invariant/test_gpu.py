@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend import ops
+from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.lowerings.invariant.sdpa import attention
 from fusion_backend.testing import assert_accurate, assert_batch_invariant
 from tests.invariant import models
+from tests.invariant.planning import replanned
 from tools.cases import all_cases
 from tools.cases.invariant import CACHED, CAPACITY, llama
 from tools.measure import Measurement
@@ -73,6 +75,24 @@ def test_attention_repeats_its_bits_and_decodes_as_it_prefills(dtype, depth):
     assert_accurate(prefill[:1], eager, oracle)
 
 
+@pytest.mark.parametrize("length", [32000, 50257, 2**18, 2**18 + 1])
+def test_softmax_repeats_its_bits_on_two_streams_and_when_no_chunk_waits(length, monkeypatch):
+    x = torch.randn(2, 300, length, device="cuda")
+    expected = [ops.log_softmax(own) for own in x]
+    assert_accurate(expected[0], x[0].log_softmax(-1), x[0].double().log_softmax(-1))
+    streams = [torch.cuda.Stream() for _ in x]
+    for polls in (tiles.POLLS, 1):
+        monkeypatch.setattr(tiles, "POLLS", polls)
+        with replanned():
+            torch.cuda.synchronize()
+            same = []
+            for turn in range(40):  # Each stream's workspace last held the other input's sums.
+                with torch.cuda.stream(streams[turn // 2 % 2]):
+                    same.append((ops.log_softmax(x[turn % 2]) == expected[turn % 2]).all())
+            torch.cuda.synchronize()
+        assert all(same)
+
+
 @pytest.mark.parametrize("function", [ops.log_softmax, ops.mean_dim])
 def test_offsets_past_two_to_the_31_on_a_side_stream(function):
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -104,7 +124,7 @@ def test_pointwise_code_rounds_alike_in_any_batch_and_in_cuda_graphs():
         ("invariant/log_softmax/2048x32000", ["inductor"], 1 / 1.15),
         ("invariant/log_softmax/1x151936", ["inductor"], 1.25),
         *((f"invariant/mean/dim{dim}", ["inductor", "eager"], 1.15) for dim in range(3)),
-        *((f"invariant/llama/{name}", ["inductor"], 1.1) for name in ("decode1", "decode32", "prefill")),
+        *((f"invariant/llama/{name}", ["inductor"], 1.03) for name in ("decode1", "decode32", "prefill")),
         *((name, ["eager"], 1.2) for name in all_cases() if name.startswith("matmul_persistent/")),
     ],
 )

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import triton
 
 from fusion_backend import ops
 from fusion_backend.lowerings.invariant.sdpa import attention
@@ -25,6 +24,7 @@ SNAPSHOTS = {
 }
 OTHERS = {
     "log_softmax_odd": lambda: (ops.log_softmax, torch.empty(3, 32001)),
+    "log_softmax_read_twice": lambda: (ops.log_softmax, torch.empty(1, 2**18 + 16)),
     "log_softmax_strided": lambda: (ops.log_softmax, torch.empty(3, 5001, 7), 1),
     "mean_odd": lambda: (ops.mean_dim, torch.empty(3, 5001, 7), 1),
     "sdpa_masked": lambda: sdpa_call(301, 301, torch.bool),
@@ -40,11 +40,4 @@ def test_kernels_compile_without_spills_or_tf32(name):
     assert not any(".tf32" in binary.ptx or "atom." in binary.ptx for binary in binaries)
     if name in SNAPSHOTS:
         assert_snapshot([binary.kernel for binary in binaries], name)
-    spilled = max(binary.spilled_bytes for binary in binaries)
-    if (
-        spilled
-        and name in ("sdpa_masked", "sdpa_biased", "sdpa_wide")
-        and not triton.__version__.startswith("3.6.")
-    ):
-        pytest.xfail(f"masked prefill is tuned for Triton 3.6, and spills {spilled} bytes here")
-    assert not spilled
+    assert not any(binary.spilled_bytes for binary in binaries)

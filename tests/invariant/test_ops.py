@@ -16,6 +16,7 @@ from fusion_backend.testing import (
     record_launches,
 )
 from tests.helpers import gradients
+from tests.invariant.planning import replanned
 
 PAIRS = {"log_softmax": (ops.log_softmax, torch.log_softmax), "mean": (ops.mean_dim, torch.mean)}
 both = pytest.mark.parametrize(("ours", "theirs"), PAIRS.values(), ids=PAIRS)
@@ -52,7 +53,20 @@ def test_rows_of_one_chunk_and_of_many(ours, theirs, shape, dim, device):
 
 def test_a_row_too_long_for_the_softmax_kernels(device, monkeypatch):
     monkeypatch.setattr(tiles, "LONGEST_SOFTMAX", 64)
-    check(ops.log_softmax, torch.log_softmax, torch.randn(3, 100, device=device), 1)
+    with replanned():
+        check(ops.log_softmax, torch.log_softmax, torch.randn(3, 100, device=device), 1)
+
+
+def test_a_long_row_has_the_same_bits_read_once_or_twice(device, monkeypatch):
+    """In the interpreter programs run in turn, so a row's first chunk gives up waiting and the others do not."""
+    x = torch.randn(2, 40001, device=device)
+    x[1, :9000] = -math.inf
+    with record_launches() as launched:
+        once = ops.log_softmax(x)
+        monkeypatch.setattr(tiles, "LONGEST_READ_ONCE", 0)
+        with replanned():
+            assert torch.equal(ops.log_softmax(x), once)
+    assert [launch.kernel.name for launch in launched[::2]] == ["softmax_clear", "softmax_chunks"]
 
 
 @pytest.mark.parametrize("dim", [None, (), (0, 2), [-1, -2], (2, 0, 1)])
@@ -88,7 +102,8 @@ def test_the_bound_of_a_symbolic_length_changes_no_bit(ours, theirs, length, dev
     x = torch.randn(2, length, device=device)
     expected = ours(x, 1)
     monkeypatch.setattr(functions, "_bound", lambda _: tiles.WHOLE_SOFTMAX)
-    assert torch.equal(ours(x, 1), expected)
+    with replanned():
+        assert torch.equal(ours(x, 1), expected)
 
 
 @both

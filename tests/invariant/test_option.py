@@ -134,6 +134,7 @@ def test_empty_batches_and_integers_need_no_kernel(device):
     def block(x, w):
         return (
             F.linear(x[:0], w).softmax(-1),
+            torch.addmm(w[:5, :10], x[0, :, :0], w[:0, :10]),
             (x > 0).sum(-1),
             (x > 0).long().cumsum(-1),
             x.amax(-1),
@@ -215,7 +216,7 @@ opaque.register_fake(torch.empty_like)
 MISSES = {
     "cumsum": lambda x, w: [x.cumsum(dim) for dim in (1, 2)],
     "convolution": lambda x, w: F.conv1d(x, w[:, :5, None]),
-    "index_put": lambda x, w: x.index_put([w[0].argmax()[None]], x[:1], accumulate=True),
+    "index_put": lambda x, w: x.index_put([w[0, :3].argmax()[None]], x[:1], accumulate=True),
     "rand_like": lambda x, w: torch.rand_like(x),
     "float64": lambda x, w: x.double().sum(-1),
     "opaque": lambda x, w: opaque(x),

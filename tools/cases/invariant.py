@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from fusion_backend import ops
+from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.testing import assert_accurate
-from tools.cases import Case, Contender
+from tools.cases import Case, Contender, Search
 
 INVARIANT = {"fusion.batch_invariant": True}
 LLAMA = {
@@ -106,11 +107,12 @@ def _reduction_case(
         moved_bytes=4 * (example.numel() + plain(example, dim).numel()),
         options=INVARIANT,
         others={f"ops.{ours.__name__}": Contender(lambda: functools.partial(ours, dim=dim), ours=True)},
+        op=lambda x: ours(x, dim),
     )
 
 
 def cases() -> Iterator[Case]:
-    for rows, length in ((2048, 32000), (1, 151936)):
+    for rows, length in ((2048, 32000), (512, 128256), (1, 151936)):
         yield _reduction_case(
             f"log_softmax/{rows}x{length}", (rows, length), torch.log_softmax, ops.log_softmax, 1
         )
@@ -119,3 +121,21 @@ def cases() -> Iterator[Case]:
     yield _model_case("decode1", 1, 1, CACHED)
     yield _model_case("decode32", 32, 1, CACHED)
     yield _model_case("prefill", 1, CACHED, 0)
+
+
+def searches() -> Iterator[Search]:
+    def named(*names: str) -> list[Case]:
+        return [case for case in cases() if case.name.removeprefix("invariant/") in names]
+
+    shapes = {
+        "fewest_elements": (512, 1024, 2048),
+        "elements_per_warp": (1024, 2048),
+        "strided_bytes": (32, 64),
+    }
+    yield Search(tiles.SUM, shapes, named("mean/dim0", "mean/dim1", "mean/dim2"))
+    ahead = {
+        "elements_per_warp": (1024, 2048),
+        "prefetch_bytes": [megabytes << 20 for megabytes in range(3, 12)],
+    }
+    yield Search(tiles.SOFTMAX, ahead, named("log_softmax/2048x32000"))
+    yield Search(tiles.SOFTMAX_CHUNKS, ahead, named("log_softmax/512x128256"))
