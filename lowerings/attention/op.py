@@ -100,7 +100,8 @@ class Attention(TemplateOp, name="attention"):
         caches = ix.numel(axis.size for axis in self.caches)
         if self.parts or self.batch_invariant or ix.is_static(caches):
             return 0
-        most = max(tile.programs_per_multiprocessor for tile in (*tiles.STORED, *tiles.COMPUTED))
+        table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.COMPUTED]
+        most = max(tile.programs_per_multiprocessor for tile in table)
         return _exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
 
     def _plan_merge(
@@ -112,12 +113,14 @@ class Attention(TemplateOp, name="attention"):
         channel: Axis,
         stores: dict[Term, Term],
     ) -> None:
-        width = min(block_for(channel.size), max(1, tiles.MERGE_ELEMENTS_PER_WARP // max(blocks.values())))
+        merge = tiles.MERGE.on(planner.device)
+        width = min(block_for(channel.size), max(1, merge.elements // max(blocks.values())))
         grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
         tile = Tile(planner, blocks | {channel: width}, stores.values())
         planner.launch(
             split.TEMPLATES / "attention_merge.py.jinja",
             [active * ix.numel(axis.size for axis in grid)],
+            num_warps=merge.num_warps,
             varying=split.growing_sizes(self.segments),
             program=split.program_indices(grid),
             tile=tile,
@@ -127,15 +130,21 @@ class Attention(TemplateOp, name="attention"):
             code=tile.store(stores),
         )
 
+    def _tiles(self, segment: Segment, planner: Planner) -> Sequence[tiles.SplitTile]:
+        stored = operands.are_stored(segment)
+        if self.batch_invariant:  # Rows may be samples too, over a cache that they share.
+            return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
+        if not stored:
+            return tiles.COMPUTED
+        table = [row.on(planner.device) for row in tiles.STORED]
+        return [tile for tile in table if not tile.integers or all(map(operands.are_integers, segment.keys))]
+
     def _regimes(
         self, segment: Segment, row: Axis, planner: Planner
     ) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
         """Each tile that some row count takes; 1 where it does, else 0; its parts; and a bound on those."""
-        table: Sequence[tiles.SplitTile] = tiles.STORED if operands.are_stored(segment) else tiles.COMPUTED
-        if self.batch_invariant:  # Rows may be samples too, over a cache that they share.
-            table = (dataclasses.replace(table[-2], most_rows=None),)
         covered = ix.ZERO
-        for tile in table:
+        for tile in self._tiles(segment, planner):
             fits = 1 if tile.most_rows is None else _exceeds(tile.most_rows + 1, row.size)
             active, covered = fits - covered, fits
             if active == 0:

@@ -30,7 +30,7 @@ class Operand:
     load: str
     stored: torch.dtype | None  # None if it is computed
     dtype: torch.dtype  # in the product
-    pieces: int  # the other side is split into this many 16-bit numbers
+    pieces: int  # the other side is split into this many numbers of that dtype
     block: int
     paired: bool = False  # even and odd channels are loaded together
 
@@ -56,13 +56,22 @@ def width(segment: Segment) -> int:
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
 
 
-def keys(product: Product, beside: Tile, step: int, variable: str) -> Operand:
-    """The query is rounded no further than the user rounds it, or than it is stored."""
+def are_integers(product: Product) -> bool:
+    """Whether the keys can go to the integer tensor cores as they are."""
+    codes = codes_of(product.cached)
+    return codes is not None and codes.dtype == torch.int8 and not product.cancels
+
+
+def keys(product: Product, beside: Tile, step: int, variable: str, integers: bool) -> Operand:
+    """The query is rounded no further than the user rounds it, or than it is stored.
+
+    With `integers` it is cut into bytes instead, which keep 29 bits below its largest element.
+    """
     stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
     source = beside.sibling({CACHED: step, product.axis: block(product)})
-    return _operand(
-        product, source, step, variable, stored if product.cancels else min(stored, _BITS[product.dtype])
-    )
+    bits = stored if product.cancels else min(stored, _BITS[product.dtype])
+    operand = _operand(product, source, step, variable, bits)
+    return dataclasses.replace(operand, dtype=torch.int8, pieces=4) if integers else operand
 
 
 def values(product: Product, beside: Tile, step: int, planner: Planner, result: torch.dtype) -> Operand:

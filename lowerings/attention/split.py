@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,7 @@ class Keys:
     suffix: str
     depth: Axis
     query: str  # statements
+    height: int  # of the query's tile
     spread: bool  # whether the query must be broadcast to its tile
     operand: operands.Operand
 
@@ -121,9 +123,9 @@ def plan(
             **{"row_" * (n in by_row) + n: t for n, t in limits.items()}
         ),
         by_row=by_row,
-        keys=[
-            _keys(segment, which, mask, row, tile.rows, step, scores) for which in range(len(segment.keys))
-        ],
+        keys=[_keys(segment, which, mask, row, tile, step, scores) for which in range(len(segment.keys))],
+        ballast=tile.ballast and partials.mixed.tensor.name,
+        log2_e=math.log2(math.e),
         values=operands.values(segment.values.map(in_cache), scores, step, planner, result_dtype),
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
         holes=scores.assign(**holes),
@@ -133,13 +135,15 @@ def plan(
         alike_rows=alike_rows,
         stores=[
             out.write(partials.peak, "peak"),
-            *(out.write(own, f"tl.sum(sum{i}, 1, keep_dims=True)") for i, own in enumerate(partials.sums)),
+            *(out.write(own, f"sum{i}") for i, own in enumerate(partials.sums)),
             out.write(partials.mixed, "mixed"),
         ],
     )
 
 
-def _keys(segment: Segment, which: int, mask: Mask, row: Axis, rows: int, step: int, scores: Tile) -> Keys:
+def _keys(
+    segment: Segment, which: int, mask: Mask, row: Axis, tile: tiles.SplitTile, step: int, scores: Tile
+) -> Keys:
     """Also tells `scores` where this product is, and the sums over its query alone."""
     product = segment.keys[which].map(functools.partial(tm.substitute, mapping={segment.token: CACHED}))
     suffix, depth = str(which) * (len(segment.keys) > 1), {product.axis: operands.block(product)}
@@ -147,11 +151,17 @@ def _keys(segment: Segment, which: int, mask: Mask, row: Axis, rows: int, step: 
     named = {f"q{suffix}_total": term for term in totals}
     for name, term in (named | {f"product{suffix}": product_at(which)}).items():
         scores.define(term, name)
-    named[f"q{suffix}"] = operands.padded(product.left, product)
+    integers = tile.integers and operands.are_integers(product) and not totals
+    operand = operands.keys(product, scores, step, f"k{suffix}", integers)
+    own, height = (Axis("own_row", row.size), tile.rows * operand.pieces) if integers else (row, tile.rows)
+    named[f"q{suffix}"] = query = tm.substitute(operands.padded(product.left, product), {row: own})
+    source = scores.sibling({own: height} | depth)
+    source.ragged |= {own} if integers else set()
     return Keys(
         suffix,
         product.axis,
-        scores.sibling({row: rows} | depth).assign(**named),
-        rows > 1 and not product.left.free >= {row, product.axis},
-        operands.keys(product, scores, step, f"k{suffix}"),
+        source.assign(**named),
+        height,
+        height > 1 and not query.free >= {own, product.axis},
+        operand,
     )

@@ -64,6 +64,22 @@ def test_non_finite_data_within_the_length_reaches_the_result(device):
     assert torch.cat([out[0, 2:], out[1, :2]]).isfinite().all()
 
 
+def test_a_query_keeps_its_small_elements_beside_a_huge_one(device):
+    q, k, *rest = decode_inputs(dtype=torch.float32, device=device)
+    q[..., 0], k[..., 0] = 1000, 0
+    exact = attention_reference(q.double(), k, *rest, q.shape[-1] ** -0.5)
+    torch.testing.assert_close(ops.attention(q, k, *rest).double(), exact, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_non_finite_query_spoils_only_its_own_head(bad, device):
+    inputs = decode_inputs(device=device)
+    inputs[0][0, 1, 3] = bad
+    spoiled = ops.attention(*inputs).isnan()
+    assert spoiled[0, 1].all()
+    assert spoiled.sum() == spoiled.shape[-1]
+
+
 def test_lengths_are_clamped(device):
     *tensors, used = decode_inputs((-5, 2**31 - 1), device=device)
     assert torch.equal(ops.attention(*tensors, used), ops.attention(*tensors, used.clamp(0, 80)))
@@ -173,6 +189,7 @@ def test_it_compiles_for_each_card_with_pipelined_loads(capability):
     assert "cp.async.cg" in split.ptx
     if capability == 90:  # the card that the tiles are tuned for
         assert split.spilled_bytes == 0
+        assert 3 * 32 * split.registers > 16384, "a third program fits on a scheduler"
 
 
 def test_the_largest_tile_fits_a_card_with_little_shared_memory():

@@ -263,14 +263,14 @@ def _sinks_and_a_window(q, k, v, ks, vs, used):
     ids=lambda case: case[0].__name__ if isinstance(case, tuple) else None,
 )
 def test_masked_tiles_are_not_read(case, tiles, monkeypatch):
-    """300 tokens of 1024, in tiles of 64. Each tile that is read converts its keys and its values."""
+    """300 tokens of 1024, in tiles of 64. Each tile that is read converts its values."""
     from fusion_backend.codegen import ptx
 
     conversions, run = [], ptx.run
     monkeypatch.setattr(ptx, "run", lambda *args: conversions.append(1) or run(*args))
     function, prepare = case
     fuses(function, *prepare(*decode_inputs((300,), 1024, (2, 1))))
-    assert len(conversions) == 2 * tiles
+    assert len(conversions) == tiles
 
 
 def test_a_scan_of_several_rounds(monkeypatch):

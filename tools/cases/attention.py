@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusion_backend import ops
+from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.functions import attention_reference
-from tools.cases import Case, Contender
+from tools.cases import Case, Contender, Search
 
 QUERY_HEADS, HEADS, SIZE = 16, 8, 128
 # sequences, length, capacity
@@ -99,4 +100,12 @@ def cases() -> Iterator[Case]:
                 "cudnn (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), peers),
                 "flash (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), peers),
             },
+            op=ops.attention,
         )
+
+
+def searches() -> Iterator[Search]:
+    judges = list(cases())[:4]
+    choices = {"elements": (2048, 4096), "num_stages": (2, 3, 4), "ballast": (False, True)}
+    yield Search(tiles.STORED[0], choices, judges)
+    yield Search(tiles.MERGE, {"elements": (512, 1024, 2048, 4096), "num_warps": (1, 2, 4)}, judges)
