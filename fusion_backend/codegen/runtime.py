@@ -128,6 +128,8 @@ class Call:
         ]
 
     def _launch(self, steps: Sequence[_Step], memory: list[Any], rest: list[Any]) -> None:
+        if self._views:  # Descriptors are built by the driver, which needs a context. A new thread has none.
+            torch.cuda.set_device(self._device.index)
         values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
         for step in steps:
             if step.compiled is None:
