@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -16,7 +17,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate, backward
+from fusion_backend._torch import accumulate, backward, empty_grids
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
@@ -123,6 +124,7 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
             )
             if launch.kernel != launch.kernel.serial:
                 _let_overlap(V.graph.operations[-1], launch.kernel)
+            empty_grids.skip_if_empty(V.graph.operations[-1], math.prod(grid))
     return [tensor(buffer) for buffer in op.outputs]
 
 
