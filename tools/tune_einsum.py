@@ -2,7 +2,7 @@
 
     python -m tools.tune_einsum "einsum/bmk/*"
 
-To try another tile, add it to `lowerings/einsum/tiles.py`.
+This shows whether the table picks the right row. `python -m tools.tune "einsum/*"` tunes the rows themselves.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Callable
 import torch
 from tabulate import tabulate
 
+from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
@@ -59,9 +60,11 @@ def main() -> None:
         expr = next(expr for name, expr in EXPRESSIONS.items() if name in case.name)
         sets, split = input_sets(case.inputs), "bmk" in case.name
         choices: dict[str, Tables | None] = {"the table's choice": None}
-        for row in tiles.HALF.split if split else tiles.HALF.whole:
-            choices[str(dataclasses.astuple(row)[:5])] = Tables((), (row,)) if split else Tables((row,), ())
         a, b = sets[0]
+        table = tiles.half(describe(a.device))
+        for row in table.split if split else table.whole:
+            name = f"{dataclasses.astuple(row)[:5]}{' TMA' * row.descriptors}"
+            choices[name] = Tables((), (row,)) if split else Tables((row,), ())
         rows = [
             (name, Replay(pinned(expr, a, b, tables), sets).microseconds())
             for name, tables in choices.items()

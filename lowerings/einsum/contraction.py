@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -41,7 +42,28 @@ class Contraction(TemplateOp, name="einsum"):
         return (self.out,)
 
     def plan(self, planner: Planner) -> None:
-        kernels.plan(planner, self.product, self.out, self.result)
+        output = kernels.Output(self.out, self.result, self._is_aligned(planner), self.in_place)
+        kernels.plan(planner, self.product, output)
+
+    def _is_aligned(self, planner: Planner) -> bool:
+        if self.in_place and self.out not in planner.aligned:
+            return False
+        runs = zip(self.out.shape, planner.strides(self.out), strict=True)
+        length = ix.numel(size for size, stride in runs if stride == 1)
+        whole = ix.exact_quotient(length * self.out.dtype.itemsize, 16) is not None
+        return whole or length in self.product.aligned
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        product, given = self.product, tensors[: len(self.buffers)]
+        axes = [axis for axis in (*product.axes, *product.summed) if isinstance(axis, Axis)]
+        operands: list[Any] = []
+        for term in product.factors:
+            own = [axis for axis in axes if axis in term.free]
+            operands += [on_tensors(self.buffers, given)(term, own).float(), [*map(axes.index, own)]]
+        kept = [axis for axis in product.axes if any(axis in term.free for term in product.factors)]
+        total = torch.einsum(*operands, [*map(axes.index, kept)])
+        total = total[tuple(slice(None) if axis in kept else None for axis in product.axes)]
+        return [on_tensors([*self.buffers, product.total.tensor], [*given, total])(self.result, product.axes)]
 
     def backward(
         self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],

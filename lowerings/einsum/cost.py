@@ -18,9 +18,9 @@ from fusion_backend.ir import index as ix
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.kernels import tables_for
 from fusion_backend.lowerings.einsum.pairs import Carried, Pair
-from fusion_backend.lowerings.einsum.product import ALIGNMENT, is_stored
+from fusion_backend.lowerings.einsum.product import ALIGNMENT
 from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
-from fusion_backend.lowerings.einsum.tiles import Tables
+from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
 LAUNCH = 2.0
 BYTES = 3.0e6  # per microsecond, as are the operations below
@@ -32,6 +32,8 @@ SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
 MEASURED_TILES = 4
 # How many times slower we are than the rates above.
 SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
+# A per-head product that mostly reads, into heads of one tile's width, streams faster than cuBLAS's.
+NARROW_HEAD, NARROWING_SLACK = 128, 0.97
 
 
 @dataclass(frozen=True)
@@ -90,20 +92,27 @@ def library(work: Work) -> float:
 
 def generated(work: Work, device: Device) -> float:
     product, sizes = work.pair.product, work.sizes
-    [schedule] = schedules(sizes, tables_for(product), device, product.invariant)
+    [schedule] = schedules(sizes, tables_for(product, device), device, product.invariant)
     tiling, splits = schedule.tiling, int(schedule.splits or 1)
     waves = math.ceil(sizes.tiles(tiling.rows, tiling.columns) * splits / device.multiprocessors)
     run = work.pair.count(*product.summed[-1:])
     depth = int(sizes.depth) * math.ceil(run / 32) * 32 / run / splits
     padded = 2 * waves * device.multiprocessors * tiling.rows * tiling.columns * depth
     reuse = min(1.0, tiling.rows * tiling.columns / (tiling.rows + tiling.columns) / FULL_RATE_REUSE)
-    direct = all(is_stored(term) and term.dtype == product.operand_dtype for term in product.factors)
-    rate = OURS[work.kind(product.operand_dtype)] * reuse / (1 if direct else CONVERTING)
-    memory = work.memory_time * (SHORT_SUM_SLACK if sizes.depth < SHORT_SUM else SLACK)
+    rate = OURS[work.kind(product.operand_dtype)] * reuse / (1 if product.is_direct else CONVERTING)
+    memory = work.memory_time * _memory_slack(work, tiling)
     penalty = 1 if work.is_vectorised else UNALIGNED
     forward = LAUNCH * (1 if schedule.splits is None else 2) + max(memory, padded / rate) * penalty
     backward = max(work.memory_time * SHORT_SUM_SLACK, SLACK * work.flops / OURS[work.kind(product.dtype)])
     return forward + work.gradients * (LAUNCH + backward * penalty)
+
+
+def _memory_slack(work: Work, tiling: Tiling) -> float:
+    sizes = work.sizes
+    if not tiling.descriptors:
+        return SHORT_SUM_SLACK if sizes.depth < SHORT_SUM else SLACK
+    narrows = sizes.columns <= NARROW_HEAD and sizes.depth >= 2 * sizes.columns
+    return NARROWING_SLACK if work.pair.product.batch and narrows else SLACK
 
 
 def _microseconds(call: Callable[[], object]) -> float:
@@ -131,7 +140,7 @@ def measure_generated(work: Work, made: Carried, device: torch.device) -> tuple[
         pair = dataclasses.replace(work.pair, product=dataclasses.replace(work.pair.product, tables=tables))
         return generated(dataclasses.replace(work, pair=pair), describe(device))
 
-    choices, tables = [op], tables_for(op.product)
+    choices, tables = [op], tables_for(op.product, describe(device))
     if all(size.is_Integer for size in dataclasses.astuple(op.product.sizes)):
         pinned = [Tables((row,), ()) for row in tables.whole] + [Tables((), (row,)) for row in tables.split]
         for own in sorted(pinned, key=estimate)[:MEASURED_TILES]:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fusion_backend.codegen import printer
-from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.blocks import Block, Matrices
+from fusion_backend.lowerings.einsum.places import place
 from fusion_backend.lowerings.einsum.product import (
     LONGEST_AXIS,
     Product,
@@ -27,31 +29,43 @@ from fusion_backend.lowerings.einsum.product import (
     shape_of,
     undetached,
 )
-from fusion_backend.lowerings.einsum.schedule import Schedule, Sizes, covering, schedules
+from fusion_backend.lowerings.einsum.schedule import Schedule, covering, schedules
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
 TEMPLATES = Path(__file__).parent
 _RESERVED = 2048  # bytes of shared memory for barriers and alignment
+_LARGEST_STORE = 128 * 128  # elements
 
 
-def plan(planner: Planner, product: Product, out: Buffer, result: Term) -> None:
-    found = list(schedules(product.sizes, tables_for(product), planner.device, product.invariant))
+@dataclass(frozen=True)
+class Output:
+    buffer: Buffer
+    result: Term  # an element, in terms of the product's total
+    is_aligned: bool  # whether its contiguous runs all begin and end at multiples of 16 bytes
+    in_place: bool  # then the result may read it
+
+
+def plan(planner: Planner, product: Product, output: Output) -> None:
+    device = planner.device
+    found = list(schedules(product.sizes, tables_for(product, device), device, product.invariant))
     partials = None
     if split := [schedule for schedule in found if schedule.splits is not None]:
         splits = planner.scalar("splits", sum(schedule.active * schedule.splits for schedule in split))
-        partials = planner.workspace("partials", (splits, *out.shape), torch.float32)
+        partials = planner.workspace("partials", (splits, *output.buffer.shape), torch.float32)
     for schedule in found:
-        _plan_product(planner, product, schedule, out, result, None if schedule.splits is None else partials)
+        _Tiled(planner, product, schedule, output, None if schedule.splits is None else partials).launch()
     if partials is not None:
-        _plan_merge(planner, product, partials, out, result)
+        _plan_merge(planner, product, partials, output)
 
 
-def tables_for(product: Product) -> Tables:
+def tables_for(product: Product, device: Device) -> Tables:
     if product.tables is not None:
         return product.tables
     if product.operand_dtype == torch.float32:
         return tiles.FLOAT
-    return tiles.WIDENED if _adds_steps(product) else tiles.HALF
+    if _adds_steps(product):
+        return tiles.WIDENED
+    return tiles.half(device) if product.is_direct else tiles.HALF
 
 
 def _adds_steps(product: Product) -> bool:
@@ -88,13 +102,17 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
         loaded += width * max(read.dtype.itemsize for read in tm.reads(term))
         if not is_stored(term) or term.dtype != product.operand_dtype or rounds:
             converted += 2 * width * product.operand_dtype.itemsize
+    room = planner.device.shared_memory - _RESERVED
+    if tiling.persistent:  # A tile's stores then overlap the next one's loads, and need memory of their own.
+        room -= 2 * tiling.rows * sum({_stored_width(tiling, width) for width in tiling.panels})
 
     def stages(depth: int) -> int:
-        return (planner.device.shared_memory - _RESERVED - converted * depth) // (loaded * depth)
+        return (room - converted * depth) // (loaded * depth)
 
     depth = tiling.depth
     if product.invariant and _adds_steps(product):  # Here the length of a step is part of the order.
-        depth = min(row.depth for row in tables_for(dataclasses.replace(product, tables=None)).whole)
+        rows = tables_for(dataclasses.replace(product, tables=None), planner.device).whole
+        depth = min(row.depth for row in rows)
     else:
         if len(product.summed) > 1 and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:
             depth = min(depth, int(last) & -int(last))
@@ -104,123 +122,199 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
     return dataclasses.replace(tiling, depth=depth, num_stages=max(1, min(tiling.num_stages, stages(depth))))
 
 
-def _plan_product(
-    planner: Planner, product: Product, schedule: Schedule, out: Buffer, result: Term, partials: Buffer | None
-) -> None:
-    tiling, sizes = _fitted(schedule.tiling, product, planner), product.sizes
-    loop = _Sum.of(product, tiling.depth)
-    batch, row, k = Axis("batch", sizes.batch), Axis("row", sizes.rows), Axis("k", extent(loop.inner))
-    outer, k_down = Axis("outer", extent(loop.outer)), Axis("k_down", k.size)
-    splits = 1 if partials is None else partials.shape[0]
-    split = ix.ZERO if splits == 1 else Axis("split", splits)
-    at = (
-        ix.flattened(product.batch, batch) | ix.flattened(product.rows, row) | ix.flattened(loop.outer, outer)
+def _reads_blocks(product: Product, result: Term) -> bool:
+    """Whether the pointwise code loads more than vectors. Beside a pipeline, shared memory has no room for that."""
+    return any(
+        not (read.free.isdisjoint(product.rows) or read.free.isdisjoint(product.columns))
+        for read in tm.reads(result)
+        if read is not product.total
     )
-    inner_steps = ix.ceildiv(k.size, tiling.depth)
-    step = Axis("step", outer.size * inner_steps)
-    outer_at, inner_at = ix.unflatten(step, [outer.size, inner_steps])
-    run = tiles.INVARIANT_RUN // tiling.depth if product.invariant else ix.ceildiv(step.size, splits)
-    places, band, row_tile, column_tile = _places(sizes, tiling, splits)
-    left = Tile(planner, {row: tiling.rows, k: tiling.depth})
 
-    def panel(suffix: str, offset: int, width: int) -> dict[str, Any]:
-        column, total = Axis(f"column{suffix}", sizes.columns), f"total{suffix}"
-        here = at | ix.flattened(product.columns, column)
-        ragged = [column] if ix.exact_quotient(column.size, tiling.columns) is None else []
-        right = _Block(left, {k_down: tiling.depth, column: width}, ragged)
-        block = _Block(left, {row: tiling.rows, column: width}, ragged)
-        if partials is None:
-            store = _finish(block, product, out, result, here, total)
-        else:
-            store = block.store(tm.substitute(partials[(split, *product.axes)], here), total)
-        return {
-            "column": column.name,
-            "total": total,
-            "width": width,
-            "start": _start(column_tile * tiling.columns + offset, column),
-            "right": _operand(right, "y", product, product.right, here | ix.flattened(loop.inner, k_down)),
-            "weight": product.weight and block.tile.assign(weight=tm.substitute(product.weight, here)),
-            "store": store,
+
+def _stored_width(tiling: Tiling, width: int) -> int:
+    """A persistent program stores a large panel in halves, which leaves room for one more stage."""
+    return width // 2 if tiling.persistent and tiling.rows * width > _LARGEST_STORE else width
+
+
+class _Tiled:
+    """The kernel of one schedule. With `partials` it stores a split's sums there, and otherwise the result."""
+
+    def __init__(
+        self, planner: Planner, product: Product, schedule: Schedule, output: Output, partials: Buffer | None
+    ) -> None:
+        self.planner, self.product, self.schedule = planner, product, schedule
+        self.output, self.partials = output, partials
+        persistent = schedule.tiling.persistent and not _reads_blocks(product, output.result)
+        tiling = _fitted(dataclasses.replace(schedule.tiling, persistent=persistent), product, planner)
+        self.loop = _Sum.of(product, tiling.depth)
+        self.left = self.right = self.target = None
+        if tiling.descriptors:
+            self.left = self._stored(product.left, product.rows, self.loop.inner)
+            self.right = self._stored(product.right, self.loop.inner, product.columns)
+            if partials is None and output.is_aligned and output.buffer.dtype.itemsize == 2:
+                self.target = Matrices.of(planner, output.buffer[product.axes], product.rows, product.columns)
+        persistent &= all((self.left, self.right, self.target))
+        self.tiling = dataclasses.replace(tiling, persistent=persistent)
+        self.splits = 1 if partials is None else partials.shape[0]
+        self.split = ix.ZERO if self.splits == 1 else Axis("split", self.splits)
+        self.place = place(planner, product, output.buffer, tiling, self.splits)
+        self.top, self.lines = self.place.row_tile * tiling.rows, self.place.lines
+        if (
+            self._may_overlap()
+            and self.top != 0
+            and ix.exact_quotient(product.sizes.rows, tiling.rows) is None
+        ):
+            last = ix.greatest(0, product.sizes.rows - tiling.rows)
+            self.lines = [
+                *self.lines,
+                "# The copy engine pads slowly, so the last tile repeats some rows of the one before it.",
+                f"first_row = {printer.expression(ix.least(self.top, last))}",
+            ]
+            self.top = ix.size_symbol("first_row")
+        self.row = Axis("row", product.sizes.rows)
+        self.outer = Axis("outer", extent(self.loop.outer))
+        self.at = (
+            ix.flattened(product.batch, Axis("batch", product.sizes.batch))
+            | ix.flattened(product.rows, self.row)
+            | ix.flattened(self.loop.outer, self.outer)
+        )
+        self.tile = Tile(planner, {})
+        self.descriptors: dict[str, Descriptor] = {}
+
+    def _may_overlap(self) -> bool:
+        """Whether a tile may begin at any row, and two tiles may write the same element."""
+        across = [matrices for matrices in (self.left, self.target) if matrices is not None]
+        return self.left is not None and not (self.output.in_place or any(m.transposed for m in across))
+
+    def _stored(self, term: Term, down: Sequence[Axis], across: Sequence[Axis]) -> Matrices | None:
+        term = undetached(term)
+        if term.op != "read" or term.dtype != self.product.operand_dtype:
+            return None
+        return Matrices.of(self.planner, term, down, across) if term.tensor in self.planner.aligned else None
+
+    def launch(self) -> None:
+        product, tiling, schedule = self.product, self.tiling, self.schedule
+        k, k_down = (Axis(name, extent(self.loop.inner)) for name in ("k", "k_down"))
+        inner_steps = ix.ceildiv(k.size, tiling.depth)
+        step = Axis("step", self.outer.size * inner_steps)
+        outer, inner = ix.unflatten(step, [self.outer.size, inner_steps])
+        depth = inner * tiling.depth
+        run = tiles.INVARIANT_RUN // tiling.depth if product.invariant else ix.ceildiv(step.size, self.splits)
+        x = Block(self.tile, {self.row: tiling.rows, k: tiling.depth})
+        left = self._operand("x", x, (self.top, depth), self.at | ix.flattened(self.loop.inner, k))
+        lanes = {self.row: _lanes(self.row, self.top, tiling.rows, down=True)}
+        panels, stores = [], []
+        for suffix, offset, width in zip(("", "2"), (0, tiling.panels[0]), tiling.panels, strict=False):
+            column, total = Axis(f"column{suffix}", product.sizes.columns), f"total{suffix}"
+            start, here = (
+                self.place.column_tile * tiling.columns + offset,
+                self.at | ix.flattened(product.columns, column),
+            )
+            lanes[column] = _lanes(column, start, width)
+            y = Block(self.tile, {k_down: tiling.depth, column: width}, self._ragged(column))
+            right = self._operand("y", y, (depth, start), here | ix.flattened(self.loop.inner, k_down))
+            weight = product.weight and self._block(column, width).tile.assign(
+                weight=tm.substitute(product.weight, here)
+            )
+            panels.append({"total": total, "width": width, "right": right, "weight": weight})
+            if (half := _stored_width(tiling, width)) == width:
+                stores.append(self._store(total, column, start, width))
+                continue
+            names = f"{total}_left", f"{total}_right"
+            stores.append(
+                f"{', '.join(names)} = {total}.reshape({tiling.rows}, 2, {half}).permute(0, 2, 1).split()"
+            )
+            for name, side, first in zip(names, ("left", "right"), (start, start + half), strict=True):
+                part = Axis(f"{column}_{side}", column.size)
+                lanes[part] = _lanes(part, first, half)
+                stores.append(self._store(name, part, first, half))
+        summing = [left, *(f"{panel['right']} {panel['weight']}" for panel in panels)]
+        stepping = {
+            self.outer: f"outer = {printer.expression(outer)}",
+            k: _lanes(k, depth, tiling.depth),
+            k_down: _lanes(k_down, depth, tiling.depth, down=True),
         }
+        before = _mentioned(lanes, summing)
+        count = product.sizes.tiles(tiling.rows, tiling.columns) * (schedule.splits or 1)
+        programs = self.place.programs if tiling.persistent else None
+        self.planner.launch(
+            TEMPLATES / "einsum_product.py.jinja",
+            [schedule.active * (count if programs is None else ix.least(count, programs))],
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            descriptors=self.descriptors,
+            name="einsum_tiled" if self.partials is None else "einsum_split",
+            formula=_formula(product),
+            aligned=_aligned(product),
+            tiles=count,
+            whole=self.partials is None,
+            programs=programs,
+            rows=tiling.rows,
+            steps=step.size,
+            run=None if self.splits == 1 else run,
+            first=self.split * run,
+            before=self.lines + before,
+            inside=_mentioned(stepping, summing),
+            left=left,
+            panels=panels,
+            after=[line for line in _mentioned(lanes, stores) if line not in before] + stores,
+            precision=None if product.operand_dtype != torch.float32 else "tf32" if product.tf32 else "ieee",
+            adds_steps=_adds_steps(product),
+        )
 
-    main = 1 << (tiling.columns.bit_length() - 1)
-    x = _Block(left, {row: tiling.rows, k: tiling.depth})
-    planner.launch(
-        TEMPLATES / "einsum_product.py.jinja",
-        [schedule.active * sizes.tiles(tiling.rows, tiling.columns) * (schedule.splits or 1)],
-        num_warps=tiling.num_warps,
-        num_stages=tiling.num_stages,
-        name="einsum_tiled" if partials is None else "einsum_split",
-        formula=_formula(product),
-        aligned=_aligned(product),
-        places=places,
-        band=band,
-        rows={"start": _start(row_tile * tiling.rows, row), "block": tiling.rows},
-        depth={"start": _start(inner_at * tiling.depth, k), "block": tiling.depth},
-        outer=outer_at if loop.outer else None,
-        steps=step.size,
-        run=None if splits == 1 else run,
-        first=split * run,
-        left=_operand(x, "x", product, product.left, at | ix.flattened(loop.inner, k)),
-        panels=[panel("", 0, main)]
-        + ([panel("2", main, tiling.columns - main)] if tiling.columns > main else []),
-        precision=None if product.operand_dtype != torch.float32 else "tf32" if product.tf32 else "ieee",
-        adds_steps=_adds_steps(product),
-    )
+    def _ragged(self, column: Axis) -> list[Axis]:
+        return [column] if ix.exact_quotient(column.size, self.tiling.columns) is None else []
+
+    def _block(self, column: Axis, width: int) -> Block:
+        return Block(self.tile, {self.row: self.tiling.rows, column: width}, self._ragged(column))
+
+    def _described(self, matrices: Matrices, size: Sequence[int]) -> str:
+        """The name of the kernel's descriptor for such blocks."""
+        descriptor = matrices.descriptor(size)
+        name = f"{descriptor.buffer.name}_blocks"
+        while self.descriptors.setdefault(name, descriptor) != descriptor:
+            name += "2"
+        return name
+
+    def _operand(self, name: str, block: Block, corner: Sequence[Expr], at: dict[Axis, Expr]) -> str:
+        """Statements that leave a block of an operand in `name`. Its padding is zero."""
+        term, matrices = (self.product.left, self.left) if name == "x" else (self.product.right, self.right)
+        if matrices is None:
+            return _loaded(block, name, self.product, tm.substitute(term, at))
+        size = list(block.blocks.values())
+        return f"{name} = {matrices.load(self._described(matrices, size), size, corner, at)}"
+
+    def _store(self, total: str, column: Axis, start: Expr, width: int) -> str:
+        product, block = self.product, self._block(column, width)
+        at = self.at | ix.flattened(product.columns, column)
+        if self.partials is not None:
+            return block.store(tm.substitute(self.partials[(self.split, *product.axes)], at), total)
+        code, value = _finished(block, product, self.output.result, at, total)
+        if self.target is None:
+            return code + block.store(tm.substitute(self.output.buffer[product.axes], at), value)
+        size = (self.tiling.rows, width)
+        return code + self.target.store(
+            self._described(self.target, size), size, (self.top, start), at, value
+        )
 
 
-def _places(sizes: Sizes, tiling: Tiling, splits: Expr) -> tuple[list[tuple[str, Expr]], Any, Expr, Expr]:
-    """A program's variables in terms of its number, its band if any, and its tile's row and column."""
-    rows, columns = ix.ceildiv(sizes.rows, tiling.rows), ix.ceildiv(sizes.columns, tiling.columns)
-    banded = columns != 1 and not (ix.is_static(rows) and rows <= tiles.BAND)
-    counts = {"split": splits, "batch": sizes.batch}
-    counts |= {"tile": rows * columns} if banded else {"column_tile": columns, "row_tile": rows}
-    places: list[tuple[str, Expr]] = []
-    position = ix.size_symbol("program")
-    names = [name for name, count in counts.items() if count != 1]
-    for at, name in enumerate(names):
-        inner = ix.numel(counts[later] for later in names[at + 1 :])
-        value = position if inner == 1 else ix.Quotient(position, inner)
-        places.append((name, ix.Remainder(value, counts[name]) if at else value))
-    row_tile, column_tile = (
-        ix.size_symbol(name) if banded or name in names else ix.ZERO for name in ("row_tile", "column_tile")
-    )
-    if not banded:
-        return places, None, row_tile, column_tile
-    tile, span = ix.size_symbol("tile"), tiles.BAND * columns
-    places += [("top", ix.Quotient(tile, span) * tiles.BAND), ("place", ix.Remainder(tile, span))]
-    return places, {"row_tiles": rows, "height": tiles.BAND}, row_tile, column_tile
-
-
-def _start(position: Expr, axis: Axis) -> str:
-    """Source for a block's first index, to be followed by its lanes. In 64 bits if the axis needs them."""
+def _lanes(axis: Axis, start: Expr, block: int, down: bool = False) -> str:
+    """The statement that defines a block of indices. In 64 bits if the axis needs them."""
     wide = ix.is_static(axis.size) and axis.size >= LONGEST_AXIS
-    text = printer.expression(position, lambda s: f"tl.cast({s}, tl.int64)" if wide else str(s))
-    return "" if position == 0 else f"{text} + "
+    first = printer.expression(start, lambda s: f"tl.cast({s}, tl.int64)" if wide else str(s))
+    spread = "[:, None]" if down else "[None, :]"
+    return f"{axis} = {'' if start == 0 else f'{first} + '}tl.arange(0, {block}){spread}"
 
 
-class _Block:
-    """Loads and stores that span all of a tile's axes, also those that an address ignores."""
-
-    def __init__(self, beside: Tile, blocks: dict[Axis, int], ragged: Sequence[Axis] = ()) -> None:
-        self.tile, self.blocks = beside.sibling(blocks), blocks
-        self.tile.ragged.update(ragged)
-        self.mask = self.tile.mask(blocks)
-
-    def _pointer(self, element: Term) -> str:
-        pointer = self.tile.pointer(element)
-        return pointer + "".join(f" + 0 * {a}" for a in self.blocks if not re.search(rf"\b{a}\b", pointer))
-
-    def load(self, element: Term) -> str:
-        return f"tl.load({self._pointer(element)}" + (f", mask={self.mask}, other=0.0)" if self.mask else ")")
-
-    def store(self, element: Term, value: str) -> str:
-        return f"tl.store({self._pointer(element)}, {value}" + (f", mask={self.mask})" if self.mask else ")")
+def _mentioned(definitions: Mapping[Axis, str], code: Sequence[str]) -> list[str]:
+    """The definitions of the variables that `code` uses."""
+    words = set(re.findall(r"\w+", " ".join(code)))
+    return [line for axis, line in definitions.items() if axis.name in words]
 
 
-def _operand(block: _Block, name: str, product: Product, term: Term, at: dict[Axis, Expr]) -> str:
-    """Statements that leave a block of an operand in `name`. Its padding is zero."""
-    term, dtype = undetached(tm.substitute(term, at)), product.operand_dtype
+def _loaded(block: Block, name: str, product: Product, term: Term) -> str:
+    """Statements that load a block of an operand by pointers, and convert it."""
+    term, dtype = undetached(term), product.operand_dtype
     convert = f".to({printer.TRITON_TYPES[dtype]})"
     if term.op == "read":
         through = ".to(tl.float16)" * (term.dtype.itemsize == 1 and dtype != torch.float16)
@@ -236,20 +330,19 @@ def _operand(block: _Block, name: str, product: Product, term: Term, at: dict[Ax
     return code
 
 
-def _finish(
-    block: _Block, product: Product, out: Buffer, result: Term, at: dict[Axis, Expr], total: str
-) -> str:
-    """Statements that take the variable `total` through the pointwise code and store it."""
-    element = tm.substitute(out[product.axes], at)
+def _finished(
+    block: Block, product: Product, result: Term, at: dict[Axis, Expr], total: str
+) -> tuple[str, str]:
+    """Lines that take the variable `total` through the pointwise code, and the variable to store."""
     if result.op == "cast" and result.dtype.is_floating_point:  # The store converts.
         result = result.args[0]
     if result is product.total:
-        return block.store(element, total)
+        return "", total
     block.tile.define(tm.substitute(product.total, at), total)
-    return f"{block.tile.assign(result=tm.substitute(result, at))}\n{block.store(element, 'result')}"
+    return block.tile.assign(result=tm.substitute(result, at)) + "\n", "result"
 
 
-def _plan_merge(planner: Planner, product: Product, partials: Buffer, out: Buffer, result: Term) -> None:
+def _plan_merge(planner: Planner, product: Product, partials: Buffer, output: Output) -> None:
     splits, axes = partials.shape[0], [axis for axis in product.axes if isinstance(axis, Axis)]
     # `tl.sum` picks its order by the block's layout, so an invariant merge adds one split at a time.
     height = min(block_for(splits), tiles.MERGE_SPLITS) if ix.is_static(splits) else tiles.MERGE_SPLITS // 2
@@ -258,7 +351,8 @@ def _plan_merge(planner: Planner, product: Product, partials: Buffer, out: Buffe
     split, element = Axis("split", splits), Axis("element", extent(axes))
     at = ix.flattened(axes, element)
     kernel = Tile(planner, {})
-    sums, merged = _Block(kernel, {split: height, element: width}), _Block(kernel, {element: width})
+    sums, merged = Block(kernel, {split: height, element: width}), Block(kernel, {element: width})
+    code, value = _finished(merged, product, output.result, at, "total")
     planner.launch(
         TEMPLATES / "einsum_merge.py.jinja",
         [ix.least(splits, 1) * ix.ceildiv(element.size, width)],
@@ -269,7 +363,7 @@ def _plan_merge(planner: Planner, product: Product, partials: Buffer, out: Buffe
         width=width,
         wide=not ix.within(element.size, 0, 2**31 - width),
         load=sums.load(tm.substitute(partials[(split, *product.axes)], at)),
-        store=_finish(merged, product, out, result, at, "total"),
+        store=code + merged.store(tm.substitute(output.buffer[product.axes], at), value),
     )
 
 

@@ -63,6 +63,11 @@ class Product:
         return Sizes(*map(extent, (self.batch, self.rows, self.columns, self.summed)))
 
     @property
+    def is_direct(self) -> bool:
+        """Whether the factors are multiplied as they lie in memory."""
+        return all(is_stored(term) and term.dtype == self.operand_dtype for term in self.factors)
+
+    @property
     def operand_dtype(self) -> torch.dtype:
         """What the operands are multiplied in: 16 bits if that loses nothing, so that tensor cores can."""
         if self.dtype == torch.float32:

@@ -15,6 +15,8 @@ from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
 SMALLEST_BLOCK = 16  # of `tl.dot`
+_WARPGROUP_ROWS = 64  # Hopper multiplies this many rows, half of them padding, faster than 32
+_SAMPLED_ROWS = (16, 32, *range(64, 512, 64), *range(512, 2048, 128), 2048, 3072, 4096, 2**14, 2**20)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,27 @@ def schedules(sizes: Sizes, tables: Tables, device: Device, invariant: bool) -> 
     Every tile adds its products in the order of the summed index, so only a split changes the order of
     summation. An invariant split therefore looks at nothing but the length of the sum.
     """
+    if not ix.is_static(sizes.rows) and ix.is_static(sizes.batch, sizes.columns, sizes.depth):
+        tables = _in_use(dataclasses.replace(sizes, rows=0), tables, device, invariant)
+    return (schedule for _, schedule in _first_fits(sizes, tables, device, invariant))
+
+
+@functools.lru_cache(maxsize=256)
+def _in_use(sizes: Sizes, tables: Tables, device: Device, invariant: bool) -> Tables:
+    """`tables` without the tiles that no sampled row count takes. Each would be compiled, and cost every call."""
+    samples = (dataclasses.replace(sizes, rows=ix.numel([rows])) for rows in _SAMPLED_ROWS)
+    found = {
+        (row, schedule.splits is None)
+        for sample in samples
+        for row, schedule in _first_fits(sample, tables, device, invariant)
+    }
+    whole = tuple(row for row in tables.whole if (row, True) in found)
+    return Tables(whole, tuple(row for row in tables.split if (row, False) in found))
+
+
+def _first_fits(
+    sizes: Sizes, tables: Tables, device: Device, invariant: bool
+) -> Iterator[tuple[Tiling, Schedule]]:
     if not (tables.whole and tables.split):
         split: Expr = 1 if tables.split else 0
     elif invariant:
@@ -64,11 +87,13 @@ def schedules(sizes: Sizes, tables: Tables, device: Device, invariant: bool) -> 
 
     for table, undecided in ((tables.whole, 1 - split), (tables.split, split)):
         for at, row in enumerate(table, 1):
-            tiling = _clamped(row, sizes)
+            if ix.is_static(undecided) and undecided <= 0:
+                break
+            tiling = _clamped(row, sizes, device)
             parts = splits(tiling) if table is tables.split else None
             fits = 1 if at == len(table) else _fits(tiling, parts or 1, sizes, device)
             if (active := ix.greatest(0, ix.least(1, _all(undecided, fits)))) != 0:
-                yield Schedule(tiling, active, parts)
+                yield row, Schedule(tiling, active, parts)
             undecided = _all(undecided, 1 - fits)
 
 
@@ -76,6 +101,8 @@ def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
     waves = ix.ceildiv(sizes.tiles(tiling.rows, tiling.columns) * splits, device.multiprocessors)
     busy = sizes.tiles(tiling.rows, 1) * splits  # in columns, so that a tile's padding counts as idle
     return _all(
+        _at_least(tiling.most_waves, waves) if tiling.most_waves else 1,
+        _at_least(tiling.most_depth * splits, sizes.depth) if tiling.most_depth else 1,
         _at_least(sizes.rows, tiling.least_rows),
         _at_least(sizes.columns, tiling.least_columns),
         _at_least(sizes.depth, tiling.least_depth * splits),
@@ -83,9 +110,11 @@ def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
     )
 
 
-def _clamped(tiling: Tiling, sizes: Sizes) -> Tiling:
+def _clamped(tiling: Tiling, sizes: Sizes, device: Device) -> Tiling:
     """`tiling` without the part that would only ever hold padding."""
     rows, columns = covering(tiling.rows, sizes.rows), covering(tiling.columns, sizes.columns)
+    if tiling.rows >= _WARPGROUP_ROWS > rows > SMALLEST_BLOCK and device.capability == 90:
+        rows = _WARPGROUP_ROWS
     warps = tiling.num_warps if rows * columns >= min(128 * 128, tiling.rows * tiling.columns) else 4
     return dataclasses.replace(tiling, rows=rows, columns=columns, num_warps=min(warps, tiling.num_warps))
 

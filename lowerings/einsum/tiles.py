@@ -1,11 +1,16 @@
 """Tile sizes of the contraction kernels. The first row of a table whose conditions hold is used.
 
-`python -m tools.tune_einsum` times every row on the benchmark's shapes.
+`python -m tools.tune "einsum/*"` writes the rows in `tiles.json`, and `python -m tools.tune_einsum` times
+every row on the benchmark's shapes.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+
+from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.tuning import Tuned
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,17 @@ class Tiling:
     least_columns: int = 0
     least_depth: int = 0  # per program
     least_fill: int = 0  # the percentage of multiprocessors that is busy, averaged over the waves
-    resident: int = 1  # programs per multiprocessor that a split aims for
+    resident: int = 1  # programs per multiprocessor that a split or a persistent grid aims for
+    most_depth: int = 0  # per program; 0 for any
+    most_waves: int = 0  # of programs, one to a multiprocessor; 0 for any number
+    descriptors: bool = False  # whether the copy engine (TMA) moves the blocks whose layout allows it
+    persistent: bool = False  # whether a program takes many tiles, if all its blocks have descriptors
+
+    @property
+    def panels(self) -> tuple[int, ...]:
+        """The powers of two that add up to `columns`."""
+        main = 1 << (self.columns.bit_length() - 1)
+        return (main, self.columns - main) if self.columns > main else (main,)
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,26 @@ FLOAT = Tables(
     ),
 )
 
+
+# In place of `HALF` on Hopper, for operands that are multiplied as they lie in memory. The tuner writes the rows.
+HOPPER = {
+    name: Tuned(Path(__file__).with_name("tiles.json"), name, Tiling)
+    for name in (
+        "short/128x64",
+        # The smallest tile that needs only one wave.
+        *("once/64x32", "once/64x64", "once/64x96", "once/64x128", "once/64x192"),
+        *("once/128x128", "once/64x256", "once/128x192", "once/64x384"),
+        # The largest that fills its waves.
+        *("many/128x256", "short/128x128", "many/128x192", "many/128x128"),
+        # Few rows, which the copy engine would have to pad.
+        *("few/64x128", "few/64x64", "few/64x32", "few/16x64", "few/16x32", "few/16x16", "few/32x32"),
+        *("split/128x256", "split/128x128", "split/64x64", "split/64x128"),
+    )
+}
+
 BAND = 8  # this many rows of tiles run together, so that they share columns in L2
+HEADS = 16  # this many heads of a per-head product run together
+LARGEST_HEAD = 2**18  # elements of one head's weight, up to which L2 holds those of a band
 
 SHORTEST_SPLIT_SUM = 2048
 SUM_PER_SPLIT_TILE = 512  # a sum is split if it is this long for every 128 × 128 elements of the output
@@ -73,3 +107,12 @@ INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's 
 
 MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64
+
+
+def half(device: Device) -> Tables:
+    """The tables for 16-bit operands that are multiplied as they lie in memory."""
+    if device.capability != 90:
+        return HALF
+    rows = {name: row.on(device) for name, row in HOPPER.items()}
+    whole = tuple(row for name, row in rows.items() if not name.startswith("split/"))
+    return Tables(whole, tuple(row for name, row in rows.items() if name.startswith("split/")))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from fusion_backend import explain, ops
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.product import allows_tf32
+from fusion_backend.lowerings.einsum.tiles import Tables
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
 from tools.cases.einsum import LONG_SUMS, difference, linear_inputs, long_sum_inputs, per_head_inputs, random
 from tools.tune_einsum import pinned
@@ -42,7 +44,10 @@ def test_per_head_products(expr, tokens):
     expected = torch.einsum(expr, x, w)
     assert difference(repeated(lambda: ops.einsum(expr, x, w)), expected) < 1e-10
     alone = explain(lambda x, w: torch.einsum(expr, x, w))(x, w)
-    assert "no copy of an operand" in alone.misses[0].reason
+    if expr.startswith("bhr") and torch.cuda.get_device_capability() == (9, 0):
+        assert len(alone.matches) == 1
+    else:
+        assert "no copy of an operand" in alone.misses[0].reason
     merged = explain(lambda x, w: torch.einsum(expr, x, w).flatten(1))(x, w)
     assert len(merged.matches) == 1
     assert difference(alone.output, expected) < 1e-10
@@ -73,6 +78,31 @@ def test_every_tile_gives_the_same_bits_on_every_run(tables, dtype, precision, k
     bound = 1e-12 if precision == torch.float32 else torch.finfo(precision).eps ** 2 / 100
     assert difference(first, a.double() @ b.double()) < bound
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("name", tiles.HOPPER)
+def test_every_tuned_tile_gives_the_bits_of_the_plain_one(name):
+    """Over several tiles a program, ragged edges, and weights in both layouts."""
+    row, split = tiles.HOPPER[name].stored, name.startswith("split/")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these tiles are for Hopper")
+    a, b = linear_inputs(1100, 40008, 2056) if split else linear_inputs(4300, 1096, 2056)
+    own, plain = (Tables((), (t,)) if split else Tables((t,), ()) for t in (row, tiles.HALF.whole[-1]))
+    expected = pinned("mk,kn->mn", a, b, plain, invariant=True)(a, b)
+    assert difference(expected, a.float() @ b.float()) < 1e-5
+    for weight in (b, b.contiguous()):
+        call = pinned("mk,kn->mn", a, weight, own, invariant=True)
+        assert torch.equal(repeated(functools.partial(call, a, weight)), expected)
+
+
+def test_a_new_thread_can_build_descriptors():
+    a, b = linear_inputs(512, 1024, 4096)
+    compiled = torch.compile(ops.matmul_persistent, backend="fusion")
+    for function in (ops.matmul_persistent, compiled):
+        expected = function(a, b)
+        function(a, b)  # Leaves a free block. Allocating one would give the thread a CUDA context.
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(function, a, b).result(), expected)
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])

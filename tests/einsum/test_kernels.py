@@ -1,11 +1,20 @@
 """The kernels at their real sizes, compiled for GPUs that are not there; and the cost model's choices."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from fusion_backend import ops
 from fusion_backend._torch import dynamo
+from fusion_backend.codegen.device import CARDS, planning_for, trying
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.contraction import Contraction
+from fusion_backend.lowerings.einsum.product import Product
 from fusion_backend.lowerings.einsum.tiles import Tables
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match
@@ -13,6 +22,7 @@ from fusion_backend.matching.trace import Trace
 from fusion_backend.options import Options
 from fusion_backend.patterns.einsum import find_contractions
 from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
+from tools.cases.einsum import searches
 from tools.tune_einsum import pinned
 
 
@@ -44,6 +54,39 @@ def test_kernels_fit_the_card_and_use_its_tensor_cores(capability):
         assert binary.spilled_bytes == 0 or capability != 90
 
 
+ADDENDS = {
+    "bias": [(4096,)],
+    "per_row": [(4096, 1)],
+    "both": [(4096,), (4096, 1)],
+    "residual": [(4096, 4096)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "addends"),
+    [
+        pytest.param(name, addends, marks=[pytest.mark.slow] * (name != "many/128x256"))
+        for name, row in tiles.HOPPER.items()
+        for addends in ADDENDS
+        if row.stored.persistent or (row.stored.descriptors and addends == "residual")
+    ],
+)
+def test_the_pointwise_code_fits_beside_the_pipeline(name, addends):
+    m, n, k = (Axis(label, 4096) for label in "mnk")
+    shapes = [(4096, 4096), (4096, 4096), *ADDENDS[addends]]
+    tensors = [
+        empty(*shape, dtype=torch.bfloat16 if at < 2 else torch.float32) for at, shape in enumerate(shapes)
+    ]
+    a, b, *rest = (Buffer(f"t{at}", t.shape, t.dtype) for at, t in enumerate(tensors))
+    product = Product(
+        a[m, k], b[n, k], (m, n), (k,), a.dtype, tables=Tables((tiles.HOPPER[name].stored,), ())
+    )
+    reads = [c[n] if len(c.shape) == 1 else c[m, ix.ZERO if c.shape[1] == 1 else n] for c in rest]
+    op = Contraction((a, b, *rest), product, tm.cast(sum(reads, product.total), a.dtype))
+    [binary] = compile_kernels(op, *tensors)  # It checks the shared memory.
+    assert ("flatten" in binary.kernel.source) == (addends != "residual")
+
+
 @pytest.mark.parametrize("precision", ["highest", "high"])
 def test_float32_drops_to_tf32_only_when_allowed(precision):
     torch.set_float32_matmul_precision(precision)
@@ -56,7 +99,7 @@ def test_float32_drops_to_tf32_only_when_allowed(precision):
 
 def test_offsets_past_two_to_the_31_are_64_bit():
     x = empty(1).expand(2**17 + 64, 128, 128)
-    with interpret(), record_launches(run=False) as launched:
+    with planning_for(CARDS[80]), interpret(), record_launches(run=False) as launched:
         ops.einsum("bhr,hdr->bhd", x, empty(128, 128, 128))
     [store] = [line for line in launched[0].kernel.source.splitlines() if "tl.store" in line]
     assert "tl.cast(row, tl.int64)" in store
@@ -86,6 +129,16 @@ def test_every_tile_stays_inside_its_tensors(row):
     torch.testing.assert_close(result, a.float() @ b.float())
 
 
+@pytest.mark.parametrize("search", list(searches()), ids=lambda search: search.name)
+def test_a_row_is_tuned_on_cases_that_take_it(search, monkeypatch):
+    monkeypatch.setattr("tools.cases.einsum.random", lambda *shape, device: empty(*shape))
+    marked = dataclasses.replace(search.row.stored, num_stages=1)
+    for case in search.cases:
+        with trying(search.row, marked), interpret(), record_launches(run=False) as launched:
+            case.op(*case.inputs())
+        assert launched[0].kernel.num_stages == 1, case.name
+
+
 def test_bands_cover_every_tile():
     a, b = torch.randn(2, 16 * (tiles.BAND + 3), 4), torch.randn(2, 4, 40)
     result = pinned("hmk,hkn->hmn", a, b, Tables(tiles.FLOAT.whole[-1:], ()))(a, b)
@@ -112,9 +165,13 @@ def test_long_sums_are_taken(b, m, n, k):
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 4096])
-def test_a_per_head_product_is_taken_only_to_save_a_copy(tokens):
+def test_a_per_head_product_is_taken_if_it_narrows_or_saves_a_copy(tokens):
     x, w = empty(tokens, 128, 512), empty(128, 128, 640)[:, :, :512]
-    assert "cuBLAS, with no copy of an operand" in choice(per_head, x, w)
+    left = "cuBLAS, with no copy of an operand"
+    assert ("match" if tokens > 1 else left) in choice(per_head, x, w)
+    assert left in choice(per_head, empty(tokens, 128, 128), w.mT)
+    with planning_for(CARDS[80]):
+        assert left in choice(per_head, x, w)
     assert (choice(lambda x, w: per_head(x, w).flatten(1), x, w) == "match") == (tokens > 1)
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from fusion_backend import ops
 from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.functions import contract
 from fusion_backend.testing import assert_accurate, interpret, record_launches, through_inductor
 
@@ -95,6 +97,18 @@ def test_float8_operands():
     a, b = torch.randn(5, 40).to(torch.float8_e4m3fn), torch.randn(40, 3).to(torch.float8_e5m2)
     result = ops.einsum("mk,kn", a, b)
     assert_accurate(result, a.bfloat16() @ b.bfloat16(), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("expr", ["bmk,bkn->mn", "bmk,bkn->nbm"])
+def test_the_reference_is_the_same_function(expr):
+    found = []
+    args = torch.randn(2, 3, 5), torch.randn(2, 5, 1)
+    with mock.patch.object(
+        Contraction, "run", lambda op, tensors, _: found.append(op) or op.reference(*tensors)
+    ):
+        result = ops.einsum(expr, *args, c=torch.tensor(2.0))
+    assert found
+    torch.testing.assert_close(result, torch.einsum(expr, *args) + 2)
 
 
 def test_empty_operands():

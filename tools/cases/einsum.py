@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from fusion_backend import ops
-from tools.cases import Case, Contender
+from fusion_backend.lowerings.einsum import tiles
+from tools.cases import Case, Contender, Search
 
 EXPRESSIONS = {"bmk": "bmk,bnk->mn", "bhr": "bhr,hdr->bhd", "bhd": "bhd,hdr->bhr", "matmul": "mk,kn->mn"}
 LONG_SUMS = ((128, 384, 128), (256, 256, 256), (384, 128, 384))  # m, n, k
@@ -51,6 +52,19 @@ def _check(expr: str, dtype: torch.dtype, bound: float) -> Callable[[Any, Sequen
     return check
 
 
+def _deep_gemm(expr: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    import deep_gemm
+
+    def call(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        left, right, result = expr.replace("->", ",").split(",")
+        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+        out = a.new_empty([sizes[label] for label in result])
+        deep_gemm.einsum(expr, a, b, out)
+        return out
+
+    return call
+
+
 def _einsum_case(name: str, expr: str, inputs: Any, check: Any, elements: int, flops: int) -> Case:
     return Case(
         f"einsum/{name}",
@@ -59,39 +73,91 @@ def _einsum_case(name: str, expr: str, inputs: Any, check: Any, elements: int, f
         check,
         moved_bytes=2 * elements,
         flops=flops,
-        others={"ops.einsum": Contender(lambda: functools.partial(ops.einsum, expr), ours=True)},
+        others={
+            "ops.einsum": Contender(lambda: functools.partial(ops.einsum, expr), ours=True),
+            "DeepGEMM": Contender(functools.partial(_deep_gemm, expr)),
+        },
+        op=functools.partial(ops.einsum, expr),
+    )
+
+
+def _long_sum_case(b: int, m: int, n: int, k: int) -> Case:
+    return _einsum_case(
+        f"bmk/{b}x{m}x{n}x{k}",
+        "bmk,bnk->mn",
+        functools.partial(long_sum_inputs, b, m, n, k),
+        _check("bmk,bnk->mn", torch.float32, 1e-5),
+        b * (m + n) * k + m * n,
+        2 * b * m * n * k,
+    )
+
+
+def _per_head_case(expr: str, tokens: int) -> Case:
+    return _einsum_case(
+        f"{expr[:3]}/{tokens}",
+        expr,
+        functools.partial(per_head_inputs, expr, tokens),
+        _check(expr, torch.bfloat16, 1e-10),
+        HEADS * (tokens * (LATENT + HEAD) + LATENT * HEAD),
+        2 * tokens * HEADS * LATENT * HEAD,
+    )
+
+
+def _linear_case(tokens: int, width: int, outputs: int) -> Case:
+    return Case(
+        f"matmul_persistent/{tokens}x{width}x{outputs}",
+        lambda a, b: a @ b,
+        functools.partial(linear_inputs, tokens, width, outputs),
+        _check("mk,kn->mn", torch.float32, 1e-5),
+        moved_bytes=2 * (tokens * (width + outputs) + width * outputs),
+        flops=2 * tokens * width * outputs,
+        options={"fusion.batch_invariant": True},
+        others={"ops.matmul_persistent": Contender(lambda: ops.matmul_persistent, ours=True)},
+        op=ops.matmul_persistent,
     )
 
 
 def cases() -> Iterator[Case]:
-    for b in (129, 4096):
-        for m, n, k in LONG_SUMS:
-            yield _einsum_case(
-                f"bmk/{b}x{m}x{n}x{k}",
-                "bmk,bnk->mn",
-                functools.partial(long_sum_inputs, b, m, n, k),
-                _check("bmk,bnk->mn", torch.float32, 1e-5),
-                b * (m + n) * k + m * n,
-                2 * b * m * n * k,
-            )
-    for expr in ("bhr,hdr->bhd", "bhd,hdr->bhr"):
-        for tokens in (128, 4096):
-            yield _einsum_case(
-                f"{expr[:3]}/{tokens}",
-                expr,
-                functools.partial(per_head_inputs, expr, tokens),
-                _check(expr, torch.bfloat16, 1e-10),
-                HEADS * (tokens * (LATENT + HEAD) + LATENT * HEAD),
-                2 * tokens * HEADS * LATENT * HEAD,
-            )
-    for tokens, width, outputs in LINEARS:
-        yield Case(
-            f"matmul_persistent/{tokens}x{width}x{outputs}",
-            lambda a, b: a @ b,
-            functools.partial(linear_inputs, tokens, width, outputs),
-            _check("mk,kn->mn", torch.float32, 1e-5),
-            moved_bytes=2 * (tokens * (width + outputs) + width * outputs),
-            flops=2 * tokens * width * outputs,
-            options={"fusion.batch_invariant": True},
-            others={"ops.matmul_persistent": Contender(lambda: ops.matmul_persistent, ours=True)},
-        )
+    yield from (_long_sum_case(b, *shape) for b in (129, 4096) for shape in LONG_SUMS)
+    for expr in (EXPRESSIONS["bhr"], EXPRESSIONS["bhd"]):
+        yield from (_per_head_case(expr, tokens) for tokens in (128, 4096))
+    yield from (_linear_case(*shape) for shape in LINEARS)
+
+
+def searches() -> Iterator[Search]:
+    """For each row of the Hopper table, cases that take it. Its rows and columns are part of that choice."""
+    bhr, bhd, linear = EXPRESSIONS["bhr"], EXPRESSIONS["bhd"], _linear_case
+    judges = {
+        "short/128x64": [_per_head_case(bhr, 128)],
+        "once/64x32": [linear(64, 4096, 4096), linear(256, 4096, 1024)],
+        "once/64x64": [linear(128, 4096, 4096), linear(64, 4096, 6144)],
+        "once/64x96": [linear(192, 4096, 4096), linear(128, 4096, 6144)],
+        "once/64x128": [linear(256, 4096, 4096), linear(1024, 4096, 1024)],
+        "once/64x192": [linear(384, 4096, 4096), linear(256, 4096, 6144)],
+        "once/128x128": [linear(512, 4096, 4096), linear(128, 4096, 14336)],
+        "once/64x256": [linear(320, 4096, 6144)],
+        "once/128x192": [linear(768, 4096, 4096), linear(512, 4096, 6144)],
+        "once/64x384": [linear(192, 4096, 14336)],
+        "many/128x256": [linear(4096, 4096, 4096), _per_head_case(bhd, 128), _per_head_case(bhd, 4096)],
+        "short/128x128": [_per_head_case(bhr, 1024), _per_head_case(bhr, 4096)],
+        "many/128x192": [linear(1536, 4096, 6144), linear(640, 4096, 14336)],
+        "many/128x128": [linear(768, 4096, 14336), linear(1024, 4096, 14336)],
+        "few/64x128": [linear(1, 4096, 14336), linear(32, 4096, 14336)],
+        "few/64x64": [linear(32, 4096, 6144)],
+        "few/64x32": [linear(32, 4096, 4096), linear(32, 14336, 4096)],
+        "few/16x64": [linear(1, 4096, 6144)],
+        "few/16x32": [linear(1, 4096, 4096), linear(1, 14336, 4096)],
+        "few/16x16": [linear(1, 4096, 1024), linear(32, 4096, 1024)],
+        "few/32x32": [linear(16, 256, 256)],
+        "split/128x256": [_long_sum_case(1024, 512, 512, 128)],
+        "split/128x128": [_long_sum_case(4096, *shape) for shape in LONG_SUMS[1:]],
+        "split/64x64": [_long_sum_case(129, *shape) for shape in LONG_SUMS],
+        "split/64x128": [_long_sum_case(4096, *LONG_SUMS[0]), _long_sum_case(1024, *LONG_SUMS[2])],
+    }
+    for name, row in tiles.HOPPER.items():
+        choices: dict[str, Sequence[Any]] = {
+            "depth": (256, 512) if row.stored.rows * row.stored.columns <= 1024 else (64, 128, 256),
+            "num_warps": (4, 8) if row.stored.rows >= 128 else (2, 4),
+            "num_stages": (3, 4, 5, 6, 8),
+        }
+        yield Search(row, choices, judges[name])
