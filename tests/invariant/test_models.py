@@ -40,6 +40,16 @@ def test_inductor_launches_the_kernels_and_knows_what_they_write(tokens, monkeyp
     assert "extern_kernels." not in modules[0].partition("def call")[2]
 
 
+def test_inductor_knows_what_a_long_softmax_writes(monkeypatch):
+    """It prefetches, and waits in a `while` loop."""
+    x, log = torch.randn(1, 33000), mock.Mock()
+    monkeypatch.setattr("torch._higher_order_ops.triton_kernel_wrap.log", log)
+    with through_inductor() as modules:
+        torch.testing.assert_close(models.compiled(lambda x: x.log_softmax(1), "cpu")(x), x.log_softmax(1))
+    assert "prefetch.global.L2" in modules[0]
+    log.warning.assert_not_called()
+
+
 def test_a_warm_cache_tells_rerouted_ops_apart(device):
     """Their nodes look alike, and their template ops are first made while the graph is traced."""
     x = torch.randn(3, 8, device=device)
