@@ -117,12 +117,15 @@ class Attention(TemplateOp, name="attention"):
         width = min(block_for(channel.size), max(1, merge.elements // max(blocks.values())))
         grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
         tile = Tile(planner, blocks | {channel: width}, stores.values())
+        programs = ix.numel(axis.size for axis in grid)
         planner.launch(
             split.TEMPLATES / "attention_merge.py.jinja",
-            [active * ix.numel(axis.size for axis in grid)],
+            [active * programs],
             num_warps=merge.num_warps,
             varying=split.growing_sizes(self.segments),
             program=split.program_indices(grid),
+            # A kernel that starts beside several of these finds its registers in pieces, and takes two waves.
+            makes_room=ix.is_static(programs) and programs <= planner.device.multiprocessors,
             tile=tile,
             parts=list(blocks),
             width=width,
@@ -159,8 +162,7 @@ class Attention(TemplateOp, name="attention"):
             sizes = [*(axis.size for axis in self.caches), ix.ceildiv(row.size, tile.rows)]
             side_by_side = tile.programs_per_multiprocessor * planner.device.multiprocessors
             fewest = ix.numel(filter(ix.is_static, sizes))
-            most = max(_filling(side_by_side, fewest), FEW_PARTS)
-            most = 1 << min(int(most), tiles.MOST_PARTS).bit_length() - 1
+            most = _mergeable(min(max(int(_filling(side_by_side, fewest)), FEW_PARTS), tiles.MOST_PARTS))
             steps = ix.ceildiv(segment.token.size, split.tokens_per_step(segment, tile))
             yield tile, active, ix.least(ix.least(_filling(side_by_side, ix.numel(sizes)), most), steps), most
 
@@ -175,6 +177,12 @@ def _filling(side_by_side: int, programs: Expr) -> Expr:
     programs = ix.greatest(programs, 1)
     waves = 1 + (tiles.WAVES - 1) * _exceeds(tiles.FEWEST_PARTS * programs, side_by_side)
     return ix.greatest(1, ix.ceildiv(waves * side_by_side + 1, programs) - 1)
+
+
+def _mergeable(parts: int) -> int:
+    """`parts`, or the power of two just below it: the merge pads its parts to the next one."""
+    power = 1 << parts.bit_length() - 1
+    return power if parts - power <= parts // 8 else parts
 
 
 def _merged(segment: Segment, partials: split.Partials) -> dict[Term, Term]:

@@ -153,13 +153,12 @@ class Softmax(TemplateOp, name="softmax"):
         x, bound = self.rows.x, self.rows.bound
         context: dict[str, Any] = {"x": x, "polls": 0}
         if bound <= tiles.WHOLE_SOFTMAX:
-            tile = RowTile(planner, x, bound, bound, tiles.SOFTMAX)
-            stalls = tile.width == tiles.MOST_ELEMENTS  # It has its multiprocessor to itself.
+            row = tiles.SOFTMAX_WIDEST if bound == tiles.MOST_ELEMENTS else tiles.SOFTMAX
+            tile = RowTile(planner, x, bound, bound, row)
         else:
             tile = RowTile(planner, x, bound, tiles.SOFTMAX_CHUNK, tiles.SOFTMAX_CHUNKS)
-            stalls = bound <= tiles.LONGEST_READ_ONCE  # It waits for the row's other chunks.
             context |= {"summaries": tile.partials("summaries", torch.int64), "parts": bound // tile.width}
-            if stalls:
+            if bound <= tiles.LONGEST_READ_ONCE:
                 _clear(planner, context["summaries"])
                 # A lane for each thread: warps that each held a copy could disagree on whether to go on waiting.
                 context |= {"polls": tiles.POLLS, "parts": max(context["parts"], 32 * tile.warps)}
@@ -170,7 +169,7 @@ class Softmax(TemplateOp, name="softmax"):
             name="log_softmax" if self.log else "softmax",
             out=self.outputs[0],
             chunks=printer.expression(tile.chunks),
-            ahead=stalls * tile.shape.prefetch_bytes // (tile.width * x.dtype.itemsize),
+            ahead=tile.shape.prefetch_bytes // (tile.width * x.dtype.itemsize),
             line=tiles.CACHE_LINE // x.dtype.itemsize,
             **context,
         )

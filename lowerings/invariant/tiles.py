@@ -38,7 +38,10 @@ class RowShape:
     prefetch_bytes: int = 0  # how far ahead a program asks the L2 cache for its successors' input
 
 
-SUM, SOFTMAX, SOFTMAX_CHUNKS = (Tuned(TABLE, name, RowShape) for name in ("sum", "softmax", "softmax_chunks"))
+SUM = Tuned(TABLE, "sum", RowShape)
+SOFTMAX = Tuned(TABLE, "softmax", RowShape)
+SOFTMAX_WIDEST = Tuned(TABLE, "softmax_widest", RowShape)  # One row has a multiprocessor to itself.
+SOFTMAX_CHUNKS = Tuned(TABLE, "softmax_chunks", RowShape)
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def searches() -> Iterator[Search]:
     yield Search(tiles.SUM, shapes, named("mean/dim0", "mean/dim1", "mean/dim2"))
     ahead = {
         "elements_per_warp": (1024, 2048),
-        "prefetch_bytes": [megabytes << 20 for megabytes in range(3, 12)],
+        "prefetch_bytes": [megabytes << 20 for megabytes in range(6, 15)],
     }
-    yield Search(tiles.SOFTMAX, ahead, named("log_softmax/2048x32000"))
+    yield Search(tiles.SOFTMAX_WIDEST, ahead, named("log_softmax/2048x32000"))
     yield Search(tiles.SOFTMAX_CHUNKS, ahead, named("log_softmax/512x128256"))
