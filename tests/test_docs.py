@@ -18,7 +18,6 @@ import fusion_backend
 from fusion_backend import listening
 from fusion_backend.testing import interpret
 from tests.attention.caches import assert_attends, decode_inputs
-from tests.attention.test_hf import llama
 from tests.distributed.ranks import mesh
 from tests.distributed.test_engines import Model
 from tests.helpers import left_to_inductor
@@ -50,6 +49,8 @@ def readme():
 
 @scene("attention.md")
 def attention():
+    from tests.attention.test_hf import llama  # Here, so that the ranks need not import transformers.
+
     q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16)
     inputs = {"input_ids": torch.ones(1, 2, dtype=torch.int64), "max_new_tokens": 2}
     names = yield dict(zip(("q", "k", "v", "ks", "vs", "used"), tensors, strict=True)) | {

@@ -10,8 +10,7 @@ SERVER = """
 import json, sys, torch, triton, fusion_backend
 from pathlib import Path
 from torch._dynamo.utils import counters
-from tests.mhc.spellings import mhc_inputs
-from tests.mhc.test_post import layers
+from tests.mhc.test_post import post_inputs, post_step
 
 assembled = []
 triton.knobs.compilation.listener = lambda *, cache_hit, **_: cache_hit or assembled.append(1)
@@ -19,12 +18,11 @@ device, artifacts = sys.argv[1], Path("artifacts")
 if artifacts.exists():
     torch.compiler.load_cache_artifacts(artifacts.read_bytes())
 torch.manual_seed(0)
-x, *weights = mhc_inputs(3, dtype=torch.float32, device=device)
-fast = torch.compile(layers, backend=fusion_backend.backend, options={"fusion.interpret": True})
+x, *rest = (t.to(device) for t in post_inputs(3, dtype=torch.float32))
+fast = torch.compile(post_step, backend=fusion_backend.backend, options={"fusion.interpret": True})
 with torch.no_grad():
-    served = fast(x, *weights, 1, sublayer=lambda y: y)
-output = fast(x.requires_grad_(), *weights, 1, sublayer=lambda y: y)
-output.backward(served)
+    served = fast(x, *rest)
+fast(x.requires_grad_(), *rest).backward(served)
 if not artifacts.exists():
     artifacts.write_bytes(torch.compiler.save_cache_artifacts()[0])
 print(json.dumps({
@@ -57,4 +55,4 @@ def test_saved_cache_artifacts_leave_nothing_to_compile(tmp_path, device):
     assert bool(first["assembled"]) == (device == "cuda")
     assert (second["traced"], second["lowered"], second["assembled"]) == (0, 0, 0)
     assert second["results"] == first["results"]
-    assert (quiet.count("mhc_pre fused"), logs.count("mhc_pre fused")) == (0, 2)
+    assert (quiet.count("mhc_post fused"), logs.count("mhc_post fused")) == (0, 2)

@@ -27,7 +27,7 @@ from tests.attention.caches import decode_inputs
 from tests.attention.spellings import plain as decode
 from tests.helpers import INTERPRET, assert_gradients, gradients
 from tests.mhc.spellings import block, mhc_inputs, product_then_norm, sinkhorn
-from tests.mhc.test_post import CHAIN, layers
+from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
 
 pre_step = block(normalise=lambda logits: sinkhorn(logits, 1))
 
@@ -81,27 +81,74 @@ def one_layer(*inputs):
     return layers(*inputs, 1, pre_step)
 
 
+def test_the_region_whose_kernel_does_not_compile_is_singled_out(calls, monkeypatch):
+    plan, compile_graph = MhcPost.plan, inductor.compile_graph
+
+    def broken(self, planner):
+        plan(self, planner)
+        if self.shape[2] == 19:  # No other test has cached this plan.
+            kernel = (launch := planner.launches.pop()).kernel
+            kernel = dataclasses.replace(kernel, source=kernel.source + "    tl.static_assert(False)\n")
+            planner.launches.append(dataclasses.replace(launch, kernel=kernel))
+
+    def compile_unless_both(gm, *args):
+        assert gm.code.count("fusion.mhc_post") < 2
+        return compile_graph(gm, *args)
+
+    def two_steps(*inputs):
+        return post_step(*inputs[:4]), post_step(*inputs[4:])
+
+    monkeypatch.setattr(MhcPost, "plan", broken)
+    monkeypatch.setattr(inductor, "compile_graph", compile_unless_both)
+    with one_retreat("CompileTimeAssertionFailure"):
+        report = assert_fuses(two_steps, *post_inputs(3, hidden=19), *post_inputs(3), patterns=["mhc_post"])
+    assert [miss.pattern for miss in report.misses] == ["mhc_post"]
+
+
+@(pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow)
 def test_too_little_shared_memory_costs_only_that_region(device, monkeypatch):
-    inputs = mhc_inputs(3, hidden=16, dtype=torch.float32, device=device)
+    inputs = mhc_inputs(3, n=2, hidden=16, dtype=torch.float32, device=device)
     with too_greedy(MhcPost, device, monkeypatch), one_retreat("bytes of shared memory"):
         report = assert_fuses(one_layer, *inputs, patterns=["mhc_pre"], rtol=1e-4, atol=1e-5)
     assert [miss.pattern for miss in report.misses] == ["mhc_post"]
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_backward_pass_that_fails_to_compile_is_left_to_inductor(dynamic, device, monkeypatch):
-    inputs = [t.requires_grad_() for t in mhc_inputs(3, n=2, hidden=16, dtype=torch.float32, device=device)]
+@pytest.mark.parametrize(
+    ("function", "dynamic"),
+    [
+        (post_step, False),
+        *(pytest.param(one_layer, dynamic, marks=pytest.mark.slow) for dynamic in (False, True)),
+    ],
+)
+def test_a_backward_pass_that_fails_to_compile_is_left_to_inductor(function, dynamic, device, monkeypatch):
+    make = post_inputs if function is post_step else mhc_inputs
+    inputs = [t.to(device).requires_grad_() for t in make(3, n=2, hidden=16, dtype=torch.float32)]
     reports = []
 
     def fused(*inputs):
-        reports.append(explain(one_layer, options=INTERPRET, dynamic=dynamic)(*inputs))
+        reports.append(explain(function, options=INTERPRET, dynamic=dynamic)(*inputs))
         return reports[0].output
 
     with too_greedy(MhcPostBackward, device, monkeypatch), one_retreat("its backward pass failed"):
         actual = gradients(fused, *inputs)
-    oracle = in_float64(lambda *args: gradients(one_layer, *args), *inputs)
-    assert_accurate(actual, gradients(one_layer, *inputs), oracle, rtol=1e-4, atol=1e-5)
-    assert len(reports[0].matches) == len(reports[0].misses) == 2
+    oracle = in_float64(lambda *args: gradients(function, *args), *inputs)
+    assert_accurate(actual, gradients(function, *inputs), oracle, rtol=1e-4, atol=1e-5)
+    assert len(reports[0].matches) == len(reports[0].misses) > 0
+
+
+@pytest.mark.slow
+def test_a_contractions_backward_pass_retreats_too(monkeypatch):
+    inline, lowered = inductor._inline, []
+
+    def only_the_first(op, *args):
+        lowered.append(op)
+        assert op == lowered[0], "planted"
+        return inline(op, *args)
+
+    monkeypatch.setattr(inductor, "_inline", only_the_first)
+    a, b = (torch.randn(3, rows, 16, requires_grad=True) for rows in (4, 5))
+    with through_inductor(), one_retreat("its backward pass failed"):
+        assert_gradients(lambda a, b: (a @ b.mT).sum(0), a, b, patterns=["einsum"])
 
 
 def codes(*shape):

@@ -41,7 +41,7 @@ def sequence_parallel(x, w, scale, base, up, down):
         whole = y.redistribute(placements=[R])
         return ((whole @ up).relu() @ down).redistribute(placements=y.placements)
 
-    return layers(x, w, scale, base, pre=pre_step, sublayer=sublayer)
+    return layers(x, w, scale, base, 1, pre_step, sublayer)
 
 
 def with_mlp():
@@ -110,7 +110,7 @@ def frozen_input(x, w, scale, base):
 
 # The function, its inputs, their placements, and the matches or else the words of the miss.
 CASES = {
-    "sequence parallel": (sequence_parallel, with_mlp, [S0, R, R, R, S1, S0], CHAIN),
+    "sequence parallel": (sequence_parallel, with_mlp, [S0, R, R, R, S1, S0], ["mhc_pre", "mhc_post"]),
     "attention by head": (decode, caches(9), [S1, S2, S2, S2, S2], ["quantized_attention"]),
     "a partial sum": (contraction, operands, [S0, S0], ["einsum"]),
     "replicated gates": (post_step, posts(4), [S0, S0], ["mhc_post"]),

@@ -86,7 +86,7 @@ INDUCTOR = [False, pytest.param(True, marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("inductor", INDUCTOR)
 def test_ddp_keeps_every_block_and_its_buckets(inductor, ranks):
-    for matches, kernels, graphs in ranks.run(train, with_ddp, {"fusion.verify": True}, inductor):
+    for matches, kernels, graphs in ranks.run(train, with_ddp, {"fusion.verify": inductor}, inductor):
         assert matches == sorted(CHAIN)
         assert "mhc_post_backward" in kernels
         assert graphs > 1

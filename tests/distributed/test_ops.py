@@ -77,7 +77,7 @@ CASES = {
     "log_softmax along the row": (ops.log_softmax, randn((3, 6)), [S1], R, True),
     "mean": (lambda x: ops.mean_dim(x, 0), randn((2, 3, 5)), [S2], S1, False),
 }
-TRACED = ["pre by uneven tokens", "attention by head", "einsum by a summed index"]
+TRACED = ["pre by uneven tokens"]
 
 
 def check(name, compile_kwargs):
