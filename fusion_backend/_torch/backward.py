@@ -71,6 +71,11 @@ def _replace(node: fx.Node) -> None:
         with eager.without_autocast(tensors[0].device):
             return [result.contiguous() for result in op.reference(*tensors)]
 
+    if len(op.outputs) == 1:  # Inductor puts a lone result in the call's own place.
+        for element in list(node.users):
+            element.replace_all_uses_with(node)
+            node.graph.erase_node(element)
+        node.meta["val"] = node.meta["val"][0]
     match: Any = CallFunctionVarArgs(node.target).match(node)  # type: ignore[arg-type]
     match.replace_by_example(reference, node.args[0])
     match.graph.owning_module.recompile()

@@ -355,7 +355,7 @@ def scratch_compiles() -> Iterator[None]:
     compiled: list[types.CodeType] = []
     thread, frames = threading.get_ident(), torch._dynamo.convert_frame
 
-    def note(code: types.CodeType, _: Any) -> None:
+    def note(code: types.CodeType, new_code: types.CodeType) -> None:
         if threading.get_ident() == thread:
             compiled.append(code)
 
