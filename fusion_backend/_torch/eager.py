@@ -31,6 +31,10 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+# Takes a shape, strides and a dtype, and allocates on the current GPU, as Inductor's own code does.
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+
+
 def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 

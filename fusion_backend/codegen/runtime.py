@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import functools
 import hashlib
 import linecache
@@ -68,7 +69,7 @@ class Call:
         allocated = {buffer.name: buffer for buffer in (*used, *outputs)}
         for buffer in inputs:
             allocated.pop(buffer.name, None)
-        self._allocations = [(tuple(map(value, b.shape)), b.dtype) for b in allocated.values()]
+        self._allocations = [_allocation([*map(value, b.shape)], b.dtype) for b in allocated.values()]
         self._numbers = [*{value(a) for a in arguments if not isinstance(a, Buffer | Descriptor)}]
         # A call lists the inputs, allocations, numbers and descriptors. Arguments are places in that list.
         keys = [*(buffer.name for buffer in inputs), *allocated, *self._numbers, *descriptors]
@@ -101,23 +102,38 @@ class Call:
                 raise ValueError(
                     f"{buffer.name} must be {buffer.dtype} on {device}, not {tensor.dtype} on {tensor.device}"
                 )
-        memory = [
-            *tensors,
-            *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._allocations],
-        ]
+        return self.unchecked(tensors)
+
+    def shaped(self, shapes: Sequence[Sequence[int]]) -> Call:
+        """This call with its first outputs in other shapes of the same size, and without the others."""
+        call = copy.copy(self)
+        call._allocations, call._outputs = [*self._allocations], self._outputs[: len(shapes)]
+        for place, shape in zip(call._outputs, shapes, strict=True):
+            at = place - len(self._inputs)
+            call._allocations[at] = _allocation(shape, self._allocations[at][-1])
+        return call
+
+    def unchecked(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """For tensors that are known to have the right dtypes and device."""
+        device = self._device
+        if not self._on_gpu:
+            empty: Callable[..., torch.Tensor] = _empty_on_cpu
+        elif eager.current_gpu() == device.index:
+            empty = eager.empty_on_gpu
+        else:
+            with torch.cuda.device(device):
+                return self.unchecked(tensors)
+        memory = [*tensors, *[empty(*allocation) for allocation in self._allocations]]
         steps, rest = self._steps, self._numbers + self._descriptors(memory) if self._views else self._numbers
         if observer := launch_observer.get():
             steps = [s for s in steps if observer(Launched(s.kernel, s.grid, s.pick(memory + rest)))]
-        if not self._on_gpu:
+        if self._on_gpu:
+            self._launch(steps, memory, rest)
+        else:
             from fusion_backend.codegen import interpreter
 
             for step in steps:
                 interpreter.run(load(step.kernel.serial), step.grid, step.pick(memory + rest))
-        elif eager.current_gpu() == device.index:
-            self._launch(steps, memory, rest)
-        else:
-            with torch.cuda.device(device):
-                self._launch(steps, memory, rest)
         return [memory[at] for at in self._outputs]
 
     def _descriptors(self, memory: list[Any]) -> list[Any]:
@@ -132,9 +148,19 @@ class Call:
             torch.cuda.set_device(self._device.index)
         values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
         for step in steps:
-            if step.compiled is None:
+            if step.launch is None:
                 step.compile(step.pick(memory + rest))
-            step.compiled(*step.pick(values), stream=stream)
+            step.launch(step.pick(values), stream)
+
+
+def _allocation(
+    shape: Sequence[int], dtype: torch.dtype
+) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(shape), torch.empty(shape, device="meta").stride(), dtype
+
+
+def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 @dataclass
@@ -142,17 +168,30 @@ class _Step:
     kernel: Kernel
     grid: tuple[int, ...]
     places: list[int]
-    compiled: Any = None  # launches with addresses, and none of Triton's dispatch
+    launch: Any = None  # takes addresses and a stream, and skips Triton's dispatch
 
     def pick(self, values: Sequence[Any]) -> list[Any]:
         return [values[at] for at in self.places]
 
     def compile(self, arguments: Sequence[Any]) -> None:
-        kernel = self.kernel
-        self.compiled = load(kernel).warmup(
-            *arguments,
-            grid=self.grid,
-            num_warps=kernel.num_warps,
-            num_stages=kernel.num_stages,
-            launch_pdl=kernel.starts_early,
-        )[(*self.grid, 1, 1)[:3]]
+        from triton import knobs
+
+        kernel, grid = self.kernel, (*self.grid, 1, 1)[:3]
+        options = {
+            "num_warps": kernel.num_warps,
+            "num_stages": kernel.num_stages,
+            "launch_pdl": kernel.starts_early,
+        }
+        compiled = load(kernel).warmup(*arguments, grid=grid, **options)
+        watched, settings = compiled[grid], knobs.runtime
+        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+        def launch(values: Sequence[Any], stream: int) -> None:
+            if getattr(settings.launch_enter_hook, "calls", True) or getattr(
+                settings.launch_exit_hook, "calls", True
+            ):
+                watched(*values, stream=stream)  # A profiler is listening.
+            else:
+                run(*grid, stream, *handles, *values)
+
+        self.launch = launch

@@ -25,7 +25,7 @@ _CONSTANTS = {int, float, bool, str, torch.dtype, type(None)}
 class _Route:
     call: runtime.Call
     inputs: Sequence[int]  # places among the function's tensors
-    view: tuple[Any, ...]  # the arguments that give the result its shape, if the op's is another
+    several: bool  # whether the function returns a tuple
 
 
 _routes: dict[Hashable, _Route | None] = {}
@@ -34,7 +34,7 @@ _routes: dict[Hashable, _Route | None] = {}
 def call(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, which must depend on no global setting and change no tensor in place.
 
-    If it only runs one template op on views of its tensors and returns a view of the first output, later
+    If it only runs one template op on views of its tensors and returns views of the first outputs, later
     calls with the same layouts and constants go straight to that op's kernels.
     """
     if torch.compiler.is_compiling():
@@ -59,8 +59,8 @@ def call(function: Callable[..., Result], *args: Any) -> Result:
         return function(*args)
     key = (function, describe(tensors[0].device), *signature)
     if route := _routes.get(key):
-        result: Any = route.call([tensors[at] for at in route.inputs])[0]
-        return result.view(*route.view) if route.view else result
+        results: Any = route.call.unchecked([tensors[at] for at in route.inputs])
+        return tuple(results) if route.several else results[0]  # type: ignore[return-value]
     return function(*args) if key in _routes else _learn(key, function, args, tensors)
 
 
@@ -91,10 +91,18 @@ def _route(
 ) -> _Route | None:  # fmt: skip
     places = {(tensor.data_ptr(), tensor.dtype): at for at, tensor in enumerate(tensors)}
     starts = [(tensor.data_ptr(), tensor.dtype) for tensor in inputs]
-    out = outputs[0]
-    if not (set(starts) <= places.keys() and isinstance(result, torch.Tensor) and result.is_contiguous()):
+    results = result if type(result) is tuple else (result,)
+
+    def is_all_of(ours: Any, out: torch.Tensor) -> bool:
+        if not (isinstance(ours, torch.Tensor) and ours.is_contiguous()):
+            return False
+        return (ours.data_ptr(), ours.dtype, ours.numel()) == (out.data_ptr(), out.dtype, out.numel())
+
+    if not (
+        set(starts) <= places.keys()
+        and len(results) <= len(outputs)
+        and all(map(is_all_of, results, outputs))
+    ):
         return None
-    if (result.data_ptr(), result.dtype, result.numel()) != (out.data_ptr(), out.dtype, out.numel()):
-        return None
-    view = () if result.shape == out.shape else tuple(result.shape) or ((),)
-    return _Route(prepared, [places[start] for start in starts], view)
+    shaped = prepared.shaped([ours.shape for ours in results])
+    return _Route(shaped, [places[start] for start in starts], type(result) is tuple)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from fusion_backend import arguments, sharding
+from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -34,6 +35,14 @@ def mhc_pre_big_fuse(
     `post[..., n, 1]` and `comb[..., n, n]`, and `layer_input[..., H]` in the residual's dtype.
     `n_splits` is a hint for how many parts the `n H` sum is split into.
     """
+    constants = (rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value, sinkhorn_repeat, n_splits)
+    return shortcut.call(_pre, residual, fn, mhc_scale, mhc_base, *constants)
+
+
+def _pre(
+    residual: torch.Tensor, fn: torch.Tensor, mhc_scale: torch.Tensor, mhc_base: torch.Tensor, rms_eps: float,
+    mhc_pre_eps: float, mhc_sinkhorn_eps: float, mhc_post_mult_value: float, sinkhorn_repeat: int, n_splits: int | None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
     arguments.check_floats(residual=residual, fn=fn, mhc_scale=mhc_scale, mhc_base=mhc_base)
     lead, n, hidden = _streams(residual)
     arguments.check_shape("fn", fn, (n * (n + 2), n * hidden))
@@ -72,6 +81,12 @@ def mhc_post(
     `residual` is `[..., n, H]`, `layer_output` `[..., H]`, `post_mix` `[..., n, 1]` or `[..., n]` and
     `comb_mix` `[..., n, n]`. The sums are float32, and the result has the residual's dtype.
     """
+    return shortcut.call(_post, layer_output, residual, post_mix, comb_mix)
+
+
+def _post(
+    layer_output: torch.Tensor, residual: torch.Tensor, post_mix: torch.Tensor, comb_mix: torch.Tensor
+) -> torch.Tensor:
     arguments.check_floats(residual=residual, layer_output=layer_output, post_mix=post_mix, comb_mix=comb_mix)
     lead, n, hidden = _streams(residual)
     arguments.check_shape("layer_output", layer_output, (*lead, hidden))

@@ -72,7 +72,7 @@ class MixFirst:
                 " + ".join(f"{factor}{j} * z{j}" for j in n)
                 for factor in ("z", *(f"w{row}_" for row in self.rows))
             ],
-            store_sums=Tile(planner, {slot: _SLOTS}).write(early[split, token, slot], "sums"),
+            store_sums=Tile(planner, {slot: _SLOTS}).write(early[split, token, slot], "shares"),
         )
         return early
 

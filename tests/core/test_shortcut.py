@@ -9,6 +9,7 @@ from fusion_backend import arguments, ops
 from fusion_backend.codegen import shortcut
 from fusion_backend.testing import interpret
 from tests.attention.caches import assert_attends, decode_inputs
+from tests.mhc.spellings import mhc_inputs
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +24,15 @@ def test_a_second_call_skips_the_checks_and_reads_its_own_data(device):
         for x in torch.randn(3, 4, 2, 8, device=device):
             torch.testing.assert_close(ops.mean_dim(x, (1, 2)), x.mean((1, 2)))
     assert check.call_count == 1
+
+
+def test_several_results_keep_their_shapes_and_are_new_each_time(device):
+    x, *weights = mhc_inputs(2, 1, device=device)
+    first, again, other = (ops.mhc_pre_big_fuse(given, *weights) for given in (x, x.clone(), x * 0))
+    assert type(again) is tuple
+    assert [(t.shape, t.stride()) for t in again] == [(t.shape, t.stride()) for t in first]
+    assert all(map(torch.equal, first, again))
+    assert not other[2].any()
 
 
 def test_other_layouts_and_constants_take_their_own_route(device):

@@ -75,11 +75,18 @@ def test_training_compiles_and_fits(capability, n, dtype):
         out = function(*inputs)
         torch.autograd.grad(out, inputs, torch.empty_like(out))
 
-    binaries = compile_kernels(step, *unfilled(600, n, 512, dtype, trains=True), capability=capability)
-    assert {"mhc_post_pre_product", "mhc_pre_backward", "mhc_post_backward"} <= {
+    binaries = compile_kernels(step, *unfilled(2100, n, 512, dtype, trains=True), capability=capability)
+    assert {"mhc_mixing_product" if n == 4 else "mhc_post", "mhc_pre_backward", "mhc_post_backward"} <= {
         b.kernel.name for b in binaries
     }
     assert not any("atom." in binary.ptx or ".tf32" in binary.ptx for binary in binaries)
+
+
+@pytest.mark.parametrize(("capability", "tokens"), [(89, 1), (89, 64), (90, 1), (90, 64)])
+def test_post_then_pre_for_a_few_tokens_compiles_and_fits(capability, tokens):
+    binaries = compile_kernels(compiled(layers), *unfilled(tokens), capability=capability)
+    assert "mhc_post_pre_product" in {binary.kernel.name for binary in binaries}
+    assert max(binary.spilled_bytes for binary in binaries) <= 16
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 513, 2049, 8192])
