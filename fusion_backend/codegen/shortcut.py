@@ -40,7 +40,7 @@ def call(function: Callable[..., Result], *args: Any) -> Result:
     if torch.compiler.is_compiling():
         return function(*args)
     tensors, tracking = [], torch.is_grad_enabled()
-    signature: list[Hashable] = []
+    signature: list[Any] = []
     for arg in args:
         kind = type(arg)
         if kind in _TENSORS and not (tracking and arg.requires_grad):

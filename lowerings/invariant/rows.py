@@ -54,6 +54,8 @@ class RowTile:
         fewest = max(self.shape.fewest_elements // self.width, fewest)
         self.rows = min(fewest, tiles.MOST_ELEMENTS // self.width)
         self.warps = max(self.rows * self.width // self.shape.elements_per_warp, 1)
+        if source not in planner.aligned:
+            self.warps = min(self.warps, tiles.MOST_UNALIGNED_WARPS)
 
     def at(self, buffer: Buffer, position: str = "", row: str = "row") -> str:
         """The address of each row's element at `position`, or of its only one."""
