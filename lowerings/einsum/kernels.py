@@ -149,8 +149,9 @@ class _Tiled:
         self.loop = _Sum.of(product, tiling.depth)
         self.left = self.right = self.target = None
         if tiling.descriptors:
-            self.left = self._stored(product.left, product.rows, self.loop.inner)
             self.right = self._stored(product.right, self.loop.inner, product.columns)
+        if tiling.descriptors and not tiling.only_right:
+            self.left = self._stored(product.left, product.rows, self.loop.inner)
             if partials is None and output.is_aligned and output.buffer.dtype.itemsize == 2:
                 self.target = Matrices.of(planner, output.buffer[product.axes], product.rows, product.columns)
         persistent &= all((self.left, self.right, self.target))

@@ -54,11 +54,12 @@ def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, split
 
 
 def _is_per_head(planner: Planner, product: Product, out: Buffer) -> bool:
-    """Whether the heads have small weights, and lie side by side in the rows of the left operand or of `out`."""
+    """Whether the heads have small weights, and lie side by side in the left operand or `out`, whichever is larger."""
     weight = product.sizes.columns * product.sizes.depth
     if not (product.rows and product.batch and ix.is_static(weight) and weight <= tiles.LARGEST_HEAD):
         return False
-    for element in (*tm.reads(product.left), out[product.axes]):
+    reads_more = product.sizes.depth >= product.sizes.columns
+    for element in tm.reads(product.left) if reads_more else [out[product.axes]]:
         steps = dict(zip(element.indices, planner.strides(element.tensor), strict=True))
         row, head = steps.get(product.rows[-1]), steps.get(product.batch[-1])
         if row and head and ix.exact_quotient(row, head) is not None:

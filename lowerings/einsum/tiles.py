@@ -28,6 +28,7 @@ class Tiling:
     most_depth: int = 0  # per program; 0 for any
     most_waves: int = 0  # of programs, one to a multiprocessor; 0 for any number
     descriptors: bool = False  # whether the copy engine (TMA) moves the blocks whose layout allows it
+    only_right: bool = False  # then only the right operand's, because the rows are mostly padding
     persistent: bool = False  # whether a program takes many tiles, if all its blocks have descriptors
 
     @property
@@ -87,11 +88,12 @@ HOPPER = {
         "short/128x64",
         # The smallest tile that needs only one wave.
         *("once/64x32", "once/64x64", "once/64x96", "once/64x128", "once/64x192"),
-        *("once/128x128", "once/64x256", "once/128x192", "once/64x384"),
+        *("once/128x128", "once/64x256", "once/64x320", "once/128x192", "once/64x384"),
         # The largest that fills its waves.
-        *("many/128x256", "short/128x128", "many/128x192", "many/128x128"),
+        *("short/128x256", "many/128x256", "short/128x128", "many/128x192", "many/128x128"),
         # Few rows, which the copy engine would have to pad.
-        *("few/64x128", "few/64x64", "few/64x32", "few/16x64", "few/16x32", "few/16x16", "few/32x32"),
+        *("few/64x128", "few/64x64", "few/64x32", "few/16x64"),
+        *("few/16x32_long", "few/16x32", "few/16x16", "few/32x32"),
         *("split/128x256", "split/128x128", "split/64x64", "split/64x128"),
     )
 }
