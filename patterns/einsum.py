@@ -8,7 +8,7 @@ copies, upcasts and scales before the product. The hole is the pointwise code af
 written in the layout that this code ends in.
 
 cuBLAS takes matrices, so PyTorch copies whatever is not one. Saving those copies is the gain; a
-product that has none to save stays with Inductor.
+product that has none to save stays with Inductor, but for the per-head ones that we stream faster.
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
             continue
         if outline.SDPA in value.operations or value in attention():
             continue
-        region = (total := products.product_in(value)) and next(regions(value, total, taken), None)
+        total = products.product_in(value)
+        region = None if total is None else next(regions(value, total, taken), None)
         if region is None or region.is_plain():
             continue
         if (reason := region.objection()) is None:

@@ -27,7 +27,9 @@ def skip_if_empty(node: Any, programs: Any) -> None:
     """Puts a lowered launch, and the building of its descriptors, under `if programs:`."""
     if isinstance(programs, int) or programs.is_positive or V.graph.cpp_wrapper or config.fx_wrapper:
         return
-    descriptors = [argument for argument in node.kwargs.values() if isinstance(argument, ir.TMADescriptor)]
+    descriptors: list[Any] = [
+        argument for argument in node.kwargs.values() if isinstance(argument, ir.TMADescriptor)
+    ]
     launch = node.codegen
 
     def codegen(wrapper: Any) -> None:
@@ -40,4 +42,4 @@ def skip_if_empty(node: Any, programs: Any) -> None:
 
     node.codegen = codegen
     for descriptor in descriptors:  # Its name is deleted later, whether or not the launch ran.
-        descriptor.codegen = operator.methodcaller("writeline", f"{descriptor.get_name()} = None")  # type: ignore[method-assign]
+        descriptor.codegen = operator.methodcaller("writeline", f"{descriptor.get_name()} = None")

@@ -173,7 +173,7 @@ class Planner:
         check_name(name)
         body = _templates(template.parent).get_template(template.name).render(context).strip()
         words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
-        memory = {**(descriptors or {}), **self._buffers}
+        memory: dict[str, Buffer | Descriptor] = {**(descriptors or {}), **self._buffers}
         arguments = [(word, self._sized(argument)) for word, argument in memory.items() if word in words]
         arguments += [(symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words]
         changing = [word for word, _ in arguments if word in map(str, varying)]

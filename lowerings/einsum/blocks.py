@@ -6,13 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.plan import Descriptor, Planner
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, extent, shape_of
+from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, extent, shape_of, undetached
 
 _MOST_DIMENSIONS = 5  # of a descriptor
 
@@ -34,6 +36,32 @@ class Block:
 
     def store(self, element: Term, value: str) -> str:
         return f"tl.store({self._pointer(element)}, {value}" + (f", mask={self.mask})" if self.mask else ")")
+
+
+def lanes(axis: Axis, start: Expr, block: int, down: bool = False) -> str:
+    """The statement that defines a block of indices. In 64 bits if the axis needs them."""
+    wide = ix.is_static(axis.size) and axis.size >= LONGEST_AXIS
+    first = printer.expression(start, lambda s: f"tl.cast({s}, tl.int64)" if wide else str(s))
+    spread = "[:, None]" if down else "[None, :]"
+    return f"{axis} = {'' if start == 0 else f'{first} + '}tl.arange(0, {block}){spread}"
+
+
+def loaded(block: Block, name: str, product: Product, term: Term) -> str:
+    """Statements that load a block of an operand by pointers, and convert it."""
+    term, dtype = undetached(term), product.operand_dtype
+    convert = f".to({printer.TRITON_TYPES[dtype]})"
+    if term.op == "read":
+        through = ".to(tl.float16)" * (term.dtype.itemsize == 1 and dtype != torch.float16)
+        code = f"{name} = {block.load(term)}{through}{convert * (term.dtype != dtype)}"
+    else:
+        value = f"tl.where({block.mask}, {name}, 0.0)" if block.mask else name
+        code = block.tile.assign(**{name: term})
+        code += f"\n{name} = tl.broadcast_to({value}, {list(block.blocks.values())}){convert}"
+    if product.tf32 and dtype == torch.float32:
+        rounded = f"(({name}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)"
+        code += "\n# The tensor cores would truncate to TF32. Round to nearest, as cuBLAS does."
+        code += f"\n{name} = tl.where({name} == {name}, {rounded}, {name})"
+    return code
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def library(work: Work) -> float:
 
 def generated(work: Work, device: Device) -> float:
     product, sizes = work.pair.product, work.sizes
-    [schedule] = schedules(sizes, tables_for(product, device), device, product.invariant)
+    [schedule] = schedules(sizes, tables_for(product, device, work.is_vectorised), device, product.invariant)
     tiling, splits = schedule.tiling, int(schedule.splits or 1)
     waves = math.ceil(sizes.tiles(tiling.rows, tiling.columns) * splits / device.multiprocessors)
     run = work.pair.count(*product.summed[-1:])
@@ -112,7 +112,8 @@ def _memory_slack(work: Work, tiling: Tiling) -> float:
     if not tiling.descriptors:
         return SHORT_SUM_SLACK if sizes.depth < SHORT_SUM else SLACK
     narrows = sizes.columns <= NARROW_HEAD and sizes.depth >= 2 * sizes.columns
-    return NARROWING_SLACK if work.pair.product.batch and narrows else SLACK
+    own = work.pair.product.sizes  # Symbolic widths are not known to be aligned, and get no descriptors.
+    return NARROWING_SLACK if narrows and sizes.batch > 1 and ix.is_static(own.columns, own.depth) else SLACK
 
 
 def _microseconds(call: Callable[[], object]) -> float:

@@ -19,10 +19,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.blocks import Block, Matrices
+from fusion_backend.lowerings.einsum.blocks import Block, Matrices, lanes, loaded
 from fusion_backend.lowerings.einsum.places import place
 from fusion_backend.lowerings.einsum.product import (
-    LONGEST_AXIS,
     Product,
     extent,
     is_stored,
@@ -46,8 +45,9 @@ class Output:
 
 
 def plan(planner: Planner, product: Product, output: Output) -> None:
-    device = planner.device
-    found = list(schedules(product.sizes, tables_for(product, device), device, product.invariant))
+    aligned = all(read.tensor in planner.aligned for read in tm.reads(product.left, product.right))
+    tables = tables_for(product, planner.device, aligned)
+    found = list(schedules(product.sizes, tables, planner.device, product.invariant))
     partials = None
     if split := [schedule for schedule in found if schedule.splits is not None]:
         splits = planner.scalar("splits", sum(schedule.active * schedule.splits for schedule in split))
@@ -58,14 +58,15 @@ def plan(planner: Planner, product: Product, output: Output) -> None:
         _plan_merge(planner, product, partials, output)
 
 
-def tables_for(product: Product, device: Device) -> Tables:
+def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables:
+    """Operands that are not `aligned` cannot have descriptors, without which Hopper's tiles spill registers."""
     if product.tables is not None:
         return product.tables
     if product.operand_dtype == torch.float32:
         return tiles.FLOAT
     if _adds_steps(product):
         return tiles.WIDENED
-    return tiles.half(device) if product.is_direct else tiles.HALF
+    return tiles.half(device) if product.is_direct and aligned else tiles.HALF
 
 
 def _adds_steps(product: Product) -> bool:
@@ -97,9 +98,9 @@ class _Sum:
 def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
     """`tiling` with steps that suit the sum, and no more stages than shared memory holds."""
     rounds = product.tf32 and product.operand_dtype == torch.float32
-    loaded = converted = 0  # bytes per unit of depth
+    staged = converted = 0  # bytes per unit of depth
     for term, width in ((product.left, tiling.rows), (product.right, tiling.columns)):
-        loaded += width * max(read.dtype.itemsize for read in tm.reads(term))
+        staged += width * max(read.dtype.itemsize for read in tm.reads(term))
         if not is_stored(term) or term.dtype != product.operand_dtype or rounds:
             converted += 2 * width * product.operand_dtype.itemsize
     room = planner.device.shared_memory - _RESERVED
@@ -107,7 +108,7 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
         room -= 2 * tiling.rows * sum({_stored_width(tiling, width) for width in tiling.panels})
 
     def stages(depth: int) -> int:
-        return (room - converted * depth) // (loaded * depth)
+        return (room - converted * depth) // (staged * depth)
 
     depth = tiling.depth
     if product.invariant and _adds_steps(product):  # Here the length of a step is part of the order.
@@ -159,19 +160,7 @@ class _Tiled:
         self.splits = 1 if partials is None else partials.shape[0]
         self.split = ix.ZERO if self.splits == 1 else Axis("split", self.splits)
         self.place = place(planner, product, output.buffer, tiling, self.splits)
-        self.top, self.lines = self.place.row_tile * tiling.rows, self.place.lines
-        if (
-            self._may_overlap()
-            and self.top != 0
-            and ix.exact_quotient(product.sizes.rows, tiling.rows) is None
-        ):
-            last = ix.greatest(0, product.sizes.rows - tiling.rows)
-            self.lines = [
-                *self.lines,
-                "# The copy engine pads slowly, so the last tile repeats some rows of the one before it.",
-                f"first_row = {printer.expression(ix.least(self.top, last))}",
-            ]
-            self.top = ix.size_symbol("first_row")
+        self.top, self.lines = self._first_row()
         self.row = Axis("row", product.sizes.rows)
         self.outer = Axis("outer", extent(self.loop.outer))
         self.at = (
@@ -182,10 +171,19 @@ class _Tiled:
         self.tile = Tile(planner, {})
         self.descriptors: dict[str, Descriptor] = {}
 
-    def _may_overlap(self) -> bool:
-        """Whether a tile may begin at any row, and two tiles may write the same element."""
-        across = [matrices for matrices in (self.left, self.target) if matrices is not None]
-        return self.left is not None and not (self.output.in_place or any(m.transposed for m in across))
+    def _first_row(self) -> tuple[Expr, list[str]]:
+        """The tile's first row, and the statements that lead to it from the program's number."""
+        rows, block = self.product.sizes.rows, self.tiling.rows
+        top = self.place.row_tile * block
+        is_padded = self.left is not None and top != 0 and ix.exact_quotient(rows, block) is None
+        # A transposed block must begin at a multiple of 16 bytes.
+        if not is_padded or self.output.in_place or any(m and m.transposed for m in (self.left, self.target)):
+            return top, self.place.lines
+        return ix.size_symbol("first_row"), [
+            *self.place.lines,
+            "# The copy engine pads slowly, so the last tile repeats some rows of the one before it.",
+            f"first_row = {printer.expression(ix.least(top, ix.greatest(0, rows - block)))}",
+        ]
 
     def _stored(self, term: Term, down: Sequence[Axis], across: Sequence[Axis]) -> Matrices | None:
         term = undetached(term)
@@ -203,39 +201,28 @@ class _Tiled:
         run = tiles.INVARIANT_RUN // tiling.depth if product.invariant else ix.ceildiv(step.size, self.splits)
         x = Block(self.tile, {self.row: tiling.rows, k: tiling.depth})
         left = self._operand("x", x, (self.top, depth), self.at | ix.flattened(self.loop.inner, k))
-        lanes = {self.row: _lanes(self.row, self.top, tiling.rows, down=True)}
+        indices = {self.row: lanes(self.row, self.top, tiling.rows, down=True)}
         panels, stores = [], []
         for suffix, offset, width in zip(("", "2"), (0, tiling.panels[0]), tiling.panels, strict=False):
             column, total = Axis(f"column{suffix}", product.sizes.columns), f"total{suffix}"
-            start, here = (
-                self.place.column_tile * tiling.columns + offset,
-                self.at | ix.flattened(product.columns, column),
-            )
-            lanes[column] = _lanes(column, start, width)
+            start = self.place.column_tile * tiling.columns + offset
+            here = self.at | ix.flattened(product.columns, column)
+            indices[column] = lanes(column, start, width)
             y = Block(self.tile, {k_down: tiling.depth, column: width}, self._ragged(column))
             right = self._operand("y", y, (depth, start), here | ix.flattened(self.loop.inner, k_down))
             weight = product.weight and self._block(column, width).tile.assign(
                 weight=tm.substitute(product.weight, here)
             )
             panels.append({"total": total, "width": width, "right": right, "weight": weight})
-            if (half := _stored_width(tiling, width)) == width:
-                stores.append(self._store(total, column, start, width))
-                continue
-            names = f"{total}_left", f"{total}_right"
-            stores.append(
-                f"{', '.join(names)} = {total}.reshape({tiling.rows}, 2, {half}).permute(0, 2, 1).split()"
-            )
-            for name, side, first in zip(names, ("left", "right"), (start, start + half), strict=True):
-                part = Axis(f"{column}_{side}", column.size)
-                lanes[part] = _lanes(part, first, half)
-                stores.append(self._store(name, part, first, half))
+            parts, code = self._store_panel(total, column, start, width)
+            indices, stores = indices | parts, stores + code
         summing = [left, *(f"{panel['right']} {panel['weight']}" for panel in panels)]
         stepping = {
             self.outer: f"outer = {printer.expression(outer)}",
-            k: _lanes(k, depth, tiling.depth),
-            k_down: _lanes(k_down, depth, tiling.depth, down=True),
+            k: lanes(k, depth, tiling.depth),
+            k_down: lanes(k_down, depth, tiling.depth, down=True),
         }
-        before = _mentioned(lanes, summing)
+        before = _mentioned(indices, summing)
         count = product.sizes.tiles(tiling.rows, tiling.columns) * (schedule.splits or 1)
         programs = self.place.programs if tiling.persistent else None
         self.planner.launch(
@@ -258,7 +245,7 @@ class _Tiled:
             inside=_mentioned(stepping, summing),
             left=left,
             panels=panels,
-            after=[line for line in _mentioned(lanes, stores) if line not in before] + stores,
+            after=[line for line in _mentioned(indices, stores) if line not in before] + stores,
             precision=None if product.operand_dtype != torch.float32 else "tf32" if product.tf32 else "ieee",
             adds_steps=_adds_steps(product),
         )
@@ -281,9 +268,24 @@ class _Tiled:
         """Statements that leave a block of an operand in `name`. Its padding is zero."""
         term, matrices = (self.product.left, self.left) if name == "x" else (self.product.right, self.right)
         if matrices is None:
-            return _loaded(block, name, self.product, tm.substitute(term, at))
+            return loaded(block, name, self.product, tm.substitute(term, at))
         size = list(block.blocks.values())
         return f"{name} = {matrices.load(self._described(matrices, size), size, corner, at)}"
+
+    def _store_panel(
+        self, total: str, column: Axis, start: Expr, width: int
+    ) -> tuple[dict[Axis, str], list[str]]:
+        """The definitions of any further indices, and the statements that store a panel."""
+        half = _stored_width(self.tiling, width)
+        if half == width:
+            return {}, [self._store(total, column, start, width)]
+        halves = f"{total}.reshape({self.tiling.rows}, 2, {half}).permute(0, 2, 1).split()"
+        indices, code = {}, [f"{total}_left, {total}_right = {halves}"]
+        for side, first in (("left", start), ("right", start + half)):
+            part = Axis(f"{column}_{side}", column.size)
+            indices[part] = lanes(part, first, half)
+            code.append(self._store(f"{total}_{side}", part, first, half))
+        return indices, code
 
     def _store(self, total: str, column: Axis, start: Expr, width: int) -> str:
         product, block = self.product, self._block(column, width)
@@ -299,36 +301,10 @@ class _Tiled:
         )
 
 
-def _lanes(axis: Axis, start: Expr, block: int, down: bool = False) -> str:
-    """The statement that defines a block of indices. In 64 bits if the axis needs them."""
-    wide = ix.is_static(axis.size) and axis.size >= LONGEST_AXIS
-    first = printer.expression(start, lambda s: f"tl.cast({s}, tl.int64)" if wide else str(s))
-    spread = "[:, None]" if down else "[None, :]"
-    return f"{axis} = {'' if start == 0 else f'{first} + '}tl.arange(0, {block}){spread}"
-
-
 def _mentioned(definitions: Mapping[Axis, str], code: Sequence[str]) -> list[str]:
     """The definitions of the variables that `code` uses."""
     words = set(re.findall(r"\w+", " ".join(code)))
     return [line for axis, line in definitions.items() if axis.name in words]
-
-
-def _loaded(block: Block, name: str, product: Product, term: Term) -> str:
-    """Statements that load a block of an operand by pointers, and convert it."""
-    term, dtype = undetached(term), product.operand_dtype
-    convert = f".to({printer.TRITON_TYPES[dtype]})"
-    if term.op == "read":
-        through = ".to(tl.float16)" * (term.dtype.itemsize == 1 and dtype != torch.float16)
-        code = f"{name} = {block.load(term)}{through}{convert * (term.dtype != dtype)}"
-    else:
-        value = f"tl.where({block.mask}, {name}, 0.0)" if block.mask else name
-        code = block.tile.assign(**{name: term})
-        code += f"\n{name} = tl.broadcast_to({value}, {list(block.blocks.values())}){convert}"
-    if product.tf32 and dtype == torch.float32:
-        rounded = f"(({name}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)"
-        code += "\n# The tensor cores would truncate to TF32. Round to nearest, as cuBLAS does."
-        code += f"\n{name} = tl.where({name} == {name}, {rounded}, {name})"
-    return code
 
 
 def _finished(

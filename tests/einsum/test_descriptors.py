@@ -97,6 +97,7 @@ def test_inductor_keeps_a_described_buffer_until_it_is_read(dynamic, monkeypatch
     """And with symbolic sizes it launches only the tile that is in use."""
     table = Tables((dataclasses.replace(TILE, least_rows=33), Tiling(16, 32, 32, 4, 3)), ())
     monkeypatch.setattr(tiles, "half", lambda device: table)
+    monkeypatch.setattr(tiles, "HALF", table)  # Inductor does not count on a CPU input's alignment.
 
     def layers(x, weight):
         for _ in range(4):

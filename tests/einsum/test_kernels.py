@@ -97,6 +97,13 @@ def test_float32_drops_to_tf32_only_when_allowed(precision):
     assert (".tf32" in binary.ptx) == (precision == "high")
 
 
+def test_unaligned_operands_take_tiles_that_do_not_need_descriptors():
+    with interpret(), record_launches(run=False) as launched:
+        for width in (1024, 1023):
+            ops.matmul_persistent(empty(512, width), empty(4096, width).T)
+    assert [launch.kernel.num_warps for launch in launched] == [4, 8]
+
+
 def test_offsets_past_two_to_the_31_are_64_bit():
     x = empty(1).expand(2**17 + 64, 128, 128)
     with planning_for(CARDS[80]), interpret(), record_launches(run=False) as launched:
