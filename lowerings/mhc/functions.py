@@ -97,6 +97,7 @@ def _post(
     if sharding.is_sharded(layer_output, residual, post_mix, comb_mix):
         tokens = list(range(len(lead)))
         streams = [*tokens, None, "column"]
+        wide: dict[str, tuple[torch.Tensor, sharding.Labels]]
         wide = {"residual": (residual, streams), "layer_output": (layer_output, [*tokens, "column"])}
         return sharding.on_shards(
             lambda x, y, post, comb: mhc_post(y, x, post, comb),
