@@ -123,7 +123,7 @@ class PostStep:
         """The same step with more symbolic sizes."""
         total = graph.value(self.total.node)
         at = next((at for at in Indices.choices(total) if at.order == self.at.order), None)
-        return at and PostStep.of(total, at)
+        return PostStep.of(total, at) if at else None
 
     def match(self) -> Match | Miss:
         terms = [self.streams, self.layer, self.post, *filter(None, [self.comb])]

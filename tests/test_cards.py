@@ -61,14 +61,14 @@ CASES = {
     "mhc training, 8 streams": (lambda: (layers, unfilled(600, 8, 512, torch.float32, trains=True), {}), []),
     "attention": (lambda: attention("with_sdpa", heads=(32, 4), size=128), []),
     "attention, several queries": (lambda: attention("causal_queries", heads=(16, 2), size=256), []),
-    "einsum training": (lambda: per_head(torch.bfloat16), [89, 100]),
+    "einsum training": (lambda: per_head(torch.bfloat16), [89]),
     "einsum training, float32": (lambda: per_head(torch.float32), []),
     "einsum long sum": (
         lambda: (lambda a, b: torch.einsum("bmk,bnk->mn", a, b), [empty(129, 256, 256) for _ in "ab"], {}),
-        [80],
+        [],
     ),
     "invariant linear": (lambda: linear(2048), []),
-    "invariant linear, one row": (lambda: linear(1), [89]),
+    "invariant linear, one row": (lambda: linear(1), []),
     "invariant linear, float32": (lambda: linear(512, torch.float32), []),
     "invariant rows": (
         lambda: (lambda x: F.rms_norm(x, x.shape[-1:]).log_softmax(-1), [empty(64, 32000)], INVARIANT),
