@@ -32,8 +32,9 @@ SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
 MEASURED_TILES = 4
 # How many times slower we are than the rates above.
 SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
-# A per-head product that mostly reads, into heads of one tile's width, streams faster than cuBLAS's.
-NARROW_HEAD, NARROWING_SLACK = 128, 0.97
+STREAMING_SLACK = 0.97
+NARROW_HEAD = 128
+CACHED_OUTPUT = 2**26  # bytes, about what L2 holds. Beyond that, cuBLAS writes faster
 
 
 @dataclass(frozen=True)
@@ -108,12 +109,22 @@ def generated(work: Work, device: Device) -> float:
 
 
 def _memory_slack(work: Work, tiling: Tiling) -> float:
-    sizes = work.sizes
     if not tiling.descriptors:
-        return SHORT_SUM_SLACK if sizes.depth < SHORT_SUM else SLACK
-    narrows = sizes.columns <= NARROW_HEAD and sizes.depth >= 2 * sizes.columns
-    own = work.pair.product.sizes  # Symbolic widths are not known to be aligned, and get no descriptors.
-    return NARROWING_SLACK if narrows and sizes.batch > 1 and ix.is_static(own.columns, own.depth) else SLACK
+        return SHORT_SUM_SLACK if work.sizes.depth < SHORT_SUM else SLACK
+    return STREAMING_SLACK if _streams_faster(work, tiling) else SLACK
+
+
+def _streams_faster(work: Work, tiling: Tiling) -> bool:
+    """Whether this is one of the per-head products that our kernels move through memory faster than cuBLAS."""
+    sizes, own = work.sizes, work.pair.product.sizes
+    if sizes.batch == 1 or not ix.is_static(own.columns, own.depth):  # A symbolic width gets no descriptor.
+        return False
+    if sizes.columns <= NARROW_HEAD and sizes.depth >= 2 * sizes.columns:
+        # In between, cuBLAS has all rows in one tile, and we read the weights once for each of ours.
+        return bool(sizes.rows <= tiling.rows or sizes.rows >= 4 * tiling.rows)
+    written = sizes.tiles(1, 1) * work.result_dtype.itemsize
+    widens = sizes.depth <= NARROW_HEAD and sizes.columns >= 2 * sizes.depth
+    return bool(widens and tiling.persistent and ix.is_static(own.rows) and written <= CACHED_OUTPUT)
 
 
 def _microseconds(call: Callable[[], object]) -> float:

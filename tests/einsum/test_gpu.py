@@ -44,7 +44,7 @@ def test_per_head_products(expr, tokens):
     expected = torch.einsum(expr, x, w)
     assert difference(repeated(lambda: ops.einsum(expr, x, w)), expected) < 1e-10
     alone = explain(lambda x, w: torch.einsum(expr, x, w))(x, w)
-    if expr.startswith("bhr") and torch.cuda.get_device_capability() == (9, 0):
+    if (expr.startswith("bhr") or tokens == 128) and torch.cuda.get_device_capability() == (9, 0):
         assert len(alone.matches) == 1
     else:
         assert "no copy of an operand" in alone.misses[0].reason

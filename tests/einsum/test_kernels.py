@@ -171,12 +171,12 @@ def test_long_sums_are_taken(b, m, n, k):
     assert choice(long_sum, empty(b, m, k), empty(b, n, k)) == "match"
 
 
-@pytest.mark.parametrize("tokens", [1, 128, 4096])
-def test_a_per_head_product_is_taken_if_it_narrows_or_saves_a_copy(tokens):
+@pytest.mark.parametrize("tokens", [1, 128, 192, 4096])
+def test_a_per_head_product_is_taken_if_it_is_faster_or_saves_a_copy(tokens):
     x, w = empty(tokens, 128, 512), empty(128, 128, 640)[:, :, :512]
     left = "cuBLAS, with no copy of an operand"
-    assert ("match" if tokens > 1 else left) in choice(per_head, x, w)
-    assert left in choice(per_head, empty(tokens, 128, 128), w.mT)
+    assert ("match" if tokens in (128, 4096) else left) in choice(per_head, x, w)
+    assert ("match" if tokens in (128, 192) else left) in choice(per_head, empty(tokens, 128, 128), w.mT)
     with planning_for(CARDS[80]):
         assert left in choice(per_head, x, w)
     assert (choice(lambda x, w: per_head(x, w).flatten(1), x, w) == "match") == (tokens > 1)
