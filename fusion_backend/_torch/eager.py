@@ -32,7 +32,7 @@ def in_forward_mode() -> bool:
 
 
 # Takes a shape, strides and a dtype, and allocates on the current GPU, as Inductor's own code does.
-empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def current_gpu() -> int:

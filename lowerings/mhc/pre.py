@@ -81,12 +81,9 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else total
 
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
-        may_mix_first = self.mix is not None and not (self.after_mix or self.batch_invariant)
-        mix_first = (
-            after and MixFirst.of(self.operands, after, self.mix_weights, self.mixed)
-            if may_mix_first
-            else None
-        )
+        mix_first = None
+        if after and self.mix and not (self.after_mix or self.batch_invariant):
+            mix_first = MixFirst.of(self.operands, after, self.mix_weights, self.mixed)
         product = ProductPass(self.operands, after, self.splits, self.batch_invariant, mix_first)
         for partials in product.plan(planner):
             finish.plan(planner, self, partials, written=after is not None)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -110,9 +111,16 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
 
     @property
     def _token_splits(self) -> Expr:
-        """Fixed by the token count alone, so the weight's gradient has the same bits on every card of a kind."""
-        tokens = self.forward.operands.token.size
-        return ix.least(tiles.GRADIENT_SPLITS, ix.ceildiv(tokens + 1, tiles.GRADIENT_RUN))
+        """Fixed by the sizes alone, so the weight's gradient has the same bits on every card of a kind."""
+        operands = self.forward.operands
+        programs = int(ix.ceildiv(operands.weight.shape[1], tiles.GRADIENT.stored.columns))
+
+        def worth(splits: int) -> float:
+            waves = programs * splits / tiles.GRADIENT_WAVE
+            return waves / math.ceil(waves) * (1 - tiles.GRADIENT_SPLIT_COST * splits)
+
+        best = max(range(1, tiles.GRADIENT_SPLITS + 1), key=worth)
+        return ix.least(best, ix.ceildiv(operands.token.size + 1, tiles.GRADIENT_RUN))
 
     @property
     def outputs(self) -> Sequence[Buffer]:

@@ -195,6 +195,7 @@ class ProductPass:
             post=post and _post_context(post, planner, tile),
             rows=operands.row_block,
             length=length,
+            is_short=_is_short(regime),
             steps=steps,
             token_tiles=planner.scalar("token_tiles", token_tiles),
             whole_splits=ix.is_static(steps) and steps * split.size == regime.total,

@@ -90,6 +90,10 @@ SHORT = 512  # tokens: up to here the sum has many splits, and `SHORT_FINISH` ad
 POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
 GATE_TOKENS = 8  # per program of four warps, at most
 GRADIENT_SPLITS, GRADIENT_RUN = 8, 512  # the most splits of the tokens, and the fewest tokens in one
+GRADIENT_WAVE, GRADIENT_SPLIT_COST = (
+    264,
+    0.015,
+)  # programs that fill a card; the share of the time that a split adds
 
 # These fix the order of summation under batch invariance, for every token count.
 INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)

@@ -138,10 +138,9 @@ def post_then_pre_op(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
 @functools.cache
 def _post_pre(hidden: int) -> MhcPostPre:
     half, full = torch.bfloat16, torch.float32
-    return MhcPostPre.of(
-        post_step(STREAMS, hidden, half, half, full, full),
-        pre_step(STREAMS, hidden, (half, full, full, full), False, None, 1e-6, 1e-6, 1e-6, 2.0, 20),
-    )
+    post: Any = post_step(STREAMS, hidden, half, half, full, full)
+    pre: Any = pre_step(STREAMS, hidden, (half, full, full, full), False, None, 1e-6, 1e-6, 1e-6, 2.0, 20)
+    return MhcPostPre.of(post, pre)
 
 
 def pre_case(tokens: int, hidden: int) -> Case:
