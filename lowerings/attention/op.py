@@ -113,19 +113,22 @@ class Attention(TemplateOp, name="attention"):
         channel: Axis,
         stores: dict[Term, Term],
     ) -> None:
-        merge = tiles.MERGE.on(planner.device)
-        width = min(block_for(channel.size), max(1, merge.elements // max(blocks.values())))
+        merge, parts = tiles.MERGE.on(planner.device), max(blocks.values())
+        # With more threads than parts, Triton would give up its vector loads.
+        warps = max(1, min(parts // 32, merge.most_warps))
+        width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))
         grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
         tile = Tile(planner, blocks | {channel: width}, stores.values())
         programs = ix.numel(axis.size for axis in grid)
+        # A kernel that started beside more than these might find its registers in pieces, and take two waves.
+        few = 1 if warps > 2 else 2
         planner.launch(
             split.TEMPLATES / "attention_merge.py.jinja",
             [active * programs],
-            num_warps=merge.num_warps,
+            num_warps=warps,
             varying=split.growing_sizes(self.segments),
             program=split.program_indices(grid),
-            # A kernel that starts beside several of these finds its registers in pieces, and takes two waves.
-            makes_room=ix.is_static(programs) and programs <= planner.device.multiprocessors,
+            makes_room=ix.is_static(programs) and programs <= few * planner.device.multiprocessors,
             tile=tile,
             parts=list(blocks),
             width=width,

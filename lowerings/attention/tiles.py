@@ -26,8 +26,8 @@ class SplitTile:
 
 @dataclass(frozen=True)
 class MergeTile:
-    elements: int  # parts times channels, per program
-    num_warps: int
+    elements_per_warp: int  # parts times channels
+    most_warps: int
 
 
 # Keys and values that go to the tensor cores as they are stored, up to 256 wide.

@@ -54,8 +54,8 @@ class RowTile:
         fewest = max(self.shape.fewest_elements // self.width, fewest)
         self.rows = min(fewest, tiles.MOST_ELEMENTS // self.width)
         self.warps = max(self.rows * self.width // self.shape.elements_per_warp, 1)
-        if source not in planner.aligned:
-            self.warps = min(self.warps, tiles.MOST_UNALIGNED_WARPS)
+        if source not in planner.aligned or source.dtype.itemsize < 4:
+            self.warps = min(self.warps, tiles.MOST_WARPS)
 
     def at(self, buffer: Buffer, position: str = "", row: str = "row") -> str:
         """The address of each row's element at `position`, or of its only one."""
@@ -166,12 +166,13 @@ class Softmax(TemplateOp, name="softmax"):
                 context |= {"polls": tiles.POLLS, "parts": max(context["parts"], 32 * tile.warps)}
             else:
                 tile.launch("softmax_chunks", **context)
+        ahead = tile.shape.prefetch_bytes // (tile.width * x.dtype.itemsize)
         tile.launch(
             "softmax",
             name="log_softmax" if self.log else "softmax",
             out=self.outputs[0],
             chunks=printer.expression(tile.chunks),
-            ahead=tile.shape.prefetch_bytes // (tile.width * x.dtype.itemsize),
+            ahead=ahead if tile.chunked else min(ahead, planner.device.multiprocessors),
             line=tiles.CACHE_LINE // x.dtype.itemsize,
             **context,
         )

@@ -22,7 +22,8 @@ LONGEST_READ_ONCE = 2**18  # The chunks of a longer row might not all run at onc
 LENGTH_BOUNDS = (256, 2048, SUM_CHUNK, WHOLE_SOFTMAX, LONGEST_READ_ONCE, LONGEST_SOFTMAX, SUM_CHUNK**3)
 
 MOST_ELEMENTS = 32768  # per program: half of a multiprocessor's registers
-MOST_UNALIGNED_WARPS = 16  # More would leave too few registers for a mask on every element.
+# Except on aligned float32. With more, unaligned rows spill, and 16-bit ones pass whole vectors between warps.
+MOST_WARPS = 16
 LONGEST_STRIDED_SOFTMAX = 256  # Longer rows are gathered first: their addresses would not fit in registers.
 POLLS = 64  # how often a chunk looks for the others' summaries before it computes them itself
 CLEARED_PER_PROGRAM = 1024

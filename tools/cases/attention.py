@@ -108,4 +108,4 @@ def searches() -> Iterator[Search]:
     judges = list(cases())[:4]
     choices = {"elements": (2048, 4096), "num_stages": (2, 3, 4), "ballast": (False, True)}
     yield Search(tiles.STORED[0], choices, judges)
-    yield Search(tiles.MERGE, {"elements": (512, 1024, 2048, 4096), "num_warps": (1, 2, 4)}, judges)
+    yield Search(tiles.MERGE, {"elements_per_warp": (256, 512, 1024), "most_warps": (1, 2, 4)}, judges)
