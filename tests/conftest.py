@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -9,6 +11,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and there is none"))
+
+
+def pytest_collection_finish():
+    """Compiling makes many small objects, and each full collection would walk all that the imports made."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    torch.set_num_threads(1)  # The workers already fill the cores.
 
 
 @pytest.fixture(autouse=True)

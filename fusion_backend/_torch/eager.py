@@ -17,7 +17,7 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
     """Whether nothing needs to see a call on these tensors, so that it may skip the dispatcher."""
     return (
         not torch.compiler.is_compiling()
-        and all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
+        and all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_neg() for t in tensors)
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()

@@ -43,7 +43,7 @@ def call(function: Callable[..., Result], *args: Any) -> Result:
     signature: list[Any] = []
     for arg in args:
         kind = type(arg)
-        if kind in _TENSORS and not (tracking and arg.requires_grad):
+        if kind in _TENSORS and not ((tracking and arg.requires_grad) or arg.is_neg()):
             try:
                 signature.append((arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16))
             except RuntimeError:  # It has no memory of its own.

@@ -35,6 +35,12 @@ def test_several_results_keep_their_shapes_and_are_new_each_time(device):
     assert not other[2].any()
 
 
+def test_a_lazily_negated_view_keeps_its_sign(device):
+    z = torch.randn(3, 8, dtype=torch.complex64, device=device)
+    for x in (z.imag, z.conj().imag):
+        torch.testing.assert_close(ops.mean_dim(x, 1), x.mean(1))
+
+
 def test_other_layouts_and_constants_take_their_own_route(device):
     x = torch.randn(4, 4, 4, device=device)
     views = [x, x.mT, x.half(), torch.randn(65, device=device)[1:].view_as(x)]
