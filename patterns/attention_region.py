@@ -48,7 +48,7 @@ def may_attend_to_codes(graph: Graph) -> bool:
         own = Mark.CACHED if value.dtype in CODES else Mark(0)
         for operand in value.operands:
             own |= marks.get(operand.node, Mark(0))
-        if value.operations & outline.PRODUCTS:
+        if own and outline.contracts(value):
             if Mark.CACHED in own and (Mark.WEIGHTS in own or outline.SDPA in value.operations):
                 return True
             own = Mark.SCORES if Mark.CACHED in own else Mark(0)

@@ -80,7 +80,7 @@ def has_matrix_product(total: Value) -> bool:
 
 def _parts(total: Value) -> list[Value]:
     """The nearest values of its size that `total` adds up or scales."""
-    linear = _ADD | {"mul", "div"}
+    linear = _ADD | outline.TOTALS | {"mul", "div", "neg"}
 
     def before(value: Value) -> list[Value]:
         return [v for v in value.operands if v.count == total.count] if outline.only(value, linear) else []
@@ -89,20 +89,26 @@ def _parts(total: Value) -> list[Value]:
 
 
 def _is_outer_product(value: Value) -> bool:
-    if not value.operations & (_MULTIPLY - {"linear", "addmm", outline.SDPA}) or len(value.operands) < 2:
-        return False
-    unrepeated = [
-        outline.nearby(
-            [factor], lambda v: v.operands if outline.only(v, frozenset()) and len(v.operands) == 1 else ()
-        )
-        for factor in value.operands[-2:]
-    ]
-    return all(min(source.count for source in sources) < value.count for sources in unrepeated)
+    multiplies = value.operations & (_MULTIPLY - {"linear", outline.SDPA})
+    return bool(multiplies) and sum(_may_repeat(factor, value.count) for factor in value.operands) >= 2
+
+
+def _may_repeat(value: Value, count: int, steps: int = 8) -> bool:
+    """Whether `value` may have fewer than `count` elements of its own, and be broadcast to that many."""
+    if value.count < count or not steps:
+        return True
+    repeats = (_may_repeat(operand, count, steps - 1) for operand in value.operands)
+    if outline.only(value, frozenset()) and not value.operations & {"cat", "stack"}:
+        return any(repeats)  # The others may only lend a shape or a dtype, as in `expand_as`.
+    return bool(value.operations & outline.SCALINGS) and all(repeats)
 
 
 def _may_carry(value: Value) -> bool:
     """Whether `value` may be a multiple of an operand."""
-    return outline.only(value, frozenset()) or bool(value.operations & (outline.SCALINGS | {"rms_norm"}))
+    if value.operations & outline.PRODUCTS:
+        return not outline.contracts(value)
+    scales = value.operations & (outline.SCALINGS | {"rms_norm"}) and not value.operations & outline.TOTALS
+    return bool(scales) or outline.only(value, frozenset())
 
 
 def _is_square(value: Value, rows: int) -> bool:

@@ -47,10 +47,8 @@ def summed_squares(value: Value) -> list[Rows]:
 
 def _may_sum_squares(value: Value) -> bool:
     if value.operations & outline.PRODUCTS and not value.operations & outline.NORMS:
-        return (
-            outline.SDPA not in value.operations
-            and len({operand.count for operand in value.operands[-2:]}) == 1
-        )
+        counts = [operand.count for operand in value.operands]
+        return outline.SDPA not in value.operations and len(set(counts)) < max(len(counts), 2)
     if not value.operations & outline.TOTALS:
         return bool(value.operations & outline.NORMS)
     before = outline.origins(value, outline.TOTALS | {"div"})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from fusion_backend.matching import algebra
 from fusion_backend.matching.array import RULES
 from fusion_backend.matching.graph import Value
 
@@ -21,6 +22,7 @@ TOTALS = frozenset({"sum", "mean"})
 SUMS = PRODUCTS | SOFTMAXES | NORMS | TOTALS  # every op whose rule has a sum
 EXPONENTIALS = SOFTMAXES | {"exp", "exp2", "softplus", "log_sigmoid"}
 SCALINGS = frozenset({"mul", "div", "neg", "square", "pow", "reciprocal"})
+_LINEAR = frozenset({"mul", "div", "neg"})
 # Views, copies, gathers and casts.
 MOVES = frozenset(name for name, rule in RULES.items() if rule.__module__.endswith(".views"))
 
@@ -51,18 +53,27 @@ def origins(value: Value, through: frozenset[str] = frozenset()) -> list[Value]:
     return nearby([value], lambda other: other.operands if only(other, through) else ())
 
 
+def contracts(value: Value) -> bool:
+    """Whether `value` is one of the `PRODUCTS` and sums. One over no index, or over size 1, only multiplies."""
+    if not value.operations & PRODUCTS:
+        return False
+    may_only_multiply = value.operations & {"einsum", "matmul", "bmm"} and all(
+        operand.count <= value.count for operand in value.operands
+    )
+    return not may_only_multiply or value.body is None or bool(algebra.reductions(value.body))
+
+
 def may_multiply_and_sum(value: Value) -> bool:
     """Whether `value` may be a sum of products of two different tensors."""
     if value.operations & PRODUCTS:
         return True
     if not value.operations & TOTALS:
         return False
-    sources = [value, *(source for operand in value.operands for source in origins(operand))]
+    sources = [value, *(source for operand in value.operands for source in origins(operand, _LINEAR))]
     return any(source.operations & {"mul", "einsum", "matmul", "bmm", "mm"} for source in sources)
 
 
 def is_summed(value: Value) -> bool:
     """Whether a `sum` or a `mean` takes `value`, or a multiple of it."""
-    linear = frozenset({"mul", "div", "neg"})
-    after = nearby(value.users, lambda user: user.users if only(user, linear) else ())
+    after = nearby(value.users, lambda user: user.users if only(user, _LINEAR) else ())
     return any(user.operations & TOTALS for user in after)
