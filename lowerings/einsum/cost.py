@@ -124,7 +124,10 @@ def _streams_faster(work: Work, tiling: Tiling) -> bool:
         return bool(sizes.rows <= tiling.rows or sizes.rows >= 4 * tiling.rows)
     written = sizes.tiles(1, 1) * work.result_dtype.itemsize
     widens = sizes.depth <= NARROW_HEAD and sizes.columns >= 2 * sizes.depth
-    return bool(widens and tiling.persistent and ix.is_static(own.rows) and written <= CACHED_OUTPUT)
+    filled = (
+        ix.is_static(own.rows) and 4 * sizes.rows >= 3 * ix.ceildiv(sizes.rows, tiling.rows) * tiling.rows
+    )
+    return bool(widens and tiling.persistent and filled and written <= CACHED_OUTPUT)
 
 
 def _microseconds(call: Callable[[], object]) -> float:

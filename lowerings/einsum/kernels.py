@@ -202,7 +202,8 @@ class _Tiled:
         x = Block(self.tile, {self.row: tiling.rows, k: tiling.depth})
         left = self._operand("x", x, (self.top, depth), self.at | ix.flattened(self.loop.inner, k))
         indices = {self.row: lanes(self.row, self.top, tiling.rows, down=True)}
-        panels, stores = [], []
+        panels: list[dict[str, object]] = []
+        stores: list[str] = []
         for suffix, offset, width in zip(("", "2"), (0, tiling.panels[0]), tiling.panels, strict=False):
             column, total = Axis(f"column{suffix}", product.sizes.columns), f"total{suffix}"
             start = self.place.column_tile * tiling.columns + offset

@@ -171,7 +171,7 @@ def test_long_sums_are_taken(b, m, n, k):
     assert choice(long_sum, empty(b, m, k), empty(b, n, k)) == "match"
 
 
-@pytest.mark.parametrize("tokens", [1, 128, 192, 4096])
+@pytest.mark.parametrize("tokens", [1, 128, 160, 192, 4096])
 def test_a_per_head_product_is_taken_if_it_is_faster_or_saves_a_copy(tokens):
     x, w = empty(tokens, 128, 512), empty(128, 128, 640)[:, :, :512]
     left = "cuBLAS, with no copy of an operand"
