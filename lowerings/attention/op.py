@@ -113,7 +113,8 @@ class Attention(TemplateOp, name="attention"):
         channel: Axis,
         stores: dict[Term, Term],
     ) -> None:
-        merge, parts = tiles.MERGE.on(planner.device), max(blocks.values())
+        merge = tiles.INVARIANT_MERGE if self.batch_invariant else tiles.MERGE.on(planner.device)
+        parts = max(blocks.values())
         # With more threads than parts, Triton would give up its vector loads.
         warps = max(1, min(parts // 32, merge.most_warps))
         width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))

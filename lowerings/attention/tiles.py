@@ -40,6 +40,8 @@ COMPUTED = (
 # For any number of rows, under batch invariance. These fix the order of summation.
 INVARIANT_STORED = SplitTile(None, 16, 4096, 1, 3, 8)
 INVARIANT_COMPUTED = SplitTile(None, 16, 16384, 4, 3, 3)
+INVARIANT_MERGE = MergeTile(512, 4)
+
 ROOMY = 128 * 1024  # bytes of shared memory; with less, tiles of several warps are halved
 GATHER_STAGES = 2  # more, because a page's number must arrive before its data is asked for
 FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
