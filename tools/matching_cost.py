@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -105,8 +106,8 @@ def _measure_afresh(name: str, layers: int, width: int, compiles: bool) -> Cost:
 
 def measure(name: str, layers: int, width: int, compiles: bool) -> Cost:
     """Without `compiles`, Inductor is skipped."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measure_afresh, (name, layers, width, compiles))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_afresh, name, layers, width, compiles).result()
 
 
 def main() -> None:
