@@ -39,6 +39,10 @@ def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 
 
+def set_gpu(gpu: int) -> None:
+    torch._C._cuda_setDevice(gpu)
+
+
 def current_stream(gpu: int) -> int:
     """The raw handle, without the cost of a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(gpu)

@@ -84,6 +84,7 @@ class Call:
             (place(d.buffer), [*map(value, d.shape)], [*map(value, d.strides)], [*d.block])
             for d in descriptors
         ]
+        self._checked: list[tuple[Any, dict[str, Any]]] | None = None
         self._outputs = [places[buffer.name] for buffer in outputs]
         self._steps = [
             _Step(
@@ -137,15 +138,21 @@ class Call:
         return [memory[at] for at in self._outputs]
 
     def _descriptors(self, memory: list[Any]) -> list[Any]:
-        from triton.tools.tensor_descriptor import TensorDescriptor
+        """Triton's checks of a descriptor take longer than a launch, so only the first call's go through them."""
+        if self._checked is None:
+            from triton.tools.tensor_descriptor import TensorDescriptor
 
-        return [
-            TensorDescriptor(memory[at], shape, strides, block) for at, shape, strides, block in self._views
-        ]
+            first = [TensorDescriptor(memory[at], *view) for at, *view in self._views]
+            self._checked = [(type(one), vars(one) | {"base": None}) for one in first]
+        descriptors = []
+        for (kind, fields), view in zip(self._checked, self._views, strict=True):
+            descriptors.append(descriptor := object.__new__(kind))
+            vars(descriptor).update(fields, base=memory[view[0]])
+        return descriptors
 
     def _launch(self, steps: Sequence[_Step], memory: list[Any], rest: list[Any]) -> None:
         if self._views:  # Descriptors are built by the driver, which needs a context. A new thread has none.
-            torch.cuda.set_device(self._device.index)
+            eager.set_gpu(self._device.index)
         values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
         for step in steps:
             if step.launch is None:

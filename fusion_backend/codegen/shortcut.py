@@ -32,7 +32,7 @@ _routes: dict[Hashable, _Route | None] = {}
 
 
 def call(function: Callable[..., Result], *args: Any) -> Result:
-    """`function(*args)`, which must depend on no global setting and change no tensor in place.
+    """`function(*args)`, which must depend on no global setting, and change a tensor only through its op's kernels.
 
     If it only runs one template op on views of its tensors and returns views of the first outputs, later
     calls with the same layouts and constants go straight to that op's kernels.

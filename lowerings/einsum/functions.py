@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fusion_backend import arguments, overlap, sharding
 from fusion_backend._torch import eager
+from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -36,6 +37,39 @@ def einsum(
     `c` broadcasts, and may be `d`. Without `d` the result is a new contiguous tensor of the dtype
     that the arguments promote to, where float8 counts as bfloat16.
     """
+    if d is None:
+        return shortcut.call(_einsum, expr, a, b, None, c, allows_tf32())
+    if (c is None or c is d) and _are_apart(d, a, b):
+        shortcut.call(_einsum_into, expr, a, b, d, c is d, allows_tf32())
+        torch.autograd.graph.increment_version(d)
+        return d
+    return _einsum(expr, a, b, d, c)
+
+
+def _are_apart(d: Any, a: Any, b: Any) -> bool:
+    """Whether the kernels may write `d` in place, which a call's layouts alone do not tell."""
+    if not eager.is_plain_call([d, a, b]):
+        return False
+    own = d.untyped_storage().data_ptr()
+    return not any(t.untyped_storage().data_ptr() == own and overlap.share_memory(d, t) for t in (a, b))
+
+
+def _einsum_into(
+    expr: str, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, adds: bool, _tf32: bool
+) -> tuple[()]:
+    _einsum(expr, a, b, d, d if adds else None)
+    return ()
+
+
+def _einsum(
+    expr: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor | None,
+    c: torch.Tensor | None,
+    _tf32: bool = False,
+) -> torch.Tensor:
+    """`_tf32` is there to keep the shortcut's routes for the two settings apart."""
     given = {name: tensor for name, tensor in (("d", d), ("c", c)) if tensor is not None}
     arguments.check_tensors(a=a, b=b, **given)
     if wide := {name: t for name, t in (("a", a), ("b", b)) if t.dtype not in FLOAT8} | given:
@@ -62,6 +96,10 @@ def einsum(
 
 def matmul_persistent(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`a[..., K] @ b[K, N] + bias[N]` in `a`'s dtype. A row's bits do not depend on the other rows."""
+    return shortcut.call(_matmul, a, b, bias, allows_tf32())
+
+
+def _matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, _tf32: bool) -> torch.Tensor:
     arguments.check_floats(a=a, b=b, **({} if bias is None else {"bias": bias}))
     if a.dtype != b.dtype:
         raise TypeError(f"a and b must have the same dtype, not {a.dtype} and {b.dtype}")

@@ -41,6 +41,27 @@ def test_a_lazily_negated_view_keeps_its_sign(device):
         torch.testing.assert_close(ops.mean_dim(x, 1), x.mean(1))
 
 
+def test_a_second_einsum_writes_its_own_destination_and_still_refuses_an_overlap(device):
+    for adds in (False, True) * 2:
+        a, b, d = torch.randn(3, 8, 8, device=device)
+        expected, version = a @ b + d * adds, d._version
+        assert ops.einsum("ik,kj->ij", a, b, d, d if adds else None) is d
+        torch.testing.assert_close(d, expected)
+        assert d._version > version
+    with pytest.raises(ValueError, match="d overlaps a"):
+        ops.einsum("ik,kj->ij", a, b, a)
+
+
+def test_a_product_follows_the_precision_that_is_set_now(device):
+    a, b = torch.eye(64, device=device) * 2049, torch.eye(64, device=device)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert not torch.equal(ops.matmul_persistent(a, b), a)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(ops.matmul_persistent(a, b), a)
+
+
 def test_other_layouts_and_constants_take_their_own_route(device):
     x = torch.randn(4, 4, 4, device=device)
     views = [x, x.mT, x.half(), torch.randn(65, device=device)[1:].view_as(x)]
