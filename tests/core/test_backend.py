@@ -134,8 +134,8 @@ def test_a_warm_cache_is_used_until_a_template_changes(tmp_path):
     cold, warm = run(), run()
     assert (cold.pop("hits"), warm.pop("hits")) == (0, 2)
     assert warm == cold
-    template = package / "lowerings/mhc/mhc_product.py.jinja"
-    template.write_text(template.read_text().replace("tl.fma(step, 1.0,", "tl.fma(step, 2.0,"))
+    template = package / "lowerings/mhc/mhc_pre_finish.py.jinja"
+    template.write_text(template.read_text().replace("= tl.sum({{ name }})", "= 2 * tl.sum({{ name }})"))
     changed = run()
     assert changed["hits"] == 0
     assert changed["results"] != cold["results"]

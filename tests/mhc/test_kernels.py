@@ -63,9 +63,9 @@ def test_the_product_uses_tensor_cores_and_no_tf32(tokens, capability):
     [
         (80, 4, torch.bfloat16),
         (89, 4, torch.bfloat16),
-        (89, 8, torch.float32),
+        pytest.param(89, 8, torch.float32, marks=pytest.mark.slow),
         (90, 4, torch.bfloat16),
-        (100, 4, torch.bfloat16),
+        pytest.param(100, 4, torch.bfloat16, marks=pytest.mark.slow),
     ],
 )
 def test_training_compiles_and_fits(capability, n, dtype):

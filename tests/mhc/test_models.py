@@ -86,10 +86,10 @@ def test_every_step_fuses(family, mode, device):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", QUICK)
 def test_every_gradient_is_as_accurate_as_eagers_under_autocast(family, checkpointing, device):
-    """Over eight batches, so that the largest error of a parameter with three elements is not one draw."""
+    """Over 32 batches: on a few, eager itself misses the bound once its weights change by 2e-5 of their size."""
     model, batches = (
         small_model(family, checkpointing).to(device).train(),
-        torch.randint(0, 32, (8, 2, 6), device=device),
+        torch.randint(0, 32, (32, 2, 6), device=device),
     )
 
     def stacked(*args):
