@@ -54,11 +54,13 @@ def check(function, tokens, pre=pre_step, layout=lambda t: t, **sizes):
 def test_one_graph_passes_through_every_plan(calls):
     function = compiled(both_steps(), dynamic=True)
     with limits(5, 6, 1, 7, 9, 10):
-        found = [check(function, tokens, hidden=72) for tokens in (5, 6, 7, 9, 10, 11)]
+        found = [check(function, 5, hidden=72)]
+        calls.clear()
+        found += [check(function, tokens, hidden=72) for tokens in (6, 7, 9, 10, 11)]
     apart = ["mhc_post", "mhc_pre_product", "mhc_pre_finish"]
     assert found[:2] == [["mhc_post_pre_product", "mhc_pre_finish"]] * 2
     assert found[2:] == [apart, apart, [apart[0], "mhc_cut_weight", *apart[1:]], MIX_FIRST]
-    assert calls.count("mhc_post_pre") == 1
+    assert not calls  # Nothing was compiled again.
 
 
 @pytest.mark.parametrize(("tokens", "n", "hidden"), [(2, 4, 1100), (1, 3, 7), (5, 8, 24)])
