@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import contextlib
 import runpy
 import sys
 from pathlib import Path
@@ -21,15 +23,21 @@ def main() -> None:
     page = given.html and given.html.resolve()  # The script may change the directory.
     if page and not page.parent.is_dir():
         parser.error(f"there is no folder {page.parent} to write {page.name} in")
-    sys.argv = [str(given.script), *given.arguments]
+    own = len(sys.argv) - len(given.arguments)
+    own -= sys.argv[own - 1] == "--"  # argparse drops one that follows the script.
+    sys.argv = [str(given.script), *sys.argv[own:]]
     sys.path.insert(0, str(given.script.resolve().parent))
-    with listening.collecting(all_threads=True) as report:
-        try:
-            runpy.run_path(str(given.script), run_name="__main__")
-        finally:
-            print(report)
-            if page:
-                page.write_text(report.to_html(), encoding="utf-8")
+    listener = contextlib.ExitStack()
+    report = listener.enter_context(listening.collecting(all_threads=True))
+
+    def show() -> None:
+        listener.close()
+        print(report)
+        if page:
+            page.write_text(report.to_html(), encoding="utf-8")
+
+    atexit.register(show)  # Python runs it once the script's threads have ended too.
+    runpy.run_path(str(given.script), run_name="__main__")
 
 
 if __name__ == "__main__":

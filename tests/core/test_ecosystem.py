@@ -1,5 +1,6 @@
 """The habits of `torch.compile`'s users: logs, regional compiles, threads, the command and the page."""
 
+import atexit
 import concurrent.futures
 import html.parser
 import logging
@@ -7,6 +8,7 @@ import runpy
 import sys
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -137,11 +139,11 @@ import sys, threading, torch
 from beside import inputs, post_step
 
 fast = torch.compile(post_step, backend="fusion", options={"fusion.interpret": True})
-thread = threading.Thread(target=fast, args=inputs)
-thread.start(), thread.join()
+thread = threading.Thread(target=fast, args=inputs, name="outlives the script")
 torch.compile(lambda *args: post_step(*args), backend="fusion")(*inputs)
 torch.compile(lambda *args: post_step(*args), backend="eager")(*inputs)
 print(__name__, sys.argv[1:])
+thread.start()
 sys.exit(3)
 """
 
@@ -151,8 +153,18 @@ def command(monkeypatch):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["fusion_backend", *map(str, arguments)])
         monkeypatch.setattr(sys, "path", [*sys.path])
-        with pytest.raises(SystemExit) as stop:
+        with (
+            mock.patch("atexit.register", wraps=atexit.register) as register,
+            pytest.raises(SystemExit) as stop,
+        ):
             runpy.run_module("fusion_backend", run_name="__main__")
+        for thread in threading.enumerate():  # What Python does as it exits.
+            if thread.name == "outlives the script":
+                thread.join()
+        for (handler, *_), _ in register.call_args_list:
+            if getattr(handler, "__module__", None) == "__main__":
+                atexit.unregister(handler)
+                handler()
         return stop.value.code
 
     return run
@@ -161,9 +173,9 @@ def command(monkeypatch):
 def test_the_command_reports_on_a_script(command, tmp_path, capsys, calls):
     (tmp_path / "beside.py").write_text("from tests.mhc.test_post import *\ninputs = post_inputs(2)")
     (tmp_path / "script.py").write_text(SCRIPT)
-    assert command("--html", tmp_path / "page.html", tmp_path / "script.py", "--html", "-h") == 3
+    assert command("--html", tmp_path / "page.html", tmp_path / "script.py", "--", "--html", "-h") == 3
     output = capsys.readouterr().out
-    assert output.startswith("__main__ ['--html', '-h']")
+    assert output.startswith("__main__ ['--', '--html', '-h']")
     assert (output.count("mhc_post   fused"), output.count("not fused: its tensors are on the cpu")) == (1, 1)
     assert "def mhc_post(" in (tmp_path / "page.html").read_text()
 
