@@ -1,4 +1,9 @@
 import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -37,6 +42,21 @@ def left_to_inductor(run_eagerly=False):
 
     with mock.patch.object(inductor, "compile_graph", spy):
         yield names
+
+
+def in_new_process(function, *args, cache):
+    """`function(*args)` in a fresh Python whose compiler caches are in the folder `cache`. Values travel as JSON."""
+    script = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{args!r})))"
+    environment = os.environ | {
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing the CPU would take longer than all the rest.
+    }
+    root = Path(__file__).parents[1]
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def gradients(function, *args):

@@ -11,7 +11,8 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
-from fusion_backend.codegen.op import CUSTOM_OPS, lookup, package_digest
+from fusion_backend.codegen.keys import package_digest
+from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 
 aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}

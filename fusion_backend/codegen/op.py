@@ -6,17 +6,14 @@ import abc
 import contextlib
 import contextvars
 import functools
-import hashlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import sympy
 import torch
 
 from fusion_backend._torch import eager
-from fusion_backend.codegen import runtime
+from fusion_backend.codegen import keys, runtime
 from fusion_backend.codegen.device import Device, describe
 from fusion_backend.codegen.layout import Layouts, abstract, bind, is_aligned
 from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
@@ -37,9 +34,10 @@ _BY_KEY: dict[str, TemplateOp] = {}
 class TemplateOp(abc.ABC):
     """One computation, with everything fixed but its tensors' data, strides and symbolic sizes.
 
-    Subclass it as a frozen dataclass whose fields have stable `repr`s, with `name="..."` among the
-    class arguments. That defines the custom op `fusion::<name>`, its Inductor lowering and its
-    gradient. An instance is called with its input tensors and returns a list of new tensors.
+    Subclass it as a frozen dataclass, with `name="..."` among the class arguments. That defines the
+    custom op `fusion::<name>`, its Inductor lowering and its gradient. An instance is called with its
+    input tensors and returns a list of new tensors. `keys.py` says which types of field can be exported;
+    any other needs a stable `repr`.
     """
 
     name: ClassVar[str]
@@ -93,11 +91,10 @@ class TemplateOp(abc.ABC):
     def key(self) -> str:
         """Stands for this op in a graph, and so in every cache that PyTorch keys by the graph.
 
-        It hashes the fields, our source, and the source and templates beside a subclass from elsewhere.
+        It holds the fields, and hashes our source and the source and templates beside a subclass from elsewhere.
         """
-        text = f"{type(self).__qualname__} {self!r} {package_digest()} {_class_digest(type(self))}"
-        key = hashlib.sha256(text.encode()).hexdigest()[:24]
-        _BY_KEY[key] = self
+        key = keys.encode(self)
+        _BY_KEY.setdefault(key, self)
         return key
 
     def __call__(self, *tensors: Any, sizes: Sequence[Any] = ()) -> Any:
@@ -155,6 +152,15 @@ def observing_plans(observer: PlanObserver) -> Iterator[None]:
 
 
 def lookup(key: str) -> TemplateOp:
+    """The op that a graph names. The graph may come from another process, through a cache or an export."""
+    if key not in _BY_KEY:
+        try:
+            op = keys.decode(key)
+            if not isinstance(op, TemplateOp):
+                raise ValueError("its key is not that of an op")
+        except ValueError as error:
+            raise ValueError(f"the graph has a fusion op that cannot be loaded: {error}.") from error
+        _BY_KEY[key] = op
     return _BY_KEY[key]
 
 
@@ -205,8 +211,6 @@ def _define(name: str) -> Any:
 
     def fake(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
         op = lookup(key)
-        for variant in filter(None, map(op.accumulating, range(len(op.outputs)))):
-            _BY_KEY[variant.key] = variant  # as in `setup_context`
         if (observer := plan_observer.get()) is not None:
             # Sizes that the op takes as static stay symbols in these tensors until the match is guarded.
             pairs = (
@@ -237,7 +241,7 @@ def _define(name: str) -> Any:
         op = lookup(ctx.key)
         ctx.save_for_backward(*tensors, *op.saved(output))
         if eager.is_fake(tensors[0]) and type(op).backward is not TemplateOp.backward:
-            # A cached backward graph names its ops by key, and is not traced again: make them known now.
+            # A cached backward graph is not traced again. Its ops are made now, so that they are planned and listed.
             with eager.without_autocast(tensors[0].device):
                 op.backward(tensors, op.saved(output), output, [t.requires_grad for t in tensors])
 
@@ -252,24 +256,3 @@ def _define(name: str) -> Any:
     op.register_fake(fake)
     op.register_autograd(backward, setup_context=setup_context)
     return getattr(torch.ops.fusion, name).default
-
-
-def _digest(paths: Sequence[Path]) -> str:
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
-@functools.cache
-def package_digest() -> str:
-    root = Path(__file__).parent.parent
-    folders = [root / "codegen", root / "ir", root / "_torch", (root / "lowerings").resolve()]
-    return _digest(
-        [path for f in folders for kind in ("py", "jinja", "json") for path in f.rglob(f"*.{kind}")]
-    )
-
-
-def _class_digest(cls: type) -> str:
-    try:
-        file = Path(inspect.getfile(cls))
-        return _digest([file, *file.parent.glob("*.jinja")])
-    except (OSError, TypeError):  # Defined at a prompt: there is no source, so share no cache entry.
-        return str(id(cls))
