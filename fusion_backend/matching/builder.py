@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import context, dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
@@ -94,13 +94,7 @@ class Builder(fx.proxy.GraphAppendingTracer):
         with self.graph.inserting_before(self.at.node):
             node = self.graph.create_node(kind, target, args, kwargs, name)
         self.created.append(node)
-        node.meta.update(
-            {
-                key: self.at.node.meta[key]
-                for key in ("stack_trace", "nn_module_stack")
-                if key in self.at.node.meta
-            }
-        )
+        context.inherit(node, self.at.node)
         with dynamo.faking([self.at.fake], self.modes):
             node.meta["example_value"] = dynamo.call_node(node, *fx.node.map_arg((args, kwargs), example))
         return node

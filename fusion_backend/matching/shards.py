@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map
 
-from fusion_backend._torch import dtensor, dynamo, eager
+from fusion_backend._torch import context, dtensor, dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
@@ -252,7 +252,7 @@ class Shards:
 
 
 class _Writer(fx.proxy.GraphAppendingTracer):
-    """Adds nodes, with their examples, just before one node and with the source line of another."""
+    """Adds nodes, with their examples, just before one node and in the context of another."""
 
     def __init__(self, before: fx.Node, like: fx.Node, faking: Callable[[], Any]) -> None:
         super().__init__(before.graph)
@@ -263,13 +263,7 @@ class _Writer(fx.proxy.GraphAppendingTracer):
     ) -> fx.Node:
         with self.graph.inserting_before(self._before):
             node = self.graph.create_node(kind, target, tuple(args), dict(kwargs), name)
-        node.meta.update(
-            {
-                key: self._like.meta[key]
-                for key in ("stack_trace", "nn_module_stack")
-                if key in self._like.meta
-            }
-        )
+        context.inherit(node, self._like)
         with self._faking():
             node.meta["example_value"] = _run(node, example)
         return node

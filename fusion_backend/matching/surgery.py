@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import context, dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
@@ -44,16 +45,33 @@ class Surgery:
                 value.node: _conformed(builder, value, new).node for value, new in results.items()
             }
             builder.set_grad_enabled(self._trace.modes[match.at.node].grad)
+            region = _region(replacements, builder.used, self._trace)
+            inside = {node for node in region - builder.used if self._trace.is_pure(node)}
+            self._check_place(match.at.node, inside)
         except Exception:
             for node in reversed(builder.created):
                 node.graph.erase_node(node)
             raise
-        region = _region(replacements, builder.used, self._trace)
         _guard_assumptions(builder, region)
         self._replacements |= replacements
         dtypes = [tensor.dtype for node in region - builder.used for tensor in tensors_of(node)]
-        inside = {node for node in region - builder.used if self._trace.is_pure(node)}
         return Patch(replacements, builder.created, inside, dtypes)
+
+    @functools.cached_property
+    def _places(self) -> dict[fx.Node, context.Place]:
+        return context.places(self._trace.nodes)
+
+    def _check_place(self, at: fx.Node, inside: Iterable[fx.Node]) -> None:
+        """The new code runs where `at` does, so all the work that it takes over must have run there too."""
+        places = {self._places[node] for node in inside if not self._trace.is_view(node)} | {self._places[at]}
+        if len({place.stream for place in places}) > 1:
+            raise Unfusable("it spans two streams. Run all of it on one to fuse.")
+        if len({place.memory_pool for place in places}) > 1:
+            raise Unfusable("it spans two memory pools. Allocate all of it from one to fuse.")
+        if len(places) > 1:
+            raise Unfusable(
+                "streams are synchronised in the middle of it. Do that before or after it to fuse."
+            )
 
     def finish(self) -> bool:
         """Switches every use over and drops the nodes that this leaves unused. Says if anything changed."""
