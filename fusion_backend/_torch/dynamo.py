@@ -198,6 +198,7 @@ def is_pytorch_call(node: fx.Node) -> bool:
     module = getattr(node.target, "__module__", None) or ""
     return (
         isinstance(node.target, types.MethodDescriptorType | types.WrapperDescriptorType)
+        or type(node.target).__name__ in ("numpy_to_tensor_wrapper", "numpy_operator_wrapper")
         or module
         in ("torch", "_operator", "builtins", "torch.functional", "torch.nn.functional", "torch._tensor")
         or module in ("torch._C._nn", "torch._C._linalg", "torch._C._special")
@@ -318,6 +319,11 @@ def literal(tensor: torch.Tensor) -> Any:
     """The number in a real tensor of one element, whatever modes are on."""
     with _disable_current_modes():
         return tensor.item()
+
+
+def folded(fake: Any) -> Any:
+    """The number in a fake tensor of one element that was computed from literals alone; else None."""
+    return None if fake.constant is None else literal(fake.constant)
 
 
 @functools.cache

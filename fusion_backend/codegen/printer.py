@@ -27,7 +27,12 @@ TRITON_TYPES = {
 
 
 def number(value: float) -> str:
-    return repr(value) if math.isfinite(value) else f'float("{value}")'
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    limits = torch.finfo(torch.float32)
+    # Triton takes a literal outside float32's normal range for a float64.
+    is_normal = value == 0 or limits.smallest_normal <= abs(value) <= limits.max
+    return repr(value) if is_normal else f"tl.full([], {value!r}, tl.float32)"
 
 
 def expression(expr: Expr, name: Callable[[Expr], str] = str) -> str:

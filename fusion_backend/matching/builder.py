@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusion_backend._torch import context, dynamo, eager
@@ -13,7 +14,7 @@ from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
-from fusion_backend.matching.graph import Value
+from fusion_backend.matching.graph import Scalar, Value
 from fusion_backend.matching.match import Unfusable
 
 _SIZE_FROM_DATA = (
@@ -36,29 +37,10 @@ class Builder(fx.proxy.GraphAppendingTracer):
 
     def value(self, value: Value) -> Any:
         """A value of the graph as it stands."""
-        if value.has_size_from_data:
-            raise Unfusable(_SIZE_FROM_DATA)
-        if not value.is_available(self.at):
-            changed = value.position < self.at.position
-            raise Unfusable(
-                f"`{value.name}` ({value.source}) is "
-                + (
-                    "modified in place inside the block. Write to a copy"
-                    if changed
-                    else "computed inside the block. Compute it first"
-                )
-                + " to fuse."
-            )
-        trace = self._trace
-        if self.modes.grad and trace.trains and trace.version(value.node, trace.nodes[-1]) != value.version:
-            # The backward pass may need it as it is now, and Inductor drops a copy of a graph's input.
-            if trace.is_input(value.node):
-                raise Unfusable(
-                    f"`{value.name}` is modified in place after the block, and the backward pass needs it. "
-                    "Update it before the block, or after the backward pass, to fuse."
-                )
-            return self._proxy(value.node).clone()
-        return self._proxy(value.node)
+        tensor = self._as_it_stands(value)
+        if isinstance(value, Scalar):  # Unlike a copy to the GPU, a product does not make the host wait.
+            return tensor.to(value.dtype) * self._make(torch.ones, (), dtype=value.dtype)
+        return tensor
 
     def tensor(self, term: Term, axes: Sequence[Expr]) -> Any:
         """The tensor whose element at `axes` is `term`: a view of one of the graph's wherever possible."""
@@ -98,6 +80,31 @@ class Builder(fx.proxy.GraphAppendingTracer):
         with dynamo.faking([self.at.fake], self.modes):
             node.meta["example_value"] = dynamo.call_node(node, *fx.node.map_arg((args, kwargs), example))
         return node
+
+    def _as_it_stands(self, value: Value) -> Any:
+        if value.has_size_from_data:
+            raise Unfusable(_SIZE_FROM_DATA)
+        if not value.is_available(self.at):
+            changed = value.position < self.at.position
+            raise Unfusable(
+                f"`{value.name}` ({value.source}) is "
+                + (
+                    "modified in place inside the block. Write to a copy"
+                    if changed
+                    else "computed inside the block. Compute it first"
+                )
+                + " to fuse."
+            )
+        trace = self._trace
+        if self.modes.grad and trace.trains and trace.version(value.node, trace.nodes[-1]) != value.version:
+            # The backward pass may need it as it is now, and Inductor drops a copy of a graph's input.
+            if trace.is_input(value.node):
+                raise Unfusable(
+                    f"`{value.name}` is modified in place after the block, and the backward pass needs it. "
+                    "Update it before the block, or after the backward pass, to fuse."
+                )
+            return self._proxy(value.node).clone()
+        return self._proxy(value.node)
 
     def _proxy(self, node: fx.Node) -> Any:
         return fx.Proxy(self._early(node), self)

@@ -18,6 +18,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import scalars
 from fusion_backend.matching.array import Array
 from fusion_backend.matching.lift import lift
 from fusion_backend.matching.trace import Trace, source_of
@@ -158,6 +159,20 @@ class Value:
         return self.graph.is_available(self.node, self.version, at.node)
 
 
+class Scalar(Value):
+    """A tensor of no dimensions that a call takes as a number, from another device or in less precision.
+
+    New code gets it in `dtype` and on the GPU.
+    """
+
+    def __init__(self, value: Value, dtype: torch.dtype) -> None:
+        super().__init__(value.graph, value.node, value.version)
+        self.dtype = dtype
+
+    def at(self, indices: Sequence[Expr]) -> Term | None:
+        return None
+
+
 class Graph:
     """One FX graph's values. Bodies are lifted when they are first asked for."""
 
@@ -167,6 +182,7 @@ class Graph:
         self.trace, self.options = trace, options
         self._dynamic, self._opaque = dynamic, opaque
         self._values: dict[tuple[fx.Node, int], Value] = {}
+        self._scalars: dict[tuple[Value, torch.dtype], Scalar] = {}
         self._arrays: dict[fx.Node, list[Array | None]] = {}
         self._variants: dict[Any, Graph] = {}
 
@@ -226,6 +242,11 @@ class Graph:
     def operand(self, node: fx.Node, at: fx.Node) -> Array:
         """`node` as an argument of `at`. Under `no_grad`, gradients stop here."""
         value = self.value(node, at)
+        if dtype := scalars.taken_as(node, at):
+            if (number := scalars.constant(node, self.trace)) is not None:
+                return Array((), dtype, lambda indices: tm.const(number, dtype))
+            if not self._opaque:  # A user's replacement gets its arguments as they are.
+                value = self._scalars.setdefault((value, dtype), Scalar(value, dtype))
         if value.fake.requires_grad and not self.trace.modes[at].grad:
             return Array(
                 value.shape, value.dtype, lambda indices: tm.apply("detach", tm.read(value, indices))

@@ -66,9 +66,9 @@ def lift(
 
 def _is_ordinary(result: torch.Tensor, aten: dynamo.AtenCall) -> bool:
     tensors = [t for t in dynamo.leaves(aten.arguments) if isinstance(t, torch.Tensor)]
-    return not result.dtype.is_complex and all(
-        t.device == result.device and not t.dtype.is_complex and eager.hint(t.numel()) != 0 for t in tensors
-    )
+    beside = all(t.device == result.device or t.dim() == 0 < result.dim() for t in tensors)  # or a scalar
+    filled = all(eager.hint(t.numel()) != 0 for t in tensors)
+    return beside and filled and not any(t.dtype.is_complex for t in (result, *tensors))
 
 
 def _elements(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -157,14 +158,17 @@ def _masked_fill(call: Call) -> Element:
 
 def _comparison(op: str) -> Callable[[Call], Element]:
     def compare(call: Call) -> Element:
-        other = call.other.dtype if isinstance(call.other, Array) else call.x.dtype
-        dtype = torch.promote_types(call.x.dtype, other)
+        dtypes = [array.dtype for array in call.arrays if array.rank and array.dtype.is_floating_point]
+        dtype = functools.reduce(torch.promote_types, dtypes or [array.dtype for array in call.arrays])
         if not dtype.is_floating_point:
             dtype = torch.float32 if isinstance(call.other, float) else torch.int64
-        # Eager rounds a number to the tensor's dtype before it compares.
-        return lambda at: apply(
-            op, call.operand(call.x, at, dtype), _rounded(call.operand(call.other, at, dtype))
-        )
+
+        def side(value: Any, at: Indices) -> Term:
+            """Eager rounds a number, or a tensor of no dimensions, to the other side's dtype before it compares."""
+            term = call.operand(value, at, dtype)
+            return _rounded(tm.cast(term, dtype) if isinstance(value, Array) and not value.rank else term)
+
+        return lambda at: apply(op, side(call.x, at), side(call.other, at))
 
     return compare
 
