@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.codegen.op import CUSTOM_OPS
+from fusion_backend.matching.surgery import Patch
 from fusion_backend.matching.trace import Trace, tensors_of
+from fusion_backend.oracle import Float64
 from fusion_backend.report import Match
 
 # The largest difference allowed, as a share of the largest value, by the coarsest dtype in the region.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-13, torch.float64: 2**-30}
+_OWN_ERRORS = 8  # The difference may also be this many times the old code's own error.
 _NEED_AUTOGRAD = frozenset({"grad", "backward", "register_hook", "retain_grad"})
 
 
@@ -48,25 +53,28 @@ class Verifier:
         # Under autograd, `torch.cond` and its kin trace their bodies, where no values can be compared.
         self._detaches = _NEED_AUTOGRAD.isdisjoint(map(dynamo.target_name, trace.nodes))
 
-    def compare(self, pairs: Mapping[fx.Node, tuple[fx.Node, Match, Sequence[torch.dtype]]]) -> None:
-        """Takes each old node with its replacement and the dtypes that its region computes in."""
+    def compare(self, regions: Sequence[tuple[Match, Patch]], trace: Trace) -> None:
+        """Takes the regions of one search, while the graph has both their old code and the new."""
         checks = []
-        for old, (new, match, dtypes) in pairs.items():
-            if torch.float32 in dtypes and torch.get_float32_matmul_precision() != "highest":
+        for match, patch in regions:
+            dtypes = patch.dtypes
+            if torch.float32 in dtypes and _rounds_products():
                 dtypes = [*dtypes, torch.float16]  # TF32 has its precision.
             tolerance = max((_TOLERANCE.get(dtype, 0.0) for dtype in dtypes), default=0.0)
-            with old.graph.inserting_after(old):
-                checks.append(
-                    old.graph.call_function(_check, (old, new, match.pattern, match.source, tolerance))
-                )
+            for old, new in patch.replaced.items():
+                code, inputs = _old_code(old, patch, trace)
+                with old.graph.inserting_after(old):
+                    check = _checker(match, tolerance, code)
+                    checks.append(old.graph.call_function(check, (old, new, *inputs)))
         if checks:
             self._graphs.append(dynamo.copied(self._root))
-        for check in checks:
-            check.graph.erase_node(check)
+        for check_node in checks:
+            check_node.graph.erase_node(check_node)
 
     def before(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """`compiled`, verified first until a call passes."""
 
+        @functools.wraps(compiled, assigned=())
         def call(*inputs: Any) -> Any:
             for graph in self._graphs:
                 own = [x.clone() if written else x for x, written in zip(inputs, self._written, strict=True)]
@@ -80,11 +88,53 @@ class Verifier:
         return call if self._graphs else compiled
 
 
-def _check(old: torch.Tensor, new: torch.Tensor, pattern: str, source: str, tolerance: float) -> None:
-    """Only where the old result is finite: masked data need not reach a fused one."""
-    finite = old.detach().double().isfinite()
-    old, new = old.detach().double()[finite], new.detach().double()[finite]
-    if old.numel():
+def _rounds_products() -> bool:
+    """Whether a float32 product may be computed in less precision, on the GPU or the CPU."""
+    backends: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    return any(backend.matmul.fp32_precision not in ("ieee", "none") for backend in backends)
+
+
+def _old_code(result: fx.Node, patch: Patch, trace: Trace) -> tuple[Callable[..., Any], list[fx.Node]]:
+    """The PyTorch calls that compute `result`, as a function, and the nodes that it takes.
+
+    It begins after any call that cannot be made again: a template op, or one whose operands have since changed.
+    """
+    after = trace.nodes[trace.position[result] + 1]
+    repeatable: set[fx.Node] = set()
+    for node in sorted(patch.inside):
+        given = [arg for arg in node.all_input_nodes if arg not in repeatable]
+        unchanged = all(trace.version(arg, node) == trace.version(arg, after) for arg in given)
+        if unchanged and node.target not in CUSTOM_OPS.values():
+            repeatable.add(node)
+    needed, steps, inputs = {result}, [], []
+    for node in reversed(trace.nodes[: trace.position[after]]):
+        if node in needed and node in repeatable:
+            needed.update(node.all_input_nodes)
+            steps.append(node)
+        elif node in needed:
+            inputs.append(node)
+    graph = fx.Graph()
+    twins = {node: graph.placeholder(f"input{at}") for at, node in enumerate(inputs)}
+    for node in reversed(steps):
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+    graph.output(twins[result])
+    return fx.GraphModule({}, graph).forward, inputs
+
+
+def _checker(match: Match, tolerance: float, old_code: Callable[..., Any]) -> Callable[..., None]:
+    @torch.no_grad()
+    def check(old: torch.Tensor, new: torch.Tensor, *inputs: Any) -> None:
+        finite = old.double().isfinite()  # Masked data need not reach a fused result.
+        old, new = old.double()[finite], new.double()[finite]
+        if not old.numel():
+            return
         error, allowed = (new - old).abs().max().item(), tolerance * old.abs().max().item()
+        if error > allowed:  # Large terms may have cancelled, and left their rounding behind.
+            with Float64():
+                exact = old_code(*inputs)[finite]
+            own_error = (old - exact).abs().nan_to_num(0.0, 0.0).max().item()
+            allowed = max(allowed, _OWN_ERRORS * own_error)
         if not error <= allowed:
-            raise VerificationError(pattern, source, error, allowed)
+            raise VerificationError(match.pattern, match.source, error, allowed)
+
+    return check

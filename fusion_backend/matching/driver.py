@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from fusion_backend import registry, report
@@ -136,7 +135,7 @@ class _Searches:
     ) -> bool:
         """Says whether the graph changed."""
         surgery = Surgery(self._graph.trace)
-        pairs: dict[fx.Node, tuple[fx.Node, report.Match, list[torch.dtype]]] = {}
+        earlier = len(self.patches)
         for found in list(self._search(pattern)):
             try:
                 match = self._admitted(found)
@@ -146,13 +145,12 @@ class _Searches:
             except Exception as error:
                 self._miss(pattern, found.at.source, error)
                 continue
-            entry = self._enter(pattern.name, found.at.source, patch)
-            pairs |= {old: (new, entry, patch.dtypes) for old, new in patch.replaced.items()}
+            self._enter(pattern.name, found.at.source, patch)
         if verifier is not None:
-            verifier.compare(pairs)
+            verifier.compare(self.patches[earlier:], self._graph.trace)
         return surgery.finish()
 
-    def _enter(self, name: str, source: str, patch: Patch) -> report.Match:
+    def _enter(self, name: str, source: str, patch: Patch) -> None:
         lines = {source, *map(source_of, patch.inside)}
         for earlier in {self._made_by[node] for node in patch.replaced if node in self._made_by}:
             earlier.is_absorbed = True
@@ -160,7 +158,6 @@ class _Searches:
         entry = report.Match(name, source, tuple(sorted(lines)))
         self._made_by.update(dict.fromkeys(patch.created, _Region(entry)))
         self.patches.append((entry, patch))
-        return entry
 
     def _search(self, pattern: registry.Pattern) -> Iterator[Match | Miss]:
         try:

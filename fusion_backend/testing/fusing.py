@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusion_backend.compiler import explain
+from fusion_backend.oracle import Float64, widened
 from fusion_backend.report import Report
 
 
@@ -87,28 +87,11 @@ def in_float64(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _run_in_float64(function: Callable[..., Any], args: Any) -> tuple[Any, Any]:
-    args = _copied(args, _widened)
+    args = _copied(args, widened)
     if isinstance(function, torch.nn.Module):
         function = copy.deepcopy(function).double()
-    with _Float64():
+    with Float64():
         return function(*args), args
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.dtype in _Float64.NARROW else tensor
-
-
-class _Float64(TorchFunctionMode):
-    NARROW = (torch.float32, torch.float16, torch.bfloat16)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
-            func = torch.Tensor.double
-        args, kwargs = tree_map_only(
-            torch.dtype, lambda d: torch.float64 if d in self.NARROW else d, (args, kwargs or {})
-        )
-        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
-        return func(*args, **kwargs)
 
 
 def _copied(args: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -5,9 +5,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import RetreatWarning, VerificationError, explain
+from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.mhc import post
 from fusion_backend.testing import assert_fuses, record_launches, through_inductor
 from tests.core.test_patterns import registered, swiglu, two
+from tests.einsum.test_pattern import long_sum, long_sum_inputs
 from tests.helpers import INTERPRET
 from tests.mhc.spellings import TOLERANCE, mhc_inputs
 from tests.mhc.test_post import CHAIN, SPELLINGS, layers, post_inputs, post_step
@@ -81,6 +83,38 @@ def test_verifying_repeats_no_write_and_draws_no_random_number(calls):
         inputs = mhc_inputs(3)
         results.append([explain(function, options=options)(*inputs).output, inputs[0]])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(
+    ("subtract", "dtype"),
+    [
+        (torch.sub, torch.bfloat16),
+        (torch.sub, torch.float32),
+        (lambda total, c: total.sub_(c).tanh() * 1000, torch.float32),
+    ],
+)
+def test_terms_that_cancel_pass_and_hide_no_wrong_kernel(subtract, dtype, calls, monkeypatch):
+    def function(a, b, c):
+        return subtract(long_sum(a, b), c)
+
+    a, b = long_sum_inputs(40, dtype)
+    inputs = a, b, long_sum(a, b)
+    assert explain(function, options=VERIFY)(*inputs).matches
+    run = Contraction.run
+    monkeypatch.setattr(
+        Contraction, "run", lambda op, tensors, sizes: run(op, [tensors[0] * -1, *tensors[1:]])
+    )
+    with pytest.raises(VerificationError, match="einsum"):
+        explain(function, options=VERIFY)(*inputs)
+
+
+def test_verification_under_the_newer_setting_for_tf32(calls):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert explain(long_sum, options=VERIFY)(*long_sum_inputs(dtype=torch.float32)).matches
+    finally:
+        matmul.fp32_precision = before
 
 
 def fail(*args, **kwargs):
