@@ -41,8 +41,8 @@ def interpret() -> Iterator[None]:
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
-    """Whether an op on `tensor` runs its kernels. If not, it runs its PyTorch reference."""
-    return tensor.is_cuda or (_interpreting.active and tensor.is_cpu)
+    """Whether an op on `tensor` runs its kernels. If not, it runs its PyTorch reference, as under `torch.func`."""
+    return (tensor.is_cuda or (_interpreting.active and tensor.is_cpu)) and not eager.in_transform()
 
 
 def op_factory(make: Callable[..., TemplateOp]) -> Callable[..., Callable[..., Any]]:

@@ -20,10 +20,15 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
         and all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_neg() for t in tensors)
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
         and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
+        and not in_transform()
         and not tensors[0].is_meta
         and not in_forward_mode()
     )
+
+
+def in_transform() -> bool:
+    """Whether the call is under `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def in_forward_mode() -> bool:

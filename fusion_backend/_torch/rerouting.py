@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusion_backend._torch import eager
@@ -19,16 +20,19 @@ Reroute: TypeAlias = Callable[[str, dict[str, Any]], Any]
 
 @contextlib.contextmanager
 def rerouting(reroute: Reroute) -> Iterator[None]:
-    """`reroute` sees each ATen call inside, after autocast and before composite ops are opened."""
-    above = _dispatch_keys()
-    with (
-        mock.patch.object(
-            torch.compiler, "_is_compiling_flag", True
-        ),  # Not every version tells a backend so.
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        _Rerouter(reroute, above, _dispatch_keys()),
-    ):
-        yield
+    """`reroute` sees each ATen call inside, after autocast and before composite ops are opened.
+
+    The calls take plain tensors, so a transform of `torch.func` around them has nothing to do.
+    """
+    with temporarily_clear_interpreter_stack():
+        above = _dispatch_keys()
+        with (
+            # Not every version tells a backend so.
+            mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            _Rerouter(reroute, above, _dispatch_keys()),
+        ):
+            yield
 
 
 def _dispatch_keys() -> tuple[Any, Any]:
