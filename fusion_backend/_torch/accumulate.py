@@ -1,51 +1,32 @@
-"""An Inductor pass that moves the addition of two gradients into the op that writes one of them."""
+"""A graph pass that moves the addition of two gradients into the op that writes one of them."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.virtualized import V
 
-from fusion_backend.codegen.keys import package_digest
+from fusion_backend._torch import context
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 
 aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}
 
 
-def with_pass(settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` with the pass, after the user's own. A pass of theirs without a `uuid` still turns caching off."""
-    theirs = settings.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
-    return settings | {"post_grad_custom_pre_pass": _Accumulate(theirs)}
-
-
-class _Accumulate(CustomGraphPass):
-    def __init__(self, theirs: Any) -> None:
-        self._theirs = (
-            [] if theirs is None else list(theirs) if isinstance(theirs, list | tuple) else [theirs]
-        )
-
-    def uuid(self) -> Any:
-        ids = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._theirs]
-        return None if None in ids else (package_digest(), *ids)
-
-    def __call__(self, graph: fx.Graph) -> None:
-        for theirs in self._theirs:
-            theirs(graph)
-        for node in [node for node in graph.nodes if node.target in CUSTOM_OPS.values()]:
-            for result in [user for user in node.users if user.target is operator.getitem]:
-                if _accumulate(node, result):
-                    break
+def fold_additions(gm: fx.GraphModule) -> None:
+    """Rewrites an ATen graph and its subgraphs in place."""
+    for module in [module for module in gm.modules() if isinstance(module, fx.GraphModule)]:
+        calls = [node for node in module.graph.nodes if node.target in CUSTOM_OPS.values()]
+        folded = [call for call in calls if any(_accumulate(call, result) for result in [*call.users])]
+        if folded:
+            module.recompile()
 
 
 def _accumulate(call: fx.Node, result: fx.Node) -> bool:
-    tensors, sizes, key = call.args  # type: Any, Any, Any
-    if (op := lookup(key).accumulating(result.args[1])) is None:  # type: ignore[arg-type]
+    tensors, sizes, key = cast(Any, call.args)
+    if result.target is not operator.getitem or (op := lookup(key).accumulating(result.args[1])) is None:  # type: ignore[arg-type]
         return False
     ours = result
     while len(ours.users) == 1 and _keeps_order(next(iter(ours.users))):
@@ -56,13 +37,16 @@ def _accumulate(call: fx.Node, result: fx.Node) -> bool:
     other = total.args[total.args[0] is ours]
     if not isinstance(other, fx.Node) or other is ours or not _alike(other, ours) or not other < call:
         return False
+    if not context.share_a_place(call, total):
+        return False
     value = result.meta["val"]
     shape = [size if isinstance(size, int) else -1 for size in value.shape]
     if shape.count(-1) > 1:
         return False
-    with call.graph.inserting_before(call), V.fake_mode:
+    with call.graph.inserting_before(call), value.fake_mode:
         carried = call.graph.call_function(aten.reshape.default, (other, shape))
         carried.meta["val"] = other.meta["val"].reshape(shape)
+    context.inherit(carried, call)
     call.args = ([*tensors, carried], sizes, op.key)
     call.meta.pop("eager_input_vals", None)
     total.replace_all_uses_with(ours)

@@ -13,6 +13,7 @@ import torch
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
+from torch._inductor.utils import tensor_is_aligned
 
 from fusion_backend._torch import inductor
 from fusion_backend.codegen import interpreter, runtime
@@ -40,6 +41,7 @@ def inlining() -> Iterator[list[str]]:
     with (
         torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
         mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
+        mock.patch("torch._inductor.graph.should_assume_input_aligned", tensor_is_aligned),
         mock.patch.object(type(triton.runtime.driver), "active", stub),
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="interpreter"),
         mock.patch("torch.utils._triton.has_triton_tensor_descriptor_host_tma", return_value=True),

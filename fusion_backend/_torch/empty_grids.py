@@ -10,7 +10,7 @@ import dataclasses
 import operator
 from typing import Any
 
-from torch._inductor import config, ir
+from torch._inductor import ir
 from torch._inductor.codegen.wrapper import WrapperLine, pexpr
 from torch._inductor.virtualized import V
 
@@ -25,7 +25,7 @@ class _Indent(WrapperLine):
 
 def skip_if_empty(node: Any, programs: Any) -> None:
     """Puts a lowered launch, and the building of its descriptors, under `if programs:`."""
-    if isinstance(programs, int) or programs.is_positive or V.graph.cpp_wrapper or config.fx_wrapper:
+    if isinstance(programs, int) or programs.is_positive or V.graph.cpp_wrapper:
         return
     descriptors: list[Any] = [
         argument for argument in node.kwargs.values() if isinstance(argument, ir.TMADescriptor)

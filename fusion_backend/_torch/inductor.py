@@ -11,17 +11,18 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate, backward, empty_grids
+from fusion_backend._torch import accumulate, alignment, backward, empty_grids
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
-from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel
+from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
 
@@ -47,15 +48,19 @@ def compile_graph(
 ) -> Callable[..., Any]:
     for op in template_op.CUSTOM_OPS.values():
         _register(op)
-    calls = (
-        node.target
-        for module in gm.modules()
-        if isinstance(module, torch.fx.GraphModule)
-        for node in module.graph.nodes
-    )
-    if not set(template_op.CUSTOM_OPS.values()).isdisjoint(calls):
-        patches = accumulate.with_pass(dict(patches))
-    return compile_fx(gm, inputs, inner_compile=backward.inner_compiler(), config_patches=dict(patches))  # type: ignore[return-value]
+    compile_aten = backward.inner_compiler()
+
+    def compile_inner(aten: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        accumulate.fold_additions(aten)
+        return compile_aten(aten, *args, **kwargs)
+
+    return compile_fx(gm, inputs, inner_compile=compile_inner, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled` in the form that `aot_compile` asks of a backend, if that is the caller."""
+    is_ahead_of_time = torch._functorch.config.force_autograd_cache and hasattr(compiled, "serialize")
+    return BundledAOTAutogradSerializableCallable(compiled) if is_ahead_of_time else compiled
 
 
 def reset() -> None:
@@ -68,23 +73,37 @@ def reset() -> None:
 
 @functools.cache
 def _register(custom_op: Any) -> None:
-    interpreted = lowering.fallback_handler(custom_op, add_to_fallback_set=False)
-
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
-        if tensors[0].get_device().type not in INLINE_ON:
-            return interpreted(tensors, sizes, key)
-        return _inline(template_op.lookup(key), tensors, sizes)
+        op, device = template_op.lookup(key), tensors[0].get_device()
+        if device.type in INLINE_ON and not config.fx_wrapper:
+            stored = [_in_memory(tensor) for tensor in tensors]
+            launches, symbols = _planned(op, stored, sizes)
+            # The C++ wrapper cannot build a descriptor of a view, nor split a block that is too large for one copy.
+            if not (V.graph.cpp_wrapper and any(launch.descriptors for launch in launches)):
+                return _inline(op, [*map(alignment.ensured, stored)], launches, symbols)
+        is_sole = V.graph.cpp_wrapper and len(op.outputs) == 1
+        call = lowering.fallback_handler(
+            template_op.SOLE_RESULT if is_sole else custom_op, add_to_fallback_set=False
+        )
+        return [call(tensors, sizes, key)] if is_sole else call(tensors, sizes, key)
 
     lowering.register_lowering(custom_op, type_promotion_kind=None)(lower)
     lowering.add_layout_constraint(custom_op, lowering.constrain_to_fx_strides)
 
 
-def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) -> list[Any]:
-    device = tensors[0].get_device()
-    tensors = [_in_memory(tensor) for tensor in tensors]
+def _planned(
+    op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]
+) -> tuple[Sequence[Launch], dict[Expr, Any]]:
     simplify = V.graph.sizevars.simplify
     geometry = [([*map(simplify, t.get_size())], [*map(simplify, t.get_stride())]) for t in tensors]
-    launches, symbols = template_op.specialise(op, geometry, sizes, describe(device), [*map(_start, tensors)])
+    device = describe(tensors[0].get_device())
+    return template_op.specialise(op, geometry, sizes, device, [*map(alignment.start, tensors)])
+
+
+def _inline(
+    op: template_op.TemplateOp, tensors: list[Any], launches: Sequence[Launch], symbols: Mapping[Expr, Any]
+) -> list[Any]:
+    device = tensors[0].get_device()
 
     def value(expr: Expr) -> Any:
         if expr.is_Atom:
@@ -118,7 +137,7 @@ def _inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) ->
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[grid],
                 tma_descriptor_metadata={
-                    name: ("stable", (a.block,)) for name, a in launch.arguments if isinstance(a, Descriptor)
+                    name: ("stable", (d.block,)) for name, d in launch.descriptors.items()
                 },
                 kwargs={name: argument(a) for name, a in launch.arguments},
             )
@@ -163,13 +182,6 @@ def _viewed(tensor: Any, shape: list[Any], strides: list[Any]) -> Any:
     storage, layout = ir.as_storage_and_layout(tensor, freeze=True)
     view = ir.FixedLayout(layout.device, layout.dtype, shape, strides, layout.offset)
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=view))
-
-
-def _start(tensor: Any) -> Expr | None:
-    """A tensor's offset in bytes into a buffer that Inductor keeps aligned; None for another buffer."""
-    if not ir.is_storage_and_layout(tensor) or tensor.get_name() in V.graph.unaligned_buffers:
-        return None
-    return tensor.get_layout().offset * tensor.get_dtype().itemsize
 
 
 @functools.cache

@@ -256,3 +256,13 @@ def _define(name: str) -> Any:
     op.register_fake(fake)
     op.register_autograd(backward, setup_context=setup_context)
     return getattr(torch.ops.fusion, name).default
+
+
+@torch.library.custom_op("fusion::_sole_result", mutates_args=())
+def _sole_result(tensors: list[torch.Tensor], sizes: list[int], key: str) -> torch.Tensor:
+    """Any op that has one output. Inductor's C++ wrapper takes a list of one tensor for the tensor."""
+    return lookup(key)(*tensors, sizes=sizes)[0]
+
+
+_sole_result.register_fake(lambda tensors, sizes, key: lookup(key)(*tensors, sizes=sizes)[0])
+SOLE_RESULT = torch.ops.fusion._sole_result.default

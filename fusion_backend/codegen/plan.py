@@ -95,6 +95,10 @@ class Launch:
     grid: tuple[Expr, ...]
     arguments: tuple[tuple[str, Buffer | Descriptor | Expr], ...]
 
+    @property
+    def descriptors(self) -> dict[str, Descriptor]:
+        return {name: argument for name, argument in self.arguments if isinstance(argument, Descriptor)}
+
 
 def check_name(name: str) -> None:
     """Names become source code, so only plain identifiers pass."""

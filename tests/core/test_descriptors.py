@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from fusion_backend import ops
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Descriptor
 from fusion_backend.ir import index as ix
-from fusion_backend.testing import compile_kernels, through_inductor
+from fusion_backend.testing import assert_accurate, compile_kernels, interpret, through_inductor
 
 TOKENS = ix.size_symbol("tokens")
 
@@ -53,3 +54,54 @@ def test_inductor_builds_the_descriptors(dynamic):
     with through_inductor() as modules:
         assert torch.equal(compiled(x), x[:, :, 16:32].transpose(0, 1))
     assert modules[0].count("TensorDescriptor.from_tensor") == 2
+
+
+def moved(tensor):
+    """A copy that begins at an odd element of a flat buffer."""
+    return torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view(tensor.shape)
+
+
+class Projection(torch.nn.Module):
+    """Its product is large enough to take descriptors."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(64, 128, dtype=torch.bfloat16), requires_grad=False)
+
+    def forward(self, x):
+        return ops.matmul_persistent(x, self.weight)
+
+
+def test_a_parameter_that_is_no_longer_aligned_is_copied():
+    first, second, x = Projection(), Projection(), torch.randn(128, 64, dtype=torch.bfloat16)
+    second.weight.data = moved(second.weight)
+    fast = torch.compile(lambda layer, x: layer(x), backend="fusion")
+    with through_inductor() as modules, interpret():
+        results = [fast(first, x), fast(second, x)]
+        first.weight.data = moved(first.weight)
+        results.append(fast(first, x))
+    assert [module.count("TensorDescriptor.from_tensor") > 0 for module in modules] == [True]
+    for result, layer in zip(results, (first, second, first), strict=True):
+        assert_accurate(result, x @ layer.weight, x.double() @ layer.weight.double())
+
+
+@torch.library.custom_op("test_descriptors::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+def test_a_write_to_a_misaligned_buffer_reaches_both_it_and_the_kernel():
+    call, key = torch.ops.fusion.heads_first, HeadsFirst().key
+
+    def function(cache):
+        before = call([cache], [], key)[0]
+        increment(cache)
+        return before, call([cache], [], key)[0]
+
+    fast, cache = torch.compile(function, backend="fusion"), torch.randn(11, 2, 16, dtype=torch.float16)
+    with through_inductor():
+        for own in (cache.clone(), moved(cache)):
+            before, after = fast(own)
+            assert torch.equal(own, cache + 1)
+            assert torch.equal(before, cache.transpose(0, 1))
+            assert torch.equal(after, own.transpose(0, 1))

@@ -97,7 +97,6 @@ def test_inductor_keeps_a_described_buffer_until_it_is_read(dynamic, monkeypatch
     """And with symbolic sizes it launches only the tile that is in use."""
     table = Tables((dataclasses.replace(TILE, least_rows=33), Tiling(16, 32, 32, 4, 3)), ())
     monkeypatch.setattr(tiles, "half", lambda device: table)
-    monkeypatch.setattr(tiles, "HALF", table)  # Inductor does not count on a CPU input's alignment.
 
     def layers(x, weight):
         for _ in range(4):
@@ -111,7 +110,7 @@ def test_inductor_keeps_a_described_buffer_until_it_is_read(dynamic, monkeypatch
                 torch._dynamo.mark_dynamic(x, 0)
             assert torch.equal(compiled(x, weight), layers(x, weight))
     [module] = modules
-    assert module.count("from_tensor") == 7
+    assert module.count("from_tensor") == 4 * 3
     assert len(re.findall(r"^ {12}einsum_tiled_\d+\.run", module, re.MULTILINE)) == 8 * dynamic
 
 
