@@ -15,9 +15,11 @@ from torch import fx
 
 from fusion_backend import listening, registry
 from fusion_backend._torch import assembler, backward, ddp, dynamo, inductor
+from fusion_backend.codegen.device import UnsupportedGpuError, describe
 from fusion_backend.matching import driver
+from fusion_backend.matching.trace import source_of
 from fusion_backend.options import Options
-from fusion_backend.report import Findings, Match, Retreat, retreat, warn_of_retreats
+from fusion_backend.report import Findings, Match, Miss, Retreat, retreat, warn_of_retreats, warn_once
 from fusion_backend.verify import Verifier
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,22 @@ class Compilation:
         self._record = listening.Record()
 
     def run(self) -> Callable[..., Any]:
+        try:
+            for gpu in _gpus(self._gm):
+                describe(gpu)
+        except UnsupportedGpuError as error:
+            return inductor.savable(self._left_to_inductor(error))
+        return inductor.savable(self._fused())
+
+    def _left_to_inductor(self, error: UnsupportedGpuError) -> Callable[..., Any]:
+        lost = ", without batch invariance" if self._options.batch_invariant else ""
+        reason = f"{error}. Inductor compiles the model{lost}."
+        warn_once(reason)
+        first = next((node for node in self._gm.graph.nodes if node.op.startswith("call")), None)
+        self._record.findings = Findings(misses=[Miss("all", source_of(first), reason)] if first else [])
+        return self._record.reported_by(inductor.compile_graph(self._gm, self._inputs, self._settings))
+
+    def _fused(self) -> Callable[..., Any]:
         attempt = self._rewritten(self._gm, self._options)
         try:
             compiled = self._compiled(attempt)
@@ -105,9 +123,7 @@ class Compilation:
 
     def _is_searched(self, gm: fx.GraphModule) -> bool:
         """Nothing fuses in a graph on the CPU, but a report says what would."""
-        values = (value for node in gm.graph.nodes for value in dynamo.leaves(dynamo.example(node)))
-        on_gpu = (isinstance(value, torch.Tensor) and value.is_cuda for value in values)
-        return self._options.interpret or self._is_watched or any(on_gpu)
+        return self._options.interpret or self._is_watched or bool(_gpus(gm))
 
     def _compiled(self, attempt: _Attempt) -> Callable[..., Any]:
         def compile_piece(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -137,6 +153,11 @@ class Compilation:
         warn_of_retreats(findings.misses)
         for promise in self._promises:
             promise.warn(findings)
+
+
+def _gpus(gm: fx.GraphModule) -> set[torch.device]:
+    values = (value for node in gm.graph.nodes for value in dynamo.leaves(dynamo.example(node)))
+    return {value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
 
 
 def _retreat_later(record: listening.Record, regions: Sequence[Match], error: Exception) -> None:

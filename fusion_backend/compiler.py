@@ -13,7 +13,7 @@ from fusion_backend import listening, registry, versions
 from fusion_backend import options as fusion_options
 from fusion_backend._torch import dynamo
 from fusion_backend.options import Options
-from fusion_backend.report import Report
+from fusion_backend.report import Report, warn_once
 
 
 def backend(
@@ -41,6 +41,7 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
         def fusion(gm: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
             return backend(gm, inputs, **settings)  # To Dynamo it is a new backend, with nothing cached.
 
+        fusion.reset = _reset  # type: ignore[attr-defined]
         with dynamo.scratch_compiles(), listening.collecting() as report:
             compiled = torch.compile(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
             report.output = compiled(*args, **kwargs)
@@ -65,6 +66,7 @@ def _reset() -> None:
     from fusion_backend._torch import inductor
 
     inductor.reset()
+    warn_once.cache_clear()
 
 
 backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls this.

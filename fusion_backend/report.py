@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import linecache
 import warnings
 from collections.abc import Iterable, Sequence
@@ -57,6 +58,12 @@ def warn_of_retreats(misses: Iterable[Miss]) -> None:
     """One warning for all of them."""
     if lines := dict.fromkeys(str(miss) for miss in misses if isinstance(miss, Retreat)):
         warnings.warn("\n".join(lines), RetreatWarning, stacklevel=2)
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    """For a retreat that is the same in every graph. `torch.compiler.reset` lets it be given again."""
+    warnings.warn(text, RetreatWarning, stacklevel=2)
 
 
 @dataclass

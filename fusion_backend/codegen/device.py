@@ -21,6 +21,12 @@ class Device:
     trials: tuple[tuple[Any, Any], ...] = ()  # rows of the tile tables, each with a tile to take in its place
 
 
+class UnsupportedGpuError(RuntimeError):
+    """The kernels cannot run on this GPU."""
+
+
+OLDEST = 80  # The kernels multiply bfloat16 on tensor cores.
+
 # The cards that kernels are planned for when none is present.
 CARDS = {
     80: Device(80, 108, 163 * 1024),
@@ -62,6 +68,11 @@ def describe(device: torch.device) -> Device:
 @functools.cache
 def _real(device: torch.device) -> Device:
     card: Any = torch.cuda.get_device_properties(device)
-    return Device(
-        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
-    )
+    capability = card.major * 10 + card.minor
+    if torch.version.hip or capability < OLDEST:
+        kind = "ROCm" if torch.version.hip else f"sm_{capability}"
+        raise UnsupportedGpuError(
+            f"fusion-backend does not support the {card.name} ({kind}): its kernels need an NVIDIA GPU "
+            f"of sm_{OLDEST} (A100) or later"
+        )
+    return Device(capability, card.multi_processor_count, card.shared_memory_per_block_optin)

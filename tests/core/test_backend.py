@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor import custom_graph_pass
 from torch._inductor.utils import run_and_get_code
 
 import fusion_backend
 from fusion_backend import explain
+from fusion_backend.testing import assert_fuses, record_launches
+from tests.einsum.test_pattern import long_sum, long_sum_inputs
 from tests.helpers import INTERPRET, compiled
 from tests.mhc.spellings import block, mhc_inputs
 
@@ -50,7 +52,7 @@ def test_modes_reach_inductor_and_leak_nowhere(monkeypatch):
 
 
 def test_a_users_inductor_pass_still_runs():
-    class Counting(CustomGraphPass):
+    class Counting(custom_graph_pass.CustomGraphPass):
         graphs = 0
 
         def __call__(self, graph):
@@ -61,6 +63,42 @@ def test_a_users_inductor_pass_still_runs():
 
     explain(pre_step, options=INTERPRET | {"post_grad_custom_pre_pass": Counting()})(*mhc_inputs(3))
     assert Counting.graphs == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this kind of pass is newer")
+def test_a_users_pass_is_told_whether_it_is_inference():
+    told = []
+
+    class Aware(custom_graph_pass.CustomInferenceAwareGraphPass):
+        def __call__(self, graph, is_inference):
+            told.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    options = {"post_grad_custom_pre_pass": Aware()}
+    assert_fuses(long_sum, *long_sum_inputs(), patterns=["einsum"], options=options)
+    assert told == [True]
+
+
+def test_the_cpp_wrapper_calls_ops_of_one_result_and_of_several():
+    def both(a, b, *streams):
+        return long_sum(a, b), pre_step(*streams)
+
+    inputs = *long_sum_inputs(), *mhc_inputs(3)
+    patterns, options = ["einsum", "mhc_pre"], {"cpp_wrapper": True}
+    assert_fuses(both, *inputs, patterns=patterns, options=options, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"fusion.verify": True}], ids=["plain", "verified"])
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_a_function_is_compiled_ahead_of_time_saved_and_loaded(options, tmp_path):
+    fast = torch.compile(long_sum, backend="fusion", options=INTERPRET | options, fullgraph=True)
+    inputs, file = long_sum_inputs(dtype=torch.float32), str(tmp_path / "function")
+    fast.aot_compile((inputs, {})).save_compiled_function(file)
+    with open(file, "rb") as saved, record_launches() as launched:
+        torch.testing.assert_close(torch.compiler.load_compiled_function(saved)(*inputs), long_sum(*inputs))
+    assert len(launched) == 1
 
 
 def test_a_graph_with_nothing_to_fuse_gets_inductors_own_code():
