@@ -2,15 +2,19 @@
 
 Terms are interned, so equal terms are the same object and a chain of any length stays a graph
 of that length. Nothing here recurses on a term's depth.
+
+A tensor may bring a dict `terms`, as the values of a user's graph do. Every term that reads it is interned
+there and not globally, so that nothing keeps the graph alive once it has been compiled.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import sympy
 import torch
@@ -24,6 +28,9 @@ Operand: TypeAlias = "Term | float"
 # that a softmax subtracts, whose gradient cancels. `whole` stands for a tensor passed to an opaque `call`.
 REDUCTIONS = frozenset({"sum", "amax", "amin", "max", "min", "peak", "whole"})
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+
+_INTERNED: MutableMapping[Any, Term] = weakref.WeakValueDictionary()
+_SERIALS = itertools.count()
 
 
 class Tensor(Protocol):
@@ -54,17 +61,22 @@ class Term:
     dtype: torch.dtype
     detail: Any
     free: frozenset[Axis]  # the axes that the value depends on
-    _interned: ClassVar[weakref.WeakValueDictionary[Any, Term]] = weakref.WeakValueDictionary()
+    _table: MutableMapping[Any, Term]  # where it is interned
+    _serial: int  # unlike an `id`, never used again
 
     def __new__(cls, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any = None) -> Term:
         key = (op, args, dtype, repr(detail) if op == "const" else detail)
-        if (term := cls._interned.get(key)) is None:
+        table = getattr(detail[0], "terms", _INTERNED) if op == "read" else _INTERNED
+        for arg in args:
+            table = arg._table if table is _INTERNED else table
+        if (term := table.get(key)) is None:
             term = super().__new__(cls)
             term.op, term.args, term.dtype, term.detail = op, args, dtype, detail
             free = ix.axes_of(*term.indices).union(*(arg.free for arg in args))
             bound = detail if op in REDUCTIONS else ()
             term.free = frozenset(a for a in free if a not in bound and not isinstance(a, Lookup))
-            cls._interned[key] = term
+            term._table, term._serial = table, next(_SERIALS)
+            table[key] = term
         return term
 
     @property
@@ -121,15 +133,22 @@ class Term:
 class Lookup(Axis):
     """An index whose value is data, as in `table[position]`. It must lie in `range(size)`."""
 
-    term: Term
+    _term: Callable[[], Term]
+    _serial: int
 
     def __new__(cls, term: Term, size: Expr) -> Lookup:
         lookup: Any = super().__new__(cls, f"at_{term.digest[:16]}", size)
-        lookup.term = term
+        # Global caches of expressions, sympy's among them, hold on to an index. It must not hold on to a graph.
+        lookup._term = (lambda: term) if term._table is _INTERNED else weakref.ref(term)
+        lookup._serial = term._serial
         return lookup
 
+    @property
+    def term(self) -> Term:
+        return self._term()
+
     def _hashable_content(self) -> tuple[Any, ...]:
-        return (*super()._hashable_content(), id(self.term))
+        return (*super()._hashable_content(), self._serial)
 
 
 def lookups(indices: Iterable[Expr]) -> list[Lookup]:

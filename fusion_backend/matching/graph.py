@@ -40,6 +40,7 @@ class Value:
         self.name: str = node.name
         self.dtype: torch.dtype = self.fake.dtype
         self.position = graph.trace.position[node]
+        self.terms = graph.trace.terms
         self._elements: dict[tuple[Expr, ...], Term] = {}
 
     def __repr__(self) -> str:

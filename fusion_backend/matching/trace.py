@@ -16,6 +16,7 @@ from torch import fx
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
 from fusion_backend.matching import rules  # noqa: F401  (fills RULES)
 from fusion_backend.matching.array import RULES
 
@@ -58,6 +59,7 @@ class Trace:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self.modes = dynamo.modes_by_node(graph, modes)
+        self.terms: dict[Any, Term] = {}  # interns the terms that read this graph
         self._fakes = next((fakes for node in self.nodes if (fakes := tensors_of(node))), [])
         self._storages = {node: [*map(dynamo.storage, tensors_of(node))] for node in self.nodes}
         # By node, with the `id`s of the tensors that it was replayed on.
