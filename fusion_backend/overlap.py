@@ -18,16 +18,19 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """`meet`, for any tensors. A traced one has no address, and is only known to overlap itself."""
+    with torch.no_grad():
+        return meet(a, b) if eager.is_plain_call([a, b]) else a is b and a.numel() != 0
+
+
+def meet(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether some byte belongs to both. Interleaved views, such as two halves of each row, share none.
 
-    While a graph is traced there are no addresses, and only a tensor is known to overlap itself.
+    It compares addresses, because DLPack and NumPy put several storages over one piece of memory.
     """
-    if a.numel() == 0 or b.numel() == 0:
-        return False
-    with torch.no_grad():
-        if not eager.is_plain_call([a, b]):
-            return a is b
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+    low, high = a.untyped_storage(), b.untyped_storage()
+    gap = high.data_ptr() - low.data_ptr()
+    if not -high.nbytes() < gap < low.nbytes() or a.numel() == 0 or b.numel() == 0:
         return False
     try:
         return np.shares_memory(_addresses(a), _addresses(b), max_work=_MOST_WORK)  # type: ignore[arg-type]

@@ -35,7 +35,6 @@ from fusion_backend.lowerings.einsum.product import (
     LONGEST_AXIS,
     Product,
     allows_tf32,
-    holds,
 )
 from fusion_backend.matching import algebra, outline, products, surroundings
 from fusion_backend.matching.algebra import reductions
@@ -121,29 +120,38 @@ def read_region(chain: Chain, own: Term, taken: Collection[Value], scales: bool)
     def opens(value: Value, body: Term) -> bool:
         if value in taken or not all(read.tensor.is_available(root) for read in tm.reads(body)):
             return False
-        if products.only_scales(body) and surroundings.sole_use(value):
-            return scales or (spelt_out and value.count > root.count)
+        if body.op in ("mul", "div") and surroundings.sole_use(value):
+            return (scales and products.only_scales(body)) or (spelt_out and value.count > root.count)
         return products.only_moves(body) or (products.only_converts(body) and not invariant)
 
     found = products.factors(totals[0], opens)
+    # The user's order of several scales is lost here, and `einsum` may apply a scale to an operand.
+    if len(found.outer) > 1 or algebra.contraction(own, lambda term: term.op == "read").outer:
+        return None
     [hole] = algebra.inline([element], {totals[0]: algebra.product([TOTAL, *found.outer])}.get)
+    hole, alpha = without_alpha(hole, root, own)
     (hole, *factors), (axes, summed) = surroundings.untangled([hole, *found.inner], chain.axes, found.axes)
     wider = [f.dtype for f in factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8]
     dtype = functools.reduce(torch.promote_types, wider, own.dtype)
     tf32 = allows_tf32() and not spelt_out
-    template = Product(TOTAL, TOTAL, tuple(axes), tuple(summed), dtype, tf32=tf32, invariant=invariant)
-    if pair := as_one_pair(graph, factors, template, chain.end.fake.requires_grad):
-        # Without some of its scales, an operand might leave the range of the product's dtype.
-        in_range = all(holds(dtype, operand.term.dtype) for operand, _ in pair.sides)
-        if dtype == torch.float16 and (found.outer or pair.product.weight):
-            in_range &= all(map(products.stored, pair.product.factors[:2]))
-        if scales and not in_range:
-            return None
+    template = Product(TOTAL, TOTAL, tuple(axes), tuple(summed), dtype, alpha, tf32, invariant)
+    if pair := as_one_pair(graph, factors, template):
         pairs = [pair]
     else:
         pairs = [] if scales or spelt_out or chain.sums else as_many_pairs(root, factors, template)
     region = Region(chain, pairs, tm.cast(hole, chain.end.dtype), own)
     return region if pairs and (chain.end is root or region.can_take_hole()) else None
+
+
+def without_alpha(hole: Term, root: Value, own: Term) -> tuple[Term, float]:
+    """`hole` without the `alpha` that `addmm` and its kin put on their product `own`, and that number."""
+    for term in tm.walk([root.body] if root.body else []):
+        if term.op == "mul" and term.args[0] is own and (alpha := term.args[1]).op == "const":
+            [hole] = tm.rewrite(
+                [hole], lambda t: TOTAL if (t.op, t.args) == ("mul", (TOTAL, alpha)) else None
+            )
+            return hole, alpha.detail
+    return hole, 1.0
 
 
 @dataclass

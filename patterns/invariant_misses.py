@@ -10,7 +10,7 @@ import torch
 from fusion_backend._torch import dynamo
 from fusion_backend._torch.dynamo import AtenCall
 from fusion_backend.arguments import FLOATS
-from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute
+from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, sums_integers
 
 # Besides pointwise ops and views: those that make, move, pick or compare elements, and untagged pointwise ones.
 _EXACT = frozenset(
@@ -63,7 +63,9 @@ def _is_exact(call: AtenCall) -> bool:
         return False
     name = call.name.removesuffix("_")
     views = any(op.is_view for op in _overloads(name)) or _has_tag(call.name, torch.Tag.inplace_view)
-    return name in _EXACT or views or _has_tag(name, torch.Tag.pointwise)
+    return (
+        name in _EXACT or views or sums_integers(name, call.arguments) or _has_tag(name, torch.Tag.pointwise)
+    )
 
 
 def _has_tag(name: str, tag: torch.Tag) -> bool:

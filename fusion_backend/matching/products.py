@@ -58,25 +58,53 @@ def only_converts(body: Term) -> bool:
 
 
 def only_scales(body: Term) -> bool:
-    """Whether `body` multiplies or divides by something smaller, or is an outer product."""
-    if body.op not in ("mul", "div") or algebra.reductions(body):
+    """Whether `body` multiplies or divides floats by something smaller."""
+    if body.op not in ("mul", "div") or algebra.reductions(body) or not body.dtype.is_floating_point:
         return False
     first, second = (algebra.peel(arg).free for arg in body.args)
-    return first != second and (body.op == "mul" or second < first)
+    return second < first or (body.op == "mul" and first < second)
 
 
 def factors(total: Term, opens: Callable[[Value, Term], bool]) -> algebra.Contraction:
-    """`total` as a sum of products. It looks into the values that `opens` accepts, given with their body."""
+    """`total` as a sum of products. It looks into the values that `opens` accepts, given with their body.
+
+    A scale stays on its operand, as the user wrote it: without it the product might overflow or flush to zero.
+    """
+    summand = algebra.peel(total.args[0], algebra.is_skippable)
 
     def keep(term: Term) -> bool:
         return term.op == "read" and ((body := term.tensor.body) is None or not opens(term.tensor, body))
 
-    def widened_byte(cast: Term) -> bool:
-        return cast.args[0].dtype in (torch.int8, torch.uint8) and cast.dtype.is_floating_point
+    def is_operand(term: Term) -> bool:
+        """A multiplication of both operands is the product, and any other scales one of them."""
+        if term.op != "read" or keep(term):
+            return keep(term)
+        return term.tensor.body.op in ("mul", "div") and _span(term) < _span(summand)
 
-    found = algebra.contraction(total, keep)
-    inner = [algebra.peel(f, lambda c: algebra.is_exact(c) or widened_byte(c), keep) for f in found.inner]
+    def is_harmless(cast: Term) -> bool:
+        is_byte = cast.args[0].dtype in (torch.int8, torch.uint8)
+        return algebra.is_skippable(cast) or (is_byte and cast.dtype.is_floating_point)
+
+    def expand(term: Term) -> Term | None:
+        body = None if keep(term) else algebra.opened(term)
+        return None if body is None or (body.op == "cast" and not is_harmless(body)) else body
+
+    found = algebra.contraction(total, is_operand)
+    inner = algebra.inline([algebra.peel(factor, is_harmless, is_operand) for factor in found.inner], expand)
     return algebra.Contraction(found.axes, tuple(inner), found.outer)
+
+
+def _span(product: Term) -> int:
+    """How many axes a product, or a read of one, really varies along."""
+    body = algebra.opened(product) or product
+    return len(frozenset().union(*(algebra.peel(arg).free for arg in body.args)))
+
+
+def unscaled(factor: Term) -> Term:
+    """The stored element that `factor` scales, if it does; else `factor`."""
+    if factor.op not in ("mul", "div", "cast", "detach") or stored(factor):
+        return factor
+    return unscaled(max(factor.args, key=lambda arg: len(arg.free)))
 
 
 def stored(factor: Term) -> Term | None:

@@ -1,4 +1,4 @@
-"""The contraction op: `out[axes] = result(Σ over summed of left · right · weight)`."""
+"""The contraction op: `out[axes] = result(alpha · Σ over summed of left · right)`."""
 
 from __future__ import annotations
 
@@ -41,8 +41,14 @@ class Contraction(TemplateOp, name="einsum"):
     def outputs(self) -> Sequence[Buffer]:
         return (self.out,)
 
+    @property
+    def _epilogue(self) -> Term:
+        """`result`, where `product.total` stands for the sum without `alpha`."""
+        total, alpha = self.product.total, self.product.alpha
+        return tm.rewrite([self.result], {total: total * alpha}.get)[0] if alpha != 1 else self.result
+
     def plan(self, planner: Planner) -> None:
-        output = kernels.Output(self.out, self.result, self._is_aligned(planner), self.in_place)
+        output = kernels.Output(self.out, self._epilogue, self._is_aligned(planner), self.in_place)
         kernels.plan(planner, self.product, output)
 
     def _is_aligned(self, planner: Planner) -> bool:
@@ -63,7 +69,9 @@ class Contraction(TemplateOp, name="einsum"):
         kept = [axis for axis in product.axes if any(axis in term.free for term in product.factors)]
         total = torch.einsum(*operands, [*map(axes.index, kept)])
         total = total[tuple(slice(None) if axis in kept else None for axis in product.axes)]
-        return [on_tensors([*self.buffers, product.total.tensor], [*given, total])(self.result, product.axes)]
+        return [
+            on_tensors([*self.buffers, product.total.tensor], [*given, total])(self._epilogue, product.axes)
+        ]
 
     def backward(
         self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
@@ -72,7 +80,6 @@ class Contraction(TemplateOp, name="einsum"):
         """Each factor's gradient is a contraction. Autograd does the pointwise code on either side."""
         product = self.product
         wanted = {buffer for buffer, need in zip(self.buffers, needed, strict=True) if need}
-        assert product.weight is None, "in training, scales belong to the operands"
         terms = product.factors
         axes = [tuple(a for a in (*product.axes, *product.summed) if a in term.free) for term in terms]
 
@@ -112,7 +119,7 @@ class Contraction(TemplateOp, name="einsum"):
     def _contract(
         self, factors: Sequence[tuple[torch.Tensor, Sequence[Expr]]], axes: Sequence[Expr], dtype: torch.dtype
     ) -> torch.Tensor:
-        """The sum of two factors' product over all but `axes`. An axis that none has gets the size 1."""
+        """`alpha` times the sum of two factors' product over all but `axes`. An axis that none has gets the size 1."""
         buffers = tuple(
             Buffer(name, shape_of(own), tensor.dtype)
             for name, (tensor, own) in zip("ab", factors, strict=True)

@@ -48,10 +48,7 @@ def einsum(
 
 def _are_apart(d: Any, a: Any, b: Any) -> bool:
     """Whether the kernels may write `d` in place, which a call's layouts alone do not tell."""
-    if not eager.is_plain_call([d, a, b]):
-        return False
-    own = d.untyped_storage().data_ptr()
-    return not any(t.untyped_storage().data_ptr() == own and overlap.share_memory(d, t) for t in (a, b))
+    return eager.is_plain_call([d, a, b]) and not (overlap.meet(d, a) or overlap.meet(d, b))
 
 
 def _einsum_into(
@@ -123,7 +120,10 @@ def contract(
     if bias is not None:
         _check_broadcasts("bias", bias, [sizes[label] for label in labels[2]])
     scales = arguments.number("alpha", alpha), arguments.number("beta", beta)
-    bias = bias if beta != 0 else None  # As in `addmm`, its NaNs then do not spread.
+    # As in `addmm`, what is multiplied by zero is not read, so its NaNs do not spread.
+    bias = bias if beta != 0 else None
+    if alpha == 0:
+        a, b = (t.masked_fill(t.new_ones((), dtype=torch.bool), 0) for t in (a, b))
     return _contract(labels, sizes, a, b, bias, dtype or _promoted(a, b), True, scales, kernels=kernels)
 
 
@@ -265,9 +265,10 @@ def _op(
     summed = tuple(axis for label, axis in axes.items() if label not in result and axis != 0)
     kept = tuple(axes[label] for label in result)
     multiples = tuple(axes[label].size for label in dict.fromkeys(aligned))
-    product = Product(left, right, kept, summed, precision, tf32=tf32, invariant=invariant, aligned=multiples)
-    value, *rest = (t if k == 1 else t * k for t, k in zip([product.total, *addend], scales, strict=False))
-    return Contraction(buffers, product, tm.cast(sum(rest, value), dtype), in_place)
+    alpha, beta = scales
+    product = Product(left, right, kept, summed, precision, alpha, tf32, invariant, multiples)
+    value = sum((term if beta == 1 else term * beta for term in addend), product.total)
+    return Contraction(buffers, product, tm.cast(value, dtype), in_place)
 
 
 def _reference(

@@ -39,7 +39,7 @@ _LARGEST_STORE = 128 * 128  # elements
 @dataclass(frozen=True)
 class Output:
     buffer: Buffer
-    result: Term  # an element, in terms of the product's total
+    result: Term  # an element, in terms of the product's total, which here is the bare sum
     is_aligned: bool  # whether its contiguous runs all begin and end at multiples of 16 bytes
     in_place: bool  # then the result may read it
 
@@ -71,7 +71,7 @@ def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables
 
 def _adds_steps(product: Product) -> bool:
     """Whether each step's product is added in float32. The tensor cores' accumulator truncates."""
-    return product.dtype == torch.float32 or product.weight is not None
+    return product.dtype == torch.float32
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,6 @@ class _Sum:
             apart = last % depth == 0 or (last > 4 * depth and not product.invariant)
         else:
             apart = not product.invariant
-        if product.weight is not None:
-            apart = not product.weight.free.isdisjoint(product.summed) or apart
         cut = max(len(product.summed) - 1, 0) if apart else 0
         return _Sum(product.summed[:cut], product.summed[cut:])
 
@@ -211,13 +209,10 @@ class _Tiled:
             indices[column] = lanes(column, start, width)
             y = Block(self.tile, {k_down: tiling.depth, column: width}, self._ragged(column))
             right = self._operand("y", y, (depth, start), here | ix.flattened(self.loop.inner, k_down))
-            weight = product.weight and self._block(column, width).tile.assign(
-                weight=tm.substitute(product.weight, here)
-            )
-            panels.append({"total": total, "width": width, "right": right, "weight": weight})
+            panels.append({"total": total, "width": width, "right": right})
             parts, code = self._store_panel(total, column, start, width)
             indices, stores = indices | parts, stores + code
-        summing = [left, *(f"{panel['right']} {panel['weight']}" for panel in panels)]
+        summing = [left, *(str(panel["right"]) for panel in panels)]
         stepping = {
             self.outer: f"outer = {printer.expression(outer)}",
             k: lanes(k, depth, tiling.depth),

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.product import ALIGNMENT, Product, shape_of
-from fusion_backend.lowerings.einsum.schedule import SMALLEST_BLOCK
 from fusion_backend.matching import algebra, products, surroundings
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
@@ -50,43 +48,20 @@ class Pair:
         return [axis for axis in contiguous if axis.size.is_Symbol and self.count(axis) % ALIGNMENT == 0]
 
 
-def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product, trained: bool) -> Pair | None:
-    """The two largest factors that span the sum are the operands. The others must be scales on them.
-
-    `template` has everything but the factors.
-    """
-    spanning = [o for factor in factors if factor.free >= set(template.summed) and (o := Operand.of(factor))]
-    largest = sorted(spanning, key=lambda operand: -surroundings.points(graph, operand.term.free))[:2]
-    if len(largest) < 2 or largest[0].term.free | largest[1].term.free != {*template.axes, *template.summed}:
+def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
+    """Two factors that span the sum, each a stored element with any scales. `template` has all but them."""
+    operands = [operand for factor in factors if (operand := Operand.of(products.unscaled(factor)))]
+    if len(factors) != 2 or [operand.term.free for operand in operands] != [f.free for f in factors]:
         return None
-    left, right = (operand for operand in spanning if any(operand is other for other in largest))
-    summed = template.summed if template.invariant else tuple(largest[0].by_stride(template.summed))
-    scales = list(factors)
-    scales.remove(left.term)
-    scales.remove(right.term)
-    on_left, on_right, on_steps = [], [], []
-    stepwise = not trained and surroundings.points(graph, summed[-1:]) >= SMALLEST_BLOCK
-    for scale in scales:
-        if stepwise and summed[-1] not in scale.free:
-            on_steps.append(scale)
-        elif scale.free <= left.term.free:
-            on_left.append(scale)
-        elif scale.free <= right.term.free:
-            on_right.append(scale)
-        else:
-            return None
-
-    def scaled(term: Term, own: list[Term]) -> Term:
-        return algebra.product([tm.cast(term, torch.float32), *own]) if own else term
-
-    product = dataclasses.replace(
-        template,
-        left=scaled(left.term, on_left),
-        right=scaled(right.term, on_right),
-        summed=summed,
-        weight=algebra.product(on_steps) if on_steps else None,
-    )
-    return Pair(graph, left, right, product)
+    left, right = factors
+    if not left.free & right.free >= set(template.summed):
+        return None
+    if left.free | right.free != {*template.axes, *template.summed}:
+        return None
+    largest = max(operands, key=lambda operand: surroundings.points(graph, operand.term.free))
+    summed = template.summed if template.invariant else tuple(largest.by_stride(template.summed))
+    product = dataclasses.replace(template, left=left, right=right, summed=summed)
+    return Pair(graph, operands[0], operands[1], product)
 
 
 def as_many_pairs(root: Value, factors: Sequence[Term], template: Product) -> list[Pair]:
@@ -153,6 +128,6 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
         made.add(element := buffer[tuple(ours[axis] for axis in axes)])
         return element
 
-    *factors, result = algebra.inline([*product.factors, hole], for_op)
-    renamed = dataclasses.replace(renamed, **dict(zip(("left", "right", "weight"), factors, strict=False)))  # type: ignore[arg-type]
+    left, right, result = algebra.inline([*product.factors, hole], for_op)
+    renamed = dataclasses.replace(renamed, left=left, right=right)
     return Carried(Contraction(inputs.buffers, renamed, result), inputs, geometry)

@@ -21,14 +21,14 @@ ALIGNMENT = 16  # elements; Triton vectorises along sizes that it knows to be mu
 
 @dataclass(frozen=True)
 class Product:
-    """`total[axes] = Σ over summed of left · right · weight`, in float32."""
+    """`total[axes] = alpha · Σ over summed of left · right`, in float32."""
 
     left: Term
     right: Term
     axes: tuple[Expr, ...]  # outermost in memory first; 0 for a dimension of size 1
     summed: tuple[Axis, ...]  # outermost first
     dtype: torch.dtype  # the user's product has it: operands may be rounded to it, and no further
-    weight: Term | None = None  # a scale that does not depend on the last summed axis; never in training
+    alpha: float = 1.0  # as in `addmm`: it multiplies after the sum, in the backward pass too
     tf32: bool = False
     invariant: bool = False
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16
@@ -40,7 +40,7 @@ class Product:
 
     @property
     def factors(self) -> list[Term]:
-        return [self.left, self.right, *([self.weight] if self.weight else [])]
+        return [self.left, self.right]
 
     @property
     def batch(self) -> tuple[Axis, ...]:

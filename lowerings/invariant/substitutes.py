@@ -225,9 +225,17 @@ def _topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Ten
     return tuple(t.narrow(dim, 0, k).contiguous() if t.dim() else t for t in _sort(x, dim, largest))
 
 
+def sums_integers(name: str, named: dict[str, Any]) -> bool:
+    """Whether the call converts each element to an integer before it adds them."""
+    dtype = named.get("dtype") or getattr(named.get("out"), "dtype", None)
+    return (
+        name in ("sum", "nansum") and dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+    )
+
+
 def needs_substitute(name: str, named: dict[str, Any]) -> bool:
     """Whether there is one, and the call needs it. Integer sums are exact, and empty ones have no order."""
-    if name.removesuffix("_") not in SUBSTITUTES:
+    if name.removesuffix("_") not in SUBSTITUTES or sums_integers(name, named):
         return False
     tensors = [
         t for v in named.values() for t in (v if isinstance(v, list) else [v]) if isinstance(t, Tensor)

@@ -141,6 +141,7 @@ def test_bad_tensors_are_named():
     for kwargs, error, message in [
         ({"d": a.T}, ValueError, "d overlaps a"),
         ({"d": b[1:]}, ValueError, "d overlaps b"),
+        ({"d": torch.from_dlpack(b[1:])}, ValueError, "d overlaps b"),
         ({"d": torch.ones(4).expand(4, 4)}, ValueError, "d overlaps itself"),
         ({"d": torch.ones(4, 3)}, ValueError, r"d must have the shape \[4, 4\]"),
         ({"c": torch.ones(3)}, ValueError, "c has the shape .* does not broadcast"),
@@ -155,6 +156,14 @@ def test_bad_tensors_are_named():
         ops.matmul_persistent(a, a.half())
     with pytest.raises(ValueError, match=r"bias must have the shape \[4\]"):
         ops.matmul_persistent(a, a, torch.ones(5))
+
+
+def test_an_addend_that_overlaps_the_result_through_another_storage():
+    a, b, memory = torch.randn(300, 16), torch.randn(16, 16), torch.randn(301, 16)
+    expected = a @ b + memory[:-1]
+    torch.testing.assert_close(
+        ops.einsum("mk,kn", a, b, torch.from_dlpack(memory[1:]), memory[:-1]), expected
+    )
 
 
 def test_float32_is_exact():

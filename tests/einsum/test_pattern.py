@@ -219,30 +219,26 @@ def test_three_operands_go_in_pairs():
 
 
 LOOKALIKES = {
-    "swapped_axes": lambda a, b: torch.einsum("bmk,kbn->nm", a, b),
-    "diagonal": lambda a, b: torch.einsum("bmk,bkk->mb", a, b),
-    "summed_over_rows": lambda a, b: torch.bmm(a, b).sum(1),
-    "summed_over_all": lambda a, b: torch.bmm(a, b).mean(),
-    "activation_before_the_sum": lambda a, b: torch.bmm(a, b).relu().sum(0),
-    "added_to_its_transpose": lambda a, b: (y := long_sum(a, b)) + y.T,
-    "flipped": lambda a, b: long_sum(a.flip(0), b).flip(1),
-    "repeated_heads": lambda a, b: per_head(a, b[:2].repeat(2, 1, 1)),
-    "interleaved_heads": lambda a, b: per_head(a, b[:2].repeat_interleave(2, 0)),
-    "sliced_and_expanded": lambda a, b: long_sum(a, b)[:1].expand(4, 4).contiguous(),
-    "itself": lambda a, b: long_sum(a, a),
-    "expanded": lambda a, b: long_sum(a[:1].expand(4, 4, 4), b[:, :, :1].expand(4, 4, 4)),
+    "swapped_axes": (1, lambda a, b: torch.einsum("bmk,kbn->nm", a, b)),
+    "diagonal": (0, lambda a, b: torch.einsum("bmk,bkk->mb", a, b)),
+    "summed_over_rows": (0, lambda a, b: torch.bmm(a, b).sum(1)),
+    "summed_over_all": (0, lambda a, b: torch.bmm(a, b).mean()),
+    "activation_before_the_sum": (0, lambda a, b: torch.bmm(a, b).relu().sum(0)),
+    "added_to_its_transpose": (1, lambda a, b: (y := long_sum(a, b)) + y.T),
+    "flipped": (1, lambda a, b: long_sum(a.flip(0), b).flip(1)),
+    "repeated_heads": (1, lambda a, b: per_head(a, b[:2].repeat(2, 1, 1))),
+    "interleaved_heads": (1, lambda a, b: per_head(a, b[:2].repeat_interleave(2, 0))),
+    "sliced_and_expanded": (1, lambda a, b: long_sum(a, b)[:1].expand(4, 4).contiguous()),
+    "itself": (1, lambda a, b: long_sum(a, a)),
+    "expanded": (0, lambda a, b: long_sum(a[:1].expand(4, 4, 4), b[:, :, :1].expand(4, 4, 4))),
 }
 
 
-def test_square_shapes_hide_no_mistake():
-    def everything(a, b):
-        return [function(a, b) for function in LOOKALIKES.values()]
-
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_square_shapes_hide_no_mistake(name, calls):
+    count, function = LOOKALIKES[name]
     args = random(4, 4, 4, dtype=torch.float32), random(4, 4, 4, dtype=torch.float32)
-    report = explain(everything, options=INTERPRET)(*args)
-    assert len(report.matches) >= 7
-    torch.testing.assert_close(report.output, everything(*args))
-    assert [y.stride() for y in report.output] == [y.stride() for y in everything(*args)]
+    assert_fuses(function, *args, patterns=["einsum"] * count, rtol=1.3e-6, atol=1e-5)
 
 
 def test_ordinary_layers_are_left_alone_in_silence():

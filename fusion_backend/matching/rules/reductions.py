@@ -195,6 +195,9 @@ def _linear(call: Call) -> Element:
 
 
 def _with_addend(call: Call, product: Element) -> Element:
+    if call.alpha == 0:  # BLAS then skips the product, so its NaNs do not spread.
+        raise NoRule
+
     def element(at: Indices) -> Term:
         term = product(at) if call.alpha == 1 else product(at) * call.operand(call.alpha, at)
         if call.beta == 0:  # The addend is not read, so its NaNs do not spread.
