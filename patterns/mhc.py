@@ -38,7 +38,7 @@ from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.norms import normalised_tensors
 from fusion_backend.matching.row_epilogue import row_epilogue
-from fusion_backend.matching.rowwise import Layout, Region, Rows
+from fusion_backend.matching.rowwise import Layout, Region, Rows, may_be_one_sample
 from fusion_backend.patterns.mhc_misses import MOST_STREAMS, stray_sinkhorns
 from fusion_backend.patterns.mhc_outline import may_have_gates, rest_of_gates
 from fusion_backend.registry import register_search
@@ -150,6 +150,12 @@ class PreStep:
             read.tensor in self.region.wide for read in tm.reads(weight)
         ):
             raise Unfusable("its weight differs from token to token.")
+        if any(
+            may_be_one_sample(read.tensor) for own in tm.reads(weight) for read in tm.reads(algebra.peel(own))
+        ):
+            raise Unfusable(
+                "its weight has a dimension of size 1, which may be the batch. Squeeze that to fuse."
+            )
         if not all(read.tensor.is_available(anchor) for read in tm.reads(weight)):
             raise Unfusable("its weight is computed or modified inside the block. Move that before it.")
         self.region.anchor = anchor
@@ -187,6 +193,8 @@ class PreStep:
         for addend in addends:
             found = algebra.contraction(addend, self.region.is_leaf)
             if [axis.size for axis in found.axes] != ([stream.size] if len(addends) == 1 else []):
+                return None
+            if not algebra.may_regroup(*(factor for factor in found.outer if not tm.reads(factor))):
                 return None
             factors = [
                 tm.substitute(f, dict.fromkeys(found.axes, stream)) for f in (*found.inner, *found.outer)

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fusion_backend._torch import eager
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir import index as ix
@@ -28,6 +30,8 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss
+from fusion_backend.matching.norms import normalised_tensors
+from fusion_backend.matching.rowwise import Rows
 from fusion_backend.matching.symbolic import Generaliser
 from fusion_backend.patterns.mhc_outline import has_matrix_product, may_spread
 from fusion_backend.registry import register_search
@@ -36,9 +40,11 @@ from fusion_backend.registry import register_search
 @register_search("mhc_post", priority=21)
 def find_post_steps(graph: Graph) -> Iterator[Match | Miss]:
     static, generalise = graph.assuming_static(but=()), Generaliser[PostStep](graph)
+    residuals = functools.cache(lambda: normalised_tensors(graph))
     for total in (static.value(value.node) for value in graph if may_spread(value)):
         for at in Indices.choices(total):
-            if step := PostStep.of(total, at):
+            step = PostStep.of(total, at)
+            if step and not (graph.options.batch_invariant and step.may_spread_over_the_batch(residuals())):
                 yield generalise(step, step.again).match()
                 break
 
@@ -96,7 +102,12 @@ class Indices:
         small = [algebra.peel(term, algebra.is_skippable) for term in terms if term not in wide]
         if len(wide) != 1 or self.j in wide[0].free or not any(self.j in term.free for term in small):
             return None
-        return algebra.product(small), wide[0]
+        gate = algebra.product(
+            small
+        )  # Several factors are multiplied in float32: float16 might not hold them.
+        return gate if len(small) == 1 else tm.cast(
+            gate, torch.promote_types(gate.dtype, torch.float32)
+        ), wide[0]
 
 
 @dataclass(frozen=True)
@@ -125,11 +136,32 @@ class PostStep:
         at = next((at for at in Indices.choices(total) if at.order == self.at.order), None)
         return PostStep.of(total, at) if at else None
 
+    def may_spread_over_the_batch(self, residuals: Sequence[Rows]) -> bool:
+        """Whether the streams might be samples, as in `h + g[:, None] * v`, which is a step only in a small batch.
+
+        They are not if a norm runs over all of them, or if `comb` mixes them and they follow the first dimension.
+        """
+        at, sources = self.at, tm.reads(algebra.peel(self.streams))
+        width = at.i.size * at.column.size
+        if any(
+            rows.source.node is sources[-1].tensor.node and rows.column.size == width for rows in residuals
+        ):
+            return False
+        first = ix.axes_of(*(index for read in sources for index in read.indices[:1]))
+        leads = ix.numel(at.sizes[: at.order[-2] + 1]) <= self.total.shape[0]
+        return self.comb is None or bool(leads or first & {at.i, at.column})
+
     def match(self) -> Match | Miss:
         terms = [self.streams, self.layer, self.post, *filter(None, [self.comb])]
         if others := {self.total.dtype, *(term.dtype for term in terms)} - set(FLOATS):
             return Miss(
                 self.total, f"it has {others.pop()} operands. Use bfloat16, float16 or float32 to fuse."
+            )
+        if not all(map(algebra.may_regroup, terms[2:])):
+            return Miss(
+                self.total,
+                "a scale follows one of its products, and might overflow or flush to zero if it came first. "
+                "Apply it to the gate to fuse.",
             )
         if self._has_streams_innermost and not has_matrix_product(self.total):
             return Miss(

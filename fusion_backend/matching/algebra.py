@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from fusion_backend.matching.graph import Value
 
 _DEEPEST_PRODUCT = 256
 _DEEPEST_LOOP = 64
+_LARGEST_SCALE = 2.0**16  # float16's range
 
 
 def opened(term: Term) -> Term | None:
@@ -98,11 +100,30 @@ def _is_reciprocal(term: Term) -> bool:
     return term.op == "div" and term.args[0].op == "const" and term.args[0].detail == 1
 
 
+def may_regroup(*products: Term) -> bool:
+    """Whether the factors of `products` may be multiplied together in float32, if eager never does so.
+
+    All but one must lie in float16's range, by dtype or by value. Two of float32's might overflow or flush to zero.
+    """
+    factors, pending = [], list(products)
+    while pending:
+        term = pending.pop()
+        if term.op in ("mul", "div") or (term.op == "cast" and is_exact(term)):
+            pending += term.args
+        else:
+            factors.append(peel(term))
+    numbers = [abs(factor.detail) for factor in factors if factor.op == "const"]
+    tensors = [factor for factor in factors if factor.op != "const"]
+    wide = [factor for factor in tensors if factor.dtype != torch.float16 and factor.dtype.itemsize > 1]
+    return len(wide) < 2 and math.prod(max(n, 1 / n) for n in numbers if n) <= _LARGEST_SCALE
+
+
 def contraction(term: Term, keep: Callable[[Term], bool] = lambda term: False) -> Contraction:
     """`term` as one sum of products: nested sums merge, and what does not depend on their axes moves out.
 
     A factor for which `keep` is true is not looked into. Casts between floats of 16 bits or more are
-    skipped on the way to a factor. Two equal factors become one `square`.
+    skipped on the way to a factor. Two equal factors become one `square`. The user's grouping is lost: see
+    `may_regroup`.
     """
     axes: list[Axis] = []
     inner: list[Term] = []

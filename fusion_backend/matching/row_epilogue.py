@@ -10,7 +10,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.rowwise import Layout, Rows
+from fusion_backend.matching.rowwise import Layout, Rows, may_be_one_sample
 
 _MOST_VALUES = 32
 
@@ -44,6 +44,8 @@ def row_epilogue(
             if term.tensor is source.value or peeled.op != "read" or not peeled.tensor.is_available(at):
                 raise Unfusable
             if not (peeled.free <= {column} and ix.is_static(*peeled.tensor.shape)):
+                raise Unfusable
+            if may_be_one_sample(peeled.tensor):
                 raise Unfusable
             return None if peeled is term else peeled
         return None

@@ -26,6 +26,14 @@ _FARTHEST = 32  # wide values between a small one and what it comes from
 _CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "abs", "square", "sum", "add"}
 
 
+def may_be_one_sample(value: Value) -> bool:
+    """Under batch invariance, whether `value` might differ from row to row in a larger batch.
+
+    In a batch of one it looks the same for all rows, and must not be fused as if it were.
+    """
+    return value.graph.options.batch_invariant and 1 in value.traced_shape
+
+
 @dataclass(frozen=True)
 class Rows:
     """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0."""
@@ -202,6 +210,8 @@ class Region:
         if term.op == "sum" and not self.is_leaf(term):
             self._summing.add(self._current)
             found = algebra.contraction(term, self.is_leaf)
+            if not algebra.may_regroup(*(factor for factor in found.outer if not tm.reads(factor))):
+                raise Unfusable("its sum might overflow or flush to zero without the constant inside it.")
             return algebra.product([self._summed(found, self._current), *found.outer])
         axes = term.free - {self.rows.row}
         if (
@@ -244,6 +254,7 @@ class Region:
         shared &= all(size.is_Atom for size in value.shape) and all(
             isinstance(s, Axis) for i in term.indices for s in i.free_symbols
         )
+        cheap &= not may_be_one_sample(value)
         if cheap and shared and value not in self.reasons and not unsupported(body):  # type: ignore[arg-type]
             return body
         if self.anchor is not None and not value.is_available(self.anchor):
