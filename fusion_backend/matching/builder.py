@@ -31,6 +31,7 @@ class Builder(fx.proxy.GraphAppendingTracer):
         self.at = at
         self.created: list[fx.Node] = []
         self.used: set[fx.Node] = set()  # the nodes of the old graph that the new code reads
+        self.given_up: set[int] = set()  # storages of the old graph that now belong to the new code
         self._trace = at.graph.trace
         self.modes = self._trace.modes[at.node]
         self._copies: dict[fx.Node, fx.Node] = {}

@@ -1,7 +1,8 @@
 """A form in which two spellings of one formula are the same term.
 
 Sums and products are flattened and sorted, numbers are gathered, and factors leave the sums that
-they do not depend on. Nothing cancels: `x / x` and `x - x` are NaN for some `x`.
+they do not depend on. Nothing cancels: `x / x` and `x - x` are NaN for some `x`, and `(x + c) - c` rounds `x`.
+Equal forms may still differ in where they overflow, which `ranges.py` checks.
 """
 
 from __future__ import annotations
@@ -118,19 +119,20 @@ def _product(number: float, factors: Iterable[tuple[Term, Fraction | int]]) -> T
     return Term("product", tuple(base for base, _ in found), _REAL, (number, tuple(p for _, p in found)))
 
 
-def _total(addends: Sequence[Term]) -> Term:
-    """A sum as a number times a sum whose first coefficient is 1."""
+def _total(addends: Sequence[Term], flattens: bool = True) -> Term:
+    """A sum as a number times a sum whose first coefficient is 1. One whose constants cancel keeps its grouping."""
     coefficients: dict[tuple[Term, bool], float] = {}
     pending = [(1.0, addend) for addend in addends]
     while pending:
         weight, addend = pending.pop()
         scale, parts = _parts(addend)
         rest, scale = _product(1.0, parts), scale * weight
-        if rest.op == "total" and scale and math.isfinite(scale):
+        if flattens and rest.op == "total" and scale and math.isfinite(scale):
             pending += [(scale, arg) for arg in rest.args]
         elif parts or scale:
-            key = rest, bool(parts) and scale > 0
-            coefficients[key] = coefficients.get(key, 0.0) + scale
+            coefficients[rest, scale > 0] = coefficients.get((rest, scale > 0), 0.0) + scale
+    if flattens and sum(not _parts(rest)[1] for rest, _ in coefficients) > 1:
+        return _total(addends, flattens=False)
     found = sorted(coefficients.items(), key=lambda item: (_key(item[0][0]), item[1]))
     lead = next((scale for _, scale in found if scale and math.isfinite(scale)), 1.0)
     args = tuple(_product(scale / lead, [(rest, 1)]) for (rest, _), scale in found)

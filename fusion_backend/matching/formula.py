@@ -89,7 +89,12 @@ class Formula:
         return list(filter(is_exponent, self.numbers))
 
     def trace(
-        self, args: Sequence[Any], known: dict[int, Array], size: Callable[[Any], Expr], modes: dynamo.Modes
+        self,
+        args: Sequence[Any],
+        known: dict[int, Array],
+        size: Callable[[Any], Expr],
+        modes: dynamo.Modes,
+        stored: bool = False,
     ) -> list[Array]:
         """The function's results on fake tensors, whose arrays `known` has by `id`."""
         recording = dynamo.record(lambda: self.function(*args), args, modes, RULES)
@@ -98,7 +103,7 @@ class Formula:
             raise ValueError(
                 f"the pattern {self.name!r} must not modify its arguments, draw random numbers or call a custom op"
             )
-        results = lift(recording, known, size, opaque=True)
+        results = lift(recording, known, size, opaque=True, stored=stored)
         if not results or None in results or _writes_through_a_view(recording):
             raise ValueError(
                 f"the pattern {self.name!r} must return tensors that PyTorch ops compute from its arguments"

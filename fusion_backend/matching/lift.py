@@ -13,17 +13,21 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import rules  # noqa: F401  (fills RULES)
+from fusion_backend.matching import ranges, rules  # noqa: F401  (`rules` fills RULES)
 from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, fresh
 
 
 def lift(
-    recording: dynamo.Recording, known: Mapping[int, Array], size: Callable[[Any], Expr], opaque: bool = False
+    recording: dynamo.Recording,
+    known: Mapping[int, Array],
+    size: Callable[[Any], Expr],
+    opaque: bool = False,
+    stored: bool = False,
 ) -> list[Array | None]:
     """An array for each tensor in the recording's result, or None where it has no form.
 
     `known` has the inputs by `id`. With `opaque`, an op without a rule becomes a `call` term,
-    which equals only the same call on equal tensors.
+    which equals only the same call on equal tensors. With `stored`, each call's result is marked for `ranges`.
     """
     arrays: dict[int, Array | None] = dict(known)
 
@@ -60,8 +64,19 @@ def lift(
         except NoRule:
             pass
         for result, shape, element in zip(results, shapes, elements, strict=True):
-            arrays[id(result)] = element and Array(shape, result.dtype, element)
+            arrays[id(result)] = element and _array(shape, result.dtype, element, stored)
     return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
+
+
+def _array(shape: tuple[Expr, ...], dtype: torch.dtype, element: Element, stored: bool) -> Array:
+    """An in-place op converts to its target's type, as `x.gt_(0)` does. Floats are not rounded here."""
+
+    def typed(at: Indices) -> Term:
+        term = element(at)
+        term = term if term.dtype.is_floating_point and dtype.is_floating_point else tm.cast(term, dtype)
+        return ranges.stored(term, dtype) if stored else term
+
+    return Array(shape, dtype, typed)
 
 
 def _is_ordinary(result: torch.Tensor, aten: dynamo.AtenCall) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend._torch.writes import overwritten
 from fusion_backend.codegen.op import recomputed_gradients
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.formula import Formula
@@ -16,9 +17,16 @@ from fusion_backend.matching.match import Unfusable
 
 
 def call_replacement(
-    builder: Builder, formula: Formula, replacement: Callable[..., Any], args: Sequence[Any]
+    builder: Builder,
+    formula: Formula,
+    replacement: Callable[..., Any],
+    args: Sequence[Any],
+    spare: Sequence[bool],
 ) -> Any:
-    """The replacement's results, as a tuple. One that has no gradient of its own gets the pattern's."""
+    """The replacement's results, as a tuple. One that has no gradient of its own gets the pattern's.
+
+    So does one that overwrites an argument. It is given a copy of that, unless the tensor is marked in `spare`.
+    """
     tensors = [arg for arg in args if isinstance(arg, fx.Proxy)]
     constants = [None if isinstance(arg, fx.Proxy) else [arg] for arg in args]
 
@@ -33,18 +41,32 @@ def call_replacement(
     fakes = [dynamo.example(tensor.node) for tensor in tensors]
     try:
         with dynamo.faking(fakes, builder.modes):
-            if builder.modes.grad and not _is_differentiable(forward, fakes):
+            if written := overwritten(forward, fakes):
+                forward = _with_copies(forward, written, spare)
+            if builder.modes.grad and (written or not _is_differentiable(forward, fakes)):
                 forward = _with_gradient_of(of_tensors(formula.function), forward, builder.modes)
         results = builder.call(forward, *tensors)
     except Exception as error:
         raise Unfusable(
             f"the replacement cannot be traced on these arguments ({type(error).__name__}: {error})."
         ) from error
+    builder.given_up |= {dynamo.storage(fakes[at]) for at in written if spare[at]}
     if (count := len(dynamo.example(results.node))) != len(formula.terms):
         raise Unfusable(
             f"the replacement returns {count} results where the pattern returns {len(formula.terms)}."
         )
     return results
+
+
+def _with_copies(
+    function: Callable[..., Any], written: set[int], spare: Sequence[bool]
+) -> Callable[..., Any]:
+    def replaced(*tensors: torch.Tensor) -> Any:
+        # `detach` keeps a change of shape in place from the graph's own tensor.
+        own = {at: tensors[at].detach() if spare[at] else tensors[at].clone() for at in sorted(written)}
+        return function(*(own.get(at, tensor) for at, tensor in enumerate(tensors)))
+
+    return replaced
 
 
 def _is_differentiable(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> bool:

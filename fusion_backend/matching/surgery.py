@@ -107,7 +107,7 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
         new = new.detach()
     order = memory_order(theirs)
     borrowed = dynamo.storage(ours) in {dynamo.storage(t) for node in builder.used for t in tensors_of(node)}
-    if borrowed or _steps(ours) != _steps(theirs):
+    if (borrowed and dynamo.storage(ours) not in builder.given_up) or _steps(ours) != _steps(theirs):
         new = new.permute(order).clone(memory_format=torch.contiguous_format)
         new = new.permute([order.index(dim) for dim in sorted(order)])
     return new

@@ -126,6 +126,10 @@ class Trace:
         owners = (self._aliases[storage][0] for storage in self._storages[node])
         return any(owner.op in ("placeholder", "get_attr") for owner in owners)
 
+    def aliases(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes whose results share memory with `node`'s, itself included."""
+        return [alias for storage in self._storages[node] for alias in self._aliases[storage]]
+
     def is_written(self, node: fx.Node) -> bool:
         """Whether anything in the graph may change `node`'s data or shape."""
         return not self.trusts(node) or self.version(node, self.nodes[-1]) > 0

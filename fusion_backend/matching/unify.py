@@ -14,15 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusion_backend._torch import dynamo
+from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, fingerprint, limits, outline
+from fusion_backend.matching import algebra, fingerprint, limits, outline, ranges
 from fusion_backend.matching.array import Array
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.canonical import canonical
 from fusion_backend.matching.formula import Formula
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
+from fusion_backend.matching.overwriting import is_spare
 from fusion_backend.matching.replacement import call_replacement
 from fusion_backend.matching.symbolic import Generaliser
 
@@ -32,6 +34,10 @@ _MOST_ORDERS = 24
 _GAVE_UP = (
     "the search for its arguments reached its limit here. Give the pattern fewer arguments, or fewer numbers "
     "to capture, to fuse."
+)
+_OUT_OF_RANGE = (
+    "the pattern may overflow or flush to zero where this code does not. Give it the same upcasts, and multiply "
+    "in the same order, to fuse."
 )
 
 
@@ -58,6 +64,15 @@ class Proof:
     inside: frozenset[Value]
     results: dict[Value, tuple[int, tuple[int, ...]]]
 
+    @property
+    def inputs(self) -> list[Value]:
+        return [argument.value for argument in self.arguments if isinstance(argument, Argument)]
+
+    @property
+    def first(self) -> Value:
+        """The result before which the replacement goes."""
+        return min(self.results, key=lambda value: value.position)
+
     def again(self, graph: Graph) -> Proof | None:
         """The same with more symbolic sizes."""
 
@@ -82,6 +97,7 @@ class FormulaSearch:
         graph = graph.with_opaque_calls()
         generalise = Generaliser[Proof](graph)
         found: list[Match | Miss] = []
+        proofs: list[Proof] = []
         claimed: set[Value] = set()
         attempts = [_Attempt(formula) for formula in self.formulas]
         for root in reversed(list(graph.assuming_static(but=()))):
@@ -89,15 +105,16 @@ class FormulaSearch:
                 continue
             if proof := next(filter(None, (attempt.at(root) for attempt in attempts)), None):
                 claimed |= {*proof.inside, *proof.results}
-                found.append(self._judge(generalise(proof, proof.again)))
-            elif abandoned := [value for attempt in attempts for value in attempt.abandoned]:
-                claimed.update(abandoned)
-                found.append(Miss(root, _GAVE_UP))
+                proofs.append(generalise(proof, proof.again))
+                found.append(self._judge(proofs[-1], proofs))
+            elif failure := next(filter(None, (attempt.failure for attempt in attempts)), None):
+                claimed |= failure[0]
+                found.append(Miss(root, failure[1]))
         return reversed(found)
 
-    def _judge(self, proof: Proof) -> Match | Miss:
-        arguments, results = proof.arguments, proof.results
-        first = min(results, key=lambda value: value.position)
+    def _judge(self, proof: Proof, proofs: Sequence[Proof]) -> Match | Miss:
+        """`proofs` has all of this search's by the time that a match is built."""
+        arguments, results, first = proof.arguments, proof.results, proof.first
         verdict = True if self.when is None else self.when(*_fakes(arguments))
         if isinstance(verdict, str) or not verdict:
             return Miss(
@@ -115,7 +132,16 @@ class FormulaSearch:
                 return tensor.transpose(-1, -2) if argument.transposed else tensor
 
             builder.set_grad_enabled(any(value.fake.requires_grad for value in results))
-            outputs = call_replacement(builder, proof.formula, self.replacement, [*map(given, arguments)])
+            later = [
+                value for other in proofs if other.first.position > first.position for value in other.inputs
+            ]
+            spare = [
+                is_spare(value, first, results, [*proof.inputs[:at], *proof.inputs[at + 1 :], *later])
+                for at, value in enumerate(proof.inputs)
+            ]
+            outputs = call_replacement(
+                builder, proof.formula, self.replacement, [*map(given, arguments)], spare
+            )
             return {value: _permuted(outputs[at], order) for value, (at, order) in results.items()}
 
         return Match(first, build)
@@ -126,17 +152,17 @@ class _Attempt:
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
-        self.abandoned: frozenset[Value] = (
-            frozenset()
-        )  # the region at the last root, if a limit ended the search
+        self.failure: tuple[frozenset[Value], str] | None = (
+            None  # the last root's region, and why it is a miss
+        )
         self._functions = functools.cache(lambda value: fingerprint.functions(value.body))
         self._identity = functools.cache(lambda v: (algebra.peel(v[v.axes], lambda cast: False), v.shape))
 
     def at(self, root: Value) -> Proof | None:
-        self.abandoned = frozenset()
+        self.failure = None
         for tried, (arguments, inside) in enumerate(self._proposals(root) if self._may_end_in(root) else ()):
             if tried == limits.MOST_PROOFS:
-                self.abandoned = inside
+                self.failure = self.failure or (inside, _GAVE_UP)
                 break
             if proof := self.prove(root, arguments, inside):
                 return proof
@@ -201,7 +227,7 @@ class _Attempt:
                         seen.add(larger)
                         queue.append(larger)
         if len(seen) == limits.MOST_CUTS and not found:
-            self.abandoned = queue[-1]
+            self.failure = queue[-1], _GAVE_UP
         return found[::-1]
 
     def _completions(self, values: Sequence[Value], inside: frozenset[Value]) -> Iterator[list[Any]]:
@@ -277,9 +303,13 @@ class _Attempt:
                         return order
             return None
 
+        def expand_stored(term: Term) -> Term | None:
+            return (inner := expand(term)) and ranges.stored(inner, term.dtype)
+
         if (order := order_in(root, results[self.formula.main])) is None:
             return None
-        self.formula.trace(fakes, known, graph.size, modes)  # Now guard what it assumed of the sizes.
+        # This trace guards what the formula assumes of the sizes.
+        stored = self.formula.trace(fakes, known, graph.size, modes, stored=True)
         found = {root: (self.formula.main, order)}
         for at, result in enumerate(results):
             for value in _ordered(opens.difference(found, sources)) if at != self.formula.main else ():
@@ -287,6 +317,11 @@ class _Attempt:
                     if all(a.value.is_available(value) for a in tensors):
                         found[value] = at, order
                     break
+        for value, (at, _) in found.items():
+            both = [ranges.stored(value.body, value.dtype), stored[at](ix.axes_for(stored[at].shape))]  # type: ignore[arg-type]
+            if not ranges.keeps_range(*algebra.inline(both, expand_stored)):
+                self.failure = inside, _OUT_OF_RANGE
+                return None
         return Proof(self.formula, arguments, inside, found)
 
 

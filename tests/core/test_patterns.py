@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +11,13 @@ import torch.nn.functional as F
 
 import fusion_backend
 from fusion_backend import register_pattern, unregister_pattern
+from fusion_backend._torch import inductor
 from fusion_backend.testing import assert_fuses
 from tests.helpers import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("calls")
 ran = []
+INDUCTOR = inductor.compile_graph  # which `calls` replaces
 
 
 @torch.library.custom_op("test_patterns::swiglu", mutates_args=())
@@ -272,6 +276,83 @@ def test_an_argument_modified_inside_the_region():
 def test_a_replacement_without_a_gradient_gets_the_patterns():
     with registered(swiglu, replacement=swiglu_op):
         assert_gradients(SWIGLU["sigmoid"], *(t.requires_grad_() for t in two()), patterns=["mine"])
+
+
+_library = torch.library.Library("test_patterns", "FRAGMENT")  # as in a C++ extension: no version is counted
+_library.define("gate_(Tensor gate, Tensor(a!) up) -> ()")
+torch.library.register_fake("test_patterns::gate_", lambda gate, up: None, lib=_library)
+
+
+@torch.library.impl(_library, "gate_", "CPU")
+def _(gate, up):
+    up.data.mul_(F.silu(gate))
+
+
+def by_an_extension(gate, up):
+    torch.ops.test_patterns.gate_(gate, up)
+    return up
+
+
+OVERWRITING = {
+    "in place": lambda gate, up: up.mul_(F.silu(gate)),
+    "through a view": lambda gate, up: torch.mul(up, F.silu(gate), out=up[...]),
+    "an extension": by_an_extension,
+}
+
+
+def _read_by_a_later_match(g, u):
+    up = u.cos()
+    activated = F.silu(up)
+    return swiglu(g, up), activated * g.cos()
+
+
+# Whether anything else could see a write to `up`, and the code.
+OWNERS = {
+    "an input": (True, swiglu),
+    "a view of an input": (True, lambda g, u: swiglu(g.mT, u.mT)),
+    "returned": (True, lambda g, u: (swiglu(g, up := u.cos()), up)),
+    "a view is read later": (True, lambda g, u: (row := (up := u.cos())[0]) * swiglu(g, up) + row),
+    "also the gate": (True, lambda g, u: swiglu(up := u.cos(), up)),
+    "overlapping windows": (True, lambda g, u: swiglu(g, u.cos().flatten()[:20].unfold(0, 8, 4))),
+    "read by a later match": (True, _read_by_a_later_match),
+    "a temporary": (False, lambda g, u: swiglu(g, u.cos())),
+    "read earlier": (False, lambda g, u: (up := u.cos()).sum() + swiglu(g, up)),
+    "only its size is read later": (False, lambda g, u: swiglu(g, up := u.cos()).view(up.numel())),
+}
+
+
+@pytest.mark.parametrize("name", OWNERS)
+def test_a_replacement_overwrites_a_copy_only_if_the_write_could_be_seen(name, monkeypatch):
+    is_seen, function = OWNERS[name]
+    copies, clone = [], torch.Tensor.clone
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, *_: partial(run_counting, module))
+
+    def run_counting(module, *args):
+        with mock.patch.object(torch.Tensor, "clone", lambda *a, **k: copies.append(1) or clone(*a, **k)):
+            return module(*args)
+
+    with registered(swiglu, replacement=by_an_extension):
+        fuses(function, *two(), count=1 + (function is _read_by_a_later_match))
+    assert len(copies) == is_seen
+
+
+@pytest.mark.parametrize("how", OVERWRITING)
+def test_a_replacement_that_overwrites_keeps_inputs_and_gradients(how):
+    def model(g, u):
+        return swiglu(g, u), swiglu(g, u.exp())
+
+    g, u = two()
+    with registered(swiglu, replacement=OVERWRITING[how]):
+        fuses(model, g, u, count=2)
+        assert_gradients(model, g, u.requires_grad_(), patterns=["mine"] * 2)
+
+
+def test_inductor_keeps_the_copy_of_an_overwritten_input():
+    with (
+        mock.patch.object(inductor, "compile_graph", INDUCTOR),
+        registered(swiglu, replacement=by_an_extension),
+    ):
+        fuses(lambda g, u: swiglu(g, u) + swiglu(u, g.cos()), *two(), count=2)
 
 
 @pytest.mark.parametrize(

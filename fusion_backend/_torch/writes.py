@@ -1,0 +1,40 @@
+"""Which of its arguments a function overwrites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusion_backend._torch import dynamo
+
+
+def overwritten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> set[int]:
+    """The positions of the arguments that `function` writes to, as its ops' schemas declare.
+
+    Version counters would not do: an op of a C++ extension leaves them alone.
+    """
+    with torch.no_grad():
+        copies = [fake.clone() for fake in fakes]
+        with _Writes() as writes:
+            function(*copies)
+    return {at for at, copy in enumerate(copies) if dynamo.storage(copy) in writes.storages}
+
+
+class _Writes(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for at, argument in enumerate(
+            func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+        ):
+            given = dynamo.leaves(args[at] if at < len(args) else kwargs.get(argument.name))
+            self.storages.update(dynamo.storage(t) for t in given if argument.is_write and t is not None)
+        return func(*args, **kwargs)
