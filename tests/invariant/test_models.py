@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._inductor.exc import InductorError
 
 from fusion_backend.testing import assert_accurate, interpret, through_inductor
 from tests.invariant import models
@@ -20,6 +21,31 @@ def test_a_sample_has_the_same_bits_alone_and_in_a_batch(name, device, left):
 def test_a_token_has_the_same_logits_from_prefill_and_decode(device, left):
     model = llama(device, **models.TINY_LLAMA)
     assert torch.equal(*models.prefill_and_decode(model, 40, [0, 39], capacity=48, batch=2))
+
+
+@(pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow)
+def test_a_model_over_a_static_cache_at_another_length(device):
+    """The second call has symbolic sizes. The mask is computed in the graph, from positions."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM, StaticCache
+
+    config = Qwen3Config(**models.TINY_LLAMA, head_dim=16)
+    model = Qwen3ForCausalLM(config).to(device).eval().requires_grad_(False)
+    run = models.compiled(model, device)
+    for tokens in (5, 7):
+        ids = torch.randint(config.vocab_size, (1, tokens), device=device)
+        logits = run(ids, past_key_values=StaticCache(config=config, max_cache_len=32)).logits
+        torch.testing.assert_close(logits, model(ids).logits, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.xfail(raises=InductorError, strict=True, reason="SDPA compares a mask with False")
+def test_a_mask_from_positions_with_symbolic_sizes(device):
+    def attend(q, k):
+        mask = torch.arange(k.shape[2], device=device) <= torch.arange(q.shape[2], device=device)[:, None]
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask)
+
+    q, k = torch.randn(1, 1, 5, 16, device=device), torch.randn(1, 1, 32, 16, device=device)
+    torch._dynamo.mark_dynamic(q, 2)
+    torch.testing.assert_close(models.compiled(attend, device)(q, k), attend(q, k))
 
 
 @pytest.mark.parametrize("tokens", [5, 20], ids=["decode", "prefill"])
