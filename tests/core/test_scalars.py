@@ -60,7 +60,7 @@ def test_a_scalar_that_changes_is_read_at_each_call():
     for scale in (np.float64(2), np.float64(3)):
         with record_launches() as launched:
             torch.testing.assert_close(fast(*inputs, scale), function(*inputs, scale))
-        assert "input" in launched[0].kernel.source
+        assert scale in [argument.item() for argument in launched[0].arguments if argument.dim() == 0]
 
 
 def test_a_constant_that_is_written_to_is_not_folded():
@@ -88,7 +88,10 @@ def test_a_scalar_is_rounded_before_it_is_compared(dtype):
         return torch.where(long_sum(a, b) * 0 + gate >= limit, 1.0, 2.0)
 
     gate, limit = torch.ones(5, 7, dtype=torch.bfloat16), torch.tensor(1.001, dtype=dtype)
-    assert_fuses(function, *long_sum_inputs(), gate, limit, patterns=["einsum"])
+    inputs = *long_sum_inputs(), gate, limit
+    report = explain(function, options=INTERPRET)(*inputs)
+    assert " >= " in report.kernels[0].source
+    assert torch.equal(report.output, function(*inputs))
 
 
 def test_a_users_pattern_captures_a_numpy_constant():

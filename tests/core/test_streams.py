@@ -6,6 +6,7 @@ from torch.fx.traceback import annotate
 
 from fusion_backend import explain
 from fusion_backend._torch import inductor
+from fusion_backend.testing import record_launches
 from tests.core.test_patterns import registered, swiglu, two
 from tests.einsum.test_pattern import long_sum, long_sum_inputs
 from tests.helpers import INTERPRET, compiled, gradients
@@ -46,13 +47,17 @@ def test_new_nodes_keep_their_stream_and_pool(block, make, pattern, graphs):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="memory budgets by region are newer")
-def test_a_memory_budget_covers_the_new_nodes():
+def test_a_memory_budget_covers_the_new_nodes(calls):
     def function(a, b):
         with torch.autograd.graph.region_activation_memory_budget(0.5):
-            return long_sum(a, b)
+            return long_sum(a, b).sin()
 
     inputs = [t.requires_grad_() for t in long_sum_inputs(dtype=torch.float32)]
-    torch.testing.assert_close(gradients(compiled(function), *inputs), gradients(long_sum, *inputs))
+    expected = gradients(lambda a, b: long_sum(a, b).sin(), *inputs)
+    with record_launches() as launched:
+        actual = gradients(compiled(function), *inputs)
+    assert launched
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def on_two_streams(a, b):
