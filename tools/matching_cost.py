@@ -1,6 +1,6 @@
 """Measures what matching adds to a compile, and how it grows with the graph.
 
-    python -m tools.matching_cost [MODEL ...]
+    python -m tools.matching_cost [MODEL ...] [--patterns]
 
 Times are CPU seconds, so other work on the machine hardly moves them. Each measurement has a process of its
 own and empty caches. The models come from `transformers` and are compiled for the CPU. It exits with 1 if
@@ -23,6 +23,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import transformers
 from tabulate import tabulate
 
@@ -46,6 +47,24 @@ MODELS: dict[str, Callable[[int], dict[str, Any]]] = {
         "mlp_layer_types": ["moe"] * layers,
     },
 }  # fmt: skip
+
+# Patterns that none of the models has, though each shares operations with them, and their arguments' shapes.
+UNMATCHED: list[tuple[Callable[..., Any], list[Any]]] = [
+    (lambda y, x, post, comb: post[..., None] * y[..., None, :] + comb.mT @ x, [(3, 8), (3, 4, 8), (3, 4), (3, 4, 4)]),
+    (lambda gate, up: F.gelu(gate) * up, [(4, 8), (4, 8)]),
+    (lambda x: x.relu().square(), [(4, 8)]),
+    (lambda start, end, weight: start + weight * (end - start), [(4, 8)] * 3),
+    (lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)), [(4, 8), (6, 8), (6,)]),
+    (lambda x, cap: (x / cap).tanh() * cap, [(4, 8), 30.0]),
+    (lambda x, y, gain, eps: F.layer_norm(x + y, gain.shape, gain, None, eps), [(4, 8), (4, 8), (8,), 1e-5]),
+    (lambda x, gain, eps: F.rms_norm(x, gain.shape, 1 + gain, eps), [(4, 8), (8,), 1e-5]),
+    (lambda x, w, a, b, scale: x @ w + x @ a @ b * scale, [(4, 8), (8, 6), (8, 2), (2, 6), 2.0]),
+    (lambda x, w: (x @ w).log_softmax(-1), [(4, 8), (8, 6)]),
+]  # fmt: skip
+
+
+def examples(shapes: Sequence[Any]) -> list[Any]:
+    return [torch.empty(shape) if isinstance(shape, tuple) else shape for shape in shapes]
 
 
 @dataclass
@@ -90,7 +109,12 @@ def _in_children() -> float:
     return os.times().children_user + os.times().children_system
 
 
-def _measure_afresh(name: str, layers: int, width: int, compiles: bool) -> Cost:
+def _measure_afresh(name: str, layers: int, width: int, patterns: bool, compiles: bool) -> Cost:
+    for at, (function, shapes) in enumerate(UNMATCHED if patterns else ()):
+        given = examples(shapes).copy
+        fusion_backend.register_pattern(name=f"unmatched{at}", example_inputs=given, replacement=function)(
+            function
+        )
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         torch.set_num_threads(1)
@@ -104,10 +128,10 @@ def _measure_afresh(name: str, layers: int, width: int, compiles: bool) -> Cost:
         return _measure(model, torch.zeros(2, 32, dtype=torch.long), compiles)
 
 
-def measure(name: str, layers: int, width: int, compiles: bool) -> Cost:
+def measure(name: str, layers: int, width: int, patterns: bool, compiles: bool) -> Cost:
     """Without `compiles`, Inductor is skipped."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_afresh, name, layers, width, compiles).result()
+        return pool.submit(_measure_afresh, name, layers, width, patterns, compiles).result()
 
 
 def main() -> None:
@@ -115,14 +139,15 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"some of {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=2, help="of the smaller graph")
     parser.add_argument("--width", type=int, default=512, help="the hidden size")
+    parser.add_argument("--patterns", action="store_true", help="register ten that match nothing")
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f"unknown model {unknown.pop()!r}; the known ones are {', '.join(MODELS)}")
 
     rows, passed = [], True
     for name in args.models:
-        small = measure(name, args.layers, args.width, compiles=True)
-        large = measure(name, 12 * args.layers, args.width, compiles=False)
+        small = measure(name, args.layers, args.width, args.patterns, compiles=True)
+        large = measure(name, 12 * args.layers, args.width, args.patterns, compiles=False)
         share = small.matching / (small.compile + small.compilers)
         growth = 10 * (large.matching / large.nodes) / (small.matching / small.nodes)
         passed &= growth <= MOST_GROWTH and (small.fused or share < MOST_SHARE)

@@ -1,12 +1,14 @@
-"""A number that equal formulas share, whatever their shapes, indices and constants.
+"""Numbers that equal formulas share, whatever their shapes, their indices and the values of their constants.
 
-It only proposes: what it lets through is checked exactly.
+They only propose: what they let through is checked exactly.
 """
 
 from __future__ import annotations
 
+import collections
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
@@ -40,12 +42,36 @@ def is_total(term: Term) -> bool:
     return term.op in ("add", "sub")
 
 
-def fingerprint(root: Term, leaf: Callable[[Term], int | None]) -> int | None:
-    """Evaluates `root` modulo a prime, with `leaf` for reads. Numbers and signs are dropped: they are None."""
-    done: dict[Term, int | None] = {}
+def occurrences(root: Term) -> collections.Counter[Any]:
+    """How often each tensor appears when `root` is written out, with `x²` as `x · x`. Nothing cancels."""
+    done: dict[Term, collections.Counter[Any]] = {}
+    for term in tm.walk([root], _operands):
+        own = collections.Counter([term.tensor] if term.op == "read" else [])
+        done[term] = sum((done[arg] for arg in _operands(term) * (1 + (term.op == "square"))), own)
+    return done[root]
+
+
+class Print(NamedTuple):
+    """A formula's value modulo a prime. Signs and constant factors are dropped, and all added constants are one."""
+
+    tensors: int | None  # None for a constant
+    constant: bool = False  # whether one other than 0 is added
+
+    @property
+    def value(self) -> int | None:
+        return None if self.tensors is None else (self.tensors + _hashed("constant") * self.constant) % _PRIME
+
+
+def argument(place: int) -> Print:
+    return Print(_hashed("argument", place))
+
+
+def fingerprint(root: Term, prints: Mapping[Any, Print]) -> Print:
+    """`prints` has that of each tensor that `root` reads."""
+    done: dict[Term, Print] = {}
     for term in tm.walk([root], _operands):
         args = [done[arg] for arg in _operands(term)]
-        done[term] = leaf(term) if term.op == "read" else _combine(term, args)
+        done[term] = prints[term.tensor] if term.op == "read" else _combine(term, args)
     return done[root]
 
 
@@ -63,15 +89,22 @@ def _hashed(name: str, *args: int) -> int:
     return hash((zlib.crc32(name.encode()), *sorted(args))) % _PRIME or 1
 
 
-def _combine(term: Term, args: list[int | None]) -> int | None:
-    known = [arg for arg in args if arg is not None]
-    if not known or term.op in _TRANSPARENT:
-        return known[0] if known else None
+def _combine(term: Term, args: list[Print]) -> Print:
+    known = [arg for arg in args if arg.tensors is not None]
     if term.op in ("add", "sub"):
-        return sum(known) % _PRIME or 1
+        total = (sum(arg.tensors or 0 for arg in known) % _PRIME or 1) if known else None
+        return Print(total, any(arg.constant for arg in args))
+    if term.op in _TRANSPARENT:
+        return args[0]
+    if not known:
+        is_zero = term.detail == 0 if term.op == "const" else term.op == "mul" and Print(None) in args
+        return Print(None, not is_zero)
+    if len(known) == 1 and (term.op == "mul" or (term.op == "div" and known[0] is args[0])):
+        return known[0]
     if term.op in ("mul", "square", "div"):
-        a, b = (arg or 1 for arg in (args * 2)[:2])
-        return a * pow(b, -1 if term.op == "div" else 1, _PRIME) % _PRIME
+        a, b = (arg.value or 1 for arg in (args * 2)[:2])
+        return Print(a * pow(b, -1 if term.op == "div" else 1, _PRIME) % _PRIME)
+    applied = _hashed(_name(term), *(arg.value or 0 for arg in known))
     if term.op == "sigmoid":
-        return pow(_hashed("exp", *known), -1, _PRIME)
-    return pow(_hashed(_name(term), *known), _ROOTS.get(term.op, 1), _PRIME)
+        return Print(pow(Print(applied, True).value or 1, -1, _PRIME))
+    return Print(pow(applied, _ROOTS.get(term.op, 1), _PRIME))

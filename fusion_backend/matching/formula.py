@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +15,14 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
 from fusion_backend.matching import fingerprint
 from fusion_backend.matching.array import RULES, Array
 from fusion_backend.matching.lift import lift
 from fusion_backend.matching.rules.arithmetic import POWERS
 
 _PLAIN_EXPONENT = 1.375  # one with no form but `pow`
+_MOST_FORMS = 64
 
 
 class Formula:
@@ -33,16 +38,11 @@ class Formula:
         self.numbers = [at for at, arg in enumerate(self.examples) if type(arg) in (int, float)]
         if not self.tensors:
             raise ValueError(f"the example inputs of the pattern {name!r} have no tensor")
-        # One tensor given twice still stands for two arguments.
-        args = [dynamo.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(self.examples)]
         self.parameters = [
-            Buffer(f"argument{at}", tuple(args[at].shape), args[at].dtype) for at in self.tensors
+            Buffer(f"argument{at}", tuple(self.examples[at].shape), self.examples[at].dtype)
+            for at in self.tensors
         ]
-        known = {
-            id(args[at]): _array(buffer) for at, buffer in zip(self.tensors, self.parameters, strict=True)
-        }
-        results = self.trace(args, known, eager.as_expr, dynamo.Modes.current())
-        self.terms = [result(ix.axes_for(result.shape)) for result in results]
+        self.terms = self._terms(self.examples)
         sizes = [len(list(tm.walk([term]))) for term in self.terms]
         self.main, self.size = (
             sizes.index(max(sizes)),
@@ -58,6 +58,44 @@ class Formula:
         self.functions = fingerprint.functions(self.terms[self.main])
         self.is_total = fingerprint.is_total(self.terms[self.main])
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
+        self.occurrences = fingerprint.occurrences(self.terms[self.main]).total()
+        self._assignments: dict[int, dict[fingerprint.Print, list[tuple[int, ...]]]] = {}
+
+    def assignments(self, count: int, result: fingerprint.Print) -> list[tuple[int, ...]]:
+        """The ways to give it all of `count` numbered tensors, as arguments, so that it has this fingerprint."""
+        if count not in self._assignments:
+            found = self._assignments[count] = {}
+            for places in itertools.product(range(count), repeat=len(self.tensors)):
+                given = dict(zip(self.parameters, map(fingerprint.argument, places), strict=True))
+                for own in {
+                    fingerprint.fingerprint(t, given) for t in self._forms if len(set(places)) == count
+                }:
+                    found.setdefault(own, []).append(places)
+        return self._assignments[count].get(result, [])
+
+    @functools.cached_property
+    def _forms(self) -> set[Term]:
+        """Its main result with each number that it captures at zero and not, since adding zero is not seen."""
+        forms = {self.terms[self.main]}
+        choices = [
+            (arg or arg + 1, arg * 0) if at in self.numbers else (arg,)
+            for at, arg in enumerate(self.examples)
+        ]
+        for examples in itertools.islice(itertools.product(*choices), _MOST_FORMS if self.numbers else 0):
+            with contextlib.suppress(Exception):  # It does not accept these numbers.
+                forms.add(self._terms(examples)[self.main])
+        return forms
+
+    def _terms(self, examples: Sequence[Any]) -> list[Term]:
+        """Its results, in terms of `parameters`."""
+        # One tensor given twice still stands for two arguments.
+        args = [dynamo.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(examples)]
+        known = {
+            id(args[at]): _array(buffer) for at, buffer in zip(self.tensors, self.parameters, strict=True)
+        }
+        with dynamo.without_guards(args[self.tensors[0]]):
+            results = self.trace(args, known, eager.as_expr, dynamo.Modes.current())
+        return [result(ix.axes_for(result.shape)) for result in results]
 
     def variants(self) -> list[Formula]:
         """Itself, and itself with each exponent that it captures at the values that have a form of their own."""

@@ -124,6 +124,11 @@ class Value:
         return self.node.op in ("placeholder", "get_attr")
 
     @property
+    def is_constant(self) -> bool:
+        """Whether it is computed from no input's data, as `torch.ones_like(x) * 2` is."""
+        return self.node in self.graph.trace.constants
+
+    @property
     def maker(self) -> fx.Node:
         """The call that computes it, alone or as an item of a tuple."""
         return self.node.all_input_nodes[0] if self.graph.trace.is_element(self.node) else self.node

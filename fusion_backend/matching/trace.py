@@ -121,6 +121,18 @@ class Trace:
         computed = (node for node in self.nodes if node.op != "placeholder" and self.modes[node].grad)
         return any(tensor.requires_grad for node in computed for tensor in tensors_of(node))
 
+    @functools.cached_property
+    def constants(self) -> set[fx.Node]:
+        """The nodes that take at most sizes, dtypes and devices from the graph's inputs."""
+        found: set[fx.Node] = set()
+        for node in self.nodes:
+            name = dynamo.target_name(node)
+            read = node.all_input_nodes[: 1 if name == "to" or name.endswith("_as") else None]
+            is_made = name.startswith("new_") or name.endswith("_like")
+            if name and (is_made or all(arg in found or not tensors_of(arg) for arg in read)):
+                found.add(node)
+        return found
+
     def is_input(self, node: fx.Node) -> bool:
         """Whether `node`'s memory comes from outside the graph."""
         owners = (self._aliases[storage][0] for storage in self._storages[node])

@@ -6,7 +6,6 @@ compares canonical forms. So one registration covers every shape, and a lookalik
 
 from __future__ import annotations
 
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +16,11 @@ from fusion_backend._torch import dynamo
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, fingerprint, limits, outline, ranges
+from fusion_backend.matching import algebra, limits, ranges
 from fusion_backend.matching.array import Array
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.canonical import canonical
+from fusion_backend.matching.cuts import Cuts, TooMany, in_order
 from fusion_backend.matching.formula import Formula
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
@@ -101,7 +101,7 @@ class FormulaSearch:
         claimed: set[Value] = set()
         attempts = [_Attempt(formula) for formula in self.formulas]
         for root in reversed(list(graph.assuming_static(but=()))):
-            if root in claimed or root.is_view or root.body is None or root.body.op == "read":
+            if root in claimed or root.is_view:
                 continue
             if proof := next(filter(None, (attempt.at(root) for attempt in attempts)), None):
                 claimed |= {*proof.inside, *proof.results}
@@ -155,80 +155,24 @@ class _Attempt:
         self.failure: tuple[frozenset[Value], str] | None = (
             None  # the last root's region, and why it is a miss
         )
-        self._functions = functools.cache(lambda value: fingerprint.functions(value.body))
-        self._identity = functools.cache(lambda v: (algebra.peel(v[v.axes], lambda cast: False), v.shape))
+        self._cuts = Cuts(formula)
 
     def at(self, root: Value) -> Proof | None:
         self.failure = None
-        for tried, (arguments, inside) in enumerate(self._proposals(root) if self._may_end_in(root) else ()):
-            if tried == limits.MOST_PROOFS:
-                self.failure = self.failure or (inside, _GAVE_UP)
-                break
-            if proof := self.prove(root, arguments, inside):
-                return proof
+        proposals = (
+            (arguments, inside)
+            for values, inside in self._cuts.ending_in(root)
+            for arguments in self._completions(values, inside)
+        )
+        try:
+            for tried, (arguments, inside) in enumerate(proposals):
+                if tried == limits.MOST_PROOFS:
+                    raise TooMany(inside)
+                if proof := self.prove(root, arguments, inside):
+                    return proof
+        except TooMany as limit:
+            self.failure = self.failure or (limit.region, _GAVE_UP)
         return None
-
-    def _fits(self, value: Value) -> bool:
-        return value.body is not None and self._functions(value) <= self.formula.functions
-
-    def _may_end_in(self, root: Value) -> bool:
-        """Whether the formula's functions are all applied on the way to `root`, with no other in between."""
-        if not self._fits(root) or (fingerprint.is_total(root.body) and not self.formula.is_total):  # type: ignore[arg-type]
-            return False
-        before = outline.nearby([root], lambda value: filter(self._fits, value.sources), self._largest)
-        return set().union(*map(self._functions, before)) == self.formula.functions
-
-    @property
-    def _largest(self) -> int:
-        """The most values in a region: a spelling may have several for each operation."""
-        return 2 * self.formula.size + 8
-
-    def _proposals(self, root: Value) -> Iterator[tuple[list[Any], frozenset[Value]]]:
-        formula = self.formula
-        for inside, cut in self._cuts(root):
-            prints: dict[Value, int | None] = {value: hash((at, 7)) % 2**60 for value, at in cut.items()}
-            for value in sorted(inside, key=lambda value: value.position):
-                prints[value] = fingerprint.fingerprint(value.body, lambda read: prints[read.tensor])  # type: ignore[arg-type]  # noqa: B023
-            distinct = list({at: value for value, at in cut.items()}.values())
-            for values in itertools.product(distinct, repeat=len(formula.tensors)):
-                given = {
-                    parameter: prints[value]
-                    for parameter, value in zip(formula.parameters, values, strict=True)
-                }
-                if len(set(values)) == len(distinct) and prints[root] == fingerprint.fingerprint(
-                    formula.terms[formula.main],
-                    lambda read: given[read.tensor],  # noqa: B023
-                ):
-                    yield from ((arguments, inside) for arguments in self._completions(values, inside))
-
-    def _cuts(self, root: Value) -> list[tuple[frozenset[Value], dict[Value, int]]]:
-        """Regions that end in `root` and use the formula's functions, largest first.
-
-        Each comes with the values that it reads, numbered so that equal ones share a number.
-        """
-        formula = self.formula
-        queue = [frozenset([root])]
-        seen = set(queue)
-        found = []
-        for inside in queue:
-            edge = [
-                v
-                for v in dict.fromkeys(v for value in _ordered(inside) for v in value.sources)
-                if v not in inside
-            ]
-            numbers: dict[Any, int] = {}
-            cut = {v: numbers.setdefault(self._identity(v), len(numbers)) for v in edge}
-            used = set().union(*map(self._functions, inside))
-            if 0 < len(numbers) <= len(formula.tensors) and used == formula.functions:
-                found.append((inside, cut))
-            if len(numbers) <= len(formula.tensors) + 3 and len(inside) <= self._largest:
-                for larger in (inside | {value} for value in edge if self._fits(value)):
-                    if larger not in seen and len(seen) < limits.MOST_CUTS:
-                        seen.add(larger)
-                        queue.append(larger)
-        if len(seen) == limits.MOST_CUTS and not found:
-            self.failure = queue[-1], _GAVE_UP
-        return found[::-1]
 
     def _completions(self, values: Sequence[Value], inside: frozenset[Value]) -> Iterator[list[Any]]:
         """All the arguments: the tensors, perhaps transposed, and numbers that the region might stand for."""
@@ -237,12 +181,12 @@ class _Attempt:
         trace = values[0].graph.trace
         calls = [
             call
-            for value in _ordered(inside)
+            for value in in_order(inside)
             if (recording := trace.recording(value.maker))
             for call in recording.calls
         ]
         whole = [n for call in calls for n in dynamo.leaves(call.arguments) if type(n) is int]
-        written = [t.detail for value in _ordered(inside) for t in tm.walk([value.body]) if t.op == "const"]  # type: ignore[list-item]
+        written = [t.detail for value in in_order(inside) for t in tm.walk([value.body]) if t.op == "const"]  # type: ignore[list-item]
         derived = [*written, *(1 / n for n in written if n), *(-n for n in written), 1.0, 0.0]
         for floats in (written, derived) if formula.numbers else [[]]:
             choices = [
@@ -312,7 +256,7 @@ class _Attempt:
         stored = self.formula.trace(fakes, known, graph.size, modes, stored=True)
         found = {root: (self.formula.main, order)}
         for at, result in enumerate(results):
-            for value in _ordered(opens.difference(found, sources)) if at != self.formula.main else ():
+            for value in in_order(opens.difference(found, sources)) if at != self.formula.main else ():
                 if (order := order_in(value, result)) is not None:
                     if all(a.value.is_available(value) for a in tensors):
                         found[value] = at, order
@@ -327,10 +271,6 @@ class _Attempt:
 
 def _permuted(tensor: Any, order: tuple[int, ...]) -> Any:
     return tensor if order == tuple(sorted(order)) else tensor.permute(order)
-
-
-def _ordered(values: frozenset[Value]) -> list[Value]:
-    return sorted(values, key=lambda value: (value.position, value.version))
 
 
 def _fakes(arguments: Sequence[Any]) -> list[Any]:

@@ -1,10 +1,13 @@
 """What is too large, or has sizes that are data, ends in one miss that says so."""
 
+import contextlib
+
 import pytest
 import torch
+import transformers
 
 from fusion_backend import explain
-from fusion_backend.matching import limits
+from fusion_backend.matching import limits, unify
 from fusion_backend.testing import assert_fuses
 from tests.attention.caches import TOLERANCE, decode_inputs
 from tests.attention.spellings import grouped_mix, masked_scores
@@ -13,6 +16,7 @@ from tests.einsum.test_pattern import per_head, per_head_inputs
 from tests.helpers import INTERPRET
 from tests.mhc.spellings import block, mhc_inputs, sinkhorn
 from tests.mhc.test_post import post_inputs, post_step
+from tools.matching_cost import UNMATCHED, examples
 
 pytestmark = pytest.mark.usefixtures("calls")
 
@@ -101,3 +105,18 @@ def test_a_token_count_that_is_data_is_a_miss(pattern):
     [miss] = report.misses
     assert miss.pattern == pattern
     assert "read from a tensor's data" in miss.reason
+
+
+def test_patterns_that_match_nothing_are_not_even_traced_on_an_ordinary_layer(monkeypatch):
+    config = transformers.Qwen3Config(
+        vocab_size=8, hidden_size=16, intermediate_size=24, num_attention_heads=2, num_key_value_heads=1,
+        head_dim=8, num_hidden_layers=1, use_cache=False, attn_implementation="eager",
+    )  # fmt: skip
+    monkeypatch.setattr(
+        unify._Attempt, "prove", lambda self, *_: pytest.fail(f"{self.formula.name} was traced")
+    )
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        for at, (function, shapes) in enumerate(UNMATCHED):
+            stack.enter_context(registered(function, examples(shapes).copy, name=f"unmatched{at}"))
+        report = explain(transformers.Qwen3Model(config), options=INTERPRET)(torch.zeros(2, 5).long())
+    assert not [found for found in (*report.matches, *report.misses) if "unmatched" in found.pattern]

@@ -153,6 +153,18 @@ def test_numbers_are_captured_and_axes_are_checked(count, function):
     assert {args[2] for args in seen} == ({0.25} if count else set())
 
 
+@pytest.mark.parametrize(("example", "eps"), [(1e-6, 0.0), (0.0, 0.25)])
+def test_an_added_number_may_be_zero(example, eps):
+    with registered(rms_norm, lambda: (torch.randn(4, 8), torch.randn(8), example)) as seen:
+        fuses(lambda x, w: F.rms_norm(x, (8,), w, eps), torch.randn(2, 8), torch.randn(8))
+    assert {args[2] for args in seen} == {eps}
+
+
+def test_a_constant_tensor_counts_as_its_number():
+    with registered(lambda x, y: (x + 2).exp() * y):
+        fuses(lambda x, y: (x + torch.ones_like(y) * 2).exp() * y, *two())
+
+
 @pytest.mark.parametrize(
     "function",
     [
