@@ -37,7 +37,9 @@ def test_a_model_over_a_static_cache_at_another_length(device):
         torch.testing.assert_close(logits, model(ids).logits, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.xfail(raises=InductorError, strict=True, reason="SDPA compares a mask with False")
+@pytest.mark.xfail(
+    torch.__version__ < "2.14", raises=InductorError, strict=True, reason="SDPA compares a mask with False"
+)
 def test_a_mask_from_positions_with_symbolic_sizes(device):
     def attend(q, k):
         mask = torch.arange(k.shape[2], device=device) <= torch.arange(q.shape[2], device=device)[:, None]

@@ -3,9 +3,8 @@
 Each checks its own results. If one fails, the package has broken its users: do not edit the program.
 """
 
-import os
+import atexit
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -24,22 +23,17 @@ def test_a_template_still_goes_through_inductor():
     runpy.run_path(str(PROGRAMS / "template.py"))
 
 
-def test_the_command_still_reports_on_a_script(tmp_path):
-    page = tmp_path / "report.html"
-    command = [
-        sys.executable,
-        "-m",
-        "fusion_backend",
-        "--html",
-        page,
-        PROGRAMS / "script.py",
-        "--width",
-        "16",
-    ]
-    environment = os.environ | {
-        "TORCHINDUCTOR_VEC_ISA_OK": "1"
-    }  # Probing the CPU would take longer than the rest.
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
+@pytest.mark.usefixtures("calls")
+def test_the_command_still_reports_on_a_script(tmp_path, monkeypatch, capsys):
+    page, at_exit = tmp_path / "report.html", []
+    monkeypatch.setattr(
+        sys, "argv", ["fusion_backend", "--html", str(page), str(PROGRAMS / "script.py"), "--width", "16"]
+    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(atexit, "register", at_exit.append)
+    runpy.run_module("fusion_backend", run_name="__main__")
+    at_exit[0]()  # prints the report
+    output = capsys.readouterr().out
     assert "total 48.0" in output
     assert "einsum" in output
     assert "def einsum" in page.read_text()
