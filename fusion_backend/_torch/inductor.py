@@ -18,9 +18,8 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate, alignment, backward, empty_grids
+from fusion_backend._torch import accumulate, alignment, backward, empty_grids, kernel_table
 from fusion_backend.codegen import op as template_op
-from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 from fusion_backend.ir import index as ix
@@ -133,7 +132,7 @@ def _inline(
         grid = (*map(number, launch.grid), 1, 1)[:3]
         if 0 not in grid:
             call(
-                kernel_idx=kernel_side_table.add_kernel(_pinned(launch.kernel.serial)),
+                kernel_idx=kernel_table.number(launch.kernel.serial),
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[grid],
                 tma_descriptor_metadata={
@@ -154,7 +153,7 @@ def _let_overlap(node: Any, kernel: Kernel) -> None:
     every argument. It passes no launch attribute for a user's kernel, so that goes into the definition's text.
     """
     assert isinstance(node, ir.UserDefinedTritonKernel)
-    node.kernel_idx = kernel_side_table.add_kernel(_pinned(kernel))
+    node.kernel_idx = kernel_table.number(kernel)
     generate = node.codegen
 
     def codegen(wrapper: Any) -> None:
@@ -182,12 +181,3 @@ def _viewed(tensor: Any, shape: list[Any], strides: list[Any]) -> Any:
     storage, layout = ir.as_storage_and_layout(tensor, freeze=True)
     view = ir.FixedLayout(layout.device, layout.dtype, shape, strides, layout.offset)
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=view))
-
-
-@functools.cache
-def _pinned(kernel: Kernel) -> Any:
-    """Inductor takes warps and stages only from an autotuner; with one choice it measures nothing."""
-    import triton
-
-    choice = triton.Config({}, num_warps=kernel.num_warps, num_stages=kernel.num_stages)
-    return triton.autotune([choice], key=[])(runtime.load(kernel))

@@ -14,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fusion_backend
 from fusion_backend import explain
-from fusion_backend.testing import assert_fuses, record_launches
+from fusion_backend.testing import assert_fuses, record_launches, through_inductor
 from tests.einsum.test_pattern import long_sum, long_sum_inputs
 from tests.helpers import INTERPRET, compiled
 from tests.mhc.spellings import block, mhc_inputs
@@ -95,6 +95,8 @@ def test_the_cpp_wrapper_calls_ops_of_one_result_and_of_several():
 def test_a_function_is_compiled_ahead_of_time_saved_and_loaded(options, tmp_path):
     fast = torch.compile(long_sum, backend="fusion", options=INTERPRET | options, fullgraph=True)
     inputs, file = long_sum_inputs(dtype=torch.float32), str(tmp_path / "function")
+    with through_inductor():  # Its kernels are then known to Inductor, as on a GPU.
+        explain(long_sum, options=INTERPRET)(*inputs)
     fast.aot_compile((inputs, {})).save_compiled_function(file)
     with open(file, "rb") as saved, record_launches() as launched:
         torch.testing.assert_close(torch.compiler.load_compiled_function(saved)(*inputs), long_sum(*inputs))

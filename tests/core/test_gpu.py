@@ -171,3 +171,13 @@ def test_a_kernel_is_launched_on_the_users_stream():
     result = fast(a, b)
     with torch.cuda.stream(side):
         assert_accurate(result.cpu(), expected, exact)
+
+
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_kernels_compiled_ahead_of_time_are_saved_and_loaded(tmp_path):
+    inputs, file = tuple(large_inputs()), str(tmp_path / "function")
+    ahead = torch.compile(long_sum, backend="fusion", fullgraph=True).aot_compile((inputs, {}))
+    ahead.save_compiled_function(file)
+    with open(file, "rb") as saved:
+        result = torch.compiler.load_compiled_function(saved)(*inputs)
+    assert torch.equal(result, explain(long_sum)(*inputs).output)
