@@ -124,7 +124,7 @@ def read_region(chain: Chain, own: Term, taken: Collection[Value], scales: bool)
             return (scales and products.only_scales(body)) or (spelt_out and value.count > root.count)
         return products.only_moves(body) or (products.only_converts(body) and not invariant)
 
-    found = products.factors(totals[0], opens)
+    found = products.factors(totals[0], own, opens)
     # The user's order of several scales is lost here, and `einsum` may apply a scale to an operand.
     if len(found.outer) > 1 or algebra.contraction(own, lambda term: term.op == "read").outer:
         return None

@@ -48,6 +48,7 @@ SCALED = {
     "both divided": (lambda a, b: long_sum(a / 1e20, b / 1e20), torch.float32, (1e20, 1e20), 1),
     "both multiplied": (lambda a, b: long_sum(a * 1e25, b * 1e25), torch.bfloat16, (1e-25, 1e-25), 1),
     "on the second": (lambda a, b: long_sum(a, b * 1e-30), torch.float32, (1e-30, 1e35), 1e20),
+    "before a reshape": (lambda a, b: long_sum(a * 1e-3, b).T.flatten(), torch.float16, (300, 300), 1e-5),
     "in their order": (lambda a, b: long_sum(a / 1e30 * 1e25, b), torch.float32, (1e20, 1), 1),
     "spelt out": (
         lambda a, b: (a[:, :, None] * 1e-20 * b[:, None]).sum((0, 3)),
@@ -192,6 +193,15 @@ def test_a_pattern_that_leaves_the_range_is_a_miss(name):
 def test_a_pattern_with_more_range_than_the_code_matches():
     with registered(llama_norm):
         assert_fuses(lambda x, w: rms_norm(x, w, 1e-6), *(t.half() for t in two()), patterns=["mine"])
+
+
+def test_a_scale_enters_a_product_only_in_inference():
+    def function(a, b):
+        return a @ b / 16
+
+    with registered(lambda a, b: (a / 16) @ b, lambda: two(4, 4)):
+        assert_fuses(function, *two(8, 8), patterns=["mine"], atol=1e-6)
+        assert_trains(function, *positive(two(8, 8), 1, 1e19), upstream=1e19, patterns=[])
 
 
 def test_a_captured_scale_does_not_cross_a_product():

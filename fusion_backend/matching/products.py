@@ -65,21 +65,21 @@ def only_scales(body: Term) -> bool:
     return second < first or (body.op == "mul" and first < second)
 
 
-def factors(total: Term, opens: Callable[[Value, Term], bool]) -> algebra.Contraction:
-    """`total` as a sum of products. It looks into the values that `opens` accepts, given with their body.
+def factors(total: Term, own: Term, opens: Callable[[Value, Term], bool]) -> algebra.Contraction:
+    """`total`, which is the product `own` or a sum over it, as a sum of products.
 
-    A scale stays on its operand, as the user wrote it: without it the product might overflow or flush to zero.
+    It looks into the values that `opens` accepts, given with their body. A scale stays on its operand, as the
+    user wrote it: without it the product might overflow or flush to zero.
     """
-    summand = algebra.peel(total.args[0], algebra.is_skippable)
+    multiplications = _multiplications(own)
 
     def keep(term: Term) -> bool:
         return term.op == "read" and ((body := term.tensor.body) is None or not opens(term.tensor, body))
 
     def is_operand(term: Term) -> bool:
-        """A multiplication of both operands is the product, and any other scales one of them."""
         if term.op != "read" or keep(term):
             return keep(term)
-        return term.tensor.body.op in ("mul", "div") and _span(term) < _span(summand)
+        return term.tensor.body.op in ("mul", "div") and term.tensor not in multiplications
 
     def is_harmless(cast: Term) -> bool:
         is_byte = cast.args[0].dtype in (torch.int8, torch.uint8)
@@ -94,10 +94,16 @@ def factors(total: Term, opens: Callable[[Value, Term], bool]) -> algebra.Contra
     return algebra.Contraction(found.axes, tuple(inner), found.outer)
 
 
-def _span(product: Term) -> int:
-    """How many axes a product, or a read of one, really varies along."""
-    body = algebra.opened(product) or product
-    return len(frozenset().union(*(algebra.peel(arg).free for arg in body.args)))
+def _multiplications(total: Term) -> set[Value]:
+    """The value that multiplies the operands of a spelt-out product, and those that scale it before the sum."""
+    found, varying = set(), list(total.args)
+    while len(varying) == 1:
+        read = algebra.peel(varying[0], algebra.is_skippable)
+        if (body := algebra.opened(read)) is None or body.op not in ("mul", "div"):
+            break
+        found.add(read.tensor)
+        varying = [arg for arg in body.args if not algebra.peel(arg).free.isdisjoint(total.detail)]
+    return found
 
 
 def unscaled(factor: Term) -> Term:

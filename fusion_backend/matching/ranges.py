@@ -21,6 +21,7 @@ from fusion_backend.ir.term import Term
 
 _DRAWS = 8192
 _MODERATE = 8  # Half of the draws lie within this many powers of two of 1, where activations bend.
+_FEWEST_BITS = 5
 _SYMBOLIC_SIZE = 1024
 _FLOAT64 = 2.0**200  # stands for float64's range, to leave room for the exact values beyond it
 
@@ -30,41 +31,48 @@ def stored(term: Term, dtype: torch.dtype) -> Term:
     return Term("stored", (term,), dtype)
 
 
-def keeps_range(original: Term, rewritten: Term) -> bool:
-    """Whether `rewritten` has its exact value wherever `original` has, with all intermediates in range."""
+def keeps_range(original: Term, rewritten: Term, gradients: bool) -> bool:
+    """Whether `rewritten` has its exact value wherever `original` has, with all intermediates in range.
+
+    A subnormal intermediate of `rewritten` is in range while it has some digits left. With `gradients` it must
+    be nearly normal: by as much as a value is smaller than in `original`, its gradient is larger.
+    """
+
+    def smallest(dtype: torch.dtype) -> float:
+        normal = _limits(dtype)[0]
+        return normal / 4 if gradients else normal * min(torch.finfo(dtype).eps * 2**_FEWEST_BITS, 1)
+
     with dynamo.without_modes():
         generator = torch.Generator().manual_seed(0)
         tensors = dict.fromkeys(read.tensor for read in tm.reads(original, rewritten))
         draws = {tensor: _draw(tensor.dtype, generator) for tensor in tensors}
-        # A subnormal number has lost digits already, so it counts against `original` and not against `rewritten`.
-        holds = _error(original, draws, subnormals=False) <= 2.0**-10
-        return not (holds & ~(_error(rewritten, draws, subnormals=True) <= 0.5)).any()
+        holds = _error(original, draws, lambda dtype: _limits(dtype)[0]) <= 2.0**-10
+        return not (holds & ~(_error(rewritten, draws, smallest) <= 2.0**-_FEWEST_BITS)).any()
 
 
-def _limits(dtype: torch.dtype) -> tuple[float, float, float]:
-    """The smallest subnormal, the smallest normal and the largest number. bfloat16 counts as float32."""
-    if dtype == torch.float64:
-        return 2.0**-52 / _FLOAT64, 1 / _FLOAT64, _FLOAT64
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    """The smallest normal number and the largest. bfloat16 counts as float32."""
     info = torch.finfo(torch.float32 if dtype == torch.bfloat16 else dtype)
-    return info.tiny * info.eps, info.tiny, info.max
+    return (1 / _FLOAT64, _FLOAT64) if dtype == torch.float64 else (info.tiny, info.max)
 
 
 def _draw(dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
     place, sign, kind = torch.rand(3, _DRAWS, generator=generator, dtype=torch.float64, device="cpu")
     if not dtype.is_floating_point:
         return (place * (2 if dtype == torch.bool else 128)).floor()
-    low, high = map(math.log2, _limits(dtype)[1:])
+    low, high = map(math.log2, _limits(dtype))
     moderate = ((2 * place - 1) * _MODERATE).clamp(low, high)
     return torch.where(kind < 0.5, moderate, low + place * (high - low)).exp2().copysign(sign - 0.5)
 
 
-def _error(root: Term, draws: Mapping[Any, torch.Tensor], subnormals: bool) -> torch.Tensor:
+def _error(
+    root: Term, draws: Mapping[Any, torch.Tensor], smallest: Callable[[torch.dtype], float]
+) -> torch.Tensor:
     """For each draw, the relative error that the dtypes' ranges cause; NaN if the result is not finite."""
 
     def limited(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        subnormal, normal, largest = _limits(dtype)
-        value = torch.where(value.abs() < (subnormal / 2 if subnormals else normal), 0.0, value)
-        return torch.where(value.abs() > largest, value * math.inf, value)
+        value = torch.where(value.abs() < smallest(dtype), 0.0, value)
+        return torch.where(value.abs() > _limits(dtype)[1], value * math.inf, value)
 
     exact, found = _evaluate(root, draws, lambda value, dtype: value), _evaluate(root, draws, limited)
     return torch.where((found == exact) & exact.isfinite(), 0.0, (found / exact - 1).abs())

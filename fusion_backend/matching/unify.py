@@ -263,7 +263,8 @@ class _Attempt:
                     break
         for value, (at, _) in found.items():
             both = [ranges.stored(value.body, value.dtype), stored[at](ix.axes_for(stored[at].shape))]  # type: ignore[arg-type]
-            if not ranges.keeps_range(*algebra.inline(both, expand_stored)):
+            original, rewritten = algebra.inline(both, expand_stored)
+            if not ranges.keeps_range(original, rewritten, value.fake.requires_grad):
                 self.failure = inside, _OUT_OF_RANGE
                 return None
         return Proof(self.formula, arguments, inside, found)

@@ -60,6 +60,7 @@ LONG_SUMS = {
     "tensordot": lambda a, b: torch.tensordot(a, b, ([0, 2], [0, 2])),
     "flattened": lambda a, b: a.transpose(0, 1).flatten(1) @ b.transpose(0, 1).flatten(1).T,
     "multiplied": lambda a, b: (a[:, :, None] * b[:, None]).sum((0, 3)),
+    "multiplied and scaled": lambda a, b: (a[:, :, None] * b[:, None] * 0.5).sum((0, 3)),
     "cloned": lambda a, b: long_sum(a.clone(), b.mT.contiguous().mT),
     "scaled": lambda a, b: long_sum(a * 0.5, b / 3),
     "transposed": lambda a, b: long_sum(a, b).T.contiguous(),
