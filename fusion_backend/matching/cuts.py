@@ -43,8 +43,13 @@ class Cuts:
     def ending_in(self, root: Value) -> Iterator[tuple[list[Value], Region]]:
         """Tensors for the formula, each time with the region between them and `root`. The largest come first."""
         for region in self._regions(root) if self._may_end_in(root) else ():
+            seen = set()
             for inside in self._with_fewer_views(region, root):
-                yield from ((values, inside) for values in self._arguments(inside, root))
+                if (
+                    edge := frozenset(map(self._identity, _edge(inside)))
+                ) not in seen:  # A copy changes nothing.
+                    seen.add(edge)
+                    yield from ((values, inside) for values in self._arguments(inside, root))
 
     def _may_end_in(self, root: Value) -> bool:
         """Whether the formula's functions are all applied on the way to `root`, with no other in between."""
@@ -119,8 +124,13 @@ class Cuts:
             return []
         places, values = list(distinct), list(distinct.values())
         prints = {value: fingerprint.argument(places.index(self._identity(value))) for value in _edge(inside)}
+        sums: dict[Value, int] = {}
         for value in in_order(inside):
-            prints[value] = fingerprint.fingerprint(value.body, prints)  # type: ignore[arg-type]
+            assert value.body is not None
+            prints[value] = fingerprint.fingerprint(value.body, prints)
+            sums[value] = fingerprint.summed_addends(value.body, sums)
+        if sums[root] > self.formula.most_sums:
+            return []
         return [[values[at] for at in own] for own in self.formula.assignments(len(values), prints[root])]
 
 

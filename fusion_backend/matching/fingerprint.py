@@ -51,6 +51,15 @@ def occurrences(root: Term) -> collections.Counter[Any]:
     return done[root]
 
 
+def summed_addends(root: Term, counts: Mapping[Any, int]) -> int:
+    """How many of `root`'s addends have a sum in them. `counts` has that number for tensors that it reads."""
+    done: dict[Term, int] = {}
+    for term in tm.walk([root], _operands):
+        args = [counts.get(term.tensor, term.op == "sum"), *(done[arg] for arg in _operands(term))]
+        done[term] = sum(args) if term.op in ("add", "sub") else max(args)
+    return done[root]
+
+
 class Print(NamedTuple):
     """A formula's value modulo a prime. Signs and constant factors are dropped, and all added constants are one."""
 

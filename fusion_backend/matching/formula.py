@@ -59,6 +59,11 @@ class Formula:
         self.is_total = fingerprint.is_total(self.terms[self.main])
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
         self.occurrences = fingerprint.occurrences(self.terms[self.main]).total()
+        # A sum over a size of 1 is no sum, so other shapes give at most this many, unless an example has that size.
+        is_degenerate = any(1 in buffer.shape for buffer in self.parameters)
+        self.most_sums = (
+            self.occurrences if is_degenerate else fingerprint.summed_addends(self.terms[self.main], {})
+        )
         self._assignments: dict[int, dict[fingerprint.Print, list[tuple[int, ...]]]] = {}
 
     def assignments(self, count: int, result: fingerprint.Print) -> list[tuple[int, ...]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -156,16 +157,12 @@ class _Attempt:
             None  # the last root's region, and why it is a miss
         )
         self._cuts = Cuts(formula)
+        self._misfits: set[Any] = set()  # signatures for which it fails, or gives another shape
 
     def at(self, root: Value) -> Proof | None:
         self.failure = None
-        proposals = (
-            (arguments, inside)
-            for values, inside in self._cuts.ending_in(root)
-            for arguments in self._completions(values, inside)
-        )
         try:
-            for tried, (arguments, inside) in enumerate(proposals):
+            for tried, (arguments, inside) in enumerate(self._proposals(root)):
                 if tried == limits.MOST_PROOFS:
                     raise TooMany(inside)
                 if proof := self.prove(root, arguments, inside):
@@ -174,10 +171,22 @@ class _Attempt:
             self.failure = self.failure or (limit.region, _GAVE_UP)
         return None
 
-    def _completions(self, values: Sequence[Value], inside: frozenset[Value]) -> Iterator[list[Any]]:
-        """All the arguments: the tensors, perhaps transposed, and numbers that the region might stand for."""
+    def _proposals(self, root: Value) -> Iterator[tuple[list[Any], frozenset[Value]]]:
+        """Those with no transposed argument come first."""
+        cuts = itertools.tee(self._cuts.ending_in(root))
+        for transposes, own in zip((False, True), cuts, strict=True):
+            for values, inside in own:
+                for arguments in self._completions(values, inside, transposes):
+                    if _signature(root, arguments) not in self._misfits:
+                        yield arguments, inside
+
+    def _completions(
+        self, values: Sequence[Value], inside: frozenset[Value], transposes: bool
+    ) -> Iterator[list[Any]]:
+        """All the arguments: the tensors, some transposed or none, and numbers that the region might stand for."""
         formula = self.formula
         forms = [[False, True] if formula.has_sum and len(value.shape) > 1 else [False] for value in values]
+        flipped = [flips for flips in itertools.product(*forms) if any(flips) == transposes]
         trace = values[0].graph.trace
         calls = [
             call
@@ -197,7 +206,7 @@ class _Attempt:
                 )
                 for at in formula.numbers
             ]
-            for flips, numbers in itertools.product(itertools.product(*forms), itertools.product(*choices)):
+            for flips, numbers in itertools.product(flipped, itertools.product(*choices)):
                 chosen: dict[int, Any] = dict(zip(formula.tensors, map(Argument, values, flips), strict=True))
                 chosen |= dict(zip(formula.numbers, numbers, strict=True))
                 yield [chosen.get(at, example) for at, example in enumerate(formula.examples)]
@@ -215,6 +224,9 @@ class _Attempt:
                 results = self.formula.trace(fakes, known, graph.size, modes)
         except Exception as error:  # The formula does not accept these shapes or numbers.
             log.debug("%s does not trace at %s: %s", self.formula.name, root, error)
+            results = []
+        if not results or Counter(results[self.formula.main].shape) != Counter(root.shape):
+            self._misfits.add(_signature(root, arguments))
             return None
         sources = {r.tensor for a in tensors for r in tm.reads(algebra.peel(a.value[a.value.axes]))}
         opens = inside | {user for value in (*inside, *(a.value for a in tensors)) for user in value.users}
@@ -268,6 +280,12 @@ class _Attempt:
                 self.failure = inside, _OUT_OF_RANGE
                 return None
         return Proof(self.formula, arguments, inside, found)
+
+
+def _signature(root: Value, arguments: Sequence[Any]) -> Any:
+    """All that decides whether the formula, on `arguments`, gives a result of `root`'s sizes."""
+    given = ((a.array.shape, a.value.dtype) if isinstance(a, Argument) else repr(a) for a in arguments)
+    return root.shape, root.graph.trace.modes[root.node], *given
 
 
 def _permuted(tensor: Any, order: tuple[int, ...]) -> Any:

@@ -178,6 +178,20 @@ def test_products_match_however_the_weight_is_stored(function):
         fuses(function, *two(5, 5), torch.randn(5))
 
 
+def test_arguments_are_found_among_many_views():
+    def viewed(t):
+        return t.clone().flatten().view(t.shape).contiguous().float()[None][0]
+
+    def step(y, x, post, comb):
+        return post[..., None] * y[..., None, :] + comb.mT @ x
+
+    def inputs():
+        return [torch.randn(shape) for shape in [(3, 8), (3, 4, 8), (3, 4), (3, 4, 4)]]
+
+    with registered(step, inputs):
+        fuses(lambda *args: step(*map(viewed, args)), *inputs(), options={"fusion.disable": ["mhc_post"]})
+
+
 def test_a_pattern_with_two_results():
     def add_then_norm(x, residual):
         total = x + residual
