@@ -290,14 +290,15 @@ class Graph:
         pending, seen = [node], {node}
         while pending:
             step = pending.pop()
-            computes_size = (
-                isinstance(example(step), int | torch.SymInt | torch.Size) and step.op != "placeholder"
-            )
+            is_number = isinstance(example(step), int | float | torch.SymInt | torch.SymFloat | torch.Size)
+            computes_number = is_number and step.op != "placeholder"
             harmless = trace.is_pure(step) and not trace.writes(step)
             if step is at or trace.modes[step] != trace.modes[at] or len(seen) > 64:
                 return False
             if not (
-                harmless or (computes_size and "unbacked_bindings" not in step.meta) or step.op == "get_attr"
+                harmless
+                or (computes_number and "unbacked_bindings" not in step.meta)
+                or step.op == "get_attr"
             ):
                 return False
             for arg in step.all_input_nodes:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend import explain
+from fusion_backend.testing import assert_fuses
 from tests.helpers import INTERPRET
 from tests.mhc.spellings import block, gates, mhc_inputs, multiply_and_sum, product_then_norm, sinkhorn
 from tests.mhc.test_post import SPELLINGS, post_inputs, post_step
@@ -22,8 +23,8 @@ def with_a_gain_per_sample(x, gain, w, *rest):
     return block(lambda x, w: F.rms_norm(x.flatten(1).float(), (32,)) * gain @ w.T)(x, w, *rest)
 
 
-def with_a_shift_per_sample(x, shift, w, scale, base):
-    pre, _, comb = gates(product_then_norm(x, w) + shift * 0.3, scale, base, 4)
+def with_a_shift_per_sample(x, shift, w, scale, base, factor=0.3):
+    pre, _, comb = gates(product_then_norm(x, w) + shift * factor, scale, base, 4)
     return sinkhorn(comb, 1), multiply_and_sum(pre, x)
 
 
@@ -71,3 +72,18 @@ def test_one_sample_fuses_as_four_do(name):
         *(torch.utils._pytree.tree_leaves(r.output) for r in (alone, together)), strict=True
     ):
         assert torch.equal(ours, theirs[:1])
+
+
+def test_a_symbolic_float_does_not_lose_the_match():
+    batched, shared = pre_inputs(24)
+    options = {"fusion.batch_invariant": True}
+    assert_fuses(
+        with_a_shift_per_sample,
+        *batched,
+        *shared,
+        0.3,
+        patterns=["mhc_pre"],
+        dynamic=True,
+        options=options,
+        atol=1e-5,
+    )
