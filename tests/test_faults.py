@@ -23,7 +23,7 @@ from tests.attention.caches import TOLERANCE, decode_inputs
 from tests.core.test_patterns import ran as replacement_ran
 from tests.core.test_patterns import registered, swiglu, swiglu_op, two
 from tests.einsum.test_pattern import per_head, per_head_inputs
-from tests.helpers import INTERPRET, assert_gradients, gradients
+from tests.helpers import INTERPRET, assert_gradients
 from tests.mhc.spellings import mhc_inputs
 from tests.mhc.test_post import CHAIN, layers
 
@@ -119,10 +119,9 @@ def test_each_token_count_in_turn(family):
 
 
 @only("user")
-@pytest.mark.parametrize("tokens", [0, 7])
-def test_no_tokens_and_odd_ones(family, tokens):
-    inputs = family.inputs(tokens)
-    torch.testing.assert_close(family.compiled()(*inputs), family.function(*inputs))
+@pytest.mark.parametrize(("tokens", "patterns"), [(0, []), (7, ["mine"])])
+def test_no_tokens_and_odd_ones(family, tokens, patterns):
+    assert_fuses(family.function, *family.inputs(tokens), patterns=patterns)
 
 
 @only("attention", "einsum", "invariant")
@@ -149,6 +148,26 @@ def test_a_frozen_input_an_unused_result_and_a_checkpoint(family):
 
 
 @only("attention", "einsum", "user")
+def test_a_custom_backward_before_a_block_is_kept(family):
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    first, *rest = family.inputs(3)
+    assert_gradients(
+        lambda x, *rest: family.function(Reversed.apply(x), *rest),
+        first.requires_grad_(),
+        *rest,
+        patterns=family.patterns,
+    )
+
+
+@only("einsum", "user")
 def test_a_custom_backward_is_kept(family):
     class Reversed(torch.autograd.Function):
         @staticmethod
@@ -161,9 +180,13 @@ def test_a_custom_backward_is_kept(family):
             return -grad.sum().expand(ctx.shape), *[None] * len(rest)
 
     first, *rest = family.inputs(3)
-    compiled = family.compiled(lambda *inputs: Reversed.apply(*inputs))
-    actual, expected = (gradients(f, first.requires_grad_(), *rest) for f in (compiled, Reversed.apply))
-    torch.testing.assert_close(actual, expected)
+    assert_gradients(
+        lambda *inputs: Reversed.apply(*inputs),
+        first.requires_grad_(),
+        *rest,
+        patterns=family.patterns,
+        rtol=1.3e-6,
+    )
 
 
 def test_mhc_keeps_a_tokens_bits_in_any_batch(calls):

@@ -309,7 +309,7 @@ _library.define("gate_(Tensor gate, Tensor(a!) up) -> ()")
 torch.library.register_fake("test_patterns::gate_", lambda gate, up: None, lib=_library)
 
 
-@torch.library.impl(_library, "gate_", "CPU")
+@torch.library.impl(_library, "gate_", "CompositeExplicitAutograd")
 def _(gate, up):
     up.data.mul_(F.silu(gate))
 

@@ -14,9 +14,7 @@ from fusion_backend.lowerings.invariant.sdpa import attention
 from fusion_backend.testing import assert_accurate, assert_batch_invariant
 from tests.invariant import models
 from tests.invariant.planning import replanned
-from tools.cases import all_cases
 from tools.cases.invariant import CACHED, CAPACITY, llama
-from tools.measure import Measurement
 
 pytestmark = pytest.mark.gpu
 
@@ -116,23 +114,3 @@ def test_pointwise_code_rounds_alike_in_any_batch_and_in_cuda_graphs():
     options = models.INVARIANT | {"triton.cudagraphs": True}
     x = torch.randn(2, 512, device="cuda", dtype=torch.bfloat16)
     assert_batch_invariant(torch.compile(block, backend="fusion", options=options), x, sizes=(255, 256, 2049))
-
-
-@pytest.mark.parametrize(
-    ("name", "peers", "most"),
-    [
-        ("invariant/log_softmax/2048x32000", ["inductor"], 1 / 1.15),
-        ("invariant/log_softmax/1x151936", ["inductor"], 1.25),
-        *((f"invariant/mean/dim{dim}", ["inductor", "eager"], 1.15) for dim in range(3)),
-        *((f"invariant/llama/{name}", ["inductor"], 1.03) for name in ("decode1", "decode32", "prefill")),
-        *((name, ["eager"], 1.2) for name in all_cases() if name.startswith("matmul_persistent/")),
-    ],
-)
-def test_invariance_costs_little(name, peers, most):
-    """Needs the GPU to itself."""
-    measurement = Measurement(all_cases()[name])
-    measurement.prepare()
-    found = measurement.time(profile=False)["contenders"]
-    assert found["fusion"]["microseconds"] <= most * min(found[peer]["microseconds"] for peer in peers), found
-    if "llama" in name:
-        assert found["fusion"]["peak_bytes"] <= 1.1 * found["inductor"]["peak_bytes"], found

@@ -12,16 +12,17 @@ import pytest
 import torch
 
 from fusion_backend import explain
-from fusion_backend._torch import inductor
 from fusion_backend.testing import assert_accurate, in_float64
 from tests.attention import spellings as attention
-from tests.attention.caches import TOLERANCE, decode_inputs
+from tests.attention.caches import decode_inputs
 from tests.core.test_patterns import registered, rms_norm, swiglu
 from tests.einsum.test_pattern import LONG_SUMS, PER_HEAD
 from tests.helpers import INTERPRET, gradients
 from tests.mhc import spellings as mhc
 from tests.mhc import test_post as post
 from tests.properties import programs
+
+pytestmark = pytest.mark.usefixtures("without_inductor")
 
 QUICK_SEEDS, SLOW_SEEDS = 3, 100
 
@@ -31,7 +32,6 @@ class Subject:
     function: object
     inputs: list
     patterns: list
-    tolerance: dict = field(default_factory=lambda: {"rtol": 1e-4, "atol": 1e-5})
     unpromised: frozenset = frozenset()  # respellings that it need not see through
     registration: object = field(default_factory=contextlib.nullcontext)
 
@@ -86,7 +86,7 @@ def decoding(rng):
     names = sorted(attention.SPELLINGS.keys() - {"garbage_and_nan_zeroed"})  # Masked NaNs need not spread.
     function, prepare = attention.SPELLINGS[rng.choice(names)]
     inputs = prepare(*decode_inputs((15, 7), capacity=16, size=16, dtype=torch.float32))
-    return Subject(function, inputs, ["quantized_attention"], TOLERANCE)
+    return Subject(function, inputs, ["quantized_attention"])
 
 
 def contraction(rng):
@@ -122,12 +122,6 @@ def with_seeds(families):
         for family in families
     ]
     return pytest.mark.parametrize(("family", "seed"), cases)
-
-
-@pytest.fixture(autouse=True)
-def without_inductor(monkeypatch):
-    """The matcher's graph runs as it stands."""
-    monkeypatch.setattr(inductor, "compile_graph", lambda module, *_, **__: module.forward)
 
 
 def start(family, seed, may_train=False):
@@ -167,7 +161,7 @@ def run_beside_eager(subject, program):
         actual = outcome(fused, *program.arguments())
     expected = outcome(program.module.forward, *program.arguments())
     exact = in_float64(lambda *arguments: outcome(program.module.forward, *arguments), *program.arguments())
-    assert_accurate(actual, expected, exact, **subject.tolerance)
+    assert_accurate(actual, expected, exact, rtol=1e-4, atol=1e-5)
     for ours, theirs in zip(actual[0], expected[0], strict=True):
         assert (ours.squeeze().stride(), ours.requires_grad) == (
             theirs.squeeze().stride(),
