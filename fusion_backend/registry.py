@@ -23,6 +23,7 @@ class Pattern:
     name: str
     search: Search
     priority: int
+    is_replaceable: bool = False
 
     @property
     def is_built_in(self) -> bool:
@@ -42,23 +43,27 @@ class Promise:
 
 
 _patterns: dict[str, Pattern] = {}
+_replaced: dict[str, Pattern] = {}
 _promises: list[Promise] = []
 _in_use = False
 
 
-def register_search(name: str, *, priority: int = 0) -> Callable[[Search], Search]:
+def register_search(name: str, *, priority: int = 0, replaceable: bool = False) -> Callable[[Search], Search]:
     """Registers a function that takes a `Graph` and yields its `Match`es and `Miss`es.
 
-    Searches run from the highest priority down, each on the graph that the earlier ones left.
+    Searches run from the highest priority down, each on the graph that the earlier ones left. A
+    `replaceable` search gives way to one that is registered under its name, until that one is unregistered.
     """
     if not isinstance(name, str) or not name or not name.isprintable():
         raise ValueError(f"a pattern's name must be a non-empty string on one line, not {name!r}")
 
     def register(search: Search) -> Search:
         _load_built_ins()
-        if name in _patterns:
+        if name in _patterns and _patterns[name].is_replaceable:
+            _replaced[name] = _patterns[name]
+        elif name in _patterns:
             raise ValueError(f"a pattern named {name!r} is already registered; unregister it first")
-        _patterns[name] = Pattern(name, search, priority)
+        _patterns[name] = Pattern(name, search, priority, replaceable)
         _changed()
         return search
 
@@ -71,6 +76,8 @@ def unregister_pattern(name: str) -> None:
     if name not in _patterns:
         raise ValueError(f"no pattern is named {name!r}; the registered ones are {', '.join(_patterns)}")
     del _patterns[name]
+    if name in _replaced:
+        _patterns[name] = _replaced.pop(name)
     _changed()
 
 

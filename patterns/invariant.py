@@ -21,11 +21,9 @@ from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.families import invariant_form
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
 from fusion_backend.matching.driver import planned_kernels
-from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.trace import Trace, source_of, tensors_of
 from fusion_backend.options import Options
-from fusion_backend.patterns.invariant_heads import is_attention, share_heads
 from fusion_backend.patterns.invariant_misses import objection
 from fusion_backend.registry import Promise, register_promise
 from fusion_backend.report import Findings, Miss
@@ -67,10 +65,6 @@ def make_invariant(module: fx.GraphModule, options: Options, modes: Modes, list_
         reasons, reduces = _study(node, fakes, own, options)
         findings.misses += [Miss(NAME, source_of(node), reason) for reason in reasons]
         rerouted += [node] * reduces
-    if attentions := list(filter(is_attention, rerouted)):
-        graph = Graph(Trace(module.graph, modes), options)
-        for node in attentions:
-            share_heads(graph, node)
     for node in rerouted:
         _reroute(node)
         if list_kernels:

@@ -61,7 +61,8 @@ def attention():
     heads_first = [t.transpose(1, 2) for t in (k, v, ks[..., None], vs[..., None])]
     assert names["decode"](q[:, :, None], *heads_first, used).isfinite().all()
     assert names["cache"].get_seq_length() == 3
-    yield {"quantized_attention"}
+    assert names["attend"](*torch.randn(3, 1, 2, 20, 16), torch.randn(2)).isfinite().all()
+    yield {"quantized_attention", "attention"}
 
 
 class Language(torch.nn.Module):

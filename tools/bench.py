@@ -31,9 +31,9 @@ from tools.cases import all_cases
 from tools.measure import Measurement
 
 
-def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection) -> None:
+def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, lock: Any) -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-    measurement = Measurement(all_cases()[name], args.skip)
+    measurement = Measurement(all_cases()[name], args.skip, lock)
     measurement.prepare()
     pipe.send("ready")
     pipe.recv()
@@ -52,10 +52,12 @@ def _wave(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str,
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "triton"])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        processes, pipes = {}, {}
+        processes, pipes, lock = {}, {}, context.Lock()
         for at, name in enumerate(names):
             pipes[name], theirs = context.Pipe()
-            processes[name] = context.Process(target=_worker, args=(name, args, f"{caches}/{at}", theirs))
+            processes[name] = context.Process(
+                target=_worker, args=(name, args, f"{caches}/{at}", theirs, lock)
+            )
             processes[name].start()
             theirs.close()
         deadline = time.monotonic() + args.limit

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -60,13 +62,32 @@ class Replay:
 
     def kernels(self) -> dict[str, float]:
         """Microseconds per call in each kernel."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self._graph.replay()
-            torch.cuda.synchronize()
-        times = {
-            event.key[:60]: event.device_time_total / len(self._sets) for event in profile.key_averages()
-        }
-        return {name: round(spent, 2) for name, spent in times.items() if spent}
+        return _kernel_times(self._graph.replay, len(self._sets))
+
+
+class Profile:
+    """For a function that a CUDA graph cannot hold: its time is the sum of its kernels' durations."""
+
+    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> None:
+        self._call = functools.partial(function, *sets[0])
+
+    def samples(self, count: int) -> list[float]:
+        self._call()
+        return [sum(self.kernels().values())]
+
+    def kernels(self) -> dict[str, float]:
+        return _kernel_times(self._call, 1)
+
+
+def _kernel_times(run: Callable[[], Any], calls: int) -> dict[str, float]:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    times: collections.Counter[str] = collections.Counter()
+    for event in profile.key_averages():
+        times[event.key[:60]] += event.device_time_total / calls
+    return {name: round(spent, 2) for name, spent in times.most_common() if spent}
 
 
 @functools.cache
@@ -74,7 +95,7 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def in_turn(replays: Mapping[Name, Replay], rounds: int = _ROUNDS) -> dict[Name, float]:
+def in_turn(replays: Mapping[Name, Replay | Profile], rounds: int = _ROUNDS) -> dict[Name, float]:
     """The median time of each. They take turns in a shuffled order, because a card slows down as it warms."""
     samples: dict[Name, list[float]] = {name: [] for name in replays}
     order = random.Random(0)
@@ -98,7 +119,7 @@ def check(case: Case, function: Callable[..., Any], inputs: Sequence[Any]) -> No
     result = function(*inputs)
     case.check(result, inputs)
     first = [tensor.clone() for tensor in _tensors(result)]
-    for _ in range(_REPEATS):
+    for _ in range(_REPEATS * case.repeats):
         assert all(map(torch.equal, first, _tensors(function(*inputs)))), "the bits change from run to run"
 
 
@@ -122,15 +143,17 @@ def floor(case: Case) -> float:
 class Measurement:
     """`prepare` compiles and checks, and may share the GPU. `time` must have it alone."""
 
-    def __init__(self, case: Case, skip: Collection[str] = ()) -> None:
-        self._case = case
+    def __init__(self, case: Case, skip: Collection[str] = (), lock: Any = None) -> None:
+        """Cases check their values one at a time, under `lock`: an oracle may need much of the GPU's memory."""
+        self._case, self._lock = case, lock or contextlib.nullcontext()
         self._contenders = {name: c for name, c in case.contenders().items() if name not in skip}
-        self._replays: dict[str, Replay] = {}
+        self._replays: dict[str, Replay | Profile] = {}
         self._results: dict[str, dict[str, Any]] = {}
 
     def prepare(self) -> None:
         torch.manual_seed(0)
-        sets = input_sets(self._case.inputs, self._case.moved_bytes)
+        case = self._case
+        sets = input_sets(case.inputs, case.moved_bytes) if case.is_captured else [case.inputs()]
         self._inputs = sets[0]
         # No contender pays for the start-up.
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
@@ -154,15 +177,21 @@ class Measurement:
         before = torch.cuda.memory_allocated()
         result = function(*sets[0])
         peak = torch.cuda.max_memory_allocated() - before
-        found = {
+        found: dict[str, Any] = {
             "compile_seconds": seconds,
             "peak_bytes": peak,
             "workspace_bytes": peak - (torch.cuda.memory_allocated() - before),
         }
         del result
         if contender.ours:
-            check(self._case, function, sets[0])
-        self._replays[name] = Replay(function, sets)
+            with self._lock:
+                try:
+                    check(self._case, function, sets[0])
+                except AssertionError as error:  # It is timed all the same.
+                    found["error"] = f"AssertionError: {error}"[-1500:]
+                torch.cuda.empty_cache()
+        self._replays[name] = (Replay if self._case.is_captured else Profile)(function, sets)
+        torch.cuda.empty_cache()  # Other cases share the GPU.
         return found
 
     def time(self, profile: bool) -> dict[str, Any]:

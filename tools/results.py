@@ -36,7 +36,7 @@ def table(results: Results) -> str:
         row: dict[str, Any] = {"case": name, "floor": case.get("floor"), **times}
         if "fusion" in times:
             ours = case["contenders"]["fusion"]
-            row["× floor"] = times["fusion"] / case["floor"]
+            row["× floor"] = times["fusion"] / case["floor"] if case["floor"] else None
             row["speed-up"] = times["inductor"] / times["fusion"] if "inductor" in times else None
             row["host"] = case.get("host")
             row["workspace MB"] = ours["workspace_bytes"] / 1e6

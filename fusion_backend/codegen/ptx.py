@@ -29,6 +29,7 @@ INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.bf16x2.f32": _round_pair,
     "mov.b32": np.copy,
     "xor.b32": np.bitwise_xor,
+    "tanh.approx.f32": lambda a: np.tanh(a.view(np.float32)).view(np.uint32),
     "prmt.b32": _permute,
     "sub.f16x2": lambda a, b: (a.view(np.float16) - b.view(np.float16)).view(np.uint32),
 }

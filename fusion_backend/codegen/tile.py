@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import sympy
 import torch
 
 from fusion_backend.codegen import printer
@@ -13,11 +15,14 @@ from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.rolling import Loop, roll
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.pointwise import POINTWISE
 from fusion_backend.ir.term import Term
 
 _INLINE_WIDTH = 56
+_INT32_END = 2**31
+_LONGEST_AXIS = 2**28  # taken for a symbolic size, where it decides whether a position fits in 32 bits
 _STEMS = {
     "add": "total", "sub": "difference", "mul": "scaled", "div": "ratio", "exp": "weight", "sigmoid": "gate",
     "rsqrt": "inverse_root", "sqrt": "root", "where": "chosen", "index": "position", "cast": "converted",
@@ -61,11 +66,12 @@ class Tile:
         self._counts: collections.Counter[str] = collections.Counter()
         self._known: dict[Term, str] = {}
         self.ragged: set[Axis] = set()  # masked whatever their size: their blocks start anywhere
+        self.contracts = True  # whether the compiler may fuse a product into a sum, and so skip its rounding
 
     def sibling(self, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> Tile:
         """Another tile of the same kernel. The two never name a variable alike."""
         tile = Tile(self._planner, blocks, terms)
-        tile._counts = self._counts
+        tile._counts, tile.contracts = self._counts, self.contracts
         return tile
 
     def lanes(self, axis: Axis | str) -> str:
@@ -217,7 +223,8 @@ class Tile:
             assert isinstance(term.tensor, Buffer), f"{term} is not an input of the kernel"
             return self.load(term) + _widened(term.dtype)
         if term.op == "index":
-            code = printer.expression(term.detail, self._name)
+            fits = _magnitude(term) < _INT32_END
+            code = printer.expression(term.detail, self._name if fits else self._wide_name)
             return code if self._is_block(term) else f"tl.cast({code}, tl.int64)"
         if term.op in tm.REDUCTIONS:
             return self._reduction(term)
@@ -230,6 +237,10 @@ class Tile:
             ):
                 kind = torch.float32 if arg.dtype.is_floating_point else arg.dtype
                 args[at] = f"tl.full([], {args[at]}, {printer.TRITON_TYPES[kind]})"
+        if term.dtype == torch.int64 and max(map(_magnitude, term.args)) < _INT32_END <= _magnitude(term):
+            args[0] = args[0] if term.op == "cast" else f"tl.cast({args[0]}, tl.int64)"
+        if term.op == "mul" and term.dtype.is_floating_point and not self.contracts:
+            form = "tl.fma({0}, {1}, 0.0)" if all(arg.dtype.is_floating_point for arg in term.args) else form
         if term.op == "cast":
             if term.dtype == torch.bool:
                 return f"{_operand(args[0])} != 0"
@@ -264,6 +275,28 @@ class Tile:
             return over_axes(kind, code)
         # Triton's extremes pass over NaN and PyTorch's return it. A softmax meets its NaN anyway.
         return f"{over_axes(kind, code)} + {over_axes('sum', f'tl.where({code} == {code}, 0.0, {code})')}"
+
+
+def _magnitude(term: Term) -> float:
+    """A bound on a position, or on arithmetic with positions. Kernels hold those in 32 bits while they fit.
+
+    It is infinite for any other term, whose variable has the term's own dtype.
+    """
+    if term.dtype != torch.int64 or term.op in ("read", "cast") or term.op in tm.REDUCTIONS:
+        return math.inf
+    if term.op == "const":
+        return abs(term.detail)
+    if term.op == "index":
+        ends = [
+            end.xreplace(dict.fromkeys(end.free_symbols, _LONGEST_AXIS)) for end in ix.bounds(term.detail)
+        ]
+        return max(
+            abs(compute(end, int)) if sympy.sympify(end).is_finite is not False else math.inf for end in ends
+        )
+    args = [_magnitude(arg) for arg in term.args if arg.dtype != torch.bool]
+    if term.op in ("mul", "square") and math.inf not in args:
+        return args[0] * args[-1]
+    return sum(args) if term.op in ("add", "sub", "floor_divide") else max(args)
 
 
 def _widened(dtype: torch.dtype) -> str:

@@ -16,12 +16,12 @@ from fusion_backend.ir.term import Term
 
 
 def of_reads(
-    seeds: Sequence[tuple[Term, Term, Sequence[Axis]]], is_wanted: Callable[[Term], bool], kept: Axis
+    seeds: Sequence[tuple[Term, Term, Sequence[Axis]]], is_wanted: Callable[[Term], bool], kept: Axis | None
 ) -> dict[Term, Term]:
     """The gradient of each wanted read, over that read's own axes.
 
     A seed is a result, its gradient, and the axes that they are stored over. Nothing is summed over
-    `kept`: a read that ignores it gets one gradient for each of its values.
+    `kept`: a read that ignores it gets one gradient for each of its values. With None, nothing is summed at all.
     """
     order = list(tm.walk(result for result, *_ in seeds))
     live: set[Term] = set()
@@ -33,7 +33,9 @@ def of_reads(
 
     def add(term: Term, grad: Term, axes: Iterable[Axis]) -> None:
         if term in live:
-            grad = tm.reduce("sum", ix.by_name(set(axes) - term.free - {kept}), grad)
+            grad = (
+                grad if kept is None else tm.reduce("sum", ix.by_name(set(axes) - term.free - {kept}), grad)
+            )
             grads[term] = grads[term] + grad if term in grads else grad
 
     for result, grad, axes in seeds:

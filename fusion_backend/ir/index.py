@@ -74,6 +74,11 @@ def greatest(a: Expr, b: Expr) -> Expr:
     return sympy.Integer(max(a, b)) if is_static(a, b) else Greatest(a, b)
 
 
+def exceeds(a: Expr, b: Expr) -> Expr:
+    """1 if `a > b`, else 0."""
+    return least(1, greatest(0, a - b))
+
+
 def ceildiv(a: Expr, b: Expr) -> Expr:
     if b == 1:
         return sympy.sympify(a)

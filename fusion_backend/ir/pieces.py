@@ -23,6 +23,7 @@ def digits(terms: Iterable[Term], axes: Sequence[Axis]) -> dict[Axis, list[Axis]
     while True:
         ours = {digit for own in found.values() for digit in own}
         divisions = sorted({d for index in indices for d in index.atoms(ix.Quotient, ix.Remainder)}, key=str)
+        divisions.sort(key=lambda d: -d.args[1] if ix.is_static(d.args[1]) else 0)  # The highest digit first.
         for axis, divisor in (division.args for division in divisions if division.args[0] in ours):
             if (count := ix.exact_quotient(axis.size, divisor)) is not None:
                 high, low = Axis(f"{axis.name}h", count), Axis(f"{axis.name}l", divisor)
@@ -36,8 +37,21 @@ def digits(terms: Iterable[Term], axes: Sequence[Axis]) -> dict[Axis, list[Axis]
             return found
 
 
-def seams(term: Term, axis: Axis) -> set[Expr]:
-    """The positions inside `axis` at which `term` passes from one piece of a `cat` to the next."""
+def seams(term: Term, axis: Axis, most: int) -> set[Expr]:
+    """The positions inside `axis` at which `term` passes from one piece of a `cat` to the next.
+
+    It looks into the pieces too, unless there are more than `most`.
+    """
+    found = _outer_seams(term, axis)
+    for start, length in stretches(axis.size, found) if 0 < len(found) < most else ():
+        inner = Axis(axis.name, length)
+        if length not in (1, axis.size):
+            piece = decided(tm.substitute(term, {axis: start + inner}))
+            found |= {sympy.expand(start + seam) for seam in seams(piece, inner, most)}
+    return found
+
+
+def _outer_seams(term: Term, axis: Axis) -> set[Expr]:
     found = set()
     for lookup in (lookup for part in tm.walk([term]) for lookup in tm.lookups(part.indices)):
         clamp = lookup.term
@@ -70,6 +84,10 @@ def decided(term: Term) -> Term:
             plain = {at: position for at, position in plain.items() if ix.within(position, 0, at.size)}
             indices = [ix.substitute(i, plain) for i in part.indices]
             return tm.read(part.tensor, indices) if part.op == "read" else tm.index(indices[0])
+        if part.op in ("add", "sub") and all(map(_is_position, part.args)):
+            a, b = (sympy.sympify(arg.detail) for arg in part.args)
+            if not any(arg.args for arg in part.args):
+                return tm.index(ix.simplify(a + b if part.op == "add" else a - b))
         if part.op in _DIVISIONS and part.args[0].op == "index" and part.args[1].op == "const":
             position, divisor = (sympy.sympify(arg.detail) for arg in part.args)
             if ix.bounds(position)[0].is_nonnegative:

@@ -69,6 +69,12 @@ POINTWISE: dict[str, Pointwise] = {
     "log1p": Pointwise("libdevice.log1p({0})", torch.log1p, lambda g, y, a: [g / (a + 1.0)]),
     "sigmoid": Pointwise("tl.sigmoid({0})", torch.sigmoid, lambda g, y, a: [g * (y * (1.0 - y))]),
     "tanh": Pointwise("libdevice.tanh({0})", torch.tanh, lambda g, y, a: [g * (1.0 - y * y)]),
+    # One instruction, good to 11 bits: for a result that the user rounds to bfloat16.
+    "rough_tanh": Pointwise(
+        'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [{0}], tl.float32, is_pure=True, pack=1)',
+        torch.tanh,
+        lambda g, y, a: [g * (1.0 - y * y)],
+    ),
     "erf": Pointwise(
         "tl.erf({0})", torch.erf, lambda g, y, a: [g * apply("exp", -(a * a)) * (2 / math.sqrt(math.pi))]
     ),

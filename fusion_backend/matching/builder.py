@@ -51,7 +51,14 @@ class Builder(fx.proxy.GraphAppendingTracer):
             return algebra.opened(part) if stale else None
 
         [term] = algebra.inline([term], expand)
-        return Evaluator(self.value, self._symbol, self._make)(term, axes)  # type: ignore[arg-type]
+        return self.evaluator(self.value, self._symbol)(term, axes)
+
+    def evaluator(self, tensor: Callable[[Any], Any], symbol: Callable[[Expr], Any]) -> Evaluator:
+        return Evaluator(tensor, symbol, self._make)
+
+    def adopt(self, proxy: fx.Proxy) -> Any:
+        """What an earlier match has added to the graph."""
+        return fx.Proxy(proxy.node, self)
 
     def size(self, size: Expr) -> Any:
         return compute(size, self._symbol)

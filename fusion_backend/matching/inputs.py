@@ -11,6 +11,7 @@ from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import Evaluator
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.builder import Builder
@@ -101,6 +102,22 @@ class Inputs:
         theirs = {ours: size for size, ours in self._symbols.items()}
         tensors = [self._tensors[buffer](builder) for buffer in op.inputs]
         return op(*tensors, sizes=[builder.size(theirs[symbol]) for symbol in op.sizes])
+
+    def evaluator(self, builder: Builder) -> Evaluator:
+        """Turns the op's terms into PyTorch calls in the graph."""
+        theirs = {ours: size for size, ours in self._symbols.items()}
+        return builder.evaluator(
+            lambda buffer: self._tensors[buffer](builder), lambda ours: builder.size(theirs[ours])
+        )
+
+    def value(self, buffer: Buffer) -> Value:
+        """The value that `parameter` gave this name."""
+        return next(value for value, ours in self._parameters.items() if ours == buffer)
+
+    def arguments(self, op: TemplateOp) -> tuple[Any, ...]:
+        """The graph's values and sizes that `call` gives `op`: what tells two of its calls apart."""
+        theirs = {ours: own for own, ours in (*self._parameters.items(), *self._symbols.items())}
+        return tuple(theirs.get(ours, object()) for ours in (*op.inputs, *op.sizes))
 
     def _index(self, index: Expr, lookups: dict[Any, Any]) -> Expr:
         if isinstance(index, Axis):

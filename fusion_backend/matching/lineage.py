@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from torch import fx
 
+from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import outline
@@ -68,14 +69,19 @@ class Lineage(Generic[Marks]):
 
 def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
     """The nodes of `values`, and all that is computed from them up to `until`."""
-    position = until.graph.trace.position
+    graph, position = until.graph, until.graph.trace.position
     found = {value.node for value in values}
     pending = list(found)
+
+    def reads_data(user: fx.Node) -> bool:
+        is_tensor = dynamo.is_fake(dynamo.example(user))
+        return not (dynamo.is_shape_query(user) or (is_tensor and outline.fills(graph.value(user))))
+
     while pending:
         users = [
             user for user in pending.pop().users if user not in found and position[user] <= until.position
         ]
-        found.update(users)
+        found.update(users := list(filter(reads_data, users)))
         pending += users
     return found
 

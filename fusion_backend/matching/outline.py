@@ -23,6 +23,7 @@ SUMS = PRODUCTS | SOFTMAXES | NORMS | TOTALS  # every op whose rule has a sum
 EXPONENTIALS = SOFTMAXES | {"exp", "exp2", "softplus", "log_sigmoid"}
 SCALINGS = frozenset({"mul", "div", "neg", "square", "pow", "reciprocal"})
 _LINEAR = frozenset({"mul", "div", "neg"})
+_FILLS = frozenset(form.format(name) for name in ("zeros", "ones", "full") for form in ("new_{}", "{}_like"))
 # Views, copies, gathers and casts.
 MOVES = frozenset(name for name, rule in RULES.items() if rule.__module__.endswith(".views"))
 
@@ -32,6 +33,11 @@ FARTHEST = 256  # values looked at for one question
 def only(value: Value, operations: frozenset[str]) -> bool:
     """Whether `value` is computed, and by nothing but moves and `operations`."""
     return not value.is_input and value.operations - MOVES <= operations
+
+
+def fills(value: Value) -> bool:
+    """Whether `value` is a constant that takes only its shape or its dtype from another, as `zeros_like` does."""
+    return bool(value.operations & _FILLS) and only(value, _FILLS)
 
 
 def nearby(

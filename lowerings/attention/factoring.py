@@ -22,8 +22,8 @@ from fusion_backend.lowerings.attention.segment import (
     ONE,
     Product,
     Segment,
+    accumulator_of,
     codes_of,
-    mixed_of,
     product_at,
     sum_of,
 )
@@ -59,12 +59,12 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
             values = Product(left, addend.codes, values.axis, values.dtype, cancels=len(addends) > 1)
         else:
             factors.append(left)
-        total = mixed_of(segment.name) if addend.codes else sum_of(segment.name, len(factors) - 1)
+        total = accumulator_of(segment.name) if addend.codes else sum_of(segment.name, len(factors) - 1)
         parts.append(_times(total, addend.by_element))
     changed = dataclasses.replace(
         segment, keys=tuple(keys), score=score, factors=tuple(factors), values=values
     )
-    return changed, _replaced(result, mixed_of(segment.name), parts)
+    return changed, _replaced(result, accumulator_of(segment.name), parts)
 
 
 def _replaced(term: Term, old: Term, addends: list[Term]) -> Term:

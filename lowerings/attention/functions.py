@@ -141,6 +141,7 @@ def _op(
         caches=tuple(axis for axis in (batch, head) if axis != 0),
         channels=(channel,),
         segments=(cache,),
-        result=tm.cast(segment.mixed_of("") / tm.where(tm.apply("eq", total, 0.0), 1.0, total), dtype),
+        result=tm.cast(segment.accumulator_of("") / tm.where(tm.apply("eq", total, 0.0), 1.0, total), dtype),
+        always_splits=True,
         parts=parts,
     )

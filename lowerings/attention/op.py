@@ -1,39 +1,46 @@
-"""Attention in two launches.
-
-The first deals the cache's tiles out to `parts` programs in turn, so that any stretch of live tokens
-spreads evenly. Each keeps an online softmax for all the queries that share its cache head. The second
-merges the parts in a fixed order and finishes with the user's normalisation.
-"""
+"""The attention op, and its choice of kernels: `parts.py` for few queries and `tiled.py` for many."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
-from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention import factoring, operands, split, tiles
-from fusion_backend.lowerings.attention.segment import Segment, finite, mixed_of, peak_of, sum_of
-from fusion_backend.lowerings.attention.skipping import Mask
-
-FEW_PARTS = tiles.FEWEST_PARTS * tiles.WAVES  # the most that a batch gets when it needs several waves
+from fusion_backend.lowerings.attention import normalisation, parts, tiled, tiles
+from fusion_backend.lowerings.attention.gradients import Backward
+from fusion_backend.lowerings.attention.masking import Masks, Span
+from fusion_backend.lowerings.attention.segment import (
+    CODES,
+    MAX,
+    ONE,
+    Segment,
+    accumulator_of,
+    definitions,
+    element,
+    sum_of,
+)
+from fusion_backend.lowerings.attention.summary import MaskSummary
+from fusion_backend.lowerings.attention.walk import Rows
 
 
 @dataclass(frozen=True)
 class Attention(TemplateOp, name="attention"):
-    """Returns one tensor, whose element at `axes` is `result`: a term of the segments' peaks and sums.
+    """Returns a tensor whose element at `axes` is `result`: a term of `MAX` and the segments' sums.
 
     Of `axes`, `caches` choose a cache (a sequence, a head) and `channels` an element of its values. The
     others are rows: queries that share one read. Axes are named as the kernels' variables are.
+
+    Its inputs are `tensors` and then the results of its `summaries`.
     """
 
     tensors: tuple[Buffer, ...]
@@ -42,158 +49,128 @@ class Attention(TemplateOp, name="attention"):
     channels: tuple[Axis, ...]
     segments: tuple[Segment, ...]
     result: Term
-    parts: int | None = None  # by default, enough to fill the card
+    row_results: tuple[Term, ...] = ()  # further outputs with one element for each row, such as a logsumexp
+    trains: bool = False  # it also returns what the backward kernels need
+    always_splits: bool = False  # into `parts`, however many rows there are
+    parts: int | None = None  # by default, enough to fill the GPU
     batch_invariant: bool = False
     free_sizes: tuple[Expr, ...] = ()
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        return self.tensors
+        return [*self.tensors, *(summary.outputs[0] for summary in self.summaries.values())]
 
     @property
     def outputs(self) -> Sequence[Buffer]:
-        return [Buffer("out", tuple(axis.size for axis in self.axes), self.result.dtype)]
+        return [at.tensor for at in self.results]
 
     @property
     def sizes(self) -> Sequence[Expr]:
         return self.free_sizes
 
-    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        meanings = {at: term for segment in self.segments for at, term in segment.definitions().items()}
-        [result] = tm.rewrite([self.result], meanings.get)
-        return [on_tensors(self.inputs, tensors)(tm.cast(result, self.result.dtype), self.axes)]
+    @functools.cached_property
+    def results(self) -> dict[Term, Term]:
+        """An element of each output, and its value."""
+        by_row = {f"row_result{at}": term for at, term in enumerate(self.row_results)}
+        if self.trains:
+            by_row |= {"maxima": MAX} | {
+                f"{own.name}denominators": sum_of(own.name, 0) for own in self.segments
+            }
+        found = {element("out", self.axes, self.result.dtype): self.result}
+        return found | {
+            element(name, (*self.caches, *self.rows.axes), t.dtype): t for name, t in by_row.items()
+        }
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        rows = [axis for axis in self.axes if axis not in self.caches + self.channels]
+        found = [(c, segment.token) for segment in self.segments for c in Masks.of(segment).conditions]
+        limited = {
+            axis for condition, token in found if masks.limit(condition, token) for axis in condition.free
+        }
+        masked = [axis for axis in rows if any(axis in condition.free for condition, _ in found)]
+        masked.sort(key=lambda axis: axis not in limited)
+        return Rows(tuple(masked), tuple(axis for axis in rows if axis not in masked))
+
+    @functools.cached_property
+    def coefficient(self) -> Term | None:
+        """What turns the sum of the segments' accumulators into the result; None if the tiled kernel cannot."""
+        for segment in self.segments:
+            if segment.factors != (ONE,) or segment.values.left.free.intersection(self.rows.axes):
+                return None
+        if any(term.op in tm.REDUCTIONS for term in tm.walk([self.result, *self.row_results])):
+            return None
+        return normalisation.coefficient(self.result, [accumulator_of(own.name) for own in self.segments])
+
+    @property
+    def is_quantised(self) -> bool:
+        cached = [product.cached for own in self.segments for product in (*own.keys, own.values)]
+        return any(read.dtype in CODES for read in tm.reads(*cached))
+
+    @property
+    def precision(self) -> str:
+        """Of products in float32."""
+        return "bf16x6" if self.result.dtype == torch.float32 else "bf16x3"
+
+    @functools.cached_property
+    def is_tiled(self) -> Expr:
+        """1 for the sizes that take the tiled kernel, else 0."""
+        if self.always_splits or self.coefficient is None:
+            return ix.ZERO
+        if self.batch_invariant:
+            return ix.numel([])
+        rows, tokens = self.rows.size, sum(segment.token.size for segment in self.segments)
+        many = ix.exceeds(rows, tiles.FEW_QUANTISED_ROWS if self.is_quantised else tiles.FEW_ROWS)
+        long = ix.exceeds(tokens, tiles.FEW_TOKENS)
+        few_programs = ix.exceeds(tiles.ROWS_TO_FILL, rows * ix.numel(axis.size for axis in self.caches))
+        return many * (1 - long * few_programs)
+
+    def skips_finite_masks(self, segment: Segment) -> bool:
+        """Whether the split kernel takes its limits from `span`. Over codes it scans the scales instead."""
+        return bool(Masks.of(segment).finite) and not self.is_quantised
+
+    @functools.cached_property
+    def summaries(self) -> dict[str, MaskSummary]:
+        """By segment, for the masks that are more than limits."""
+        found = {
+            own.name: MaskSummary.of(
+                f"{own.name}summary",
+                Masks.of(own),
+                (*self.caches, *self.rows.axes),
+                own.token,
+                True,
+                self.tensors[0],
+            )
+            for own in self.segments
+            if self.is_tiled != 0 or self.trains or self.skips_finite_masks(own)
+        }
+        return {name: summary for name, summary in found.items() if summary}
+
+    def span(self, segment: Segment) -> Span:
+        """The keys that each row needs."""
+        summary = self.summaries.get(segment.name)
+        return Masks.of(segment).span(segment.token, summary.elements if summary else (), revives=True)
 
     def plan(self, planner: Planner) -> None:
-        # Rows that a mask tells apart go outermost, so that a scan of the mask can step over the others.
-        masked = frozenset().union(*(Mask.of(s).scanned_axes(s) for s in self.segments))
-        rows = sorted(
-            (a for a in self.axes if a not in self.caches + self.channels), key=lambda a: a not in masked
-        )
-        row = Axis("row", ix.numel(axis.size for axis in rows))
-        channel = Axis("channel", ix.numel(axis.size for axis in self.channels))
-        flat = ix.flattened(rows, row) | ix.flattened(self.channels, channel)
-        alike = ix.numel(axis.size for axis in rows if axis not in masked)
-        result = tm.substitute(self.result, flat)
-        results: dict[Term, Term] = {}
-        blocks: dict[Axis, int] = {}
-        for segment in self.segments:
-            segment = segment.map(lambda term: tm.substitute(term, flat))
-            segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
-            segment, result = factoring.factored(segment, result)
-            regimes = list(self._regimes(segment, row, planner))
-            count = sum(active * parts for _, active, parts, _ in regimes)
-            part = Axis(f"{segment.name}part", planner.scalar(f"{segment.name}parts", count))
-            blocks[part] = block_for(part.size if ix.is_static(count) else max(most for *_, most in regimes))
-            partials = split.Partials.of(planner, segment, self.caches, row, part)
-            for tile, active, _, _ in regimes:
-                split.plan(planner, segment, partials, tile, active, alike, self.result.dtype)
-            results |= _merged(segment, partials)
-        [result] = tm.rewrite([result], results.get)
-        out = tm.substitute(self.outputs[0][self.axes], flat)
-        few = self._has_few_parts(planner) if max(blocks.values()) > FEW_PARTS else 0
-        for active, own in ((few, dict.fromkeys(blocks, FEW_PARTS)), (1 - few, blocks)):
-            if active != 0:
-                self._plan_merge(planner, active, own, row, channel, {out: result})
+        if self.is_tiled != 1:
+            parts.plan(self, planner, 1 - self.is_tiled)
+        if self.is_tiled != 0:
+            tiled.plan(self, planner, self.is_tiled)
 
-    def _has_few_parts(self, planner: Planner) -> Expr:
-        """1 for a symbolic batch so large that no segment has more than `FEW_PARTS`, else 0."""
-        caches = ix.numel(axis.size for axis in self.caches)
-        if self.parts or self.batch_invariant or ix.is_static(caches):
-            return 0
-        table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.COMPUTED]
-        most = max(tile.programs_per_multiprocessor for tile in table)
-        return _exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        evaluate = on_tensors(self.inputs, tensors)
+        values = tm.rewrite([*self.results.values()], definitions(self.segments).get)
+        return [
+            evaluate(tm.cast(v, at.dtype), at.indices) for at, v in zip(self.results, values, strict=True)
+        ]
 
-    def _plan_merge(
-        self,
-        planner: Planner,
-        active: Expr,
-        blocks: dict[Axis, int],
-        row: Axis,
-        channel: Axis,
-        stores: dict[Term, Term],
-    ) -> None:
-        merge = tiles.INVARIANT_MERGE if self.batch_invariant else tiles.MERGE.on(planner.device)
-        parts = max(blocks.values())
-        # With more threads than parts, Triton would give up its vector loads.
-        warps = max(1, min(parts // 32, merge.most_warps))
-        width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))
-        grid = [*self.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
-        tile = Tile(planner, blocks | {channel: width}, stores.values())
-        programs = ix.numel(axis.size for axis in grid)
-        # A kernel that started beside more than these might find its registers in pieces, and take two waves.
-        few = 1 if warps > 2 else 2
-        planner.launch(
-            split.TEMPLATES / "attention_merge.py.jinja",
-            [active * programs],
-            num_warps=warps,
-            varying=split.growing_sizes(self.segments),
-            program=split.program_indices(grid),
-            makes_room=ix.is_static(programs) and programs <= few * planner.device.multiprocessors,
-            tile=tile,
-            parts=list(blocks),
-            width=width,
-            columns=grid[-1].size,
-            code=tile.store(stores),
-        )
+    def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return [outputs[0], *outputs[1 + len(self.row_results) :]] if self.trains else ()
 
-    def _tiles(self, segment: Segment, planner: Planner) -> Sequence[tiles.SplitTile]:
-        stored = operands.are_stored(segment)
-        if self.batch_invariant:  # Rows may be samples too, over a cache that they share.
-            return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
-        if not stored:
-            return tiles.COMPUTED
-        table = [row.on(planner.device) for row in tiles.STORED]
-        return [tile for tile in table if not tile.integers or all(map(operands.are_integers, segment.keys))]
-
-    def _regimes(
-        self, segment: Segment, row: Axis, planner: Planner
-    ) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
-        """Each tile that some row count takes; 1 where it does, else 0; its parts; and a bound on those."""
-        covered = ix.ZERO
-        for tile in self._tiles(segment, planner):
-            fits = 1 if tile.most_rows is None else _exceeds(tile.most_rows + 1, row.size)
-            active, covered = fits - covered, fits
-            if active == 0:
-                continue
-            tile = dataclasses.replace(tile, rows=1) if row.size == 1 else tile
-            if tile.num_warps > 1 and planner.device.shared_memory < tiles.ROOMY:
-                tile = dataclasses.replace(tile, elements=tile.elements // 2, num_stages=2)
-            if self.parts or self.batch_invariant:
-                parts = min(self.parts or tiles.INVARIANT_PARTS, tiles.PARTS_LIMIT)
-                yield tile, active, parts, parts
-                continue
-            sizes = [*(axis.size for axis in self.caches), ix.ceildiv(row.size, tile.rows)]
-            side_by_side = tile.programs_per_multiprocessor * planner.device.multiprocessors
-            fewest = ix.numel(filter(ix.is_static, sizes))
-            most = _mergeable(min(max(int(_filling(side_by_side, fewest)), FEW_PARTS), tiles.MOST_PARTS))
-            steps = ix.ceildiv(segment.token.size, split.tokens_per_step(segment, tile))
-            yield tile, active, ix.least(ix.least(_filling(side_by_side, ix.numel(sizes)), most), steps), most
-
-
-def _exceeds(a: Expr, b: Expr) -> Expr:
-    """1 if `a > b`, else 0."""
-    return ix.least(1, ix.greatest(0, a - b))
-
-
-def _filling(side_by_side: int, programs: Expr) -> Expr:
-    """The parts that make `programs` per part fill whole waves of the card."""
-    programs = ix.greatest(programs, 1)
-    waves = 1 + (tiles.WAVES - 1) * _exceeds(tiles.FEWEST_PARTS * programs, side_by_side)
-    return ix.greatest(1, ix.ceildiv(waves * side_by_side + 1, programs) - 1)
-
-
-def _mergeable(parts: int) -> int:
-    """`parts`, or the power of two just below it: the merge pads its parts to the next one."""
-    power = 1 << parts.bit_length() - 1
-    return power if parts - power <= parts // 8 else parts
-
-
-def _merged(segment: Segment, partials: split.Partials) -> dict[Term, Term]:
-    """The segment's stand-ins, from its parts."""
-    peak = tm.reduce("peak", [partials.part], partials.peak)
-    weight = tm.apply("exp", partials.peak - finite(peak))
-    sums = {sum_of(segment.name, at): own for at, own in enumerate(partials.sums)}
-    sums[mixed_of(segment.name)] = partials.mixed
-    merged = {at: tm.reduce("sum", [partials.part], weight * own) for at, own in sums.items()}
-    return merged | {peak_of(segment.name): peak}
+    def backward(
+        self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None]:  # fmt: skip
+        if not self.trains or torch.is_grad_enabled():  # The kernels have no gradient of their own.
+            return super().backward(tensors, outputs, grads, needed)
+        return Backward(self, tensors, outputs, grads, needed).run()

@@ -1,4 +1,10 @@
-"""How keys and values reach the tensor cores, and how precise the other side of each product must be."""
+"""How keys and values reach the tensor cores, and how precise the other side of each product must be.
+
+In the split kernel, codes become float16, which holds them exactly. Queries and weights are scaled into float16's
+range, so very large and very small scales lose nothing. A float32 query or result gets two float16 pieces, 22 bits,
+and never TF32. Where at most four queries share an int8 head, the keys are not converted: each query becomes an
+integer whose four bytes meet the codes on the integer tensor cores.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import Product, Segment, codes_of
+from fusion_backend.lowerings.attention.segment import CODES, Product, Segment, codes_of
 
 # Inside the loop the tokens end at `last`, and so every load stops there. These run down a tile of the cache.
 CACHED = Axis("cached", ix.size_symbol("last"))
@@ -75,10 +81,28 @@ def keys(product: Product, beside: Tile, step: int, variable: str, integers: boo
 
 
 def values(product: Product, beside: Tile, step: int, planner: Planner, result: torch.dtype) -> Operand:
-    """The weights keep the result's precision, and at least float16's: bfloat16's fails at short lengths."""
+    """The weights keep the result's precision. Beside codes that is at least float16's, or short lengths fail."""
     bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
+    if product.cached.op == "read" and product.cached.dtype == product.dtype and product.dtype in _HALVES:
+        bits = _BITS[product.dtype]  # The user rounds them so.
     source = beside.sibling({CACHED: step, product.axis: block(product)})
     return _paired(product, source, planner, _operand(product, source, step, "v", bits))
+
+
+def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
+    """What the tiled kernel multiplies in, for each product with keys and then for the values.
+
+    That is the user's dtype, or a narrower one that holds both sides exactly.
+    """
+
+    def of_keys(product: Product) -> torch.dtype:
+        query, keys = product.left, _element(product)
+        if query.op == "read" and query.dtype in _HALVES and keys and keys.dtype in (query.dtype, *CODES):
+            return query.dtype
+        # A query that has taken the keys' scales may be too small for float16.
+        return torch.float32 if product.dtype == torch.float16 and query.op != "read" else product.dtype
+
+    return [*map(of_keys, segment.keys), segment.values.dtype]
 
 
 def block(product: Product) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,16 +16,32 @@ from fusion_backend.ir.term import Term
 
 CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 ONE = tm.const(1, torch.float32)
-WIDEST = 512  # elements of one key or value
+WIDEST = 576  # elements of one key or value
 
 
-def stand_in(name: str) -> Term:
+@dataclass(frozen=True)
+class Placeholder(Buffer):
     """Stands in a hole for something that the template computes."""
-    return Buffer(name, (), torch.float32)[()]
+
+
+def placeholder(name: str) -> Term:
+    return Placeholder(name, (), torch.float32)[()]
+
+
+def is_placeholder(term: Term) -> bool:
+    return isinstance(term.tensor, Placeholder)
+
+
+MAX = placeholder("row_max")  # a row's largest score in any segment
+
+
+def element(name: str, axes: Sequence[Axis], dtype: torch.dtype = torch.float32) -> Term:
+    """The element at `axes` of a buffer that has just those dimensions, or one of size 1 for none."""
+    return Buffer(name, tuple(axis.size for axis in axes) or (1,), dtype)[tuple(axes) or (0,)]
 
 
 def product_at(which: int) -> Term:
-    return stand_in(f"product{which}")
+    return placeholder(f"product{which}")
 
 
 def codes_of(operand: Term) -> Term | None:
@@ -54,15 +71,14 @@ class Product:
 class Segment:
     """For each row, over the tokens `t` of one stretch of the cache:
 
-        peak    = max_t score
-        sums[i] = Σ_t exp(score - peak) · factors[i]
-        mixed   = Σ_t exp(score - peak) · values.left · values.cached
+        sums[i]     = Σ_t exp(score - MAX) · factors[i]
+        accumulator = Σ_t exp(score - MAX) · values.left · values.cached
 
     `score` reads `product_at(i)` for the product of the query with `keys[i]`. A token whose score is -inf
-    is left out, and `sums` and `mixed` are 0 if all are.
+    is left out, and the sums are 0 if all are.
     """
 
-    name: str  # tells a segment's kernel, workspaces and stand-ins from another's
+    name: str  # tells a segment's kernel, workspaces and placeholders from another's
     token: Axis
     keys: tuple[Product, ...]
     score: Term
@@ -74,14 +90,22 @@ class Segment:
         operands = [term for p in (*self.keys, self.values) for term in (p.left, p.cached)]
         return [self.score, *self.factors, *operands]
 
+    @property
+    def products(self) -> list[Term]:
+        return [product_at(which) for which in range(len(self.keys))]
+
+    @property
+    def scaled_values(self) -> Term:
+        return self.values.cached if self.values.left is ONE else self.values.cached * self.values.left
+
     def map(self, change: Callable[[Term], Term]) -> Segment:
         keys = tuple(product.map(change) for product in self.keys)
         factors = tuple(map(change, self.factors))
         return Segment(self.name, self.token, keys, change(self.score), factors, self.values.map(change))
 
-    def definitions(self) -> dict[Term, Term]:
-        """Each of this segment's stand-ins as a plain reduction."""
-        products = [product_at(which) for which in range(len(self.keys))]
+    def written_out(self) -> tuple[Term, dict[Term, Term]]:
+        """The score with its products as sums, and what the weights multiply in each of the sums over tokens."""
+        products = self.products
         conditions, _ = masks.unmasked(self.score, frozenset(products))
 
         def live(term: Term) -> Term:
@@ -93,26 +117,33 @@ class Segment:
 
         sums = {at: tm.reduce("sum", [p.axis], summand(p)) for at, p in zip(products, self.keys, strict=True)}
         [score] = tm.rewrite([self.score], sums.get)
-        peak = tm.reduce("amax", [self.token], score)
-        weight = tm.apply("exp", score - finite(peak))
         summands = {sum_of(self.name, at): live(factor) for at, factor in enumerate(self.factors)}
-        summands[mixed_of(self.name)] = summand(self.values)
-        totals = {at: tm.reduce("sum", [self.token], weight * term) for at, term in summands.items()}
-        return totals | {peak_of(self.name): peak}
+        return score, summands | {accumulator_of(self.name): summand(self.values)}
 
 
-def peak_of(segment: str) -> Term:
-    return stand_in(f"{segment}peak")
+def definitions(segments: Sequence[Segment]) -> dict[Term, Term]:
+    """Each placeholder of these segments as a plain reduction."""
+    parts = [(segment.token, *segment.written_out()) for segment in segments]
+    found = {MAX: largest([tm.reduce("amax", [token], score) for token, score, _ in parts])}
+    shift = tm.apply("detach", finite(found[MAX]))
+    for token, score, summands in parts:
+        weight = tm.apply("exp", score - shift)
+        found |= {at: tm.reduce("sum", [token], weight * term) for at, term in summands.items()}
+    return found
+
+
+def largest(terms: Sequence[Term]) -> Term:
+    return functools.reduce(functools.partial(tm.apply, "maximum", detail=0.5), dict.fromkeys(terms))
 
 
 def sum_of(segment: str, which: int) -> Term:
-    return stand_in(f"{segment}sum{which}")
+    return placeholder(f"{segment}sum{which}")
 
 
-def mixed_of(segment: str) -> Term:
-    return stand_in(f"{segment}mixed")
+def accumulator_of(segment: str) -> Term:
+    return placeholder(f"{segment}accumulator")
 
 
-def finite(peak: Term) -> Term:
-    """What to subtract from scores: their peak, unless all are -inf."""
-    return tm.where(tm.apply("eq", peak, float("-inf")), 0.0, peak)
+def finite(row_max: Term) -> Term:
+    """What to subtract from scores: their maximum, unless all are -inf."""
+    return tm.where(tm.apply("eq", row_max, float("-inf")), 0.0, row_max)

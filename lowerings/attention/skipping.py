@@ -1,4 +1,4 @@
-"""Decides which tiles of the cache a program need not read.
+"""Decides which tiles of the cache a program of the split kernel need not read.
 
 Three ways, cheapest first. A mask that compares the position with something limits the loop. Any other
 mask of -inf is scanned ahead of the loop. A finite mask, such as `finfo.min`, is scanned with the scales:
@@ -7,9 +7,7 @@ a token is left out only if its weight is exactly 0 whatever its codes are, so n
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +18,8 @@ from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import Segment, codes_of, product_at, stand_in
+from fusion_backend.lowerings.attention.masking import Masks, bound, joined
+from fusion_backend.lowerings.attention.segment import Segment, codes_of, placeholder, product_at
 
 SCANNED_TILES = 32  # one bit each
 FAINT = -1000.0  # a finite bias below this is worth a look
@@ -38,22 +37,10 @@ class Mask:
 
     @staticmethod
     def of(segment: Segment) -> Mask:
-        products = frozenset(map(product_at, range(len(segment.keys))))
-        found, score = masks.unmasked(segment.score, products)
-        limits = {condition: masks.limit(condition, segment.token) for condition in found}
-
-        def tightest(op: str, upper: bool) -> Term | None:
-            if not (own := [limit.at for limit in limits.values() if limit and limit.upper == upper]):
-                return None
-            clamped = tm.apply(
-                "minimum", tm.apply("maximum", _joined(op, own), 0), tm.index(segment.token.size)
-            )
-            return tm.cast(clamped, torch.int32)
-
-        conditions = tuple(condition for condition, limit in limits.items() if limit is None)
-        return Mask(
-            tightest("maximum", False), tightest("minimum", True), conditions, _faint(segment, score), score
-        )
+        found = Masks.of(segment)
+        conditions = tuple(c for c in found.infinite if masks.limit(c, segment.token) is None)
+        first, last = (bound(found.infinite, segment.token, upper) for upper in (False, True))
+        return Mask(first, last, conditions, _faint(segment, found.score), found.score)
 
     def scanned_axes(self, segment: Segment) -> frozenset[Axis]:
         """The axes that a scan depends on. There is no scan unless the token is among them."""
@@ -79,7 +66,7 @@ class Scan:
             return None
         scanned = Axis("scanned", ix.size_symbol("last"))
         tile = beside.sibling({scanned: step})
-        tile.define(reach := stand_in("reach"), "reach")
+        tile.define(reach := placeholder("reach"), "reach")
         holes: list[dict[str, Term]] = [
             {"counts": masks.all_of(mask.conditions)} if mask.conditions else {},
             {},
@@ -93,17 +80,13 @@ class Scan:
                 "highest": tm.apply("maximum", *ends),
                 "lowest": lowest,
                 "lowest_first": tm.substitute(lowest, {segment.token: ix.ZERO}),
-                "scales": _joined(
+                "scales": joined(
                     "add", [tm.cast(t, torch.float32) for t in (segment.values.left, *segment.factors)]
                 ),
             }
         places = {segment.token: scanned, row: Axis("scanned_row", row.size)}
         code = [tile.assign(**{name: tm.substitute(t, places) for name, t in own.items()}) for own in holes]
         return Scan(code[0], code[1], code[2], row in mask.scanned_axes(segment))
-
-
-def _joined(op: str, terms: Sequence[Term]) -> Term:
-    return functools.reduce(functools.partial(tm.apply, op), terms)
 
 
 def _faint(segment: Segment, score: Term) -> Term | None:
@@ -125,7 +108,7 @@ def _faint(segment: Segment, score: Term) -> Term | None:
             found.append(tm.apply("lt", fill if score.op == "add" else -fill, FAINT))
         score = score.args[path[0]]
     found = [condition for condition in found if segment.token in condition.free]
-    return _joined("logical_or", found) if found else None
+    return joined("logical_or", found) if found else None
 
 
 def _may_be_faint(fill: Term, token: Axis) -> bool:

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -22,8 +21,8 @@ from fusion_backend.lowerings.attention import operands, tiles
 from fusion_backend.lowerings.attention.operands import CACHED
 from fusion_backend.lowerings.attention.segment import ONE, Segment, product_at
 from fusion_backend.lowerings.attention.skipping import Mask, Scan
+from fusion_backend.lowerings.attention.term_op import TEMPLATES
 
-TEMPLATES = Path(__file__).parent
 TOKEN = Axis("token", CACHED.size)  # the same tokens, along a tile of scores
 
 
@@ -84,6 +83,7 @@ def program_indices(axes: Sequence[Axis]) -> dict[str, str]:
 def plan(
     planner: Planner,
     segment: Segment,
+    mask: Mask,
     partials: Partials,
     tile: tiles.SplitTile,
     active: Expr,
@@ -91,7 +91,7 @@ def plan(
     result_dtype: torch.dtype,
 ) -> None:
     """Launches the kernel where `active` is 1. Runs of `alike_rows` rows share the scanned conditions."""
-    row, channel, mask = partials.row, segment.values.axis, Mask.of(segment)
+    row, channel = partials.row, segment.values.axis
     step = tokens_per_step(segment, tile)
     scores = Tile(planner, {row: tile.rows, TOKEN: step})
     in_cache = functools.partial(tm.substitute, mapping={segment.token: CACHED})
@@ -124,6 +124,7 @@ def plan(
         ),
         by_row=by_row,
         keys=[_keys(segment, which, mask, row, tile, step, scores) for which in range(len(segment.keys))],
+        merge_waits=tile.merge_waits,
         ballast=tile.ballast and partials.mixed.tensor.name,
         log2_e=math.log2(math.e),
         values=operands.values(segment.values.map(in_cache), scores, step, planner, result_dtype),

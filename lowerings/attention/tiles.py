@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.tuning import Tuned
 
 TABLE = Path(__file__).with_suffix(".json")
@@ -22,6 +25,7 @@ class SplitTile:
     programs_per_multiprocessor: int  # how many run side by side
     integers: bool = False  # int8 keys are not converted; each query takes four rows of the product instead
     ballast: bool = False  # for one warp: take so many registers that no more than eight programs fit
+    merge_waits: bool = True  # the merge is launched at once and waits on the GPU, rather than after the loop
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,13 @@ class MergeTile:
     most_warps: int
 
 
-# Keys and values that go to the tensor cores as they are stored, up to 256 wide.
+# Codes that go to the tensor cores as they are stored, up to 256 wide.
 STORED = tuple(Tuned(TABLE, f"{rows}_rows", SplitTile) for rows in ("four", "eight", "sixteen", "many"))
+# The same in 16 bits.
+HALVES = (
+    SplitTile(16, 16, 8192, 1, 3, 4, merge_waits=False),
+    SplitTile(None, 64, 16384, 4, 3, 2, merge_waits=False),
+)
 # The others: wider, or computed element by element.
 COMPUTED = (
     SplitTile(16, 16, 16384, 4, 3, 3),
@@ -54,3 +63,84 @@ INVARIANT_PARTS = 64
 PARTS_LIMIT = 4096  # a caller's larger `parts` counts as this
 
 MERGE = Tuned(TABLE, "merge", MergeTile)
+
+# The split kernel takes up to this many rows, and more where they do not fill the GPU and the cache is long.
+FEW_ROWS, FEW_QUANTISED_ROWS = 16, 256
+ROWS_TO_FILL, FEW_TOKENS = 4096, 1024
+
+
+@dataclass(frozen=True)
+class WalkTile:
+    """A tile of the tiled kernels, for operands of `itemsize` bytes and heads up to `widest` wide."""
+
+    itemsize: int
+    widest: int
+    held: int  # queries or keys that a program holds
+    step: int  # keys or queries at each step of its loop
+    num_warps: int
+    num_stages: int
+    channels: int = 512  # of the values, that one program sums
+
+
+FORWARD = (
+    WalkTile(2, 64, 64, 64, 4, 3),
+    WalkTile(2, 128, 128, 64, 8, 3),
+    WalkTile(2, 256, 128, 64, 8, 2),
+    WalkTile(2, 576, 64, 64, 8, 2),
+    WalkTile(4, 64, 64, 32, 4, 2),
+    WalkTile(4, 128, 64, 32, 8, 2),
+    WalkTile(4, 576, 16, 16, 8, 1),
+)
+QUERY_GRADIENTS = (
+    WalkTile(2, 64, 64, 64, 4, 3),
+    WalkTile(2, 128, 128, 64, 8, 3),
+    WalkTile(2, 256, 128, 32, 8, 3),
+    WalkTile(2, 576, 64, 32, 8, 1),
+    WalkTile(4, 64, 64, 32, 4, 2),
+    WalkTile(4, 576, 16, 16, 8, 1),
+)
+# With no channels, the values' gradients get a kernel of their own.
+KEY_GRADIENTS = (
+    WalkTile(2, 64, 64, 64, 4, 3),
+    WalkTile(2, 128, 64, 32, 4, 3),
+    WalkTile(2, 256, 128, 32, 8, 3, channels=0),
+    WalkTile(2, 576, 64, 32, 8, 1, channels=0),
+    WalkTile(4, 64, 64, 16, 4, 2),
+    WalkTile(4, 576, 16, 16, 8, 1),
+)
+VALUE_GRADIENTS = (WalkTile(2, 256, 128, 32, 8, 3), WalkTile(2, 576, 64, 32, 8, 2))
+BLOCKS_TO_FILL = 256  # With fewer blocks of keys in all, several programs share each.
+FEWEST_ROWS_PER_PART = 2048
+
+# These fix the order of summation under batch invariance. Prefill and decode must share a tile: on Hopper, one
+# of fewer than 64 rows gives other bits.
+INVARIANT = (
+    WalkTile(2, 128, 64, 64, 4, 2, channels=128),
+    WalkTile(2, 576, 64, 32, 4, 2, channels=128),
+    WalkTile(4, 64, 16, 32, 4, 2, channels=64),
+    WalkTile(4, 576, 16, 16, 8, 2, channels=128),
+)
+INVARIANT_SPLIT = 256  # tokens
+INVARIANT_TILED_MERGE = WalkTile(4, 576, 1, 16, 1, 1)
+MERGE_UNROLL = 8
+
+SUMMARY_ELEMENTS = 2048  # per step
+SUMMARY_ROWS, SUMMARY_KEYS = 4, 32  # per program
+
+
+def choose(table: Sequence[WalkTile], itemsize: int, width: int) -> WalkTile:
+    own = [tile for tile in table if tile.itemsize == itemsize]
+    return next((tile for tile in own if width <= tile.widest), own[-1])
+
+
+def fitted(tile: WalkTile, held_width: int, walked_width: int, itemsize: int, device: Device) -> WalkTile:
+    """`tile`, or a smaller one whose operands of these widths fit in shared memory."""
+
+    def size(tile: WalkTile) -> int:
+        elements = tile.held * (held_width + tile.step) + tile.step * walked_width * tile.num_stages
+        return elements * (itemsize if itemsize == 2 else 6)  # A float32 is cut into three bfloat16.
+
+    for field, least in (("num_stages", 1), ("step", 16), ("held", 16)):
+        while size(tile) > device.shared_memory and (now := getattr(tile, field)) > least:
+            tile = dataclasses.replace(tile, **{field: now - 1 if field == "num_stages" else now // 2})
+    return tile

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.lowerings.attention.op import Attention
+from fusion_backend.lowerings.attention.summary import MaskSummary
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.invariant.rows import RowSum, Softmax
 from fusion_backend.lowerings.mhc.post import MhcPost
@@ -15,7 +16,7 @@ from fusion_backend.lowerings.mhc.pre import MhcPostPre, MhcPre
 def invariant_form(op: TemplateOp) -> TemplateOp | None:
     """None for an op that is not one of ours."""
     match op:
-        case MhcPost() | RowSum() | Softmax():
+        case MhcPost() | RowSum() | Softmax() | MaskSummary():
             return op
         case Attention() | MhcPre():
             return replace(op, batch_invariant=True)

@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fusion_backend import arguments
+from fusion_backend.lowerings.attention import sdpa
+from fusion_backend.lowerings.attention.segment import WIDEST
 from fusion_backend.lowerings.einsum import functions as contractions
 from fusion_backend.lowerings.einsum import notation
-from fusion_backend.lowerings.invariant import sdpa, tiles
 from fusion_backend.lowerings.invariant.functions import Dims, converted, softmax, total
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
@@ -197,9 +198,10 @@ def _attention(
 
     mask = None if attn_mask is None else flat(attn_mask[(None,) * (q.dim() - attn_mask.dim())])
     q, k, v = flat(q).expand(-1, heads, -1, -1), flat(k), flat(v)
-    if k.shape[1] != v.shape[1] or depth > tiles.WIDEST_KEY:
+    fits = max(depth, arguments.static(v.shape[-1])) <= WIDEST
+    if k.shape[1] != v.shape[1] or not fits:
         k, v = (t.repeat_interleave(heads // t.shape[1], 1) for t in (k, v))
-    out = (sdpa.attention if depth <= tiles.WIDEST_KEY else _spelt_out)(q, k, v, mask, is_causal, scale)
+    out = (sdpa.attention if fits else _spelt_out)(q, k, v, mask, is_causal, scale)
     return out.unflatten(0, samples)[(0,) * (4 - rank)]
 
 

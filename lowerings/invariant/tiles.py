@@ -14,7 +14,6 @@ SUM_CHUNK = 8192
 WHOLE_SOFTMAX = 32768  # a row up to this long is one chunk
 SOFTMAX_CHUNK = 8192
 LONGEST_SOFTMAX = SOFTMAX_CHUNK * 2048
-ATTENTION_SPLIT = 256  # tokens
 
 LONGEST_READ_ONCE = 2**18  # The chunks of a longer row might not all run at once, so it is read twice.
 
@@ -44,29 +43,3 @@ SUM = Tuned(TABLE, "sum", RowShape)
 SOFTMAX = Tuned(TABLE, "softmax", RowShape)
 SOFTMAX_WIDEST = Tuned(TABLE, "softmax_widest", RowShape)  # One row has a multiprocessor to itself.
 SOFTMAX_CHUNKS = Tuned(TABLE, "softmax_chunks", RowShape)
-
-
-@dataclass(frozen=True)
-class AttentionTile:
-    """For operands of `itemsize` bytes and keys up to `widest` wide.
-
-    Prefill and decode must share a tile: on Hopper, one of fewer than 64 rows gives other bits.
-    """
-
-    itemsize: int
-    widest: int
-    tokens: int  # per step
-    rows: int
-    channels: int  # of the values, per program
-    num_warps: int
-    num_stages: int
-
-
-ATTENTION = (
-    AttentionTile(2, 128, 64, 64, 128, 4, 2),
-    AttentionTile(2, 256, 32, 64, 128, 4, 2),
-    AttentionTile(4, 64, 32, 16, 64, 4, 2),
-    AttentionTile(4, 256, 16, 16, 128, 8, 2),
-)
-WIDEST_KEY = 256
-MERGE_UNROLL = 8

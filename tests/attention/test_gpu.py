@@ -9,9 +9,12 @@ import torch
 import triton
 
 from fusion_backend import ops
-from fusion_backend.testing import assert_fuses
+from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
+from tests.attention.blocks import BLOCKS, learned, operands
 from tests.attention.caches import TOLERANCE, assert_attends, decode_inputs, poisoned
-from tests.attention.spellings import SPELLINGS, causal_queries, plain
+from tests.attention.spellings import SPELLINGS, causal_queries, grouped_mix, grouped_scores, plain
+from tests.helpers import assert_gradients, gradients
+from tools.cases import models
 
 pytestmark = pytest.mark.gpu
 
@@ -136,3 +139,72 @@ def test_a_decode_loop_compiles_nothing_after_its_third_step(kind, monkeypatch):
             out = steps[kind](20 + step)
         assert_attends(out, q, *cache, used)
         used += 1
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "dtype"),
+    [
+        *((name, 64, torch.bfloat16) for name in BLOCKS),
+        ("a_finite_mask_as_data", 128, torch.float16),
+        ("soft_cap", 256, torch.bfloat16),
+        ("compressed_tokens_joined_on", 512, torch.bfloat16),
+        ("causal", 576, torch.bfloat16),
+        ("sinks_joined_on", 96, torch.float32),
+        ("causal", 512, torch.float32),
+    ],
+)
+def test_each_block_trains_and_repeats_its_bits(name, size, dtype):
+    function, prepare = BLOCKS[name]
+    queries, heads = 77 if name == "multiply_and_sum" else 601, (64, 1) if size > 256 else (16, 4)
+    inputs = learned(prepare(*operands(queries, heads=heads, size=size, dtype=dtype, device="cuda")))
+    assert_gradients(function, *inputs, patterns=["attention"])
+    run = torch.compile(function, backend="fusion")
+    first = gradients(run, *inputs)
+    assert all(all(map(torch.equal, first, gradients(run, *inputs))) for _ in range(20))
+
+
+@pytest.mark.parametrize("queries", [1, 601])
+@pytest.mark.parametrize("name", ["causal", "sinks_joined_on", "a_finite_mask_as_data", "with_the_logsumexp"])
+def test_inference_with_symbolic_lengths(name, queries):
+    function, prepare = BLOCKS[name]
+    inputs = prepare(*operands(queries, 601, (16, 4), 128, torch.bfloat16, batch=3, device="cuda"))
+    assert_fuses(function, *inputs, patterns=["attention"], dynamic=True)
+
+
+def test_queries_past_two_to_the_31():
+    q, k, v = operands(2**18 + 64, 64, (64, 1), 128, torch.bfloat16, batch=1, device="cuda")
+
+    def attend(q, k, v):
+        return (q @ k.mT / 11).tanh().softmax(-1) @ v
+
+    out = torch.compile(attend, backend="fusion")(q, k, v)[:, -1:, -70:]
+    last = q[:, -1:, -70:], k, v
+    assert_accurate(out, attend(*last), in_float64(attend, *last))
+
+
+def test_a_squared_distance_over_65536_tokens():
+    def attend(q, k, v, ks, vs, used):
+        distance = torch.arange(k.shape[1], device="cuda") - (k.shape[1] - 1)
+        scores = grouped_scores(q, k * ks[..., None]) - distance * distance / 2**30
+        return grouped_mix(scores.softmax(-1), v * vs[..., None], q)
+
+    inputs = inputs_of((65536,), 65536, dtype=torch.float32)
+    assert_fuses(attend, *inputs, patterns=["quantized_attention"], atol=1e-5)
+
+
+def test_gpt_oss_prefills_65536_tokens_in_memory_that_follows_the_length():
+    model, peaks = models.model("gpt-oss").eval().requires_grad_(False), []
+    run = torch.compile(models.logits, backend="fusion", dynamic=True)
+    for length in (16384, 65536):
+        tokens = torch.randint(
+            8192, (1, length), device="cuda", generator=torch.Generator("cuda").manual_seed(0)
+        )
+        run(model, tokens)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        logits = run(model, tokens)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        assert logits.isfinite().all()
+    models.check(models.logits, logits[:, :1024], [model, tokens[:, :1024]])
+    assert peaks[1] < 4.2 * peaks[0], peaks
+    print("peak bytes", peaks)

@@ -4,9 +4,11 @@ import re
 
 import torch
 
-from fusion_backend.testing import assert_fuses, through_inductor
+from fusion_backend.testing import assert_accurate, assert_fuses, in_float64, through_inductor
 from tests.attention import spellings
+from tests.attention.blocks import BLOCKS, learned, operands
 from tests.attention.caches import TOLERANCE, assert_attends, decode_inputs
+from tests.helpers import compiled, gradients
 
 
 def allocations(module):
@@ -44,3 +46,16 @@ def test_a_decode_loop_over_slices_compiles_twice():
             assert_attends(compiled(*inputs, n), *inputs, used.fill_(n))
     assert len(modules) == 2
     assert all("attention_split" in module for module in modules)
+
+
+def test_inductor_launches_both_passes_and_allocates_no_scores():
+    function, prepare = BLOCKS["sdpa_with_a_padding_mask"]
+    inputs = learned(prepare(*operands(43, 47, heads=(2, 1), batch=1)))
+    with through_inductor() as modules:
+        actual = gradients(compiled(function), *inputs)
+    oracle = in_float64(lambda *own: gradients(function, *own), *inputs)
+    assert_accurate(actual, gradients(function, *inputs), oracle, atol=1e-5, rtol=1e-4)
+    assert "def attention_key_gradients(" in modules[-1]
+    shapes = [shape for module in modules for shape, _ in allocations(module)]
+    assert shapes
+    assert not any("43, 47" in shape for shape in shapes)

@@ -27,6 +27,7 @@ from tests.attention.spellings import (
     masked_scores,
     plain,
 )
+from tests.helpers import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 INTERPRET = {"fusion.interpret": True}
@@ -170,6 +171,66 @@ def test_a_spelt_out_prefill_with_a_mask_per_query():
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_prefill_takes_the_tiled_kernels_forward_and_backward(dtype):
+    def attend(q, k, v, ks, vs):
+        keys, values = heads_first(k, ks, q.dtype), heads_first(v, vs, q.dtype)
+        return F.scaled_dot_product_attention(q, keys, values, is_causal=True, enable_gqa=True)
+
+    _, k, v, ks, vs, _ = decode_inputs((1,), 70, (4, 1))
+    q, ks, vs = (t.requires_grad_() for t in (torch.randn(1, 4, 70, 32).to(dtype), ks, vs))
+    report = assert_gradients(attend, q, k, v, ks, vs, patterns=["quantized_attention"])
+    names = [kernel.name.removeprefix("attention_") for kernel in report.kernels]
+    assert names == ["tiled", "query_gradients", "key_gradients"]
+
+
+def test_a_squared_distance_does_not_wrap():
+    def attend(q, k, v, ks, vs, used):
+        distance = torch.arange(k.shape[1]) * 1024 - 66000
+        scores = grouped_scores(q, k * ks[..., None]) - distance * distance / 2**30
+        return grouped_mix(scores.softmax(-1), v * vs[..., None], q)
+
+    fuses(attend, *decode_inputs(dtype=torch.float32))
+
+
+def test_four_bit_codes_with_scales_that_are_powers_of_two():
+    def attend(q, k, v, ks, vs):
+        def decoded(codes, exponents):
+            nibbles = torch.stack([codes.int() % 16, codes.int() // 16], -1).flatten(-2).long()
+            scales = torch.exp2(exponents.float() - 127)
+            return (table[nibbles].unflatten(-1, (2, -1)) * scales[..., None]).flatten(-2)
+
+        return grouped_mix(grouped_scores(q, decoded(k, ks)).softmax(-1), decoded(v, vs), q)
+
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    codes = torch.randint(256, (2, 2, 80, 2, 32), dtype=torch.uint8)
+    exponents = torch.randint(123, 127, (2, 2, 80, 2, 2), dtype=torch.uint8)
+    fuses(attend, torch.randn(2, 4, 64).bfloat16(), *codes, *exponents)
+
+
+def test_under_invariance_a_shared_cache_gives_the_same_bits_in_any_batch():
+    def attend(q):
+        keys, values = (heads_first(*pair, q.dtype).expand(len(q), -1, -1, -1) for pair in ((k, ks), (v, vs)))
+        return F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+
+    _, k, v, ks, vs, _ = decode_inputs((1,), 70, (16, 1))
+    q, run = torch.randn(9, 16, 2, 32), compiled(attend, {"fusion.batch_invariant": True}, dynamic=False)
+    with record_launches() as launched:
+        assert torch.equal(run(q)[:1], run(q[:1]))
+    assert {launch.kernel.name for launch in launched} == {"attention_tiled"}
+
+
+def test_a_cache_of_many_pieces_is_refused_before_its_softmax_is_rewritten(monkeypatch):
+    def attend(q, k, v, ks, vs, used):
+        k, v = (torch.cat([piece * 0.01 for piece in t.split(2, 1)], 1) for t in (k, v))
+        return grouped_mix(grouped_scores(q, k).softmax(-1), v, q)
+
+    monkeypatch.delattr("fusion_backend.patterns.attention.softmax.Sweeps._swept")
+    options = {"fusion.disable": _others()}
+    [miss] = assert_fuses(attend, *decode_inputs(), patterns=[], **TOLERANCE, options=options).misses
+    assert "joined from more than 4 tensors" in miss.reason
+
+
 def test_is_causal_counts_from_the_top_left():
     def attend(q, k, v, ks, vs):
         return F.scaled_dot_product_attention(
@@ -274,15 +335,14 @@ def test_masked_tiles_are_not_read(case, tiles, monkeypatch):
 
 
 def test_a_scan_of_several_rounds(monkeypatch):
-    monkeypatch.setattr("fusion_backend.lowerings.attention.tiles.INVARIANT_PARTS", 1)
+    monkeypatch.setattr("fusion_backend.lowerings.attention.parts._filling", lambda *_: 1)
     *inputs, _ = decode_inputs((1,), 4200, (2, 1))
     mask = torch.zeros(1, 4200, dtype=torch.int64)
     mask[0, [31 * 64, 32 * 64, 4199]] = 1
-    fuses(spellings.a_mask_as_data, *inputs, mask, options={"fusion.batch_invariant": True})
+    fuses(spellings.a_mask_as_data, *inputs, mask)
 
 
-def test_batch_invariance_ignores_batch_and_capacity(monkeypatch):
-    monkeypatch.setattr("fusion_backend.lowerings.attention.tiles.INVARIANT_PARTS", 2)
+def test_batch_invariance_ignores_batch_and_capacity():
     inputs = decode_inputs((9, 260, 200), 260, (2, 1), dtype=torch.float32)
     alone = [inputs[0][2:], *(t[2:, :200].clone() for t in inputs[1:5]), inputs[5][2:]]
     run = compiled(plain, {"fusion.batch_invariant": True})
@@ -372,7 +432,6 @@ def _with_sdpa(queries, **options):
         (_with_weights(lambda s: s.softmax(-1) * s.cumsum(-1)), "an operation that the kernels lack"),
         (_with_weights(lambda s: s.double().softmax(-1).float()), "computes in torch.float64"),
         (_cache_overwritten, "modified in place"),
-        (_with_sdpa(300), "as in prefill"),
         (_with_sdpa(1, dropout_p=1.0), "dropout"),
     ],
 )

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend import ops
+from fusion_backend.lowerings.attention.sdpa import attention
 from fusion_backend.lowerings.invariant import tiles
-from fusion_backend.lowerings.invariant.sdpa import attention
 from fusion_backend.testing import assert_accurate, assert_batch_invariant
 from tests.invariant import models
 from tests.invariant.planning import replanned

@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._inductor.exc import InductorError
 
 from fusion_backend.testing import assert_accurate, interpret, through_inductor
 from tests.invariant import models
@@ -37,9 +36,6 @@ def test_a_model_over_a_static_cache_at_another_length(device):
         torch.testing.assert_close(logits, model(ids).logits, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.xfail(
-    torch.__version__ < "2.14", raises=InductorError, strict=True, reason="SDPA compares a mask with False"
-)
 def test_a_mask_from_positions_with_symbolic_sizes(device):
     def attend(q, k):
         mask = torch.arange(k.shape[2], device=device) <= torch.arange(q.shape[2], device=device)[:, None]
@@ -63,7 +59,7 @@ def test_inductor_launches_the_kernels_and_knows_what_they_write(tokens, monkeyp
     with through_inductor() as modules:
         actual = models.compiled(block, "cpu")(x, w)
     assert_accurate(actual, block(x, w), block(x.double(), w.double()))
-    assert all(f"def {name}(" in modules[0] for name in ("softmax", "row_sum", "sdpa"))
+    assert all(f"def {name}(" in modules[0] for name in ("softmax", "row_sum", "attention_tiled"))
     log.warning.assert_not_called()
     assert "extern_kernels." not in modules[0].partition("def call")[2]
 

@@ -33,6 +33,8 @@ class Case:
     options: Mapping[str, Any] = field(default_factory=dict)  # for this backend
     others: Mapping[str, Contender] = field(default_factory=dict)
     runs: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda run: run  # adds a backward pass, say
+    is_captured: bool = True  # in a CUDA graph. Otherwise its time is the sum of its kernels' durations.
+    repeats: bool = True  # whether its bits do. Inductor's own gradient of experts adds with atomics.
     op: Callable[..., Any] | None = None  # `function` as an eager call of our kernels
 
     def contenders(self) -> dict[str, Contender]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
-from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import CODES
 from fusion_backend.matching import algebra, inlining, limits, outline
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import Lineage, descendants
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.match import Miss, Unfusable
+from fusion_backend.patterns.attention.region import Candidate, NotAttention, Region, why_unreadable
 
 
 class Mark(enum.Flag):
@@ -32,11 +34,9 @@ def _operation_marks(term: Term) -> Mark:
 def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
     if value.dtype in CODES or value.dtype == torch.bool:
         return Mark.CACHED if value.dtype in CODES else Mark(0)
+    if value.operations & {"exp", "exp2"} and kept & (Mark.CACHED | Mark.SCORES) == Mark.CACHED:
+        return Mark.CACHED  # a scale that is stored as its exponent
     return kept | Mark.SCORES if summed & (Mark.CACHED | Mark.SCORES) and Mark.WEIGHTS not in summed else kept
-
-
-class Unquantised(Unfusable):
-    """Something else, such as ordinary attention: neither a match nor a miss."""
 
 
 def may_attend_to_codes(graph: Graph) -> bool:
@@ -62,15 +62,24 @@ def may_attend_to_codes(graph: Graph) -> bool:
     return False
 
 
-def lineage_of(graph: Graph) -> Lineage[Mark]:
-    return Lineage(graph, Mark(0), _operation_marks, _value_marks)
+def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
+    lineage = Lineage(graph, Mark(0), _operation_marks, _value_marks)
+    for value in graph:
+        summed = lineage.summed(value)
+        if value.body is None:
+            cached = [Mark.CACHED in marks for marks in lineage.inputs(value)]
+            is_sdpa = outline.SDPA in value.operations and cached[1:3] == [True, True]
+            if (is_sdpa or ("softmax" in value.operations and any(cached))) and (
+                reason := why_unreadable(value)
+            ):
+                yield Miss(value, reason)
+        elif Mark.WEIGHTS in summed and summed & (Mark.CACHED | Mark.SCORES):
+            region = functools.partial(_region, lineage)
+            yield Candidate(value, region, lambda after: True, True, Mark.CACHED in summed)
 
 
-def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, set[Value]]:
-    """`end`, which follows from the product `mix` with the values, as one term over the cache's codes.
-
-    Also returns the values in that term that follow from the scores.
-    """
+def _region(lineage: Lineage[Mark], mix: Value, end: Value) -> Region:
+    """`end`, which follows from the product `mix` with the values, as one term over the cache's codes."""
     along, products = _along_tokens(mix, lineage)
     scored = descendants([mix, *products], end)
 
@@ -87,25 +96,20 @@ def written_out(mix: Value, end: Value, lineage: Lineage[Mark]) -> tuple[Term, s
     term, opened = inlining.inlined(end[end.axes], end, must, may)
     leaves = [read.tensor for read in tm.reads(term)]
     cache_size = max((value.count for value in leaves if value.dtype in CODES), default=0)
-    for value in leaves:
+    if not cache_size and not any(Mark.CACHED in lineage[value] for value in leaves):
+        raise NotAttention
+
+    def is_missing(value: Value) -> bool:
         dequantised = (
             Mark.CACHED in lineage[value] and value.dtype not in CODES and value.dtype.is_floating_point
         )
-        if value.node in scored or (dequantised and value.body is None and value.count >= cache_size):
-            raise Unfusable(
-                f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
-                "place. Write it with elementwise operations that return new tensors to fuse."
-            )
-        if not value.is_available(end):
-            raise Unfusable(
-                f"`{value.name}` ({value.source}) is modified in place inside the block. Modify it before "
-                "or after the attention to fuse."
-            )
-    if not any(value.dtype in CODES for value in leaves):
-        raise Unquantised
-    if reason := unsupported(term):
-        raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
-    return term, {value for value in opened if value.node in scored}
+        return value.node in scored or (dequantised and value.body is None and value.count >= cache_size)
+
+    region = Region({end: term}, {value for value in opened if value.node in scored})
+    region.check(is_missing)
+    if not cache_size:
+        raise NotAttention
+    return region
 
 
 def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[Value]]:

@@ -1,0 +1,212 @@
+"""Attention's backward pass: the kernels of `backward.py`, with autograd for the code before and after them.
+
+After the kernels' sums come the user's normalisation and sinks, which have one value for each row. Before them
+come the views, gathers and decoding that make the operands. Autograd differentiates both from their terms.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusion_backend.codegen.op import recomputed_gradients
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention import tiles
+from fusion_backend.lowerings.attention.backward import KeyGradients, QueryGradients
+from fusion_backend.lowerings.attention.masking import Masks, Span
+from fusion_backend.lowerings.attention.segment import MAX, ONE, Product, Segment, element, sum_of
+from fusion_backend.lowerings.attention.summary import MaskSummary
+
+if TYPE_CHECKING:
+    from fusion_backend.lowerings.attention.op import Attention
+
+Seed = tuple[Term, Sequence[Axis], Tensor]  # a term, the axes of a tensor of it, and that tensor's gradient
+
+
+class Backward:
+    def __init__(
+        self, op: Attention, tensors: Sequence[Tensor], saved: Sequence[Tensor], grads: Sequence[Tensor],
+        needed: Sequence[bool],
+    ) -> None:  # fmt: skip
+        self._op, self._saved, self._grads = op, saved, grads
+        self._memory = dict(zip(op.inputs, tensors, strict=True))
+        self._wanted = {buffer for buffer, need in zip(op.inputs, needed, strict=True) if need}
+        self._by_row = (*op.caches, *op.rows.axes)
+
+    def run(self) -> list[Tensor | None]:
+        op, (out, row_max, *denominators) = self._op, self._saved
+        statistics = {MAX: self._add("maxima", self._by_row, row_max)}
+        for segment, tensor in zip(op.segments, denominators, strict=True):
+            statistics[sum_of(segment.name, 0)] = self._add(
+                f"{segment.name}denominators", self._by_row, tensor
+            )
+        assert op.coefficient is not None
+        coefficient, *row_results = tm.rewrite([op.coefficient, *op.row_results], statistics.get)
+        coefficient = tm.cast(coefficient, torch.float32)
+
+        # The kernels keep no accumulator, but it is `result / coefficient`.
+        grad, result = self._add("grad_out", op.axes, self._grads[0]), self._add("result", op.axes, out)
+        total = tm.reduce("sum", op.channels, tm.cast(grad, torch.float32) * tm.cast(result, torch.float32))
+        grad_coefficient = tm.where(tm.apply("eq", coefficient, 0.0), 0.0, total / coefficient)
+        seeds: list[Seed] = [(coefficient, self._by_row, self._tensor(grad_coefficient, self._by_row))]
+        seeds += [(t, self._by_row, g) for t, g in zip(row_results, self._grads[1:], strict=False)]
+        sums = [read.tensor for read in statistics.values()][1:]
+        found = self._pulled_back(seeds, self._wanted | set(sums))
+
+        def by_row(name: str, term: Term) -> Term:
+            """A row with no key at all takes no part."""
+            live = tm.where(tm.apply("eq", statistics[MAX], -math.inf), 0.0, term)
+            return self._add(name, self._by_row, self._tensor(live, self._by_row).contiguous())
+
+        shared = {"grad": grad, "row_max": by_row("shifts", statistics[MAX])}
+        shared["coefficient"] = by_row("coefficients", coefficient)
+        seeds = []
+        for segment, buffer in zip(op.segments, sums, strict=True):
+            own = found.pop(buffer, torch.zeros_like(row_max))
+            shared["grad_denominator"] = by_row(
+                "grad_denominators", self._add("grad_sums", self._by_row, own)
+            )
+            seeds += self._through_kernels(segment, shared)
+        more = self._pulled_back(seeds, self._wanted)
+        parts = [[own[buffer] for own in (found, more) if buffer in own] for buffer in op.inputs]
+        return [sum(own[1:], own[0]) if own else None for own in parts]
+
+    def _through_kernels(self, segment: Segment, shared: dict[str, Term]) -> list[Seed]:
+        op, token = self._op, segment.token
+        per_query = [axis for axis in op.axes if axis not in op.channels]
+        queries = [(tm.cast(p.left, p.dtype), (*per_query, p.axis)) for p in segment.keys]
+        keys = [(tm.cast(p.cached, p.dtype), (*op.caches, token, p.axis)) for p in segment.keys]
+        keys.append((tm.cast(segment.scaled_values, segment.values.dtype), (*op.caches, token, *op.channels)))
+        names = [f"{kind}{at or ''}" for kind in ("q_in", "k_in") for at in range(len(segment.keys))] + [
+            "v_in"
+        ]
+        reads = [
+            self._add(n, axes, self._tensor(t, axes))
+            for n, (t, axes) in zip(names, queries + keys, strict=True)
+        ]
+        count = len(segment.keys)
+        products = tuple(
+            Product(reads[at], reads[count + at], p.axis, p.dtype) for at, p in enumerate(segment.keys)
+        )
+        values = dataclasses.replace(segment.values, left=ONE, cached=reads[-1])
+        plain = dataclasses.replace(segment, keys=products, values=values)
+        fields: dict[str, Any] = {
+            "caches": op.caches,
+            "rows": op.rows,
+            "channels": op.channels,
+            "segment": plain,
+        }
+        fields |= shared | {"precision": op.precision}
+
+        parameters = [read for read in tm.reads(segment.score) if read.tensor in self._wanted]
+        of_keys = [read for read in parameters if token in read.free and read.free.isdisjoint(op.rows.axes)]
+        of_queries = [
+            (read, (*per_query, token))
+            if token in read.free
+            else (tm.cast(read, torch.float32), self._by_row)
+            for read in parameters
+            if read not in of_keys
+        ]
+        seeds: list[Seed] = []
+        if self._is_wanted(wanted := queries + of_queries):
+            outputs = [element(f"grad{at}", axes, term.dtype) for at, (term, axes) in enumerate(wanted)]
+            pairs = zip([read for read in parameters if read not in of_keys], outputs[count:], strict=True)
+            kernel = QueryGradients(
+                **fields, span=op.span(segment), operands=tuple(outputs[:count]), parameters=tuple(pairs)
+            )
+            seeds += [(*pair, grad) for pair, grad in zip(wanted, kernel.on(self._memory), strict=True)]
+        if self._is_wanted(
+            wanted := keys + [(tm.cast(r, torch.float32), (*op.caches, token)) for r in of_keys]
+        ):
+            part = Axis("part", _parts(op, segment))
+            outputs = [
+                element(f"grad{at}", axes, term.dtype)
+                if part.size == 1
+                else element(f"grad{at}", (part, *axes))
+                for at, (term, axes) in enumerate(wanted)
+            ]
+            found = KeyGradients(
+                **fields,
+                span=self._span_of_rows(segment),
+                operands=tuple(outputs[: count + 1]),
+                parameters=tuple(zip(of_keys, outputs[count + 1 :], strict=True)),
+                part=part,
+                revived=self._revived(segment, shared),
+            ).on(self._memory)
+            for (term, axes), grad in zip(wanted, found, strict=True):
+                seeds.append((term, axes, grad if part.size == 1 else grad.sum(0).to(term.dtype)))
+        return seeds
+
+    def _span_of_rows(self, segment: Segment) -> Span:
+        op = self._op
+        position = Axis("position", ix.numel(axis.size for axis in op.rows.masked))
+        found = Masks.of(segment).at(ix.flattened(op.rows.masked, position))
+        summary = MaskSummary.of(
+            "key_summary", found, (*op.caches, segment.token), position, False, op.inputs[0]
+        )
+        if summary:
+            [self._memory[summary.outputs[0]]] = summary.on(self._memory)
+        return found.span(position, summary.elements if summary else (), revives=False)
+
+    def _revived(self, segment: Segment, shared: dict[str, Term]) -> tuple[Term, ...]:
+        """The range of the rows that weigh keys under finite masks, for want of others."""
+        op, found = self._op, Masks.of(segment)
+        if not found.finite:
+            return ()
+        counts = tm.apply(
+            "ne", tm.apply("abs", shared["coefficient"]) + tm.apply("abs", shared["grad_denominator"]), 0.0
+        )
+        is_revived = tm.apply(
+            "logical_and", tm.apply("lt", shared["row_max"], found.lowest_live_score), counts
+        )
+        row = tm.index(ix.flatten(op.rows.axes, [axis.size for axis in op.rows.axes]))
+        ends = {
+            "first_rows": tm.reduce("amin", op.rows.axes, tm.where(is_revived, row, tm.index(op.rows.size))),
+            "last_rows": tm.reduce("amax", op.rows.axes, tm.where(is_revived, row + 1, 0)),
+        }
+        return tuple(
+            self._add(n, op.caches, self._tensor(tm.cast(t, torch.int32), op.caches)) for n, t in ends.items()
+        )
+
+    def _is_wanted(self, pairs: Sequence[tuple[Term, Any]]) -> bool:
+        return any(read.tensor in self._wanted for read in tm.reads(*(term for term, _ in pairs)))
+
+    def _add(self, name: str, axes: Sequence[Axis], tensor: Tensor) -> Term:
+        """Lets terms read `tensor`."""
+        read = element(name, axes, tensor.dtype)
+        self._memory[read.tensor] = tensor.reshape(1) if tensor.dim() == 0 else tensor
+        return read
+
+    def _tensor(self, term: Term, axes: Sequence[Axis]) -> Tensor:
+        return on_tensors(list(self._memory), list(self._memory.values()))(term, axes or [ix.ZERO])
+
+    def _pulled_back(self, seeds: Sequence[Seed], wanted: set[Buffer]) -> dict[Buffer, Tensor]:
+        """The gradient of each wanted buffer that the seeds' terms read."""
+        buffers = list(self._memory)
+
+        def evaluated(*tensors: Tensor) -> list[Tensor]:
+            evaluate = on_tensors(buffers, tensors)
+            return [evaluate(term, axes or [ix.ZERO]) for term, axes, _ in seeds]
+
+        grads, needed = [grad for *_, grad in seeds], [buffer in wanted for buffer in buffers]
+        found = recomputed_gradients(evaluated, list(self._memory.values()), grads, needed)
+        return {buffer: grad for buffer, grad in zip(buffers, found, strict=True) if grad is not None}
+
+
+def _parts(op: Attention, segment: Segment) -> int:
+    """How many programs share a block of keys: more than one where many heads share few keys."""
+    keys, width = ix.numel(axis.size for axis in (*op.caches, segment.token)), segment.values.axis.size
+    if not ix.is_static(keys, op.rows.size):
+        return 4 if ix.is_static(op.rows.alike) and op.rows.alike >= 16 else 1
+    blocks = ix.ceildiv(keys, tiles.choose(tiles.KEY_GRADIENTS, segment.values.dtype.itemsize, width).held)
+    return int(max(1, min(tiles.BLOCKS_TO_FILL // blocks, op.rows.size // tiles.FEWEST_ROWS_PER_PART, 16)))

@@ -1,0 +1,170 @@
+"""Plans attention for few queries, in two launches.
+
+The first deals the cache's tiles out to `parts` programs in turn, so that any stretch of live tokens
+spreads evenly. Each keeps an online softmax for all the queries that share its cache head. The second
+merges the parts in a fixed order and finishes with the user's normalisation.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from fusion_backend.codegen.plan import Planner
+from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention import factoring, operands, split, tiles
+from fusion_backend.lowerings.attention.segment import MAX, Segment, accumulator_of, finite, largest, sum_of
+from fusion_backend.lowerings.attention.skipping import Mask
+from fusion_backend.lowerings.attention.term_op import TEMPLATES
+
+if TYPE_CHECKING:
+    from fusion_backend.lowerings.attention.op import Attention
+
+FEW_PARTS = tiles.FEWEST_PARTS * tiles.WAVES  # the most that a batch gets when it needs several waves
+
+
+def plan(op: Attention, planner: Planner, active: Expr) -> None:
+    """Launches the kernels where `active` is 1."""
+    # Rows that a mask tells apart go outermost, so that a scan of the mask can step over the others.
+    masked = frozenset().union(*(Mask.of(s).scanned_axes(s) for s in op.segments))
+    rows = sorted((a for a in op.axes if a not in op.caches + op.channels), key=lambda a: a not in masked)
+    row = Axis("row", ix.numel(axis.size for axis in rows))
+    channel = Axis("channel", ix.numel(axis.size for axis in op.channels))
+    place = ix.flattened(rows, row) | ix.flattened(op.channels, channel)
+
+    def flat(term: Term) -> Term:
+        return tm.substitute(term, place)
+
+    alike = ix.numel(axis.size for axis in rows if axis not in masked)
+    stores = {flat(element): flat(value) for element, value in op.results.items()}
+    out, parts_of, blocks = next(iter(stores)), dict[str, split.Partials](), dict[Axis, int]()
+    for segment in op.segments:
+        span = op.span(segment) if op.skips_finite_masks(segment) else None
+        segment = segment.map(flat)
+        segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
+        segment, stores[out] = factoring.factored(segment, stores[out])
+        mask = Mask.of(segment)
+        mask = dataclasses.replace(mask, first=flat(span.first), last=flat(span.last)) if span else mask
+        variants = list(_variants(op, segment, row, planner))
+        count = active * sum(chosen * parts for _, chosen, parts, _ in variants)
+        part = Axis(f"{segment.name}part", planner.scalar(f"{segment.name}parts", count))
+        blocks[part] = block_for(part.size if ix.is_static(count) else max(most for *_, most in variants))
+        parts_of[segment.name] = partials = split.Partials.of(planner, segment, op.caches, row, part)
+        for tile, chosen, _, _ in variants:
+            split.plan(planner, segment, mask, partials, tile, active * chosen, alike, op.result.dtype)
+    stores = dict(zip(stores, tm.rewrite([*stores.values()], _merged(parts_of).get), strict=True))
+    few = _has_few_parts(op, planner) if max(blocks.values()) > FEW_PARTS else 0
+    for chosen, own in ((few, dict.fromkeys(blocks, FEW_PARTS)), (1 - few, blocks)):
+        if chosen != 0:
+            _plan_merge(op, planner, active * chosen, own, row, channel, stores)
+
+
+def _has_few_parts(op: Attention, planner: Planner) -> Expr:
+    """1 for a symbolic batch so large that no segment has more than `FEW_PARTS`, else 0."""
+    caches = ix.numel(axis.size for axis in op.caches)
+    if op.parts or op.batch_invariant or ix.is_static(caches):
+        return 0
+    table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.HALVES, *tiles.COMPUTED]
+    most = max(tile.programs_per_multiprocessor for tile in table)
+    return ix.exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
+
+
+def _plan_merge(
+    op: Attention,
+    planner: Planner,
+    active: Expr,
+    blocks: dict[Axis, int],
+    row: Axis,
+    channel: Axis,
+    stores: dict[Term, Term],
+) -> None:
+    merge = tiles.INVARIANT_MERGE if op.batch_invariant else tiles.MERGE.on(planner.device)
+    parts = max(blocks.values())
+    # With more threads than parts, Triton would give up its vector loads.
+    warps = max(1, min(parts // 32, merge.most_warps))
+    width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))
+    grid = [*op.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
+    tile = Tile(planner, blocks | {channel: width}, stores.values())
+    programs = ix.numel(axis.size for axis in grid)
+    # A kernel that started beside more than these might find its registers in pieces, and take two waves.
+    few = 1 if warps > 2 else 2
+    planner.launch(
+        TEMPLATES / "attention_merge.py.jinja",
+        [active * programs],
+        num_warps=warps,
+        varying=split.growing_sizes(op.segments),
+        program=split.program_indices(grid),
+        makes_room=ix.is_static(programs) and programs <= few * planner.device.multiprocessors,
+        tile=tile,
+        parts=list(blocks),
+        width=width,
+        columns=grid[-1].size,
+        code=tile.store(stores),
+    )
+
+
+def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.SplitTile]:
+    stored = operands.are_stored(segment)
+    if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
+        return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
+    if not stored:
+        return tiles.COMPUTED
+    if not op.is_quantised:
+        return tiles.HALVES
+    table = [row.on(planner.device) for row in tiles.STORED]
+    return [tile for tile in table if not tile.integers or all(map(operands.are_integers, segment.keys))]
+
+
+def _variants(
+    op: Attention, segment: Segment, row: Axis, planner: Planner
+) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
+    """Each tile that some row count takes; 1 where it does, else 0; its parts; and a bound on those."""
+    covered = ix.ZERO
+    for tile in _tiles(op, segment, planner):
+        fits = 1 if tile.most_rows is None else ix.exceeds(tile.most_rows + 1, row.size)
+        active, covered = fits - covered, fits
+        if active == 0:
+            continue
+        tile = dataclasses.replace(tile, rows=1) if row.size == 1 else tile
+        if tile.num_warps > 1 and planner.device.shared_memory < tiles.ROOMY:
+            tile = dataclasses.replace(tile, elements=tile.elements // 2, num_stages=2)
+        if op.parts or op.batch_invariant:
+            parts = min(op.parts or tiles.INVARIANT_PARTS, tiles.PARTS_LIMIT)
+            yield tile, active, parts, parts
+            continue
+        sizes = [*(axis.size for axis in op.caches), ix.ceildiv(row.size, tile.rows)]
+        side_by_side = tile.programs_per_multiprocessor * planner.device.multiprocessors
+        fewest = ix.numel(filter(ix.is_static, sizes))
+        most = _mergeable(min(max(int(_filling(side_by_side, fewest)), FEW_PARTS), tiles.MOST_PARTS))
+        steps = ix.ceildiv(segment.token.size, split.tokens_per_step(segment, tile))
+        yield tile, active, ix.least(ix.least(_filling(side_by_side, ix.numel(sizes)), most), steps), most
+
+
+def _filling(side_by_side: int, programs: Expr) -> Expr:
+    """The parts that make `programs` per part fill whole waves of the card."""
+    programs = ix.greatest(programs, 1)
+    waves = 1 + (tiles.WAVES - 1) * ix.exceeds(tiles.FEWEST_PARTS * programs, side_by_side)
+    return ix.greatest(1, ix.ceildiv(waves * side_by_side + 1, programs) - 1)
+
+
+def _mergeable(parts: int) -> int:
+    """`parts`, or the power of two just below it: the merge pads its parts to the next one."""
+    power = 1 << parts.bit_length() - 1
+    return power if parts - power <= parts // 8 else parts
+
+
+def _merged(parts_of: dict[str, split.Partials]) -> dict[Term, Term]:
+    """The segments' placeholders, from their parts."""
+    merged = {MAX: largest([tm.reduce("peak", [own.part], own.peak) for own in parts_of.values()])}
+    for name, own in parts_of.items():
+        weight = tm.apply("exp", own.peak - finite(merged[MAX]))
+        sums = {sum_of(name, at): total for at, total in enumerate(own.sums)} | {
+            accumulator_of(name): own.mixed
+        }
+        merged |= {at: tm.reduce("sum", [own.part], weight * total) for at, total in sums.items()}
+    return merged

@@ -1,0 +1,189 @@
+"""Plans the forward kernel for many queries, and for any number under batch invariance.
+
+Under batch invariance the keys are cut into splits of a fixed size, counted from each query's first live key.
+Each split is an online softmax of its own, and the splits are merged first to last. A prefill does both in one
+program; a decode step gives each split a program and merges in a second kernel. Masked keys change no bit, so
+neither does padding, packing or a cache's capacity.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusion_backend.codegen.plan import Planner
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention import operands, tiles
+from fusion_backend.lowerings.attention.masking import Masks
+from fusion_backend.lowerings.attention.segment import MAX, Segment, placeholder, sum_of
+from fusion_backend.lowerings.attention.term_op import TEMPLATES
+from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, Store, Walk
+
+if TYPE_CHECKING:
+    from fusion_backend.lowerings.attention.op import Attention
+
+
+def plan(op: Attention, planner: Planner, active: Expr) -> None:
+    """Launches the kernels where `active` is 1."""
+    tile, width = _tile(op, planner), ix.numel(axis.size for axis in op.channels)
+    program = Program(planner, "row", op.rows.axes, tile, op.precision)
+    strip = Axis("strip", ix.ceildiv(width, tile.channels) if width > tile.channels + 64 else 1)
+    in_strips = [Columns(0, Axis("channel", width), tile.channels)]
+    columns = program.columns(op.channels) if strip.size == 1 else in_strips
+    unit, found = 1.0, [Masks.of(segment) for segment in op.segments]
+    if not op.batch_invariant:
+        unit, found = _without_common_scale(found)
+    walks = [_walk(op, program, *pair, columns) for pair in zip(op.segments, found, strict=True)]
+    context = {
+        "walks": walks,
+        "accumulators": _accumulators(columns),
+        "unit": unit,
+        "exponent": unit * math.log2(math.e),
+        "split": op.batch_invariant and tiles.INVARIANT_SPLIT // tile.step,
+        "strip": strip.size != 1 and tile.channels,
+    }
+    rows = op.rows.size
+    if op.batch_invariant and len(walks) == 1 and ix.is_static(rows) and rows <= tile.held:
+        return _plan_decode(op, planner, program, columns, strip, context)
+    grid = program.grid(op.caches, strip)
+    _launch(
+        "tiled",
+        planner,
+        program,
+        grid,
+        active,
+        context,
+        epilogue=_results(op, program, columns),
+        decodes=False,
+    )
+
+
+def _launch(
+    template: str, planner: Planner, program: Program, grid: Sequence[Axis], active: Expr, shared: dict[str, Any],
+    **context: Any,
+) -> None:  # fmt: skip
+    planner.launch(
+        TEMPLATES / f"attention_{template}.py.jinja",
+        [active * ix.numel(axis.size for axis in grid)],
+        num_warps=program.tile.num_warps,
+        num_stages=program.tile.num_stages,
+        program=program,
+        indices=grid,
+        **shared | context,
+    )
+
+
+def _plan_decode(
+    op: Attention, planner: Planner, program: Program, columns: Sequence[Columns], strip: Axis,
+    context: dict[str, Any],
+) -> None:  # fmt: skip
+    count = planner.scalar("splits", ix.ceildiv(op.segments[0].token.size, tiles.INVARIANT_SPLIT))
+    axes = (*op.caches, *op.rows.axes, split := Axis("split", count))
+
+    def workspace(name: str, *more: Axis) -> Term:
+        own = [axis for axis in (*axes, *more) if axis.size != 1]
+        return planner.workspace(name, [axis.size for axis in own], torch.float32)[tuple(own)]
+
+    totals = {"row_max": workspace("split_maxima"), "denominator": workspace("split_denominators")}
+    mixes = workspace("split_accumulators", *op.channels)
+    stores = [Store(element, placeholder(name)) for name, element in totals.items()]
+    stores += [
+        Store(mixes, placeholder(name), own, op.channels)
+        for own, (name, _) in zip(columns, _accumulators(columns), strict=True)
+    ]
+    epilogue = program.epilogue({store.value: store.value.tensor.name for store in stores}, stores)
+    grid = [*op.caches, split, strip]
+    _launch("tiled", planner, program, grid, 1, context, epilogue=epilogue, decodes=split)
+
+    merge = Program(planner, "row", op.rows.axes, tiles.INVARIANT_TILED_MERGE, op.precision)
+    columns = merge.columns(op.channels)
+    loads: dict[str, tuple[Term, dict[Axis, int]]] = {
+        name: (element, {}) for name, element in totals.items()
+    } | {
+        name: (own.of(mixes, op.channels), {own.axis: own.block})
+        for own, (name, _) in zip(columns, _accumulators(columns), strict=True)
+    }
+    _launch(
+        "tiled_merge",
+        planner,
+        merge,
+        [*op.caches, merge.block],
+        1,
+        context,
+        accumulators=_accumulators(columns),
+        splits=count,
+        unroll=tiles.MERGE_UNROLL,
+        loads={name: merge.load(*pair) for name, pair in loads.items()},
+        epilogue=_results(op, merge, columns),
+    )
+
+
+def _tile(op: Attention, planner: Planner) -> tiles.WalkTile:
+    itemsize = max(dtype.itemsize for segment in op.segments for dtype in operands.tiled_dtypes(segment))
+    depth = max(sum(int(product.axis.size) for product in segment.keys) for segment in op.segments)
+    width = int(ix.numel(axis.size for axis in op.channels))
+    tile = tiles.choose(tiles.INVARIANT if op.batch_invariant else tiles.FORWARD, itemsize, max(depth, width))
+    shared = not op.batch_invariant and all(_values_are_keys(op, segment) for segment in op.segments)
+    walked = depth + (0 if shared else min(width, tile.channels + 64))
+    return tiles.fitted(tile, depth, walked, itemsize, planner.device)
+
+
+def _values_are_keys(op: Attention, segment: Segment) -> bool:
+    [first, *_], values = segment.keys, Columns.covering(ix.numel(axis.size for axis in op.channels))
+    keys = [own.of(first.cached, [first.axis]) for own in Columns.covering(first.axis.size)]
+    return all(own.of(segment.scaled_values, op.channels) in keys for own in values)
+
+
+def _without_common_scale(found: Sequence[Masks]) -> tuple[float, list[Masks]]:
+    """A positive constant that all scores end with. The exponent takes it, which saves a multiplication each."""
+    scores = [own.score for own in found]
+    scales = {s.args[1].detail if s.op == "mul" and s.args[1].op == "const" else 0 for s in scores}
+    if len(scales) > 1 or not 1e-30 < min(scales) < 1e30:
+        return 1.0, list(found)
+    return min(scales), [
+        dataclasses.replace(m, score=m.score.args[0], inner_score=m.score.args[0]) for m in found
+    ]
+
+
+def _walk(
+    op: Attention, program: Program, segment: Segment, found: Masks, columns: Sequence[Columns]
+) -> tuple[Walk, Matrix]:
+    """The loop over one segment, and its values."""
+    exactly = op.batch_invariant
+    walk = Walk(
+        program, [segment.token], found, op.span(segment), 1, exactly or op.rows.fill(program.tile), exactly
+    )
+    *key_dtypes, value_dtype = operands.tiled_dtypes(segment)
+    products = []
+    for which, (product, dtype) in enumerate(zip(segment.keys, key_dtypes, strict=True)):
+        suffix = str(which) * (len(segment.keys) > 1)
+        query = program.loads(f"{segment.name}q{suffix}", product.left, [product.axis], dtype)
+        products.append((query, walk.loads(f"k{suffix}", product.cached, [product.axis], dtype)))
+    walk.multiply(products)
+    return walk, walk.loads("v", segment.scaled_values, op.channels, value_dtype, columns)
+
+
+def _accumulators(columns: Sequence[Columns]) -> list[tuple[str, int]]:
+    return [
+        ("accumulator" + f"_{'ab'[at]}" * (len(columns) > 1), own.block) for at, own in enumerate(columns)
+    ]
+
+
+def _results(op: Attention, program: Program, columns: Sequence[Columns]) -> str:
+    known = {MAX: "row_max"} | {
+        sum_of(s.name, 0): f"segment{at}_denominator" for at, s in enumerate(op.segments)
+    }
+    known[sum_of(op.segments[-1].name, 0)] = "denominator"
+    (out, _), *by_row = op.results.items()
+    assert op.coefficient is not None
+    stores = [Store(*pair) for pair in by_row]
+    for own, (name, _) in zip(columns, _accumulators(columns), strict=True):
+        known[placeholder(name)] = name
+        stores.append(Store(out, placeholder(name) * op.coefficient, own, op.channels))
+    return program.epilogue(known, stores)

@@ -1,0 +1,281 @@
+"""Makes the op for one region: sorts its axes, and names what its terms read."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import pieces
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention import normalisation, segment, tiles
+from fusion_backend.lowerings.attention.op import Attention
+from fusion_backend.lowerings.attention.segment import CODES, WIDEST, Product, Segment, is_placeholder
+from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inputs import Inputs
+from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.surgery import memory_order
+from fusion_backend.patterns.attention import library
+from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
+from fusion_backend.patterns.attention.softmax import Stretch, Sweeps, split_product
+
+_TAIL = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
+
+
+def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
+    """The block around a product with values, with as many of the casts and scales after it as fit."""
+
+    def joins(before: Value, after: Value) -> bool:
+        narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= before.dtype.itemsize
+        is_simple = after.body is not None and after.body.op in _TAIL
+        return narrows and after.node not in taken and is_simple and candidate.joins(after)
+
+    refusals = []
+    for end in reversed(surroundings.tail(candidate.mix, joins)):
+        try:
+            return Block(candidate, end)
+        except NotAttention:
+            raise
+        except Unfusable as reason:
+            refusals.append(reason)
+    raise refusals[0]
+
+
+class Block:
+    """The code from the queries and keys to `end`, which is the product with the values or follows from it."""
+
+    def __init__(self, candidate: Candidate, end: Value) -> None:
+        self._candidate, self.mix, self.end = candidate, end.graph.value(candidate.mix.node), end
+        self.region = candidate.region(self.mix, end)
+        self.nodes = {value.node for value in self.region.inside}
+        self._inputs = Inputs()
+        self._orders: dict[Value, list[int]] = {}  # of each further result's axes, among the op's
+        self.op = self._as_op()
+        self.region.check_uses()
+        self._choose_gradient()
+
+    def again(self, graph: Graph) -> Block | None:
+        """The same block with more symbolic sizes, if it makes as good a kernel."""
+        try:
+            other = Block(self._candidate, graph.value(self.end.node))
+        except Unfusable:
+            return None
+        differentiable = not (self._needs_gradient and other.op.sizes)
+        return other if differentiable and other._outline == self._outline else None
+
+    def build(self, builder: Builder, summaries: dict[Any, Any]) -> dict[Value, Any]:
+        """`summaries` holds those of masks that earlier blocks of the graph have made."""
+        inputs = self._inputs
+        if library.is_called(self):
+            outs = [library.called(self.op, inputs.evaluator(builder))]
+        else:
+            for summary in self.op.summaries.values():
+                context = builder.at.node.meta.get("custom")  # Another stream makes its own.
+                reads = inputs.arguments(summary)[bool(summary.anchor) :]
+                key = dataclasses.replace(summary, anchor=None), reads, repr(context)
+                if key not in summaries or summaries[key].node not in builder.graph.nodes:
+                    summaries[key] = inputs.call(summary, builder)[0]
+                inputs.add(summary.outputs[0], functools.partial(Builder.adopt, proxy=summaries[key]))
+            outs = inputs.call(self.op, builder)
+        results = {self.end: builder.shaped_like(self.end, outs[0], memory_order(self.end.fake))}
+        for at, (value, order) in enumerate(self._orders.items(), 1):
+            results[value] = builder.shaped_like(value, outs[at].permute(order or [0]))
+        return results
+
+    @property
+    def _needs_gradient(self) -> bool:
+        return any(value.fake.requires_grad for value in self.region.results)
+
+    def _as_op(self) -> Attention:
+        """Sorts the result's axes into caches, rows and channels."""
+        (_, term), *further = self.region.results.items()
+        sweeps = Sweeps([term := tm.cast(term, self.end.dtype)])
+        stretches = list(sweeps.stretches.values())
+        scores = [term for stretch in stretches for term in stretch.terms]
+        summands = [factor for stretch in stretches for factors, _ in stretch.summands for factor in factors]
+        whole = [axis for dim in memory_order(self.end.fake) if (axis := self.end.axes[dim]) != 0]
+        digits = pieces.digits([*scores, *summands], whole)
+        split = {axis: ix.flatten(own, [digit.size for digit in own]) for axis, own in digits.items()}
+        axes = [digit for own in digits.values() for digit in own]
+
+        def varying(terms: Sequence[Term]) -> list[Axis]:
+            free = frozenset().union(*(tm.substitute(term, split).free for term in terms))
+            return [axis for axis in axes if axis in free]
+
+        channels = [axis for axis in varying(summands) if axis not in varying(scores)]
+        if not channels or not (self._is_quantised or any(stretch.keys for stretch in stretches)):
+            raise NotAttention
+        orders = {}
+        if further:
+            logical = [
+                digit for axis in self.end.axes for digit in digits.get(axis, ()) if digit not in channels
+            ]
+            term = tm.substitute(term, split)
+            found = {value: _aligned(term, value, own, logical) for value, own in further}
+            orders = {value: order for value, (order, _) in found.items()}
+            sweeps, split = Sweeps([term, *(own for _, own in found.values())]), {}
+        meanings: dict[Term, Term] = {}
+        segments = [_segment(stretch, split, channels, meanings) for stretch in sweeps.stretches.values()]
+        cached = [product.cached for own in segments for product in (*own.keys, own.values)]
+        caches = [axis for axis in varying(cached) if axis not in channels]
+        rows = [axis for axis in axes if axis not in caches + channels]
+        results = tm.rewrite([tm.substitute(result, split) for result in sweeps.results], meanings.get)
+        self._check(segments, results, caches)
+        fixed = [axis.size for axis in caches[1:]] + [
+            all(axis.size.is_polynomial() for axis in caches + rows)
+        ]
+        self._outline = [(axis in caches, axis in rows) for axis in axes], fixed, len(segments)
+
+        names = dict(
+            zip(caches, ["batch", "head"] if len(caches) == 2 else _numbered("cache", caches), strict=True)
+        )
+        names |= dict(
+            zip(rows + channels, _numbered("rows", rows) + _numbered("channels", channels), strict=True)
+        )
+        renamed = {axis: Axis(names[axis], axis.size) for axis in axes}
+        inputs = self._inputs
+        for own in segments:
+            _name_inputs(own, inputs)
+
+        def carry(term: Term) -> Term:
+            return inputs.take(pieces.clamped(tm.substitute(term, renamed)))[0]
+
+        def ours(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+            return tuple(inputs.axis(renamed[axis]) for axis in axes)
+
+        carried = tuple(dataclasses.replace(own.map(carry), token=inputs.axis(own.token)) for own in segments)
+        result, *row_results = (
+            tm.cast(carry(term), value.dtype)
+            for term, value in zip(results, self.region.results, strict=True)
+        )
+        op = Attention(
+            inputs.buffers,
+            axes=ours(axes),
+            caches=ours(caches),
+            channels=ours(channels),
+            segments=carried,
+            result=result,
+            row_results=tuple(row_results),
+            batch_invariant=self.end.graph.options.batch_invariant,
+            free_sizes=inputs.sizes,
+        )
+        by_row = [*op.caches, *op.rows.axes]
+        self._orders = {
+            value: [by_row.index(axis) for axis in ours(order)] for value, order in orders.items()
+        }
+        self._many_rows = surroundings.points(self.end.graph, rows) > tiles.FEW_QUANTISED_ROWS
+        return op
+
+    @property
+    def _is_quantised(self) -> bool:
+        return self._candidate.is_quantised
+
+    def _check(self, segments: list[Segment], results: list[Term], caches: list[Axis]) -> None:
+        keys, values = (
+            [read for product in products for read in tm.reads(product.cached) if read.dtype in CODES]
+            for products in ([p for own in segments for p in own.keys], [own.values for own in segments])
+        )
+        # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
+        is_cache = (keys and values) or any(read.free.intersection(caches) for read in keys + values)
+        if self._is_quantised and not is_cache:
+            raise NotAttention
+        widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
+        widths += [axis.size for term in tm.walk(results) if term.op in tm.REDUCTIONS for axis in term.detail]
+        if not ix.is_static(*widths) or max(widths) > WIDEST:
+            raise Unfusable(f"a key or value has more than {WIDEST} elements. Use smaller heads to fuse.")
+
+    def _choose_gradient(self) -> None:
+        """The split kernel and a recomputed gradient take any code, but are only good for a few queries."""
+        op, obstacle = self.op, None
+        if op.coefficient is None:
+            obstacle = (
+                "its weights or its result are changed by more than a scale for each query or each key. "
+                "Apply that change after the attention to fuse."
+            )
+        elif self._needs_gradient:
+            learned = [
+                self._inputs.value(read.tensor) for read in normalisation.bare_parameters(op.coefficient)
+            ]
+            if normalisation.differentiates_max(op.coefficient, *op.row_results):
+                obstacle = "its result depends on the largest score, which gets a gradient. Detach the maximum to fuse."
+            elif op.coefficient.free.intersection(op.channels) or any(v.fake.requires_grad for v in learned):
+                obstacle = (
+                    "its weights are scaled by a learned gate. Apply the gate after the attention to fuse."
+                )
+            else:
+                self.op = dataclasses.replace(op, trains=True)
+        # Under batch invariance the number of rows may not decide.
+        if obstacle and not self._is_quantised and (self._many_rows or op.batch_invariant):
+            raise Unfusable(obstacle)
+
+
+def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Term]:
+    """The order of the attention's `axes` that runs through `value`, and its element `term` at those axes."""
+    count = len(Sweeps([result]).stretches)
+    for order in itertools.permutations(axes):
+        shape = [axis.size for axis in order]
+        if ix.numel(shape) != ix.numel(value.shape):
+            break
+        place = ix.reshape(order, shape, value.shape)
+        if not any(index.has(ix.Quotient, ix.Remainder) for index in place):
+            own = tm.substitute(term, {a: i for a, i in zip(value.axes, place, strict=True) if a != 0})
+            try:
+                if len(Sweeps([result, own]).stretches) == count:
+                    return order, own
+            except Unfusable:
+                continue
+    raise used_elsewhere(value, [user.name for user in value.outside_uses([])])
+
+
+def _segment(
+    stretch: Stretch, split: dict[Axis, Expr], channels: list[Axis], meanings: dict[Term, Term]
+) -> Segment:
+    """Tells the product with the values from the other sums. Adds what stands for each to `meanings`."""
+    channel = Axis("channel", ix.numel(axis.size for axis in channels))
+    factors: list[Term] = []
+    values: list[Product] = []
+    for (summand, dtype), total in stretch.summands.items():
+        own = [tm.substitute(factor, split) for factor in summand]
+        if any(factor.free.intersection(channels) for factor in own):
+            values.append(split_product(own, channels, channel, dtype))
+            meanings[total] = segment.accumulator_of(stretch.name)
+        else:
+            factors.append(algebra.product(own))
+            meanings[total] = segment.sum_of(stretch.name, len(factors) - 1)
+    if not stretch.keys:
+        raise Unfusable(
+            "some of its scores are no product of queries with keys. Compute them all by a product to fuse."
+        )
+    if len(values) != 1:
+        raise Unfusable(
+            "its softmax weights meet no values, or several. Multiply them by one tensor of values to fuse."
+        )
+    at_digits = functools.partial(tm.substitute, mapping=split)
+    keys = tuple(product.map(at_digits) for product in stretch.keys)
+    return Segment(stretch.name, stretch.token, keys, at_digits(stretch.score), tuple(factors), values[0])
+
+
+def _numbered(stem: str, axes: Sequence[Axis]) -> list[str]:
+    return [stem + str(at) * (len(axes) > 1) for at in range(len(axes))]
+
+
+def _name_inputs(own: Segment, inputs: Inputs) -> None:
+    """Names tensors by their part in the kernel, where that is plain."""
+    if own.token.size.is_Symbol:
+        inputs.size(own.token.size, f"{own.name}capacity")
+    roles = [(p.left, "query") for p in own.keys] + [(p.cached, "keys") for p in own.keys]
+    roles += [(own.values.cached, "values"), (own.values.left, "value_scales")]
+    roles += [
+        (t.args[1], "key_scales") for t in tm.walk([own.score]) if t.op == "mul" and is_placeholder(t.args[0])
+    ]
+    for term, name in roles:
+        data = [read for read in tm.reads(term) if read.dtype in CODES or read.dtype.is_floating_point]
+        if data:
+            inputs.parameter(min(data, key=lambda read: read.dtype.itemsize).tensor, name)

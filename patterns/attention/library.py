@@ -1,0 +1,152 @@
+"""Never lose: where PyTorch's own attention kernel is the faster one, it stays or is called.
+
+Batch invariance needs our kernels throughout.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+
+from fusion_backend._torch import eager
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import masks, pieces
+from fusion_backend.ir import term as tm
+from fusion_backend.lowerings.attention import normalisation
+from fusion_backend.lowerings.attention.masking import Masks
+from fusion_backend.lowerings.attention.op import Attention
+from fusion_backend.lowerings.attention.segment import CODES, ONE, product_at, sum_of
+from fusion_backend.matching import outline
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
+
+if TYPE_CHECKING:
+    from fusion_backend.ir.evaluate import Evaluator
+    from fusion_backend.patterns.attention.block import Block
+
+DEVICE = "cuda"  # where PyTorch has its fast kernels
+WIDEST = 256  # head that PyTorch's fast kernels take
+FEWEST_TOKENS = 9  # Below this, Inductor's pointwise code beats a tile that is mostly padding.
+_STAYS = "PyTorch's own kernel runs this call at least as fast as ours would. Nothing needs to change."
+
+
+def check_call(mix: Value) -> None:
+    """Raises for an SDPA with no copy before it, and no mask that could save work. This needs no lifting."""
+    if outline.SDPA not in mix.operations or mix.graph.options.batch_invariant:
+        return
+    if (mask := _mask(mix)) is not None and not _is_dense_bias(mask, mix):
+        return
+    sources = [outline.origins(operand) for operand in mix.operands[1:3]]
+    is_copied = any(own[0].count > source.count for own in sources for source in own)
+    before = outline.nearby(
+        mix.operands[:3], lambda v: () if v.operations & outline.PRODUCTS else v.operands, 24
+    )
+    if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(value.dtype in CODES for value in before):
+        raise Unfusable(_STAYS)
+
+
+def _mask(sdpa: Value) -> Any:
+    recording = sdpa.graph.trace.recording(sdpa.node)
+    calls = (call for call in (recording.calls if recording else ()) if call.name == outline.SDPA)
+    return next((call.arguments.get("attn_mask") for call in calls), None)
+
+
+def _is_dense_bias(mask: Any, sdpa: Value) -> bool:
+    """Whether it is a stored number for each head, query and key, as in T5, with no gradient."""
+    if not mask.is_floating_point() or mask.requires_grad or mask.dim() < 3:
+        return False
+    is_whole = all(
+        eager.typical(mask.shape[dim]) > 1 and eager.typical(mask.stride(dim)) for dim in (-3, -2, -1)
+    )
+    return is_whole and sdpa.dtype.itemsize == 2
+
+
+def check_block(block: Block) -> None:
+    op, options = block.op, block.mix.graph.options
+    if options.batch_invariant or op.is_quantised:
+        return
+    if (
+        outline.SDPA in block.mix.operations
+        and op.trains
+        and _mask(block.mix) is None
+        and is_causal(op) is not None
+    ):
+        raise Unfusable(_STAYS)
+    if not options.interpret and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
+        raise Unfusable(
+            f"it has fewer than {FEWEST_TOKENS} keys, where Inductor is faster. Nothing needs to change."
+        )
+
+
+def is_causal(op: Attention) -> bool | None:
+    """For plain attention of many queries, as PyTorch's fast kernels take it: whether it is causal. Else None."""
+    [segment, *others], rows = op.segments, op.rows
+    if others or op.row_results or op.is_quantised or op.coefficient is None or op.is_tiled == 0:
+        return None
+    [keys, *more], values, found = segment.keys, segment.values, Masks.of(segment)
+    operands = (keys.left, keys.cached, values.cached)
+    if (
+        more
+        or values.left is not ONE
+        or any(t.op != "read" or t.args or t.dtype != keys.dtype for t in operands)
+    ):
+        return None
+    fits = keys.axis.size == values.axis.size and keys.axis.size <= WIDEST and keys.axis.size % 8 == 0
+    if not (fits and keys.dtype.itemsize == 2 and op.result.dtype == keys.dtype and rows.axes and _scale(op)):
+        return None
+    if found.biases or not normalisation.is_plain_softmax(op.coefficient, sum_of(segment.name, 0)):
+        return None
+    if not found.conditions:
+        return False
+    limit = masks.limit(found.conditions[0], segment.token)
+    if len(set(found.conditions)) > 1 or not limit or len(rows.masked) != 1:
+        return None
+    is_diagonal = limit.upper and pieces.decided(limit.at) is tm.index(rows.masked[0] + 1)
+    return True if is_diagonal and rows.masked[0].size == segment.token.size else None
+
+
+def _scale(op: Attention) -> float | None:
+    score, scale = Masks.of(op.segments[0]).inner_score, 1.0
+    while score.op == "mul" and score.args[1].op == "const":
+        score, scale = score.args[0], scale * score.args[1].detail
+    return scale if score is product_at(0) and 1e-6 < scale < 1e6 else None
+
+
+def is_called(block: Block) -> bool:
+    """Whether the block becomes a call of SDPA. Not in training: its backward pass adds with atomics."""
+    fake = block.end.fake
+    return (
+        fake.device.type == DEVICE
+        and not (fake.requires_grad or block.op.batch_invariant)
+        and is_causal(block.op) is not None
+    )
+
+
+def called(op: Attention, evaluate: Evaluator) -> Any:
+    """The op's result from SDPA."""
+    [segment] = op.segments
+    [keys], token = segment.keys, segment.token
+    position = op.rows.masked[0] if op.rows.masked else max(op.rows.axes, key=_length)
+    heads = [axis for axis in op.rows.axes if axis != position]
+    query_axes = [*op.caches, *heads, position]
+
+    def four_dimensions(term: tm.Term, shared: list[ix.Axis], along: ix.Axis, columns: Any) -> Any:
+        groups = (op.caches[:-1], [*op.caches[-1:], *shared], [along], columns)
+        tensor = evaluate(term, [axis for group in groups for axis in group])
+        return tensor.reshape(evaluate.sizes(ix.numel(axis.size for axis in group) for group in groups))
+
+    out = F.scaled_dot_product_attention(
+        four_dimensions(keys.left, heads, position, [keys.axis]),
+        four_dimensions(keys.cached, [], token, [keys.axis]),
+        four_dimensions(segment.values.cached, [], token, op.channels),
+        is_causal=bool(is_causal(op)),
+        scale=_scale(op),
+        enable_gqa=bool(heads),
+    )
+    order = [*query_axes, *op.channels]
+    return out.reshape(evaluate.sizes(axis.size for axis in order)).permute([order.index(a) for a in op.axes])
+
+
+def _length(axis: ix.Axis) -> float:
+    return int(axis.size) if ix.is_static(axis.size) else float("inf")

@@ -1,0 +1,265 @@
+"""Rewrites the user's maxima and sums over tokens into those of an online softmax.
+
+A softmax needs no recognising: every sum of `exp(score - shift) · x` in the user's code is
+`exp(max - shift) · Σ_t exp(score - max) · x`, and the rest of their arithmetic stays as written. So a masked row
+gives what it gives in eager.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import masks, pieces
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.attention import normalisation, segment
+from fusion_backend.lowerings.attention.segment import CODES, MAX, Product, is_placeholder
+from fusion_backend.matching import algebra
+from fusion_backend.matching.match import Unfusable
+
+MOST_SEGMENTS = 4
+_TOO_MANY_SEGMENTS = (
+    f"the cache is joined from more than {MOST_SEGMENTS} tensors. Keep it in one, and gather its pages with a "
+    "table, to fuse."
+)
+
+
+@dataclass
+class Stretch:
+    """A segment while it is read. `summands` has the factors beside `exp(score - max)` in each sum."""
+
+    name: str
+    token: Axis
+    keys: tuple[Product, ...]
+    score: Term
+    summands: dict[tuple[tuple[Term, ...], torch.dtype], Term] = field(default_factory=dict)
+
+    def total(self, factors: Sequence[Term], dtype: torch.dtype) -> Term:
+        key = tuple(factors), dtype if factors else torch.float32
+        return self.summands.setdefault(key, segment.placeholder(f"{self.name}total{len(self.summands)}"))
+
+    @property
+    def terms(self) -> list[Term]:
+        return [self.score, *(term for product in self.keys for term in (product.left, product.cached))]
+
+
+class Sweeps:
+    """Replaces each maximum and sum over tokens in a term by what the kernels compute."""
+
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self.stretches: dict[tuple[Term, tuple[Product, ...]], Stretch] = {}
+        terms = tm.rewrite(terms, _settled_test)
+        self._outputs = frozenset().union(*(term.free for term in terms))
+        self._seams: dict[Expr, set[Expr]] = {}
+        self._shifts: dict[Term, None] = {}
+        self._maxima: list[set[str]] = []  # the segments that each of the user's maxima spans
+        for sweep in filter(self._is_sweep, tm.walk(terms)):
+            axis = sweep.detail[0]
+            self._seams.setdefault(axis.size, set()).update(
+                pieces.seams(sweep.args[0], axis, 2 * MOST_SEGMENTS)
+            )
+            if len(self._seams[axis.size]) >= 2 * MOST_SEGMENTS:  # Single tokens and sinks are no segments.
+                raise Unfusable(_TOO_MANY_SEGMENTS)
+        self.results = tm.rewrite(terms, lambda part: self._swept(part) if self._is_sweep(part) else None)
+        if len(self.stretches) > MOST_SEGMENTS:
+            raise Unfusable(_TOO_MANY_SEGMENTS)
+        spans = self._maxima or [{stretch.name} for stretch in self.stretches.values()][:1]
+        if any(len(names) < len(self.stretches) for names in spans):
+            raise Unfusable(_NO_SOFTMAX)
+        for shift in reversed(self._shifts):
+            if normalisation.differentiates_max(shift) and normalisation.ignores_shift(self.results, shift):
+                self.results = tm.rewrite(self.results, {shift: tm.apply("detach", shift)}.get)
+
+    def _is_sweep(self, term: Term) -> bool:
+        return term.op in tm.REDUCTIONS and term.free <= self._outputs
+
+    def _swept(self, sweep: Term) -> Term:
+        if len(sweep.detail) > 1 or sweep.op not in ("sum", "peak", "amax", "max"):
+            raise Unfusable(_NO_SOFTMAX)
+        [axis], parts, names = sweep.detail, [], set()
+        for start, length in pieces.stretches(axis.size, self._seams[axis.size]):
+            token = Axis("token", length) if length != 1 else ix.ZERO
+            body = pieces.decided(tm.substitute(sweep.args[0], {axis: start + token}))
+            if token not in body.free:
+                parts.append(
+                    body * tm.as_number(length, body.dtype) if sweep.op == "sum" and length != 1 else body
+                )
+            elif sweep.op == "sum":
+                parts.append(self._sum(body, token))
+            else:
+                score, shifts = self._unshifted(body, token)
+                names.add(self._stretch(score, token).name)
+                parts.append(functools.reduce(operator.sub, shifts, MAX))
+        if sweep.op == "sum":
+            return functools.reduce(operator.add, parts)
+        self._maxima += [names] * bool(names)
+        return tm.apply("detach", segment.largest(parts)) if sweep.op == "peak" else segment.largest(parts)
+
+    def _unshifted(self, term: Term, token: Axis) -> tuple[Term, list[Term]]:
+        """`term` as a score, and the maxima and sums that are subtracted from it."""
+        score, shifts = _as_difference(term), list[Term]()
+        while (
+            score.op == "sub"
+            and token not in score.args[1].free
+            and any(map(is_placeholder, tm.walk(score.args[1:])))
+        ):
+            score, shifts = _as_difference(score.args[0]), [score.args[1], *shifts]
+        self._shifts |= dict.fromkeys(map(_bare, shifts))
+        return score, shifts
+
+    def _sum(self, body: Term, token: Axis) -> Term:
+        """`Σ_t exp(score - shift) · x` as `exp(max - shift) · Σ_t exp(score - max) · x`."""
+        inner, outer, axes = _factors(tm.reduce("sum", [token], body), token)
+        weights = [
+            factor
+            for factor in inner
+            if any(t.op in ("sum", "peak") or is_placeholder(t) for t in tm.walk([factor]))
+        ]
+        if len(axes) != 1 or len(weights) != 1:
+            raise Unfusable(_NO_SOFTMAX)
+        [weight], others = weights, [factor for factor in inner if factor not in weights]
+        if weight.op == "where":
+            return algebra.product([self._zeroed_sum(weight, others, token, body.dtype), *outer])
+        if weight.op != "exp":
+            raise Unfusable(_NO_SOFTMAX)
+        score, shifts = self._unshifted(weight.args[0], token)
+        stretch = self._stretch(score, token)
+        rescale = tm.apply("exp", functools.reduce(operator.sub, shifts, tm.apply("detach", MAX)))
+        return algebra.product([stretch.total(others, body.dtype), rescale, *outer])
+
+    def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> Term:
+        """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
+        if (zeroed := masks.zeroed(choice)) is None:
+            raise Unfusable(_NO_SOFTMAX)
+        condition, weight = zeroed
+        total = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
+        if token not in condition.free:
+            return tm.where(condition, total, 0.0)
+        for stretch in self.stretches.values():
+            live, _ = masks.unmasked(stretch.score, frozenset([segment.product_at(0)]))
+            if len(self.stretches) == 1 and set(live) == set(masks.conjuncts(condition)):
+                return tm.where(tm.apply("eq", stretch.total([], dtype), 0.0), 0.0, total)
+        raise Unfusable(
+            "some weights are set to 0 after the softmax. Mask the scores with -inf instead to fuse."
+        )
+
+    def _stretch(self, score: Term, token: Axis) -> Stretch:
+        """The segment with this score. Its products with the keys become the kernel's."""
+        if any(map(is_placeholder, tm.walk([score]))):
+            raise Unfusable(_NO_SOFTMAX)
+        keys: list[Product] = []
+
+        def expand(term: Term) -> Term | None:
+            if term.op not in tm.REDUCTIONS:
+                return None
+            inner, outer, axes = _factors(term, None)
+            if (
+                term.op != "sum"
+                or token not in term.free
+                or any(t.op in tm.REDUCTIONS for t in tm.walk(inner))
+            ):
+                raise Unfusable(_NO_SOFTMAX)
+            depth = Axis(f"depth{len(keys) or ''}", ix.numel(axis.size for axis in axes))
+            inner = [tm.substitute(factor, ix.flattened(axes, depth)) for factor in inner]
+            keys.append(split_product(inner, token, depth, term.dtype))
+            return algebra.product([segment.product_at(len(keys) - 1), *outer])
+
+        [score] = tm.rewrite(algebra.inline([score], expand), _streamlined)
+        name = f"segment{len(self.stretches)}_" if self.stretches else ""
+        return self.stretches.setdefault(
+            (_bare(score), tuple(keys)), Stretch(name, token, tuple(keys), _bare(score))
+        )
+
+
+def _settled_test(term: Term) -> Term | None:
+    """A softmax is never infinite, and is NaN just where its denominator is: for whole rows."""
+    if term.op == "where" and term.args[0].op == "const":
+        return term.args[1 if term.args[0].detail else 2]
+    if term.op not in ("eq", "ne") or not _is_softmax(weight := _bare(term.args[0])):
+        return None
+    if term.op == "ne" and term.args[0] is term.args[1]:
+        return tm.apply("ne", weight.args[1], weight.args[1])
+    is_infinite = term.op == "eq" and term.args[1].op == "const" and math.isinf(term.args[1].detail)
+    return tm.const(False, torch.bool) if is_infinite else None
+
+
+def _is_softmax(term: Term) -> bool:
+    """Whether `term` is `exp(x - peak) / Σ exp(x - peak)`, as the softmax's rule writes it."""
+    if term.op != "div" or (mass := term.args[1]).op != "sum" or (summand := mass.args[0]).op != "exp":
+        return False
+    shifted = summand.args[0]
+    if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", mass.detail, shifted.args[0]):
+        return False
+    return any(
+        tm.substitute(summand, {mass.detail[0]: axis}) is term.args[0] for axis in term.free - mass.free
+    )
+
+
+_NO_SOFTMAX = (
+    "its weights are not a softmax of the scores over the cached tokens, the axis that the product with the "
+    "values sums. Take the softmax over that one axis, and apply nothing but scales to it, to fuse."
+)
+
+
+def _factors(total: Term, name: Axis | None) -> tuple[list[Term], list[Term], tuple[Axis, ...]]:
+    """A sum's factors inside it and outside it, and its axes. The first axis gets `name`."""
+    found = algebra.contraction(total, lambda term: term.op == "read")
+    renamed = dict(zip(found.axes, [name] if name else [], strict=False))
+    inner, outer = (
+        [tm.cast(f, torch.float32) if f.dtype in CODES else f for f in factors if not _is_one(f)]
+        for factors in (found.inner, found.outer)
+    )
+    return [tm.substitute(factor, renamed) for factor in inner], outer, found.axes
+
+
+def split_product(
+    factors: Sequence[Term], cached: Axis | Sequence[Axis], axis: Axis, dtype: torch.dtype
+) -> Product:
+    """The factors that vary along `cached` make one side of the product, and the rest the other."""
+    along = {cached} if isinstance(cached, Axis) else set(cached)
+    left = algebra.product([factor for factor in factors if along.isdisjoint(factor.free)])
+    return Product(left, algebra.product([factor for factor in factors if along & factor.free]), axis, dtype)
+
+
+def _is_one(term: Term) -> bool:
+    return term.op == "const" and term.detail == 1
+
+
+def _bare(term: Term) -> Term:
+    return algebra.peel(term, algebra.is_skippable, lambda part: part.op == "read")
+
+
+def _as_difference(term: Term) -> Term:
+    """`term` bare, with a negated maximum or sum that it adds as one that it subtracts."""
+    term = _bare(term)
+    for first, second in itertools.permutations(term.args if term.op == "add" else (), 2):
+        if (negated := _bare(second)).op == "neg" and any(map(is_placeholder, tm.walk([negated]))):
+            return first - negated.args[0]
+    return term
+
+
+def _streamlined(term: Term) -> Term | None:
+    """A step of the score without its rounding, and in the form that is cheapest for each of many scores."""
+    if not any(map(is_placeholder, tm.walk([term]))):
+        return None
+    parts: Any = term.op, *term.args
+    match parts:
+        case "cast", x if algebra.is_skippable(term):
+            return x
+        case "div", x, Term(op="const", detail=divisor) if 1e-30 < abs(divisor) < 1e30:
+            return tm.apply("mul", x, tm.const(1 / divisor, torch.float32), dtype=term.dtype)
+        case "mul", Term(op="const") as scale, x:
+            return tm.apply("mul", x, scale, dtype=term.dtype)
+        case "tanh", x if term.dtype == torch.bfloat16:
+            return tm.apply("rough_tanh", x, dtype=term.dtype)
+    return None
