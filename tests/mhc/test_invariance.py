@@ -29,7 +29,7 @@ def with_a_shift_per_sample(x, shift, w, scale, base, factor=0.3):
 
 
 def with_a_modulated_norm(x, gain, *weights):
-    return F.rms_norm(pre_step(x, *weights)[2], (8,)) * gain
+    return F.rms_norm(pre_step(x, *weights)[2], (8,)) * (1 + gain) + gain
 
 
 def without_comb(x, y, *weights):

@@ -87,7 +87,7 @@ def gated_vector(draw):
     width, depth, scale = draw("width", 8, 12), draw("depth", None, 2, 4), draw.scale("scale")
 
     def function(h, gate, v, w):
-        return (h[:, :depth] @ w if depth else h) + (gate * scale)[:, None] * v
+        return ((h[:, :depth] @ w if depth else h) + gate[:, None] * v) * scale
 
     return Block(function, draw.samples((width,), ()), draw.shared(width, (depth or 1, width)), fuses=False)
 

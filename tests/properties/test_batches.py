@@ -16,7 +16,7 @@ SIZES = range(1, 10)
 OURS = [block for block in BLOCKS if block is not blocks.users_pattern]  # A user's kernel promises nothing.
 
 
-@with_seeds(OURS, quick={blocks.gated_vector: 2, blocks.post_step: 1})
+@with_seeds(OURS, quick={blocks.gated_vector: 2})
 def test_every_batch_size_static_and_dynamic(block, seed):
     draw = Draw(
         block.__name__, seed, dtype=[torch.bfloat16, torch.float16, torch.float32][seed % 3], batch=max(SIZES)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("without_inductor")
 
 SHARES = (-0.9, -0.6, 0, 0.6, 0.9)  # of the dtype's largest exponent
 ATTEMPTS, RUNS = 200, 12
-QUICK = {blocks.per_head: 2, blocks.post_step: 2, blocks.invariant_reduction: 2, blocks.users_pattern: 4}
+QUICK = {blocks.per_head: 2, blocks.post_step: 1, blocks.invariant_reduction: 1, blocks.users_pattern: 2}
 
 
 def magnitudes(dtype):
