@@ -8,8 +8,8 @@ from torch import fx
 
 from fusion_backend.lowerings.mhc.operands import MOST_STREAMS
 from fusion_backend.matching import outline, surroundings
-from fusion_backend.matching.array import RULES
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.lifting.array import RULES
 from fusion_backend.matching.norms import summed_squares
 from fusion_backend.matching.rowwise import MOST_PER_ROW, Region, Rows
 

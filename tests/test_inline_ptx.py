@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fusion_backend.codegen import interpreter, ptx
+from fusion_backend._triton import interpreter, ptx
 
 
 @triton.jit

@@ -16,7 +16,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import tensor_is_aligned
 
 from fusion_backend._torch import inductor
-from fusion_backend.codegen import interpreter, runtime
+from fusion_backend._triton import interpreter
+from fusion_backend.codegen import runtime
 from fusion_backend.codegen.plan import Kernel
 
 

@@ -131,7 +131,7 @@ class Call:
         if self._on_gpu:
             self._launch(steps, memory, rest)
         else:
-            from fusion_backend.codegen import interpreter
+            from fusion_backend._triton import interpreter
 
             for step in steps:
                 interpreter.run(load(step.kernel.serial), step.grid, step.pick(memory + rest))

@@ -16,18 +16,19 @@ from fusion_backend._torch.dynamo import example
 from fusion_backend.codegen.op import CUSTOM_OPS, TemplateOp, lookup
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.algebra import Computed
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import scalars
-from fusion_backend.matching.array import Array
-from fusion_backend.matching.lift import lift
+from fusion_backend.matching.lifting import scalars
+from fusion_backend.matching.lifting.array import Array
+from fusion_backend.matching.lifting.lift import lift
 from fusion_backend.matching.trace import Trace, source_of
 from fusion_backend.options import Options
 
 Op = TypeVar("Op", bound=TemplateOp)
 
 
-class Value:
+class Value(Computed):
     """A tensor of the user's graph, with the data it has at one version.
 
     `value[i, j]` is the term that reads an element. `value.at((i, j))` is how that element is
@@ -72,6 +73,16 @@ class Value:
     def operations(self) -> frozenset[str]:
         """The ATen ops that compute it, with or without a body. This is far cheaper to know than the body."""
         return self.graph.trace.operations(self.node)
+
+    @functools.cached_property
+    def stacking(self) -> tuple[int, int] | None:
+        if not self.operations <= {"stack", "cat"} or self.body is None:
+            return None
+        recording = self.graph.trace.recording(self.node)
+        if recording is None or len(recording.calls) != 1:
+            return None
+        arguments = recording.calls[0].arguments
+        return len(arguments["tensors"]), arguments["dim"] % len(self.shape)
 
     @functools.cached_property
     def axes(self) -> tuple[Expr, ...]:

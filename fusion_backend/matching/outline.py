@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from fusion_backend.matching import algebra
-from fusion_backend.matching.array import RULES
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.lifting import array
 
 SDPA = "scaled_dot_product_attention"
 PRODUCTS = frozenset(
@@ -25,7 +25,7 @@ SCALINGS = frozenset({"mul", "div", "neg", "square", "pow", "reciprocal"})
 _LINEAR = frozenset({"mul", "div", "neg"})
 _FILLS = frozenset(form.format(name) for name in ("zeros", "ones", "full") for form in ("new_{}", "{}_like"))
 # Views, copies, gathers and casts.
-MOVES = frozenset(name for name, rule in RULES.items() if rule.__module__.endswith(".views"))
+MOVES = frozenset(array.MOVES)
 
 FARTHEST = 256  # values looked at for one question
 

@@ -17,8 +17,7 @@ from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import rules  # noqa: F401  (fills RULES)
-from fusion_backend.matching.array import RULES
+from fusion_backend.matching.lifting.array import RULES
 
 log = logging.getLogger(__name__)
 

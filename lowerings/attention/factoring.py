@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.ir import masks
+from fusion_backend.ir import algebra, masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
@@ -27,7 +27,6 @@ from fusion_backend.lowerings.attention.segment import (
     product_at,
     sum_of,
 )
-from fusion_backend.matching import algebra
 
 
 @dataclass(frozen=True)

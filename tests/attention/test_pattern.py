@@ -325,7 +325,7 @@ def _sinks_and_a_window(q, k, v, ks, vs, used):
 )
 def test_masked_tiles_are_not_read(case, tiles, monkeypatch):
     """300 tokens of 1024, in tiles of 64. Each tile that is read converts its values."""
-    from fusion_backend.codegen import ptx
+    from fusion_backend._triton import ptx
 
     conversions, run = [], ptx.run
     monkeypatch.setattr(ptx, "run", lambda *args: conversions.append(1) or run(*args))

@@ -7,7 +7,8 @@ import pytest
 import torch
 import triton.language as tl
 
-from fusion_backend.codegen import interpreter, runtime
+from fusion_backend._triton import interpreter
+from fusion_backend.codegen import runtime
 from fusion_backend.codegen.plan import Kernel
 
 

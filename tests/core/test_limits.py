@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from fusion_backend import explain
-from fusion_backend.matching import limits, unify
+from fusion_backend.matching import limits
+from fusion_backend.matching.by_example import unify
 from fusion_backend.testing import assert_fuses
 from tests.attention.caches import TOLERANCE, decode_inputs
 from tests.attention.spellings import grouped_mix, masked_scores

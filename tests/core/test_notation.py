@@ -18,7 +18,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute, on_tensors
 from fusion_backend.lowerings.mhc.operands import TEMPLATES
-from fusion_backend.matching.formula import Formula
+from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.testing import compile_kernels
 
 

@@ -20,8 +20,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES
 from fusion_backend.matching import outline
-from fusion_backend.matching.array import RULES, Array
-from fusion_backend.matching.lift import lift
+from fusion_backend.matching.lifting.array import RULES, Array
+from fusion_backend.matching.lifting.lift import lift
 from fusion_backend.testing import assert_accurate, in_float64, interpret, record_launches
 from tests.helpers import INTERPRET
 

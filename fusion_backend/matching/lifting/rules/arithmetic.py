@@ -14,7 +14,7 @@ from fusion_backend._torch import dynamo
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
-from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, rule
+from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, rule
 
 
 def _pointwise(function: Callable[..., Term], *names: str) -> Callable[[Call], Element]:

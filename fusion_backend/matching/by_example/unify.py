@@ -17,16 +17,17 @@ from fusion_backend._torch import dynamo
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits, ranges
-from fusion_backend.matching.array import Array
+from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.builder import Builder
-from fusion_backend.matching.canonical import canonical
-from fusion_backend.matching.cuts import Cuts, TooMany, in_order
-from fusion_backend.matching.formula import Formula
+from fusion_backend.matching.by_example import ranges
+from fusion_backend.matching.by_example.canonical import canonical
+from fusion_backend.matching.by_example.cuts import Cuts, TooMany, in_order
+from fusion_backend.matching.by_example.formula import Formula
+from fusion_backend.matching.by_example.overwriting import is_spare
+from fusion_backend.matching.by_example.replacement import call_replacement
 from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.lifting.array import Array
 from fusion_backend.matching.match import Match, Miss
-from fusion_backend.matching.overwriting import is_spare
-from fusion_backend.matching.replacement import call_replacement
 from fusion_backend.matching.symbolic import Generaliser
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from fusion_backend.ir import term as tm
-from fusion_backend.matching import algebra, fingerprint, limits, outline
-from fusion_backend.matching.formula import Formula
+from fusion_backend.matching import algebra, limits, outline
+from fusion_backend.matching.by_example import fingerprint
+from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.matching.graph import Value
 
 Region = frozenset[Value]

@@ -25,7 +25,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusion_backend.codegen import ptx
+from fusion_backend._triton import ptx
 
 _PACKED = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _LIBDEVICE: dict[str, Callable[..., Any]] = {

@@ -12,7 +12,7 @@ from fusion_backend._torch import dynamo
 from fusion_backend._torch.writes import overwritten
 from fusion_backend.codegen.op import recomputed_gradients
 from fusion_backend.matching.builder import Builder
-from fusion_backend.matching.formula import Formula
+from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.matching.match import Unfusable
 
 

@@ -14,7 +14,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term, apply, reduce
-from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, fresh, rule
+from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, fresh, rule
 
 # Gives a reduction's value from the element that it runs over and its axes.
 Fold = Callable[[Term, Sequence[Expr]], Term]

@@ -64,6 +64,7 @@ class Call(types.SimpleNamespace):
 # A rule gives the element function of each result; None for one that it cannot express.
 Rule: TypeAlias = Callable[[Call], "Element | Sequence[Element | None]"]
 RULES: dict[str, Rule] = {}
+MOVES: set[str] = set()  # the ops that compute nothing: views, copies, gathers and casts
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -72,6 +73,12 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def move(*names: str) -> Callable[[Rule], Rule]:
+    """As `rule`, for ops that only choose which element to read."""
+    MOVES.update(names)
+    return rule(*names)
 
 
 def replaced(indices: Indices, dim: int, *new: Expr) -> list[Expr]:

@@ -16,10 +16,10 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import fingerprint
-from fusion_backend.matching.array import RULES, Array
-from fusion_backend.matching.lift import lift
-from fusion_backend.matching.rules.arithmetic import POWERS
+from fusion_backend.matching.by_example import fingerprint, ranges
+from fusion_backend.matching.lifting.array import RULES, Array
+from fusion_backend.matching.lifting.lift import lift
+from fusion_backend.matching.lifting.rules.arithmetic import POWERS
 
 _PLAIN_EXPONENT = 1.375  # one with no form but `pow`
 _MOST_FORMS = 64
@@ -146,7 +146,7 @@ class Formula:
             raise ValueError(
                 f"the pattern {self.name!r} must not modify its arguments, draw random numbers or call a custom op"
             )
-        results = lift(recording, known, size, opaque=True, stored=stored)
+        results = lift(recording, known, size, opaque=True, mark=ranges.stored if stored else None)
         if not results or None in results or _writes_through_a_view(recording):
             raise ValueError(
                 f"the pattern {self.name!r} must return tensors that PyTorch ops compute from its arguments"

@@ -12,26 +12,26 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching.array import Array, Call, Element, Indices, NoRule, replaced, rule
+from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, move, replaced
 
 
-@rule("lift_fresh", "alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
+@move("lift_fresh", "alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
 def _same(call: Call) -> Element:
     return call.x
 
 
-@rule("detach")
+@move("detach")
 def _detach(call: Call) -> Element:
     """PyTorch also detaches what `zeros` and its kin return. Those stay plain constants."""
     return lambda at: tm.apply("detach", term) if tm.reads(term := call.x(at)) else term
 
 
-@rule("to", "_to_copy", "type_as")
+@move("to", "_to_copy", "type_as")
 def _convert(call: Call) -> Element:
     return lambda at: tm.cast(call.x(at), call.result_dtype)
 
 
-@rule(
+@move(
     "view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"
 )
 def _reshape(call: Call) -> Element:
@@ -44,12 +44,12 @@ def _permuted(x: Array, order: Sequence[int]) -> Element:
     return lambda at: x([at[order.index(dim)] for dim in range(x.rank)])
 
 
-@rule("permute")
+@move("permute")
 def _permute(call: Call) -> Element:
     return _permuted(call.x, [call.x.dim(dim) for dim in call.dims])
 
 
-@rule("transpose", "t")
+@move("transpose", "t")
 def _transpose(call: Call) -> Element:
     a, b = call.x.dim(call.get("dim0", 0)), call.x.dim(call.get("dim1", -1))
     return _permuted(call.x, [{a: b, b: a}.get(dim, dim) for dim in range(call.x.rank)])
@@ -65,14 +65,14 @@ def _from_start(position: Expr, size: Expr) -> Expr:
     raise NoRule
 
 
-@rule("select")
+@move("select")
 def _select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     position = _from_start(call.index, call.x.shape[dim])
     return lambda at: call.x([*at[:dim], position, *at[dim:]])
 
 
-@rule("slice")
+@move("slice")
 def _slice(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     size = call.x.shape[dim]
@@ -84,7 +84,7 @@ def _slice(call: Call) -> Element:
     return lambda at: call.x(replaced(at, dim, ix.simplify(start + at[dim] * call.step)))
 
 
-@rule("split", "split_with_sizes", "unsafe_split", "chunk")
+@move("split", "split_with_sizes", "unsafe_split", "chunk")
 def _split(call: Call) -> list[Element]:
     dim = call.x.dim(call.dim)
 
@@ -96,7 +96,7 @@ def _split(call: Call) -> list[Element]:
     ]
 
 
-@rule("unbind")
+@move("unbind")
 def _unbind(call: Call) -> list[Element]:
     dim = call.x.dim(call.dim)
 
@@ -106,7 +106,7 @@ def _unbind(call: Call) -> list[Element]:
     return [piece(position) for position in range(len(call.shapes))]
 
 
-@rule("diagonal")
+@move("diagonal")
 def _diagonal(call: Call) -> Element:
     starts = {call.x.dim(call.dim1): max(-call.offset, 0), call.x.dim(call.dim2): max(call.offset, 0)}
 
@@ -117,7 +117,7 @@ def _diagonal(call: Call) -> Element:
     return element
 
 
-@rule("diag_embed")
+@move("diag_embed")
 def _diag_embed(call: Call) -> Element:
     row, column = (int(dim) % len(call.shape) for dim in (call.dim1, call.dim2))
     if call.offset:
@@ -130,20 +130,20 @@ def _diag_embed(call: Call) -> Element:
     return element
 
 
-@rule("flip")
+@move("flip")
 def _flip(call: Call) -> Element:
     dims = {call.x.dim(dim) for dim in call.dims}
     return lambda at: call.x([call.shape[d] - 1 - i if d in dims else i for d, i in enumerate(at)])
 
 
-@rule("repeat")
+@move("repeat")
 def _repeat(call: Call) -> Element:
     return lambda at: call.x(
         [ix.mod(i, size) for i, size in zip(at[len(at) - call.x.rank :], call.x.shape, strict=True)]
     )
 
 
-@rule("repeat_interleave")
+@move("repeat_interleave")
 def _repeat_interleave(call: Call) -> Element:
     if isinstance(call.repeats, Array):
         raise NoRule
@@ -153,7 +153,7 @@ def _repeat_interleave(call: Call) -> Element:
     return lambda at: call.x(replaced(at, dim, ix.floordiv(at[dim], call.repeats)))
 
 
-@rule("cat")
+@move("cat")
 def _cat(call: Call) -> Element:
     """A chain of `where`s. Each piece is read at a position that is always inside it."""
     dim = int(call.dim) % len(call.shape)
@@ -183,7 +183,7 @@ def _cat(call: Call) -> Element:
     return element
 
 
-@rule("stack")
+@move("stack")
 def _stack(call: Call) -> Element | Sequence[Element | None]:
     dim = int(call.dim) % len(call.shape)
 
@@ -200,7 +200,7 @@ def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
     return tm.Lookup(position, size)
 
 
-@rule("index_select")
+@move("index_select")
 def _index_select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     if call.x.rank == 0:
@@ -208,7 +208,7 @@ def _index_select(call: Call) -> Element:
     return lambda at: call.x(replaced(at, dim, _lookup(call.index([at[dim]]), call.x.shape[dim])))
 
 
-@rule("gather")
+@move("gather")
 def _gather(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     if call.x.rank == 0:
@@ -216,7 +216,7 @@ def _gather(call: Call) -> Element:
     return lambda at: call.x(replaced(at, dim, _lookup(call.index(at), call.x.shape[dim])))
 
 
-@rule("index")
+@move("index")
 def _index(call: Call) -> Element:
     dims = [dim for dim, positions in enumerate(call.indices) if positions is not None]
     if any(call.indices[dim].dtype not in (torch.int32, torch.int64) for dim in dims):

@@ -10,7 +10,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term, apply, reduce, where
-from fusion_backend.matching.array import Array, Call, Element, Indices, NoRule, fresh, rule
+from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, fresh, rule
 
 
 @rule("scaled_dot_product_attention")

@@ -13,8 +13,9 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import ranges, rules  # noqa: F401  (`rules` fills RULES)
-from fusion_backend.matching.array import RULES, Array, Call, Element, Indices, NoRule, fresh
+from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, fresh
+
+Mark = Callable[[Term, torch.dtype], Term]
 
 
 def lift(
@@ -22,12 +23,12 @@ def lift(
     known: Mapping[int, Array],
     size: Callable[[Any], Expr],
     opaque: bool = False,
-    stored: bool = False,
+    mark: Mark | None = None,
 ) -> list[Array | None]:
     """An array for each tensor in the recording's result, or None where it has no form.
 
     `known` has the inputs by `id`. With `opaque`, an op without a rule becomes a `call` term,
-    which equals only the same call on equal tensors. With `stored`, each call's result is marked for `ranges`.
+    which equals only the same call on equal tensors. `mark` wraps each element of each call's result.
     """
     arrays: dict[int, Array | None] = dict(known)
 
@@ -64,17 +65,17 @@ def lift(
         except NoRule:
             pass
         for result, shape, element in zip(results, shapes, elements, strict=True):
-            arrays[id(result)] = element and _array(shape, result.dtype, element, stored)
+            arrays[id(result)] = element and _array(shape, result.dtype, element, mark)
     return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
 
 
-def _array(shape: tuple[Expr, ...], dtype: torch.dtype, element: Element, stored: bool) -> Array:
+def _array(shape: tuple[Expr, ...], dtype: torch.dtype, element: Element, mark: Mark | None) -> Array:
     """An in-place op converts to its target's type, as `x.gt_(0)` does. Floats are not rounded here."""
 
     def typed(at: Indices) -> Term:
         term = element(at)
         term = term if term.dtype.is_floating_point and dtype.is_floating_point else tm.cast(term, dtype)
-        return ranges.stored(term, dtype) if stored else term
+        return mark(term, dtype) if mark else term
 
     return Array(shape, dtype, typed)
 

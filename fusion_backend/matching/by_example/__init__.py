@@ -34,8 +34,8 @@ def register_pattern(
             raise TypeError(f"{label} must be callable, not {type(value).__name__}")
 
     def register(function: Function) -> Function:
-        from fusion_backend.matching.formula import Formula
-        from fusion_backend.matching.unify import FormulaSearch
+        from fusion_backend.matching.by_example.formula import Formula
+        from fusion_backend.matching.by_example.unify import FormulaSearch
 
         own_name = function.__name__ if name is None else name
         search = FormulaSearch(Formula(own_name, function, example_inputs).variants(), replacement, when)
