@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch._inductor.utils import fresh_cache
 from torch.utils._pytree import tree_leaves
 
 from tools.cases import Case, Contender
@@ -169,10 +170,11 @@ class Measurement:
                 self._results[name] = {"error": f"{type(error).__name__}: {error}"[-1500:]}
 
     def _prepare(self, name: str, contender: Contender, sets: Sequence[Sequence[Any]]) -> dict[str, Any]:
-        function = contender.make()
-        start = time.perf_counter()
-        function(*sets[0])
-        seconds = time.perf_counter() - start
+        with fresh_cache(delete=False):  # No contender finds kernels that another has compiled.
+            function = contender.make()
+            start = time.perf_counter()
+            function(*sets[0])
+            seconds = time.perf_counter() - start
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = function(*sets[0])

@@ -38,6 +38,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 }
 _REDUCTIONS: dict[Any, np.ufunc] = {
     tl.standard._sum_combine.fn: np.add,
+    tl.standard._or_combine.fn: np.bitwise_or,
     tl.standard._elementwise_max.fn: np.fmax,
     tl.standard._elementwise_min.fn: np.fmin,
 }

@@ -9,22 +9,26 @@ and the derivative of the user's hole carries it on to the products and to the h
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import gradient
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.masking import ZERO, Masks, Span
 from fusion_backend.lowerings.attention.segment import Segment, is_placeholder, placeholder
 from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
-from fusion_backend.lowerings.attention.walk import Matrix, Program, Rows, Store, Walk
+from fusion_backend.lowerings.attention.walk import Matrix, Program, Rows, Store, Walk, mask_bytes
 
 GRAD_SCORE = placeholder("grad_score")
 
@@ -57,12 +61,47 @@ class _Gradients(TermOp):
     def _by_row(self) -> dict[str, Term]:
         return {name: getattr(self, name) for name in ("row_max", "coefficient", "grad_denominator")}
 
+    @abc.abstractmethod
+    def _summands(self, grad_products: Sequence[Term], weight: Term) -> list[Term]:
+        """What each pair of a query and a key adds to the operands' gradients."""
+
+    def _grads(self) -> list[Term]:
+        """Of the products and then of the parameters, for one score."""
+        wanted = [*self.segment.products, *(read for read, _ in self.parameters)]
+        found = gradient.of_reads([(Masks.of(self.segment).score, GRAD_SCORE, ())], wanted.__contains__, None)
+        return [found.get(term, GRAD_SCORE * ZERO) for term in wanted]
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        segment, count = self.segment, len(self.segment.keys)
+        weight = tm.apply("exp", segment.score - self.row_max)
+        grad_weight = tm.reduce("sum", self.channels, self.grad * segment.values.cached)
+        meanings = {GRAD_SCORE: weight * (self.coefficient * grad_weight + self.grad_denominator)}
+        grads = tm.rewrite(self._grads(), meanings.get)
+        sums = [tm.reduce("sum", [p.axis], p.left * p.cached) for p in segment.keys]
+        summands = [*self._summands(grads[:count], weight), *grads[count:]]
+        summands = tm.rewrite(summands, dict(zip(segment.products, sums, strict=True)).get)
+        evaluate, results = on_tensors(self.inputs, tensors), []
+        for at, summand in zip([*self.operands, *(at for _, at in self.parameters)], summands, strict=True):
+            total = tm.reduce(
+                "sum", [a for a in (*self.rows.axes, segment.token) if a not in at.free], summand
+            )
+            shares = ix.numel(axis.size for axis in at.free if axis.name == "part")
+            results.append(evaluate(tm.cast(total / int(shares), at.dtype), at.indices))
+        return results
+
     def _tile(self, table: Sequence[tiles.WalkTile], planner: Planner) -> tiles.WalkTile:
         depth = sum(int(product.axis.size) for product in self.segment.keys)
         width = int(ix.numel(axis.size for axis in self.channels))
         itemsize = max(product.cached.dtype.itemsize for product in (*self.segment.keys, self.segment.values))
         tile = tiles.choose(table, itemsize, max(depth, width))
-        return tiles.fitted(tile, depth + width, depth + width, itemsize, planner.device)
+        return tiles.fitted(
+            tile,
+            depth + width,
+            depth + width,
+            itemsize,
+            mask_bytes([self.segment], self.rows),
+            planner.device,
+        )
 
     def _products(self, queries: Any, keys: Any) -> list[tuple[Matrix, Matrix]]:
         suffixes = [str(which) * (len(self.segment.keys) > 1) for which in range(len(self.segment.keys))]
@@ -76,9 +115,7 @@ class _Gradients(TermOp):
 
     def _chain(self, walk: Walk, walked: Sequence[Matrix]) -> tuple[dict[str, Any], list[Store]]:
         """What a template needs to go from `grad_score` to its sums, and the stores of those sums."""
-        found, products = Masks.of(self.segment), self.segment.products
-        wanted = [*products, *(read for read, _ in self.parameters)]
-        grads = gradient.of_reads([(found.score, GRAD_SCORE, ())], wanted.__contains__, None)
+        grads = self._grads()
         walk.code.define(GRAD_SCORE, "grad_score")
         walk.code.define(score := placeholder("score"), "score")
 
@@ -89,7 +126,7 @@ class _Gradients(TermOp):
 
         holes, sums, stores = {}, [], []
         for which, (product, matrix) in enumerate(zip(self.segment.keys, walked, strict=True)):
-            grad, name = grads.get(products[which], GRAD_SCORE * 0.0), f"grad_product{which or ''}"
+            grad, name = grads[which], f"grad_product{which or ''}"
             # A constant scale waits until after the sum: before it, small gradients would flush to zero in float16.
             scale = grad.args[1] if grad.op == "mul" and grad.args[1].op == "const" else None
             holes[name] = guarded(grad.args[0] if scale else grad)
@@ -101,7 +138,7 @@ class _Gradients(TermOp):
                 )
         totals, writes = [], []
         for which, (read, element) in enumerate(self.parameters):
-            holes[name := f"grad_parameter{which}"] = guarded(grads.get(read, GRAD_SCORE * ZERO))
+            holes[name := f"grad_parameter{which}"] = guarded(grads[len(walked) + which])
             if self.segment.token in read.free and read.free.intersection(self.rows.axes):
                 writes.append(walk.store(element, name))
             else:
@@ -135,6 +172,9 @@ class _Gradients(TermOp):
 class QueryGradients(_Gradients, name="attention_query_gradients"):
     """The gradients of the queries, and of the parameters that are not the keys' alone."""
 
+    def _summands(self, grad_products: Sequence[Term], weight: Term) -> list[Term]:
+        return [grad * p.cached for grad, p in zip(grad_products, self.segment.keys, strict=True)]
+
     def plan(self, planner: Planner) -> None:
         segment, values = self.segment, self.segment.values.cached
         program = Program(
@@ -167,6 +207,10 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
     @property
     def terms(self) -> list[Term]:
         return [*super().terms, *self.revived]
+
+    def _summands(self, grad_products: Sequence[Term], weight: Term) -> list[Term]:
+        keys = [grad * p.left for grad, p in zip(grad_products, self.segment.keys, strict=True)]
+        return [*keys, weight * self.coefficient * self.grad]
 
     def plan(self, planner: Planner) -> None:
         if self._tile(tiles.KEY_GRADIENTS, planner).channels:

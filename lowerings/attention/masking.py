@@ -19,6 +19,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import Segment
 
+CHUNKS = 32
 ZERO = tm.const(0, torch.float32)
 
 
@@ -30,11 +31,13 @@ class Span:
     last: Term
     inner_first: Term
     inner_last: Term
-    is_summarised: bool
+    chunks: (
+        Term | None
+    )  # from a summary: a bit for each of the axis's `CHUNKS` parts in which something counts
 
     @property
     def terms(self) -> list[Term]:
-        return [self.first, self.last, self.inner_first, self.inner_last]
+        return [self.first, self.last, self.inner_first, self.inner_last, *filter(None, [self.chunks])]
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Masks:
         if not (self.finite and revives):
             bounded = first.op != "const" and last is not size
             outer = (tm.where(is_live, first, size), tm.where(is_live, last, 0)) if bounded else (first, last)
-            return Span(*outer, *inner, bool(summary))
+            return Span(*outer, *inner, summary[3] if summary else None)
         if summary:  # Between its ends a summary may have holes.
             ends = [is_solid, tm.apply("eq", first, summary[0]), tm.apply("eq", last, summary[1])]
             is_live = tm.apply("logical_and", is_live, joined("logical_or", ends))
@@ -115,7 +118,7 @@ class Masks:
             tm.where(is_live, first, bound(self.infinite, axis, False) or 0),
             tm.where(is_live, last, bound(self.infinite, axis, True) or size),
             *inner,
-            bool(summary),
+            tm.where(is_live, summary[3], -1) if summary else None,
         )
 
 

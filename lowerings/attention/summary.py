@@ -1,4 +1,4 @@
-"""The summary of a mask that is data: where it begins and ends along one axis, and whether it has holes."""
+"""The summary of a mask that is data: where it begins and ends along one axis, and where it has holes."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
-from fusion_backend.lowerings.attention.masking import Masks
+from fusion_backend.lowerings.attention.masking import CHUNKS, Masks
 from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
 
 
 @dataclass(frozen=True)
 class MaskSummary(TermOp, name="attention_mask_summary"):
-    """Three integers for each point of `axes`: the first index along `along` where `live` holds, one past the
-    last, and 1 if `plain` holds at all those between.
+    """Four integers for each point of `axes`: the first index along `along` where `live` holds, one past the
+    last, 1 if `plain` holds at all those between, and a bit for each of `CHUNKS` parts in which `live` ever holds.
     """
 
     result: str
@@ -52,11 +53,19 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
 
     @property
     def outputs(self) -> Sequence[Buffer]:
-        return [Buffer(self.result, (*(axis.size for axis in self.axes), 3), torch.int32)]
+        return [Buffer(self.result, (*(axis.size for axis in self.axes), 4), torch.int32)]
 
     @property
     def elements(self) -> list[Term]:
-        return [self.outputs[0][(*self.axes, which)] for which in range(3)]
+        return [self.outputs[0][(*self.axes, which)] for which in range(4)]
+
+    def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Claims holes everywhere. That is always true enough: the kernels then read the mask itself."""
+        position, evaluate = tm.index(self.along), on_tensors(self.inputs, tensors)
+        first = tm.reduce("amin", [self.along], tm.where(self.live, position, tm.index(self.along.size)))
+        last = tm.reduce("amax", [self.along], tm.where(self.live, position + 1, 0))
+        parts = (first, last, tm.const(0, torch.int64), tm.const(-1, torch.int64))
+        return [torch.stack([evaluate(part, self.axes) for part in parts], -1).int()]
 
     def plan(self, planner: Planner) -> None:
         point = Axis("point", ix.numel(axis.size for axis in self.axes))
@@ -74,10 +83,11 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
             points=points,
             step=step,
             size=along.size,
+            chunk=ix.ceildiv(along.size, CHUNKS),
             holes=tile.assign(**{name: tm.substitute(term, place) for name, term in holes.items()}),
             plain=[*holes][-1],
             stores=[
                 tile.write(tm.substitute(element, place), value)
-                for element, value in zip(self.elements, ("first", "last", "is_solid"), strict=True)
+                for element, value in zip(self.elements, ("first", "last", "is_solid", "chunks"), strict=True)
             ],
         )

@@ -23,7 +23,7 @@ from fusion_backend.lowerings.attention import operands, tiles
 from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.segment import MAX, Segment, placeholder, sum_of
 from fusion_backend.lowerings.attention.term_op import TEMPLATES
-from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, Store, Walk
+from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, Store, Walk, mask_bytes
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.attention.op import Attention
@@ -131,7 +131,14 @@ def _tile(op: Attention, planner: Planner) -> tiles.WalkTile:
     tile = tiles.choose(tiles.INVARIANT if op.batch_invariant else tiles.FORWARD, itemsize, max(depth, width))
     shared = not op.batch_invariant and all(_values_are_keys(op, segment) for segment in op.segments)
     walked = depth + (0 if shared else min(width, tile.channels + 64))
-    return tiles.fitted(tile, depth, walked, itemsize, planner.device)
+    return tiles.fitted(
+        tile,
+        depth,
+        walked,
+        itemsize,
+        mask_bytes(op.segments, op.rows) * (not op.batch_invariant),
+        planner.device,
+    )
 
 
 def _values_are_keys(op: Attention, segment: Segment) -> bool:

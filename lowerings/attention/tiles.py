@@ -133,12 +133,19 @@ def choose(table: Sequence[WalkTile], itemsize: int, width: int) -> WalkTile:
     return next((tile for tile in own if width <= tile.widest), own[-1])
 
 
-def fitted(tile: WalkTile, held_width: int, walked_width: int, itemsize: int, device: Device) -> WalkTile:
-    """`tile`, or a smaller one whose operands of these widths fit in shared memory."""
+def fitted(
+    tile: WalkTile, held_width: int, walked_width: int, itemsize: int, mask_bytes: int, device: Device
+) -> WalkTile:
+    """`tile`, or a smaller one whose operands of these widths fit in shared memory beside its masks."""
 
     def size(tile: WalkTile) -> int:
         elements = tile.held * (held_width + tile.step) + tile.step * walked_width * tile.num_stages
-        return elements * (itemsize if itemsize == 2 else 6)  # A float32 is cut into three bfloat16.
+        masks = (
+            tile.held * tile.step * (mask_bytes * (tile.num_stages - 1) - 2)
+        )  # The first share the weights' room.
+        return elements * (itemsize if itemsize == 2 else 6) + max(
+            masks, 0
+        )  # A float32 is cut into three bfloat16.
 
     for field, least in (("num_stages", 1), ("step", 16), ("held", 16)):
         while size(tile) > device.shared_memory and (now := getattr(tile, field)) > least:

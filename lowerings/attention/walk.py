@@ -20,8 +20,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
-from fusion_backend.lowerings.attention.masking import Masks, Span
-from fusion_backend.lowerings.attention.segment import codes_of, placeholder, product_at
+from fusion_backend.lowerings.attention.masking import CHUNKS, Masks, Span
+from fusion_backend.lowerings.attention.segment import Segment, codes_of, placeholder, product_at
 from fusion_backend.lowerings.attention.split import program_indices
 from fusion_backend.lowerings.einsum.blocks import Block
 
@@ -53,6 +53,16 @@ class Rows:
     def fill(self, tile: tiles.WalkTile) -> bool:
         """Whether all the rows of a program have the same mask. A window is then just the keys that it reads."""
         return bool(self.masked) and ix.exact_quotient(self.alike, tile.held) is not None
+
+
+def mask_bytes(segments: Sequence[Segment], rows: Rows) -> int:
+    """The bytes of masks and biases that one score reads, at most."""
+
+    def of(segment: Segment) -> int:
+        reads = (read for read in tm.reads(segment.score) if read.free.intersection(rows.axes))
+        return sum(read.dtype.itemsize for read in reads if segment.token in read.free)
+
+    return max(map(of, segments))
 
 
 @dataclass(frozen=True)
@@ -254,18 +264,20 @@ class Walk:
     ) -> None:  # fmt: skip
         self._program, self._masks, self.alike, step = program, found, alike, program.tile.step
         self.step, self.size = step, ix.numel(axis.size for axis in walked)
-        names = ("span_first", "span_last", "inner_first", "inner_last")
+        names = ("span_first", "span_last", "inner_first", "inner_last", "span_chunks")
         self._ends = {
-            name: tm.substitute(end, program.place) for name, end in zip(names, span.terms, strict=True)
+            name: tm.substitute(end, program.place) for name, end in zip(names, span.terms, strict=False)
         }
         self.varies = any(program.axis in end.free for end in self._ends.values())
-        self.is_summarised = span.is_summarised
+        self.is_summarised = span.chunks is not None
         self.has_origin = from_first and span.first.op != "const"
         self.takes_turns = self.has_origin and exactly and program.axis in self._ends["span_first"].free
         self.is_ragged = self.has_origin or ix.exact_quotient(self.size, step) is None
         self.has_edges = bool(found.conditions) or self.is_ragged
         # A branch would take the scores out of the tensor cores' layout, in which an exact sum is cheap.
         self.skips_inner_masks = self.has_edges and not exactly
+        # Under batch invariance every tile is visited: splits are merged as their first tiles pass.
+        self.chunk = ix.ceildiv(ix.exact_quotient(self.size, alike), CHUNKS) * alike if not exactly else None
         # Lanes count from the tile's start, so that the addresses within a tile are the same at each step.
         self.start = Axis("tile", ix.ceildiv(self.size, step)) * step + Axis("origin", self.size) * int(
             self.has_origin
@@ -314,12 +326,14 @@ class Walk:
 
     @property
     def spans(self) -> str:
-        ends = list(self._ends.items())[: 4 if self.skips_inner_masks or self.is_summarised else 2]
-        return self._program.code.sibling({self._program.axis: self._program.tile.held}).assign(**dict(ends))
+        needs_inner = self.skips_inner_masks or self.is_summarised
+        unused = ("inner_first", "inner_last") * (not needs_inner) + ("span_chunks",) * (self.chunk is None)
+        ends = {name: end for name, end in self._ends.items() if name not in unused}
+        return self._program.code.sibling({self._program.axis: self._program.tile.held}).assign(**ends)
 
-    def over_block(self, extreme: str, end: str) -> str:
-        """The code for the least or the greatest of one end of the held indices' spans."""
-        return f"tl.{extreme}({end})" if self._program.axis in self._ends[end].free else end
+    def over_block(self, reduction: str, end: str, arguments: str = "") -> str:
+        """The code for a reduction over one end of the held indices' spans."""
+        return f"tl.{reduction}({end}{arguments})" if self._program.axis in self._ends[end].free else end
 
     def tiles_to(self, extreme: str, end: str) -> str:
         """The same in tiles, rounded down for the least and up for the greatest."""

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusion_backend
 from fusion_backend.lowerings.attention import tiles
+from fusion_backend.lowerings.attention.backward import KeyGradients, QueryGradients
+from fusion_backend.lowerings.attention.summary import MaskSummary
 from fusion_backend.patterns.attention import library
 from fusion_backend.testing import (
     assert_accurate,
@@ -166,6 +168,22 @@ def test_a_frozen_cache_a_detached_query_and_a_checkpoint():
     )
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["a_temperature_per_head_and_a_bias_per_key", "a_bias_of_queries_by_keys", "a_finite_mask_as_data"],
+)
+def test_the_backward_ops_have_references_to_retreat_to(name, monkeypatch):
+    monkeypatch.setattr(tiles, "FEWEST_ROWS_PER_PART", 20)
+    for op in (MaskSummary, QueryGradients, KeyGradients):
+        monkeypatch.setattr(
+            op, "run", lambda op, tensors, sizes=(): [t.contiguous() for t in op.reference(*tensors)]
+        )
+    function, prepare = BLOCKS[name]
+    with record_launches() as launched:
+        assert_gradients(function, *learned(prepare(*operands(20))), patterns=["attention"])
+    assert names(launch.kernel for launch in launched) == ["tiled"]
+
+
 def test_a_user_may_register_the_name():
     fusion_backend.register_search("attention")(lambda graph: ())
     try:
@@ -208,6 +226,17 @@ def test_masked_tiles_are_not_read(name):
         tensor[1, :, :128] = math.nan
     clean, found = (gradients(run, *learned([q, *cache, *rest])[:3], *rest) for cache in ((k, v), spoilt))
     assert all(map(torch.equal, clean[:2], found[:2]))
+
+
+def test_masked_tiles_between_live_ones_are_not_read():
+    """The queries see the first 4 keys and the last 40."""
+    q, k, v = operands(20, 400)
+    run, spoilt = compiled(blocks.first_tokens_and_a_window), [t.clone() for t in (k, v)]
+    for tensor in spoilt:
+        tensor[:, :, 64:320] = math.nan
+    clean, found = (gradients(run, q.requires_grad_(), *cache) for cache in ((k, v), spoilt))
+    assert all(map(torch.equal, clean, found))
+    trains(blocks.first_tokens_and_a_window, *operands(300, heads=(1, 1), batch=1))
 
 
 def test_scores_near_the_end_of_float32():

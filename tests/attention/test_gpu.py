@@ -194,7 +194,7 @@ def test_a_squared_distance_over_65536_tokens():
 
 def test_gpt_oss_prefills_65536_tokens_in_memory_that_follows_the_length():
     model, peaks = models.model("gpt-oss").eval().requires_grad_(False), []
-    run = torch.compile(models.logits, backend="fusion", dynamic=True)
+    run = torch.compile(models.logits, backend="fusion", dynamic=False)
     for length in (16384, 65536):
         tokens = torch.randint(
             8192, (1, length), device="cuda", generator=torch.Generator("cuda").manual_seed(0)
