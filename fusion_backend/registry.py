@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -24,10 +24,7 @@ class Pattern:
     search: Search
     priority: int
     is_replaceable: bool = False
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.search.__module__.startswith("fusion_backend.patterns.")
+    is_built_in: bool = False  # A failure in it is this backend's, and costs the user only speed.
 
 
 @dataclass(frozen=True)
@@ -79,6 +76,11 @@ def unregister_pattern(name: str) -> None:
     if name in _replaced:
         _patterns[name] = _replaced.pop(name)
     _changed()
+
+
+def mark_as_built_in() -> None:
+    """For the patterns that are registered so far."""
+    _patterns.update({name: replace(pattern, is_built_in=True) for name, pattern in _patterns.items()})
 
 
 def patterns() -> list[Pattern]:

@@ -1,5 +1,8 @@
-"""What to recognise, one module per family. Importing one registers its searches."""
+"""What to recognise, one package per family. Importing one registers its searches."""
 
-from fusion_backend.patterns import attention, einsum, invariant, mhc, mhc_post
+from fusion_backend import registry
+from fusion_backend.patterns import attention, einsum, invariant, mhc
 
-__all__ = ["attention", "einsum", "invariant", "mhc", "mhc_post"]
+__all__ = ["attention", "einsum", "invariant", "mhc"]
+
+registry.mark_as_built_in()  # Registering a pattern imports this package first, so no user's is among them.

@@ -89,6 +89,12 @@ def einsum():
     yield {"einsum"}
 
 
+@scene("skeletons.md")
+def skeletons():
+    yield {}
+    yield {"router"}
+
+
 @scene("distributed.md")
 def distributed():
     y, x, post, comb = post_inputs(4, hidden=8, dtype=torch.float32)

@@ -139,7 +139,7 @@ def test_a_post_step_whose_scale_is_as_wide_as_its_gate_is_a_miss():
 
     inputs = positive(post_inputs(3, dtype=torch.float32), 1e-30, 1, 1e30, 1)
     [miss] = assert_fuses(step, *inputs, torch.tensor(1e20), patterns=[]).misses
-    assert "Apply it to the gate" in miss.reason
+    assert "Apply it to `post`" in miss.reason
 
 
 def test_a_pre_steps_squares_keep_a_constant_that_holds_them_in_range():

@@ -12,6 +12,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.skeleton import growing
 
 _FARTHEST = 128  # values looked at for one question
 
@@ -53,23 +54,21 @@ def inlined(
     """
     opened: set[Value] = set()
 
-    def expand(term: Term) -> Term | None:
+    def opens(term: Term) -> bool:
         if term.op == "detach":
-            stops = at.fake.requires_grad and any(read.tensor.fake.requires_grad for read in tm.reads(term))
-            return None if stops else term.args[0]
-        value = term.tensor
-        if not isinstance(value, Value) or value.body is None:
-            return None
+            return not (at.fake.requires_grad and any(r.tensor.fake.requires_grad for r in tm.reads(term)))
+        if (value := term.tensor).body is None:
+            return False
         if not must(value):
             intact = all(source.is_available(at) for source in value.sources)
             if not (may(value) and intact) or unsupported(value.body):
-                return None
+                return False
         opened.add(value)
         if len(opened) > limits.MOST_VALUES:
             raise Unfusable(limits.TOO_LARGE)
-        return algebra.opened(term)
+        return True
 
-    return algebra.inline([root], expand)[0], opened
+    return growing.backward(root, opens), opened
 
 
 def is_computable(value: Value, at: Value) -> bool:

@@ -11,7 +11,6 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
 from fusion_backend.matching.graph import Graph, Value
 
 Marks = TypeVar("Marks", bound=enum.Flag)
@@ -84,10 +83,3 @@ def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
         found.update(users := list(filter(reads_data, users)))
         pending += users
     return found
-
-
-def follows_from(term: Term, source: Value) -> bool:
-    """Whether `source` goes into `term`, not far back."""
-    starts = [read.tensor for read in tm.reads(term)]
-    earlier = outline.nearby(starts, lambda value: value.operands if value.position > source.position else ())
-    return any(value.node is source.node for value in earlier)

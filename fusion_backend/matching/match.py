@@ -33,3 +33,7 @@ class Miss:
 
     at: Value
     reason: str
+
+
+class NearMiss(Miss):
+    """A miss of code that has only some of a skeleton."""

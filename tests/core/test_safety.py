@@ -121,7 +121,7 @@ def fail(*args, **kwargs):
     raise RuntimeError("planted")
 
 
-@pytest.mark.parametrize("where", ["patterns.mhc_post.PostStep.of", "lowerings.mhc.post.MhcPost.plan"])
+@pytest.mark.parametrize("where", ["patterns.mhc.post.MhcPost", "lowerings.mhc.post.MhcPost.plan"])
 def test_a_failure_in_matching_or_planning_costs_only_that_region(where, calls, monkeypatch):
     monkeypatch.setattr(f"fusion_backend.{where}", fail)
     inputs = mhc_inputs(3, hidden=11, dtype=torch.float32)  # No other test has cached this plan.

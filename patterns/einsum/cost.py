@@ -17,10 +17,10 @@ from fusion_backend.codegen.device import Device, describe
 from fusion_backend.ir import index as ix
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.kernels import tables_for
-from fusion_backend.lowerings.einsum.pairs import Carried, Pair
 from fusion_backend.lowerings.einsum.product import ALIGNMENT
 from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
+from fusion_backend.patterns.einsum.pairs import Carried, Pair
 
 LAUNCH = 2.0
 BYTES = 3.0e6  # per microsecond, as are the operations below

@@ -1,146 +1,88 @@
-"""Contractions. Whatever its spelling, a match is
-
-    total[batch, rows, columns] = Σ over summed of  left[batch, rows, summed] · right[batch, columns, summed]
-    out = hole(total)
-
-with any number of indices in each group. The operands are read where they lie, through the views,
-copies, upcasts and scales before the product. The hole is the pointwise code after it, and `out` is
-written in the layout that this code ends in.
-
-cuBLAS takes matrices, so PyTorch copies whatever is not one. Saving those copies is the gain; a
-product that has none to save stays with Inductor, but for the per-head ones that we stream faster.
-"""
+"""How much to fuse with a contraction, and whether that is faster than Inductor."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from fusion_backend._torch import dynamo
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum import cost
 from fusion_backend.lowerings.einsum.contraction import Contraction, is_affine
-from fusion_backend.lowerings.einsum.pairs import TOTAL, Pair, as_many_pairs, as_one_pair, carried
-from fusion_backend.lowerings.einsum.product import (
-    ALIGNMENT,
-    FLOAT8,
-    LONGEST_AXIS,
-    Product,
-    allows_tf32,
-)
-from fusion_backend.matching import algebra, outline, products, surroundings
+from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
+from fusion_backend.matching import surroundings
 from fusion_backend.matching.algebra import reductions
 from fusion_backend.matching.builder import Builder
-from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Match, Miss
-from fusion_backend.matching.surroundings import Chain
-from fusion_backend.registry import register_search
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.skeleton import growing
+from fusion_backend.matching.skeleton.bound_contraction import TOTAL, Factored, is_spelt_out
+from fusion_backend.patterns.einsum import cost, operands
+from fusion_backend.patterns.einsum.pairs import Pair, as_many_pairs, as_one_pair, carried
+from fusion_backend.skeleton import BoundContraction, Match, Miss
 
 LONGEST_PLAIN_REDUCTION = 8  # Inductor unrolls a multiply-and-sum this short
 
 
-@register_search("einsum", priority=0)
-def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
-    taken: set[Value] = set()
-    attention = functools.cache(lambda: products.around_softmaxes(graph))  # Inductor makes SDPA of these.
-    for value in graph:
-        if value in taken or not outline.may_multiply_and_sum(value) or is_linear_layer(value):
-            continue
-        if outline.SDPA in value.operations or value in attention():
-            continue
-        total = products.product_in(value)
-        region = None if total is None else next(regions(value, total, taken), None)
-        if region is None or region.is_plain():
-            continue
-        if (reason := region.objection()) is None:
-            taken.update(region.chain.values)
-            yield Match(region.anchor, region.build)
-        elif not region.spelt_out:
-            yield Miss(value, reason)
+def lower(m: BoundContraction) -> Iterator[Match | Miss]:
+    if (fusion := next(_fusions(m), None)) is None or fusion.is_plain():
+        return
+    if (reason := fusion.objection()) is None:
+        m.taken.update(fusion.epilogue.values)
+        yield Match(fusion.anchor, fusion.build)
+    elif not fusion.spelt_out:
+        yield Miss(m.at, reason)
 
 
-def is_linear_layer(value: Value) -> bool:
-    """A first look, by names alone, for the commonest plain product: an activation times a stored matrix.
-
-    It is not that if an operand is float8, the activation is an input, or the result is summed.
-    """
-    if not value.operations <= {"linear", "matmul", "mm", "addmm"}:
-        return False
-    operands = value.operands[1:] if "addmm" in value.operations else value.operands[:2]
-    if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in outline.origins(operands[1])):
-        return False
-    left, right = (outline.origins(operand, outline.SCALINGS) for operand in operands)
-    is_stored = all(source.is_input or outline.only(source, frozenset()) for source in right)
-    if not is_stored or any(source.dtype in FLOAT8 for source in left + right):
-        return False
-    direct = outline.origins(operands[0])
-    if any(source.is_input and (len(source.traced_shape) > 1 or source in direct) for source in left):
-        return False
-    return not outline.is_summed(value)
-
-
-def regions(root: Value, total: Term, taken: Collection[Value]) -> Iterator[Region]:
-    """The ways to fuse `total`, the product in `root`. The one that takes in most comes first.
+def _fusions(m: BoundContraction) -> Iterator[Fusion]:
+    """The ways to fuse the product. The one that takes in most comes first.
 
     Under batch invariance only the bare product is taken: whether it matches may depend on the batch,
     so its bits must be those of the invariant product that would run otherwise.
     """
-    bare = root.graph.options.batch_invariant
-
-    def joins(value: Value) -> bool:
-        if value in taken or value.dtype in FLOAT8:
-            return False
-        if sums := reductions(value.body):  # as in `bmm(a, b).sum(0)`
-            return all(t.op == "sum" and products.is_spelt_out(t) for t in sums) and value.count < root.count
-        return not bare and value.count <= root.count
-
-    for chain in reversed(list(surroundings.chains(root, joins))):
+    bare = m.at.graph.options.batch_invariant
+    for epilogue in m.epilogues(
+        lambda value: value.dtype not in FLOAT8 and (not bare or bool(reductions(value.body)))
+    ):
         # Pointwise code that flows into another of Inductor's kernels costs nothing there.
-        if reductions(chain.end.body) or not any(map(products.inductor_generates, chain.users())):
+        if reductions(epilogue.end.body) or not any(map(inductor_generates, growing.consumers(epilogue.end))):
             for scales in (False,) if bare else (True, False):
-                if region := read_region(chain, total, taken, scales):
-                    yield region
+                if (found := m.factored(epilogue, scales, casts=not bare)) and (
+                    own := _fusion(m, found, scales)
+                ):
+                    yield own
 
 
-def read_region(chain: Chain, own: Term, taken: Collection[Value], scales: bool) -> Region | None:
-    """`chain` as products and a hole, if it is that. With `scales`, scaled operands are looked into."""
-    root, graph, element = chain.values[0], chain.end.graph, chain.element()
-    spelt_out, invariant = products.is_spelt_out(own), graph.options.batch_invariant
-    if element is None or len(totals := reductions(element)) != 1 or not chain.end.dtype.is_floating_point:
-        return None
-
-    def opens(value: Value, body: Term) -> bool:
-        if value in taken or not all(read.tensor.is_available(root) for read in tm.reads(body)):
-            return False
-        if body.op in ("mul", "div") and surroundings.sole_use(value):
-            return (scales and products.only_scales(body)) or (spelt_out and value.count > root.count)
-        return products.only_moves(body) or (products.only_converts(body) and not invariant)
-
-    found = products.factors(totals[0], own, opens)
-    # The user's order of several scales is lost here, and `einsum` may apply a scale to an operand.
-    if len(found.outer) > 1 or algebra.contraction(own, lambda term: term.op == "read").outer:
-        return None
-    [hole] = algebra.inline([element], {totals[0]: algebra.product([TOTAL, *found.outer])}.get)
-    hole, alpha = without_alpha(hole, root, own)
-    (hole, *factors), (axes, summed) = surroundings.untangled([hole, *found.inner], chain.axes, found.axes)
-    wider = [f.dtype for f in factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8]
+def _fusion(m: BoundContraction, found: Factored, scales: bool) -> Fusion | None:
+    """One product, or else several that the user's `einsum` would take in turn."""
+    root, own, epilogue, spelt_out = m.at, m.written, found.epilogue, is_spelt_out(m.written)
+    hole, alpha = without_alpha(found.hole, root, own)
+    wider = [
+        f.dtype for f in found.factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8
+    ]
     dtype = functools.reduce(torch.promote_types, wider, own.dtype)
-    tf32 = allows_tf32() and not spelt_out
-    template = Product(TOTAL, TOTAL, tuple(axes), tuple(summed), dtype, alpha, tf32, invariant)
-    if pair := as_one_pair(graph, factors, template):
+    tf32, invariant = allows_tf32() and not spelt_out, root.graph.options.batch_invariant
+    template = Product(TOTAL, TOTAL, found.axes, found.summed, dtype, alpha, tf32, invariant)
+    if found.fits and (pair := as_one_pair(root.graph, found.factors, template)):
         pairs = [pair]
     else:
-        pairs = [] if scales or spelt_out or chain.sums else as_many_pairs(root, factors, template)
-    region = Region(chain, pairs, tm.cast(hole, chain.end.dtype), own)
-    return region if pairs and (chain.end is root or region.can_take_hole()) else None
+        pairs = [] if scales or spelt_out or epilogue.sums else as_many_pairs(root, found.factors, template)
+    fusion = Fusion(epilogue, pairs, tm.cast(hole, epilogue.end.dtype), own)
+    return fusion if pairs and (epilogue.end is root or fusion.can_take_hole()) else None
+
+
+def inductor_generates(value: Value) -> bool:
+    """Whether Inductor writes the kernel that computes `value`, and so can fuse pointwise code into it."""
+    return value.body is not None and all(
+        is_spelt_out(term) for term in tm.walk([value.body]) if term.op == "sum"
+    )
 
 
 def without_alpha(hole: Term, root: Value, own: Term) -> tuple[Term, float]:
@@ -155,10 +97,10 @@ def without_alpha(hole: Term, root: Value, own: Term) -> tuple[Term, float]:
 
 
 @dataclass
-class Region:
-    """The products of one match, and `hole`: an element of the chain's end in terms of `TOTAL`."""
+class Fusion:
+    """The products of one match, and `hole`: an element of the epilogue's end in terms of `TOTAL`."""
 
-    chain: Chain
+    epilogue: growing.Epilogue
     pairs: list[Pair]
     hole: Term
     written: Term  # the product as the user wrote it
@@ -166,11 +108,11 @@ class Region:
 
     @property
     def root(self) -> Value:
-        return self.chain.values[0]
+        return self.epilogue.values[0]
 
     @property
     def spelt_out(self) -> bool:
-        return products.is_spelt_out(self.written)
+        return is_spelt_out(self.written)
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -183,13 +125,13 @@ class Region:
     @functools.cached_property
     def copied(self) -> set[Value]:
         """The sources that Inductor would copy, convert or scale before it calls cuBLAS."""
-        return set() if self.spelt_out else surroundings.staged(self.root, self.sources)
+        return set() if self.spelt_out else operands.staged(self.root, self.sources)
 
     @property
     def anchor(self) -> Value:
         """Where the new code goes: at the product, unless the hole reads something computed after it."""
         early = all(v.position < self.root.position and v.is_available(self.root) for v in self.sources)
-        return self.root if early else self.chain.end
+        return self.root if early else self.epilogue.end
 
     def can_take_hole(self) -> bool:
         """In training, only code whose gradient does not need the sum, which would be computed again."""
@@ -197,7 +139,7 @@ class Region:
         def has_gradient(read: Term) -> bool:
             return isinstance(read.tensor, Value) and read.tensor.fake.requires_grad
 
-        end = self.chain.end
+        end = self.epilogue.end
         return (
             ((end.dtype in FLOATS and unsupported(self.hole) is None) or self.root.dtype not in FLOATS)
             and all(value.is_available(self.anchor) for value in self.sources)
@@ -211,7 +153,7 @@ class Region:
         if self.spelt_out:
             short = len(product.summed) == 1 and first.count(*product.summed) <= LONGEST_PLAIN_REDUCTION
             return short or product.invariant or not (product.rows and product.columns)
-        if self.chain.sums or any(operand.term.dtype in FLOAT8 for operand, _ in first.sides):
+        if self.epilogue.sums or any(operand.term.dtype in FLOAT8 for operand, _ in first.sides):
             return False
         return all(map(self._is_plain, self.pairs))
 
@@ -257,7 +199,7 @@ class Region:
 
     def _microseconds(self, measures: bool) -> tuple[float, float]:
         """The region's time in our kernels and under Inductor."""
-        device, root, end = self.root.fake.device, self.root, self.chain.end
+        device, root, end = self.root.fake.device, self.root, self.epilogue.end
         ours = theirs = 0.0
         for at, pair in enumerate(self.pairs):
             work = cost.Work(pair, end.dtype, end.fake.requires_grad, self.spelt_out)
@@ -271,12 +213,12 @@ class Region:
             for operand, _ in pair.sides:
                 value, elements = operand.value, pair.count(*operand.term.free)
                 # Inductor folds a copy into the kernel that computes its source.
-                if value in self.copied and not (
-                    products.inductor_generates(value) and surroundings.sole_use(value)
-                ):
+                if value in self.copied and not (inductor_generates(value) and surroundings.sole_use(value)):
                     theirs += cost.memory_pass(elements, operand.term.dtype, pair.product.dtype)
         if end is not root and not self.spelt_out:
-            theirs += cost.memory_pass(root.count, root.dtype, root.dtype if self.chain.sums else end.dtype)
+            theirs += cost.memory_pass(
+                root.count, root.dtype, root.dtype if self.epilogue.sums else end.dtype
+            )
         return ours, theirs
 
     def _hole(self, pair: Pair) -> Term:
@@ -286,10 +228,10 @@ class Region:
         partials: dict[Any, Any] = {}
         for at, pair in enumerate(self.pairs):
             for axis in pair.aligned:
-                surroundings.guard_multiple(pair.graph, axis.size, ALIGNMENT)
+                dynamo.guard_value(surroundings.example_size(pair.graph, axis.size) % ALIGNMENT == 0)
             made = carried(pair, self._hole(pair), partials)
-            result = partials[pair.stand_in] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
-        return {self.chain.end: builder.shaped_like(self.chain.end, result, self.chain.order)}
+            result = partials[pair.placeholder] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
+        return {self.epilogue.end: builder.shaped_like(self.epilogue.end, result, self.epilogue.order)}
 
 
 def is_per_head(pair: Pair) -> bool:

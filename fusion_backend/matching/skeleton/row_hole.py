@@ -1,10 +1,9 @@
-"""Finds all that a graph computes, row by row, from sums over the rows of one wide tensor."""
+"""Grows a hole through all that a graph computes, row by row, from sums over the rows of one wide tensor."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -13,14 +12,16 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import block_for, unsupported
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.surgery import memory_order
+from fusion_backend.matching.skeleton import growing, language
+from fusion_backend.matching.skeleton.binding import Binder
+from fusion_backend.matching.skeleton.rows import Layout, Rows
 
-MOST_PER_ROW = 128  # elements of one value
+SQUARES = Buffer("squares", (), torch.float32)  # the placeholder of a row's sum of squares
 _LARGEST_TILE = 4096  # elements of one intermediate, padded
 _FARTHEST = 32  # wide values between a small one and what it comes from
 _CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "abs", "square", "sum", "add"}
@@ -35,117 +36,51 @@ def may_be_one_sample(value: Value) -> bool:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0."""
-
-    element: Term
-    row: Expr
-    column: Axis
-
-    @property
-    def source(self) -> Value:
-        return tm.reads(self.element)[-1].tensor
-
-    @property
-    def count(self) -> Expr:
-        return self.row.size if isinstance(self.row, Axis) else 1
-
-    def at(self, column: Expr) -> Term:
-        return tm.substitute(self.element, {self.column: column})
-
-    def per_row(self, value: Value) -> int | None:
-        """How many elements `value` has for each row, if that is a fixed number."""
-        count = ix.exact_quotient(ix.numel(value.shape), self.count)
-        return int(count) if count is not None and count.is_Integer else None
-
-    def layouts(self, value: Value) -> Iterator[Layout]:
-        """The ways in which `value` might hold its elements row by row, likeliest first."""
-        dims = list(range(len(value.shape)))
-        rotations = [tuple(dims[at:] + dims[:at]) for at in dims]
-        # A run of dimensions in the middle may be a row's too, as in `[batch, width, length]`.
-        inner = [
-            tuple(dims[:start] + dims[end:] + dims[start:end])
-            for start, end in itertools.combinations(dims[1:], 2)
-            if ix.numel(value.shape[start:end]) == self.per_row(value)
-        ]
-        for order in dict.fromkeys([tuple(memory_order(value.fake)), *rotations, *inner]):
-            sizes, left = [], self.per_row(value) or 0
-            for size in reversed([value.shape[dim] for dim in order]):
-                if left > 1 and size != 1:
-                    sizes.append(int(size) if ix.is_static(size) and left % size == 0 else left)
-                    left //= sizes[-1]
-            if left == 1:
-                yield Layout(value, order, ix.fresh_axes(sizes[::-1]), self.row)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """With its dimensions in `order`, `value` is `[rows, *axes]`."""
+class Projection:
+    """`Σ_k operand[k] · weight`, for each point of `axes`: some rows of the skeleton's weight."""
 
     value: Value
-    order: tuple[int, ...]
+    weight: Term
     axes: tuple[Axis, ...]
-    row: Expr
 
     @property
-    def _sizes(self) -> list[Expr]:
-        return [axis.size for axis in self.axes]
-
-    @property
-    def _shape(self) -> list[Expr]:
-        return [self.value.shape[dim] for dim in self.order]
-
-    def element(self, position: Expr | None = None) -> Term:
-        """The read of a row's element at `position`; by default, at `axes`."""
-        position = ix.flatten(self.axes, self._sizes) if position is None else position
-        indices = ix.unflatten(self.row * ix.numel(self._sizes) + position, self._shape)
-        return self.value[tuple(indices[self.order.index(dim)] for dim in sorted(self.order))]
-
-    def locate(self, element: Term) -> dict[Axis, Expr]:
-        """Where in the row a read of `value` is."""
-        position = ix.flatten([element.indices[dim] for dim in self.order], self._shape)
-        position = ix.simplify(position - self.row * ix.numel(self._sizes))
-        if self.row in ix.axes_of(position) or not ix.within(position, 0, ix.numel(self._sizes)):
-            raise Unfusable("it mixes different tokens.")
-        return dict(zip(self.axes, ix.unflatten(position, self._sizes), strict=True))
+    def width(self) -> int:
+        return int(ix.numel(axis.size for axis in self.axes))
 
 
-class Region:
-    """The small per-row values that follow from `rows`, each as a term for a hole.
+class RowHole:
+    """The values, of at most `most` elements per row, that follow from the sums `squares` and `product` of `rows`.
 
-    The pattern supplies the skeleton: `summed(contraction, value)` gets each sum over the wide data,
-    and returns a term that stands for it, or raises `Unfusable`. It sets `anchor`, before which
-    the fused code will go. Terms then read the skeleton's stand-ins, values of the graph that are
-    the same for all rows, and the stand-ins in `row_inputs` for values that are not.
+    Their terms read the placeholders of those sums, values of the graph that are the same for all rows, and
+    the placeholders in `row_inputs` for values that are not. The products in `without` are left alone.
     """
 
-    def __init__(self, rows: Rows, summed: Callable[[algebra.Contraction, Value], Term]) -> None:
-        self.rows = rows
-        self.anchor: Value | None = None
+    def __init__(
+        self, rows: Rows, squares: Term, product: Term, most: int, without: Collection[Value]
+    ) -> None:
+        self.rows, self._squares, self._product, self._most, self._without = (
+            rows,
+            squares,
+            product,
+            most,
+            without,
+        )
+        self.anchor: Value | None = None  # the first product: the fused code will go before it
+        self.projections: dict[Buffer, Projection] = {}  # by placeholder
         self.small: dict[Value, tuple[Layout, Term]] = {}
         self.wide: set[Value] = (
             set()
-        )  # products and sums of the wide data, or of small values, that are not small
+        )  # multiples and sums of the rows, or of small values, that are not small
         self.reasons: dict[Value, str] = {}  # why the others are not in `small`
+        self.refused: list[Value] = []  # those of them that would be products but for their weight
         self.row_inputs: dict[Buffer, tuple[Term, tuple[Axis, ...]]] = {}
-        self._summed = summed
-        self._source = rows.source
+        self._source = self._current = rows.source
         self._summing: set[Value] = set()
         self._done: dict[Term, Term] = {}
-        self._current = self._source
-
-    def grow(self) -> None:
-        distance = {self._source: 0}
-        queue = [(self._source.position, self._source)]
-        while queue and not self.is_too_large:
-            _, value = heapq.heappop(queue)
-            if value is not self._source and not self._admit(value) and not self._carries(value):
-                continue
-            steps = 0 if value in self.small else distance[value] + 1
-            for user in value.users if steps <= _FARTHEST else ():
-                if user not in distance:
-                    heapq.heappush(queue, (user.position, user))
-                distance[user] = min(steps, distance.get(user, steps))
+        self._distance = {self._source: 0}  # from the nearest small value
+        for _ in growing.forward(self._source, self._users, lambda v: self._admit(v) or self._carries(v)):
+            if self.is_too_large:
+                break
 
     @property
     def is_too_large(self) -> bool:
@@ -173,15 +108,21 @@ class Region:
                 inside.append(value)
         return [value for value in self.small if not value.is_view and value.outside_uses(inside)]
 
+    def _users(self, value: Value) -> list[Value]:
+        steps = 0 if value in self.small else self._distance[value] + 1
+        users = value.users if steps <= _FARTHEST else []
+        self._distance |= {user: min(steps, self._distance.get(user, steps)) for user in users}
+        return users
+
     def _admit(self, value: Value) -> bool:
         count = self.rows.per_row(value)
         if value.body is None:
             self.reasons[value] = (
                 "it is an operation that the kernels lack, or it modifies a tensor that is still in use."
             )
-        elif count is None or count > MOST_PER_ROW:
+        elif count is None or count > self._most:
             self.reasons[value] = (
-                f"it has more than {MOST_PER_ROW} values per token, or no fixed number of them."
+                f"it has more than {self._most} values per token, or no fixed number of them."
             )
         else:
             self._current = value
@@ -212,7 +153,7 @@ class Region:
             found = algebra.contraction(term, self.is_leaf)
             if not algebra.may_regroup(*(factor for factor in found.outer if not tm.reads(factor))):
                 raise Unfusable("its sum might overflow or flush to zero without the constant inside it.")
-            return algebra.product([self._summed(found, self._current), *found.outer])
+            return algebra.product([self._summed(dataclasses.replace(found, outer=())), *found.outer])
         axes = term.free - {self.rows.row}
         if (
             not ix.is_static(*(a.size for a in axes))
@@ -225,13 +166,44 @@ class Region:
         if not isinstance(value, Value):
             return None
         if value is self._source or value in self.wide:
-            raise Unfusable("it reads the residual other than through the norm and the product.")
+            raise Unfusable("it reads the normalised tensor other than through the norm and the product.")
         if value not in self.small:
             return self._side_input(term)
         if value not in self._summing:
             return algebra.opened(term)
         layout, result = self.small[value]
         return tm.substitute(result, layout.locate(term))
+
+    def _summed(self, found: algebra.Contraction) -> Term:
+        """The placeholder for a sum over the rows, which must be one of the skeleton's."""
+        operand = self._squares.args[0].args[0]
+        axes = dict(zip(operand.indices, [self.rows.row, self.rows.column, ix.ZERO], strict=False))
+        binder = Binder(axes, self.is_leaf, {operand.tensor.name: self.rows.element})
+        if binder.bind_contraction(self._squares, found) is not None:
+            return SQUARES[()]
+        bindings = None if self._current in self._without else binder.bind_contraction(self._product, found)
+        if not bindings and language.summand(self._product) not in binder.strays:
+            raise Unfusable(
+                "it is not a product of the tensor that is normalised. Normalise the same tensor to fuse."
+            )
+        if reason := self._objection(*bindings.values()) if bindings else binder.why_stray(self._product):
+            self.refused.append(self._current)
+            raise Unfusable(reason)
+        [weight], self.anchor = (bindings or {}).values(), self.anchor or self._current
+        projection = Projection(self._current, weight, ix.by_name(weight.free - {self.rows.column}))
+        placeholder = Buffer(f"product{len(self.projections)}", (projection.width,), torch.float32)
+        self.projections[placeholder] = projection
+        return placeholder[ix.flatten(projection.axes, [axis.size for axis in projection.axes])]
+
+    def _objection(self, weight: Term) -> str | None:
+        reads = tm.reads(weight)
+        if any(read.tensor in self.wide for read in reads):
+            return "its weight differs from token to token."
+        if any(may_be_one_sample(read.tensor) for own in reads for read in tm.reads(algebra.peel(own))):
+            return "its weight has a dimension of size 1, which may be the batch. Squeeze that to fuse."
+        if not all(read.tensor.is_available(self.anchor or self._current) for read in reads):
+            return "its weight is computed or modified inside the block. Move that before it."
+        return None
 
     def _as_one_sum(self, total: Term) -> Term | None:
         """`total` with the partial sums that a loop added up, one for each stretch of the row, as one sum."""

@@ -7,33 +7,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.product import ALIGNMENT, Product, shape_of
-from fusion_backend.matching import algebra, products, surroundings
+from fusion_backend.matching import algebra, surroundings
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.products import Operand
-
-TOTAL = Buffer("sum", (), torch.float32)[()]  # stands for a product's sum in the code after it
+from fusion_backend.matching.skeleton.bound_contraction import TOTAL
+from fusion_backend.patterns.einsum.operands import StoredOperand, stored, strides, unscaled
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two operands and their product, which a later pair may read as `stand_in`."""
+    """Two operands and their product, which a later pair may read as `placeholder`."""
 
     graph: Graph
-    left: Operand
-    right: Operand
+    left: StoredOperand
+    right: StoredOperand
     product: Product
-    stand_in: Buffer | None = None
+    placeholder: Buffer | None = None
 
     @property
-    def sides(self) -> list[tuple[Operand, tuple[Axis, ...]]]:
+    def sides(self) -> list[tuple[StoredOperand, tuple[Axis, ...]]]:
         """Each operand with the axes that only it has."""
         return [(self.left, self.product.rows), (self.right, self.product.columns)]
 
@@ -50,14 +47,10 @@ class Pair:
 
 def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
     """Two factors that span the sum, each a stored element with any scales. `template` has all but them."""
-    operands = [operand for factor in factors if (operand := Operand.of(products.unscaled(factor)))]
-    if len(factors) != 2 or [operand.term.free for operand in operands] != [f.free for f in factors]:
+    operands = [operand for factor in factors if (operand := StoredOperand.of(unscaled(factor)))]
+    if [operand.term.free for operand in operands] != [f.free for f in factors]:
         return None
     left, right = factors
-    if not left.free & right.free >= set(template.summed):
-        return None
-    if left.free | right.free != {*template.axes, *template.summed}:
-        return None
     largest = max(operands, key=lambda operand: surroundings.points(graph, operand.term.free))
     summed = template.summed if template.invariant else tuple(largest.by_stride(template.summed))
     product = dataclasses.replace(template, left=left, right=right, summed=summed)
@@ -66,11 +59,11 @@ def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pai
 
 def as_many_pairs(root: Value, factors: Sequence[Term], template: Product) -> list[Pair]:
     """Three or more operands, two at a time in `torch.einsum`'s order. Empty if they are not that."""
-    operands = [operand for factor in factors if (operand := Operand.of(factor))]
+    operands = [operand for factor in factors if (operand := StoredOperand.of(factor))]
     if len(operands) != len(factors) or len(factors) < 3:
         return []
     pairs: list[Pair] = []
-    for first, second, goes_last in products.pairings(root, len(operands)):
+    for first, second, goes_last in _pairings(root, len(operands)):
         right, left = operands.pop(second), operands.pop(first)
         later = set(template.axes).union(*(operand.term.free for operand in operands))
         own = [a for a in (*template.axes, *template.summed) if a in left.term.free | right.term.free]
@@ -78,11 +71,20 @@ def as_many_pairs(root: Value, factors: Sequence[Term], template: Product) -> li
         if not set(summed) <= left.term.free & right.term.free or not (operands or axes == template.axes):
             return []
         product = dataclasses.replace(template, left=left.term, right=right.term, axes=axes, summed=summed)
-        stand_in = Buffer(f"partial{len(pairs)}", shape_of(axes), template.dtype)
-        pairs.append(Pair(root.graph, left, right, product, stand_in))
+        placeholder = Buffer(f"partial{len(pairs)}", shape_of(axes), template.dtype)
+        pairs.append(Pair(root.graph, left, right, product, placeholder))
         steps = {axis: pairs[-1].count(*axes[at:]) for at, axis in enumerate(axes, 1)}
-        operands.insert(len(operands) if goes_last else 0, Operand(stand_in[axes], steps))
+        operands.insert(len(operands) if goes_last else 0, StoredOperand(placeholder[axes], steps))
     return pairs
+
+
+def _pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
+    """The order in which `torch.einsum` contracts: two positions, and whether their result goes last."""
+    calls = recording.calls if (recording := value.graph.trace.recording(value.node)) else []
+    path = next((call.arguments["path"] for call in calls if call.name == "einsum"), None)
+    if path and len(path) == 2 * (operands - 1):
+        return [(min(pair), max(pair), True) for pair in zip(path[::2], path[1::2], strict=True)]
+    return [(0, 1, False)] * (operands - 1)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Carried:
 
 
 def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
-    """`pair` and the code after it as an op. `partials` will hold the tensor of each earlier `stand_in`."""
+    """`pair` and the code after it as an op. `partials` will hold the tensor of each earlier `placeholder`."""
     product, inputs = pair.product, Inputs()
     geometry: list[tuple[list[int], list[int] | None]] = []
     groups = {"h": product.batch, "m": product.rows, "n": product.columns, "k": product.summed}
@@ -108,7 +110,7 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
         summed=tuple(ours[axis] for axis in product.summed),
         aligned=tuple(dict.fromkeys(ours[axis].size for axis in pair.aligned)),
     )
-    names = {products.stored(pair.right.term): "b", products.stored(pair.left.term): "a"}
+    names = {stored(pair.right.term): "b", stored(pair.left.term): "a"}
     made = {renamed.total}
 
     def for_op(term: Term) -> Term | None:
@@ -123,7 +125,7 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
             inputs.add(buffer, lambda _: partials[term.tensor])
         else:
             axes = [axis for axis in (*product.axes, *product.summed) if axis in term.free]
-            buffer, steps = inputs.view(name, term, axes), term.tensor and surroundings.strides(term)
+            buffer, steps = inputs.view(name, term, axes), term.tensor and strides(term)
         geometry.append(([pair.count(a) for a in axes], [steps[a] for a in axes] if steps else None))
         made.add(element := buffer[tuple(ours[axis] for axis in axes)])
         return element

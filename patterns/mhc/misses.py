@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import fx
@@ -12,9 +13,9 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import outline
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
-from fusion_backend.matching.rowwise import Region
+from fusion_backend.matching.skeleton.row_hole import RowHole
 
-MOST_STREAMS = 16  # A larger matrix is something else, such as the scores in feature matching.
+_LARGEST_MATRIX = 16  # A larger matrix is something else, such as the scores in feature matching.
 _FEWEST_SUMS = 3
 _NO_PRODUCT = (
     "Their input does not come from a product of an RMS-normalised tensor in the same graph. Normalise "
@@ -23,7 +24,7 @@ _NO_PRODUCT = (
 
 
 def stray_sinkhorns(
-    graph: Graph, reported: Collection[fx.Node], tried: Callable[[], Sequence[Region]]
+    graph: Graph, reported: Collection[fx.Node], tried: Callable[[], Sequence[RowHole]]
 ) -> Iterator[Miss]:
     """A miss for each chain of row and column sums outside `reported`, with the first obstacle."""
     causes = functools.cache(lambda: _obstacles(graph, tried()))
@@ -46,10 +47,17 @@ def stray_sinkhorns(
                 )
 
 
-def _obstacles(graph: Graph, tried: Sequence[Region]) -> dict[fx.Node, str | None]:
-    """For each value outside the regions, the first thing between them and it that they could not take."""
-    small = {value.node for region in tried for value in region.small}
-    refusals = {value.node: why for region in reversed(tried) for value, why in region.reasons.items()}
+def gates_of(hole: RowHole) -> set[fx.Node]:
+    """The small values of `hole`, with those that would follow if it had not stopped at its limit."""
+    most = max(value.count for value in hole.small) if hole.is_too_large else -1
+    found = outline.nearby(hole.small, lambda value: (u for u in value.users if u.count <= most), sys.maxsize)
+    return {value.node for value in found}
+
+
+def _obstacles(graph: Graph, tried: Sequence[RowHole]) -> dict[fx.Node, str | None]:
+    """For each value outside the holes, the first thing between them and it that they could not take."""
+    small = {value.node for hole in tried for value in hole.small}
+    refusals = {value.node: why for hole in reversed(tried) for value, why in hole.reasons.items()}
     causes: dict[fx.Node, str | None] = {}
     for value in graph:
         node, inputs = value.node, value.node.all_input_nodes
@@ -66,7 +74,7 @@ def _totals(value: Value) -> list[Term]:
 
 def _is_small_square(value: Value) -> bool:
     *_, rows, columns = 0, 0, *value.traced_shape
-    return rows == columns and 2 <= columns <= MOST_STREAMS
+    return rows == columns and 2 <= columns <= _LARGEST_MATRIX
 
 
 def _is_over_small_square(total: Term) -> bool:

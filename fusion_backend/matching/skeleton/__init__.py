@@ -1,0 +1,1 @@
+"""Patterns with holes. `fusion_backend.skeleton` has the public names."""

@@ -1,0 +1,72 @@
+"""Makes a search of the function that states a skeleton."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from fusion_backend.ir.term import Term
+from fusion_backend.matching.graph import Graph
+from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.skeleton import language
+from fusion_backend.matching.skeleton.bound_contraction import ContractionSkeleton
+from fusion_backend.matching.skeleton.bound_expression import ExpressionSkeleton
+from fusion_backend.matching.skeleton.bound_rows import RowSkeleton
+from fusion_backend.matching.skeleton.language import Either, Hole, Operand
+from fusion_backend.registry import register_search
+
+Lower = TypeVar("Lower", bound=Callable[[Any], Iterable[Match | Miss]])
+
+
+class Skeleton:
+    """The costly part of a block in index notation, with holes for the user's code around it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        try:
+            if untyped := [own.name for own in parameters if own.annotation not in (Operand, Hole)]:
+                raise ValueError(f"annotate {untyped[0]} as an Operand or a Hole")
+            self.kind = _kind(function(*(own.annotation(own.name) for own in parameters)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the skeleton {function.__name__} is malformed: {error}") from error
+
+    def search(
+        self, graph: Graph, lower: Callable[[Any], Iterable[Match | Miss]], when: Callable[[Any], bool] = bool
+    ) -> Iterator[Match | Miss]:
+        """What `lower` yields for each block that has the skeleton and passes `when`, and the near misses."""
+
+        def lowered(m: Any) -> Iterator[Match | Miss]:
+            try:
+                yield from lower(m)
+            except Unfusable as reason:
+                yield Miss(m.at, str(reason))
+
+        return self.kind.search(graph, when, lowered)
+
+    def lower(
+        self, name: str, *, priority: int = 0, when: Callable[[Any], bool] = bool
+    ) -> Callable[[Lower], Lower]:
+        """Registers `search` with the decorated function as the pattern `name`."""
+
+        def register(lower: Lower) -> Lower:
+            register_search(name, priority=priority)(functools.partial(self.search, lower=lower, when=when))
+            return lower
+
+        return register
+
+
+def _kind(stated: Any) -> Any:
+    """The called hole, if there is one, says how a search starts and how that hole grows."""
+    first, *further = stated if isinstance(stated, tuple) and stated else [stated]
+    forms = first.forms if isinstance(first, Either) else [first]
+    indices = {index for term in language.parts(*forms) for index in term.indices}
+    if len({index.name for index in indices}) < len(indices):
+        raise ValueError("two of its indices have the same name")
+    hole = first.tensor if isinstance(first, Term) else None
+    if len(further) > bool(hole and hole.is_row):
+        raise ValueError("it may return a second result only after a hole over rows, and no third")
+    if hole and hole.is_row:
+        return RowSkeleton(first, *further)
+    return ContractionSkeleton(first) if hole and hole.sums else ExpressionSkeleton(*forms)

@@ -1,0 +1,124 @@
+"""What a skeleton is written in. Its formulas, or forms, are terms that read parts in place of tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusion_backend.codegen.plan import check_name
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.term import Term
+
+
+class Index(ix.Axis):
+    """One axis, of a static size up to `max`. Indices that give the same name as their `size` are equally long."""
+
+    max: int | None
+
+    def __new__(cls, name: str, *, size: str | None = None, max: int | None = None) -> Any:
+        check_name(name)
+        if max is not None and (not isinstance(max, int) or max < 2):
+            raise ValueError(f"the max of the index {name} must be an int of 2 or more, not {max!r}")
+        index: Any = super().__new__(cls, name, ix.size_symbol(size or name))
+        index.max = max
+        return index
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (*super()._hashable_content(), self.max or 0)
+
+    def fits(self, size: ix.Expr) -> bool:
+        return ix.is_static(size) and 2 <= size <= (self.max or size)
+
+
+class Group(Index):
+    """Any number of axes, also none, taken as one. Their sizes may be symbolic."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A parameter of a skeleton. `part[i, j]` is an element of it."""
+
+    name: str
+    sums: tuple[Term, ...] = ()  # what a hole is called on
+    is_row: bool = False  # whether `...` ends its indices
+
+    def __getitem__(self, indices: Any) -> Term:
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        is_row = bool(self.sums) and indices[-1:] == (...,)
+        indices = indices[:-1] if is_row else indices
+        if not all(isinstance(index, Index) for index in indices) or len(set(indices)) < len(indices):
+            raise ValueError(f"{self.name} takes distinct Indices and Groups, not {list(indices)}")
+        return Term("read", (), torch.float32, (dataclasses.replace(self, is_row=is_row), indices))
+
+
+class Operand(Part):
+    """One tensor, through views and casts."""
+
+
+class Hole(Part):
+    """`hole[i, j]` is any factors that vary with no other index. `hole(*sums)` is the user's code after those."""
+
+    def __call__(self, *sums: Term) -> Hole:
+        if not sums or not all(isinstance(total, Term) and total.op == "sum" for total in sums):
+            raise ValueError(f"the hole {self.name} must be called on one or more Sums")
+        return Hole(self.name, sums)
+
+
+def Sum(indices: Index | tuple[Index, ...], summand: Term) -> Term:
+    """A product of parts, summed. It also matches a matrix product, a mean, and a Python loop over one index."""
+    indices = indices if isinstance(indices, tuple) else (indices,)
+    varying = frozenset().union(*(part.free for part in factors(summand)))
+    if not indices or not varying.issuperset(indices):
+        raise ValueError(f"{spelt(summand)} cannot be summed over {list(indices)}: it must vary with each")
+    return tm.reduce("sum", indices, summand)
+
+
+@dataclass(frozen=True)
+class Optional:
+    """A further result, which the user's code need not have."""
+
+    form: Term
+
+
+class Either:
+    """Forms with the same indices, which are tried in turn."""
+
+    def __init__(self, *forms: Term) -> None:
+        self.forms = forms
+
+
+def addends(form: Term) -> list[Term]:
+    is_addition = isinstance(form, Term) and form.op == "add"
+    return [addend for arg in form.args for addend in addends(arg)] if is_addition else [form]
+
+
+def factors(form: Term) -> list[Term]:
+    """The elements of parts that a product multiplies."""
+    if not isinstance(form, Term):
+        raise ValueError(f"{form!r} is not a formula. Give each part its indices, as in x[t, h]")
+    if form.op not in ("read", "mul", "square"):
+        raise ValueError(f"a product in a skeleton has only parts as factors, not `{form.op}`. Use a Hole")
+    args = form.args * (2 if form.op == "square" else 1)
+    return [factor for arg in args for factor in factors(arg)] if args else [form]
+
+
+def parts(*forms: Term) -> list[Term]:
+    """The elements of parts in `forms`, and in the sums that their holes are called on."""
+    own = [part for form in forms for addend in addends(form) for part in factors(summand(addend))]
+    return [found for part in own for found in (part, *parts(*part.tensor.sums))]
+
+
+def summand(form: Term) -> Term:
+    return form.args[0] if isinstance(form, Term) and form.op == "sum" else form
+
+
+def spelt(form: Term) -> str:
+    """`form` as a message shows it."""
+    if form.op == "add":
+        return " + ".join(map(spelt, form.args))
+    product = " * ".join(map(repr, factors(summand(form))))
+    return f"Σ {product}" if form.op == "sum" else product

@@ -1,0 +1,120 @@
+"""Prefilters: whether a form may bind, judged by the names and sizes of calls before anything is lifted.
+
+They may rule out only what the matcher would. Each follows from the form that it is given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import outline
+from fusion_backend.matching.array import RULES
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.skeleton import language
+from fusion_backend.matching.skeleton.language import Index
+
+_ADD = frozenset({"add", "addcmul", "baddbmm", "addmm"})
+_MULTIPLY = outline.PRODUCTS | {"mul", "div", "addcmul"}
+_LINEAR = _ADD | outline.TOTALS | {"mul", "div", "neg"}
+_IN_HOLES = RULES.keys() - {outline.SDPA}
+_NEAREST = 24  # values looked at for the addends of one
+
+
+def may_be(form: Term, value: Value) -> bool:
+    """Whether `value` may be `form`, or for a `Sum`, have it in its body."""
+    if form.op == "sum":
+        return may_sum_squares(value) if form.args[0].op == "square" else outline.may_multiply_and_sum(value)
+    if not value.dtype.is_floating_point or not value.operations:
+        return False
+    if value.operations <= {"stack", "cat"}:  # A loop may have written it, one value of an index at a time.
+        is_short = 2 <= len(value.operands) <= max(index.max or 0 for index in form.free)
+        pieces = (outline.origins(piece) for piece in value.operands)
+        return is_short and all(any(source.operations & _ADD for source in piece) for piece in pieces)
+    products = [addend for addend in language.addends(form) if addend.op in ("mul", "square")]
+    return bool(value.operations & _ADD) and all(
+        any(_may_multiply(product, form, addend) for addend in addends(value)) for product in products
+    )
+
+
+def addends(total: Value) -> list[Value]:
+    """The nearest values of its size that `total` adds up or scales."""
+
+    def before(value: Value) -> list[Value]:
+        return [v for v in value.operands if v.count == total.count] if outline.only(value, _LINEAR) else []
+
+    return outline.nearby([total], before, _NEAREST)
+
+
+def _may_multiply(product: Term, form: Term, value: Value) -> bool:
+    """A part that lacks an index of the result is broadcast, so an outer product has two such operands."""
+    indices = {index for index in form.free if type(index) is Index}
+    broadcast = all(not indices <= part.free for part in language.factors(product))
+    if not broadcast:
+        return bool(value.operations & (_MULTIPLY | outline.SCALINGS))
+    multiplies = value.operations & (_MULTIPLY - {"linear", outline.SDPA})
+    return bool(multiplies) and sum(_may_repeat(factor, value.count) for factor in value.operands) >= 2
+
+
+def _may_repeat(value: Value, count: int, steps: int = 8) -> bool:
+    """Whether `value` may have fewer than `count` elements of its own, and be broadcast to that many."""
+    if value.count < count or not steps:
+        return True
+    repeats = (_may_repeat(operand, count, steps - 1) for operand in value.operands)
+    if outline.only(value, frozenset()) and not value.operations & {"cat", "stack"}:
+        return any(repeats)  # The others may only lend a shape or a dtype, as in `expand_as`.
+    return bool(value.operations & outline.SCALINGS) and all(repeats)
+
+
+def may_sum_squares(value: Value) -> bool:
+    if value.operations & outline.PRODUCTS and not value.operations & outline.NORMS:
+        counts = [operand.count for operand in value.operands]
+        return outline.SDPA not in value.operations and len(set(counts)) < max(len(counts), 2)
+    if not value.operations & outline.TOTALS:
+        return bool(value.operations & outline.NORMS)
+    before = outline.origins(value, outline.TOTALS | {"div"})
+    return any(
+        other.operations & (outline.SCALINGS - {"div"} | outline.PRODUCTS | outline.NORMS) for other in before
+    )
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where a hole on the products of an operand may grow."""
+
+    multiples: set[Value]  # of the operand
+    values: list[Value]  # the products, and what follows from them
+
+    @staticmethod
+    def of(operand: Value, most: int, is_norm: Callable[[Value], object]) -> Reach:
+        """For a hole whose values have at most `most` elements."""
+        multiples = set(outline.nearby([operand], lambda value: filter(_may_scale, value.users)))
+
+        def fits(value: Value) -> bool:
+            return value.count <= most or outline.only(value, frozenset()) or outline.is_summed(value)
+
+        def may_join(value: Value) -> bool:
+            adds_operand = "add" in value.operations and not multiples.isdisjoint(value.operands)
+            return value.operations <= _IN_HOLES and not adds_operand and fits(value)
+
+        users = (user for value in multiples for user in value.users)
+        products = (u for u in users if outline.may_multiply_and_sum(u) and not is_norm(u) and fits(u))
+        return Reach(multiples, outline.nearby(products, lambda value: filter(may_join, value.users)))
+
+    @property
+    def is_cut_short(self) -> bool:
+        return max(len(self.values), len(self.multiples)) >= outline.FARTHEST
+
+    def may_weigh_operand(self) -> bool:
+        """Whether a value of the hole may multiply the operand."""
+        users = (user for value in self.values for user in value.users if user.operations & _MULTIPLY)
+        return self.is_cut_short or any(not self.multiples.isdisjoint(user.operands) for user in users)
+
+
+def _may_scale(value: Value) -> bool:
+    """Whether `value` may be a multiple of an operand."""
+    if value.operations & outline.PRODUCTS:
+        return not outline.contracts(value)
+    scales = value.operations & (outline.SCALINGS | {"rms_norm"}) and not value.operations & outline.TOTALS
+    return bool(scales) or outline.only(value, frozenset())

@@ -1,0 +1,38 @@
+"""Contractions, with any number of axes in each group.
+
+cuBLAS takes matrices, so PyTorch copies whatever is not one. Saving those copies is the gain; a
+product that has none to save stays with Inductor, but for the per-head ones that we stream faster.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from fusion_backend.ir.term import Term
+from fusion_backend.matching import outline
+from fusion_backend.matching.graph import Graph
+from fusion_backend.patterns.einsum import exclusions, fusing
+from fusion_backend.registry import register_search
+from fusion_backend.skeleton import BoundContraction, Group, Hole, Match, Miss, Sum, skeleton
+
+b, m, n, k = Group("batch"), Group("rows"), Group("columns"), Group("summed")
+
+
+@skeleton
+def contraction(left: Hole, right: Hole, epilogue: Hole) -> Term:
+    """The operands are read where they lie, through the views, copies, upcasts and scales before the product."""
+    return epilogue(Sum(k, left[b, m, k] * right[b, n, k]))[b, m, n]
+
+
+@register_search("einsum", priority=0)
+def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
+    attention = functools.cache(lambda: exclusions.around_softmaxes(graph))  # Inductor makes SDPA of these.
+
+    def is_ours(found: BoundContraction) -> bool:
+        value = found.at
+        return not (
+            exclusions.is_linear_layer(value) or outline.SDPA in value.operations or value in attention()
+        )
+
+    return contraction.search(graph, fusing.lower, when=is_ours)

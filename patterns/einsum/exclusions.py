@@ -1,0 +1,58 @@
+"""Products that are left alone, judged by names and sizes before they are lifted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fusion_backend.lowerings.einsum.product import FLOAT8
+from fusion_backend.matching import outline
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.skeleton.bound_contraction import product_in
+
+_REACH = 24  # values between a softmax and the products around it
+
+
+def is_linear_layer(value: Value) -> bool:
+    """The commonest plain product: an activation times a stored matrix.
+
+    It is not that if an operand is float8, the activation is an input, or the result is summed.
+    """
+    if not value.operations <= {"linear", "matmul", "mm", "addmm"}:
+        return False
+    operands = value.operands[1:] if "addmm" in value.operations else value.operands[:2]
+    if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in outline.origins(operands[1])):
+        return False
+    left, right = (outline.origins(operand, outline.SCALINGS) for operand in operands)
+    is_stored = all(source.is_input or outline.only(source, frozenset()) for source in right)
+    if not is_stored or any(source.dtype in FLOAT8 for source in left + right):
+        return False
+    direct = outline.origins(operands[0])
+    if any(source.is_input and (len(source.traced_shape) > 1 or source in direct) for source in left):
+        return False
+    return not outline.is_summed(value)
+
+
+def around_softmaxes(graph: Graph) -> set[Value]:
+    """The products of attention: one feeds a softmax, whose weights feed the other."""
+
+    def multiplies(value: Value) -> bool:
+        return bool(
+            value.operations & outline.PRODUCTS or (outline.may_multiply_and_sum(value) and product_in(value))
+        )
+
+    def reached(start: Value, step: Callable[[Value], list[Value]]) -> set[Value]:
+        found, seen = set(), [start]
+        for value in seen:
+            for other in step(value):
+                if multiplies(other):
+                    found.add(graph.value(other.node))
+                elif other not in seen and len(seen) < _REACH:
+                    seen += [other] * (2 * other.count >= start.count)
+        return found
+
+    found: set[Value] = set()
+    for value in graph:
+        if value.operations & outline.EXPONENTIALS and not multiplies(value):
+            before, after = reached(value, lambda v: v.operands), reached(value, lambda v: v.users)
+            found |= before | after if before and after else set()
+    return found

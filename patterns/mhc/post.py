@@ -1,0 +1,72 @@
+"""Which of the values that have the post step's skeleton are hyper-connections, and the op for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusion_backend._torch import eager
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.matching import algebra, outline
+from fusion_backend.matching.skeleton import prefilter
+from fusion_backend.matching.skeleton.rows import summed_squares
+from fusion_backend.skeleton import BoundExpression, Match, Miss
+
+
+def is_step(m: BoundExpression) -> bool:
+    _, stream, column, *_ = m.axes.values()
+    if "comb" not in m.terms and not (m.view.is_in_order and _gates_its_own_streams(m, stream)):
+        return False
+    return not (
+        m.value.graph.options.batch_invariant and _may_spread_over_the_batch(m, stream.size * column.size)
+    )
+
+
+def _gates_its_own_streams(m: BoundExpression, stream: Axis) -> bool:
+    """Without `comb`, a step differs from any gated addition in that `post` is computed from the streams."""
+    post, source = m.terms["post"], algebra.peel(m.terms["streams"])
+    # After a graph break both are inputs, and where the gate came from cannot be seen.
+    if all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source)):
+        sizes = zip(source.indices, source.tensor.fake.shape, strict=True)
+        return all(
+            isinstance(size, int) for index, size in sizes if index.has(stream)
+        )  # A symbol may be a length.
+    starts, position = [read.tensor for read in tm.reads(post)], source.tensor.position
+    earlier = outline.nearby(starts, lambda value: value.operands if value.position > position else ())
+    return any(value.node is source.tensor.node for value in earlier)
+
+
+def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
+    """Whether the streams might be samples, as in `h + g[:, None] * v`, which is a step only in a small batch.
+
+    They are not if `comb` mixes them and they follow the first dimension, or if a norm runs over all of them.
+    """
+    sources = tm.reads(algebra.peel(m.terms["streams"]))
+    first = ix.axes_of(*(index for read in sources for index in read.indices[:1]))
+    leads = ix.numel(m.view.sizes[: m.view.order[-2] + 1]) <= m.value.shape[0]
+    if "comb" in m.terms and not (leads or any(axis.name in ("i", "column") for axis in first)):
+        return False
+    residual = sources[-1].tensor
+    norms = (
+        rows for value in outline.nearby([residual], lambda v: v.users) for rows in summed_squares(value)
+    )
+    return not any(r.source.node is residual.node and r.column.size == width for r in norms)
+
+
+def lower(m: BoundExpression) -> Iterator[Match | Miss]:
+    is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.value.fake.stride(-1)) == 1
+    if is_innermost and not any(
+        addend.operations & outline.PRODUCTS for addend in prefilter.addends(m.value)
+    ):
+        yield Miss(
+            m.value,
+            "its streams are innermost in memory, where Inductor's one kernel is faster than ours and the "
+            "copy after it. Store the residual as [..., n, H] to fuse.",
+        )
+    else:
+        tokens, n, hidden = m.buffers["streams"].shape
+        dtypes = {name: buffer.dtype for name, buffer in m.buffers.items()}
+        parts = dtypes["streams"], dtypes["layer"], dtypes["post"], dtypes.get("comb")
+        yield m.replace(MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype))

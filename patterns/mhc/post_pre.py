@@ -1,0 +1,46 @@
+"""Joins a post step with the pre step that it feeds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.pre import MhcPostPre, MhcPre
+from fusion_backend.matching import algebra, inlining
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.match import Match
+
+
+def find_post_then_pre(graph: Graph) -> Iterator[Match]:
+    posts = {results[0]: (op, inputs) for op, inputs, results in graph.calls(MhcPost) if results}
+    for pre, (residual, *parameters), results in graph.calls(MhcPre):
+        element = algebra.peel(residual[residual.axes], through=lambda cast: False)
+        if element.tensor in posts and algebra.is_reshape(element, residual):
+            post, inputs = posts.pop(element.tensor)
+            fused = MhcPostPre.of(post, pre)
+            # A mix needs the post step's very streams. Without one, any view of the same elements will do.
+            fits = pre.inputs[0] == post.outputs[0] or (
+                pre.mix is None and pre.inputs[0].shape[0] == post.shape[0]
+            )
+            if fits and all(inlining.is_computable(value, element.tensor) for value in parameters):
+                yield Match(
+                    element.tensor,
+                    functools.partial(_build_post_pre, fused, inputs, parameters, element.tensor, results),
+                )
+
+
+def _build_post_pre(
+    op: MhcPostPre,
+    inputs: list[Value],
+    parameters: list[Value],
+    residual: Value,
+    results: dict[int, Value],
+    builder: Builder,
+) -> dict[Value, Any]:
+    outputs = op(
+        *map(builder.value, inputs), *(builder.tensor(value[value.axes], value.axes) for value in parameters)
+    )
+    return {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}

@@ -1,0 +1,110 @@
+"""Which of the blocks that have the pre step's skeleton are hyper-connections, and the op for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.mhc.operands import WIDEST, WIDEST_NORM, Gate, Operands
+from fusion_backend.lowerings.mhc.pre import MhcPre
+from fusion_backend.matching import outline
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Match, Miss
+from fusion_backend.patterns.mhc.norm import row_epilogue
+from fusion_backend.skeleton import BoundRows
+
+
+def may_be_step(m: BoundRows) -> bool:
+    """By names and sizes alone: a step has a mix, or sums a square matrix for each token."""
+
+    def is_summed_square(value: Value) -> bool:
+        shape, sums = value.traced_shape, outline.SUMS - {outline.SDPA}
+        is_square = any(shape.count(n) > 1 and value.count == m.traced_rows * n * n for n in shape)
+        return is_square and any(user.operations & sums for user in value.users)
+
+    return m.reach.may_weigh_operand() or any(map(is_summed_square, m.reach.values))
+
+
+def steps(m: BoundRows) -> Iterator[BoundRows]:
+    """Several steps may read one residual."""
+    taken: set[Value] = set()
+    if m.hole.is_too_large:
+        yield m
+    while not m.hole.is_too_large and (own := _first_group(m)):
+        others = {projection.value for projection in m.hole.projections.values()} - own
+        step = m.without(taken | others) if others else m
+        if step.is_complete and (step.weighted_sums or any(map(has_sinkhorn, step.terms))):
+            yield step
+        if not others:
+            return
+        taken |= own
+        m = m.without(set(taken))
+
+
+def _first_group(m: BoundRows) -> set[Value]:
+    """The products of the first step. A second mix or a second Sinkhorn starts another step."""
+    projections, results = m.hole.projections, [term for _, term in m.results]
+    roles = [("mix", mix.weight) for mix in m.weighted_sums] + [
+        ("sinkhorn", t) for t in results if has_sinkhorn(t)
+    ]
+    reads = [(role, set(m.projections_in(term))) for role, term in roles + [("", term) for term in results]]
+    group: set[Buffer] = set()
+    filled: set[str] = set()
+    for placeholder in projections:
+        own = {placeholder}
+        for _ in projections:  # Products that meet in one result stay together.
+            own = own.union(*(found for _, found in reads if own & found))
+        plays = {role for role, found in reads if role and own & found}
+        fits = sum(projections[product].width for product in group | own) <= WIDEST
+        if not group or (fits and not plays & filled):
+            group, filled = group | own, filled | plays
+    return {projections[placeholder].value for placeholder in group}
+
+
+def lower(m: BoundRows) -> Match | Miss:
+    if m.width > WIDEST and not m.hole.is_too_large:
+        return Miss(
+            m.at,
+            f"the product is {m.width} wide, and at most {WIDEST} (8 streams) fit. Use fewer streams to fuse.",
+        )
+    if reason := m.objection():
+        return Miss(m.at, reason)
+    terms = m.for_op()
+    operands, layouts = Operands(*terms.inputs[:2]), [layout for layout, _ in m.results]
+    gates = tuple(Gate(out.indices[1:], value, out.dtype) for out, value in terms.results)
+    mix, after = m.weighted_sums[0].layout if m.weighted_sums else None, None
+    trains = any(layout.value.fake.requires_grad for layout in [*layouts, *filter(None, [mix])])
+    if (
+        mix and not trains and operands.column.size <= WIDEST_NORM
+    ):  # In training the mix must be written anyway.
+        placeholder = operands.mixed_element(mix.value.dtype)
+        mix, after = row_epilogue(m.rows, mix, operands.column, placeholder, m.at) or (mix, None)
+    after = m.inputs.take(after)[0] if after else None
+    op = MhcPre(
+        operands,
+        parameters=m.inputs.buffers[2:],
+        gates=gates,
+        mix=terms.weight,
+        mix_dtype=mix.value.dtype if mix else operands.residual.dtype,
+        trains=trains,
+        batch_invariant=m.at.graph.options.batch_invariant,
+        after_mix=after,
+    )
+    return m.replace(op, [*layouts, *filter(None, [mix])])
+
+
+def has_sinkhorn(result: Term) -> bool:
+    """Whether a square matrix is summed along one axis and later along the other."""
+    summed: dict[Term, frozenset[Axis]] = {}
+    for term in tm.walk([result]):
+        summed[term] = frozenset().union(*(summed[arg] for arg in term.args))
+        if (
+            term.op == "sum"
+            and len(term.detail) == 1
+            and [a.size for a in term.free] == [term.detail[0].size]
+        ):
+            summed[term] |= set(term.detail)
+    return len(summed[result]) > 1

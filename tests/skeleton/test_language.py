@@ -1,0 +1,114 @@
+"""Skeletons other than the built-in ones: what they bind, their near misses, and the malformed ones."""
+
+import re
+
+import pytest
+import torch
+
+from fusion_backend import explain
+from fusion_backend.skeleton import Either, Group, Hole, Index, Operand, Optional, Sum, skeleton
+from tests.helpers import INTERPRET
+from tests.mhc.test_post import post_inputs
+from tests.skeleton.searching import graph_of
+
+t, k, n = Group("t"), Group("k"), Group("n")
+h, r, e = Index("h"), Index("r", max=4), Index("e", max=16)
+
+
+@skeleton
+def low_rank_update(x: Operand, a: Hole, b: Operand):
+    return x[t, h] + Sum(r, a[t, r] * b[r, h])
+
+
+@pytest.mark.parametrize(
+    ("function", "rank", "binds"),
+    [
+        (lambda x, a, b: x + 2 * (a @ b), 3, True),
+        (lambda x, a, b: sum((a[..., i, None] * b[i] for i in range(3)), x), 3, True),
+        (lambda x, a, b: x + a @ b, 5, False),
+        (lambda x, a, b: x + (a @ b).tanh(), 3, False),
+    ],
+)
+def test_a_summed_index_takes_the_size_that_it_finds(function, rank, binds):
+    graph = graph_of(function, torch.ones(2, 5, 8), torch.ones(2, 5, rank), torch.ones(rank, 8))
+    found = list(low_rank_update.search(graph, lambda m: [{name: b.shape for name, b in m.buffers.items()}]))
+    assert found[-1:] == [{"x": (10, 8), "a": (10, rank), "b": (rank, 8)}] * binds
+
+
+@pytest.mark.parametrize(("shape", "fits"), [((4, 5), True), ((2, 4, 5), False)])
+def test_a_contraction_fits_only_with_a_group_for_each_axis(shape, fits):
+    @skeleton
+    def unbatched(a: Hole, b: Hole, after: Hole):
+        return after(Sum(k, a[t, k] * b[k, n]))[t, n]
+
+    graph = graph_of(lambda a, b: (a @ b).relu(), torch.ones(2, 3, 4), torch.ones(shape))
+    [found] = unbatched.search(graph, lambda m: [m.factored(m.epilogues()[0])])
+    assert (found.fits, found.epilogue.end.name) == (fits, "relu")
+
+
+def _with_a_gain(y, x, post, comb, other):
+    gain = other.exp()
+    return post[..., None] * y[..., None, :] + comb @ x * gain
+
+
+def _with_a_bias(y, x, post, comb, other):
+    bias = other.exp()
+    return post[..., None] * y[..., None, :] + bias + comb @ x
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (
+            _with_a_gain,
+            "varies with j and column, and no part of `Σ comb[token, i, j] * streams[token, i, column]`",
+        ),
+        (_with_a_bias, "is added to `post[token, j] * layer[token, column] + Σ comb"),
+    ],
+)
+def test_a_near_miss_names_the_part_and_the_line(function, words, calls):
+    report = explain(function, options=INTERPRET)(*post_inputs(3, dtype=torch.float32), torch.rand(4, 32))
+    [miss] = report.misses
+    assert not report.matches
+    assert f"test_language.py:{function.__code__.co_firstlineno + 1}) {words}" in miss.reason
+
+
+def _sums(x, w):
+    return Sum(h, x[t, h] * x[t, h]), Sum(h, w[e, h] * x[t, h])
+
+
+MALFORMED = {
+    "takes distinct Indices": lambda x, w, f: x[t, 0] + w[t, h],
+    "Give each part its indices": lambda x, w, f: x,
+    "not `sub`": lambda x, w, f: x[t, h] - w[t, h],
+    "not `const`": lambda x, w, f: 2 * x[t, h] + w[t, h],
+    "must vary with each": lambda x, w, f: x[t, h] + Sum(r, w[t, h]),
+    "each part once": lambda x, w, f: x[t, h] + w[t] * x[t, h],
+    "must run over one Index": lambda x, w, f: x[t, h] + Sum(k, w[t, k] * f[k, h]),
+    "the same indices": lambda x, w, f: Either(x[t, h] + w[t], x[t, r] + w[t]),
+    "one Group": lambda x, w, f: x[r, h] + w[h],
+    "called on one or more Sums": lambda x, w, f: f(x[t, h])[t, h],
+    "takes two Sums": lambda x, w, f: f(_sums(x, w)[1])[t, ...],
+    "with a max": lambda x, w, f: f(_sums(x, w)[0], Sum(h, w[n, h] * x[t, h]))[t, ...],
+    "on the same Sums": lambda x, w, f: (f(*_sums(x, w))[t, ...], Optional(_sums(x, w)[1])),
+    "a further result must sum": lambda x, w, f: ((g := f(*_sums(x, w)))[t, ...], Sum(h, g[t] * x[t, h])),
+    "the same name": lambda x, w, f: x[t, h] + w[t, Index("h", max=4)],
+    "second result only": lambda x, w, f: (x[t, h] + w[t], x[t, h]),
+    "or else end with `...`": lambda x, w, f: f(*_sums(x, w))[t, e],
+    "two Holes over Groups": lambda x, w, f: f(_sums(x, w)[1])[t, e],
+    "must be an int of 2 or more": lambda x, w, f: x[t, Index("i", max=0)],
+}
+
+
+@pytest.mark.parametrize("words", MALFORMED)
+def test_a_malformed_skeleton_says_why(words):
+    def mine(x: Operand, w: Hole, f: Hole):
+        return MALFORMED[words](x, w, f)
+
+    with pytest.raises(ValueError, match=f"the skeleton mine is malformed: .*{re.escape(words)}"):
+        skeleton(mine)
+
+
+def test_a_part_needs_its_annotation():
+    with pytest.raises(ValueError, match="annotate x as an Operand or a Hole"):
+        skeleton(lambda x: x[t, h])

@@ -1,0 +1,68 @@
+"""No search finds less with its prefilter than without."""
+
+import itertools
+
+import pytest
+import torch
+
+from fusion_backend import registry
+from fusion_backend.matching.match import Match
+from fusion_backend.matching.skeleton import prefilter
+from fusion_backend.patterns.einsum import exclusions
+from tests.core.test_outline import POST_STEPS
+from tests.einsum import test_pattern as contractions
+from tests.mhc import spellings, test_post
+from tests.skeleton.searching import graph_of
+
+
+def assert_loses_nothing(pattern, monkeypatch, function, *args):
+    [search] = [own.search for own in registry.patterns() if own.name == pattern]
+    graph = graph_of(function, *args)
+
+    def found():
+        return [(own.at.name, isinstance(own, Match)) for own in search(graph)]
+
+    with_prefilter = found()
+    monkeypatch.setattr(prefilter, "may_be", lambda form, value: True)
+    monkeypatch.setattr(prefilter, "may_sum_squares", lambda value: True)
+    monkeypatch.setattr(prefilter.Reach, "is_cut_short", True)
+    monkeypatch.setattr(exclusions, "is_linear_layer", lambda value: False)
+    without = found()
+    assert any(is_match for _, is_match in without)
+    assert with_prefilter == without
+
+
+POST = test_post.SPELLINGS | test_post.OTHERS | POST_STEPS
+
+
+@pytest.mark.parametrize("name", POST)
+def test_post_steps(name, monkeypatch):
+    assert_loses_nothing(
+        "mhc_post", monkeypatch, POST[name], *test_post.post_inputs(2, 3, dtype=torch.float32)
+    )
+
+
+# A step with both a Sinkhorn and a mix passes on either, so each of these has just one.
+ABSENT = spellings.COLLAPSES["absent"]
+ENDINGS = [(f, ABSENT) for f in spellings.SINKHORNS.values()]
+ENDINGS += [(torch.exp, f) for f in spellings.COLLAPSES.values() if f is not ABSENT]
+
+
+@pytest.mark.parametrize(("name", "ending"), list(zip(spellings.LOGITS, itertools.cycle(ENDINGS))))
+def test_pre_steps(name, ending, monkeypatch):
+    step = spellings.block(spellings.LOGITS[name], *ending)
+    assert_loses_nothing("mhc_pre", monkeypatch, step, *spellings.mhc_inputs(2, 3))
+
+
+CONTRACTIONS = {name: (f, contractions.long_sum_inputs) for name, f in contractions.LONG_SUMS.items()}
+CONTRACTIONS |= {
+    f"per head, {name}": (f, lambda: contractions.per_head_inputs(6))
+    for name, f in contractions.PER_HEAD.items()
+}
+CONTRACTIONS["a summed linear layer"] = (lambda a, b: (a.exp() @ b[0].T).sum(0), contractions.long_sum_inputs)
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_contractions(name, monkeypatch):
+    function, inputs = CONTRACTIONS[name]
+    assert_loses_nothing("einsum", monkeypatch, function, *inputs())
