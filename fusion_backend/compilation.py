@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A graph as the patterns and the promises left it."""
+    """A graph as the patterns and the graph passes left it."""
 
     gm: fx.GraphModule
     findings: Findings
@@ -44,7 +44,7 @@ class Compilation:
     ) -> None:
         self._gm, self._inputs, self._options, self._settings = gm, inputs, options, settings
         self._modes = dynamo.Modes.current()
-        self._promises = registry.promises(options)
+        self._graph_passes = registry.graph_passes(options)
         self._built_in = frozenset(pattern.name for pattern in registry.patterns() if pattern.is_built_in)
         self._buckets = ddp.Buckets.cutting(gm)
         self._is_watched = bool(listening.open_reports())
@@ -107,8 +107,8 @@ class Compilation:
         else:
             log.info("a graph with no CUDA tensor is not searched")
         lists_kernels = self._is_watched or log.isEnabledFor(logging.DEBUG)
-        for promise in self._promises:
-            findings.add(promise.rewrite(gm, options, self._modes, lists_kernels))
+        for graph_pass in self._graph_passes:
+            findings.add(graph_pass.rewrite(gm, options, self._modes, lists_kernels))
         return _Attempt(gm, findings, verifier)
 
     def _search_past_the_cuts(self, buckets: ddp.Buckets) -> Findings:
@@ -129,10 +129,10 @@ class Compilation:
         def compile_piece(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return inductor.compile_graph(gm, inputs, self._settings)
 
-        if (attempt.findings.kernels or self._promises) and torch.cuda.is_initialized():
+        if (attempt.findings.kernels or self._graph_passes) and torch.cuda.is_initialized():
             assembler.settle()
-        # PyTorch code in place of a kernel would break a promise.
-        regions = [] if self._promises else self._regions(attempt.findings)
+        # PyTorch code in place of a kernel would lose what a graph pass guarantees.
+        regions = [] if self._graph_passes else self._regions(attempt.findings)
         with backward.retreating(
             functools.partial(_retreat_later, self._record, regions) if regions else None
         ):
@@ -151,8 +151,8 @@ class Compilation:
         for kernel in findings.kernels:
             log.debug("generated %s:\n%s", kernel.name, kernel.source)
         warn_of_retreats(findings.misses)
-        for promise in self._promises:
-            promise.warn(findings)
+        for graph_pass in self._graph_passes:
+            graph_pass.warn(findings)
 
 
 def _gpus(gm: fx.GraphModule) -> set[torch.device]:

@@ -57,8 +57,8 @@ def _configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Opt
 
     ours, theirs = fusion_options.split(options or {}, [pattern.name for pattern in registry.patterns()])
     settings = inductor.settings(mode, theirs)
-    for promise in registry.promises(ours):
-        settings = promise.settings(settings, ours)
+    for graph_pass in registry.graph_passes(ours):
+        settings = graph_pass.settings(settings, ours)
     return dataclasses.replace(ours, max_autotune=bool(settings.get("max_autotune"))), settings
 
 

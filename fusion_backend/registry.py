@@ -28,20 +28,20 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class Promise:
-    """A property of the whole graph that an option asks for. It is seen to after the patterns have run."""
+class GraphPass:
+    """A rewrite of the whole graph that an option asks for. It runs after the patterns."""
 
     is_asked: Callable[[Options], bool]
     settings: Callable[[Mapping[str, Any], Options], dict[str, Any]]  # Inductor's, from the user's
     rewrite: Callable[
         [fx.GraphModule, Options, Modes, bool], Findings
     ]  # the last says whether to list kernels
-    warn: Callable[[Findings], None]  # of what was not kept, once the graph has compiled
+    warn: Callable[[Findings], None]  # of what it could not do, once the graph has compiled
 
 
 _patterns: dict[str, Pattern] = {}
 _replaced: dict[str, Pattern] = {}
-_promises: list[Promise] = []
+_graph_passes: list[GraphPass] = []
 _in_use = False
 
 
@@ -91,14 +91,14 @@ def patterns() -> list[Pattern]:
     return sorted(_patterns.values(), key=lambda pattern: -pattern.priority)
 
 
-def register_promise(promise: Promise) -> None:
-    _promises.append(promise)
+def register_graph_pass(graph_pass: GraphPass) -> None:
+    _graph_passes.append(graph_pass)
 
 
-def promises(options: Options) -> list[Promise]:
+def graph_passes(options: Options) -> list[GraphPass]:
     """Those that `options` ask for."""
     _load_built_ins()
-    return [promise for promise in _promises if promise.is_asked(options)]
+    return [graph_pass for graph_pass in _graph_passes if graph_pass.is_asked(options)]
 
 
 def _load_built_ins() -> None:

@@ -5,11 +5,11 @@ from fusion_backend.matching.skeleton.bound_contraction import BoundContraction
 from fusion_backend.matching.skeleton.bound_expression import BoundExpression
 from fusion_backend.matching.skeleton.bound_rows import BoundRows, RowTerms
 from fusion_backend.matching.skeleton.declaration import Skeleton
-from fusion_backend.matching.skeleton.language import Either, Group, Hole, Index, Operand, Optional, Sum
+from fusion_backend.matching.skeleton.language import Either, Exp, Group, Hole, Index, Operand, Optional, Sum
 
 skeleton = Skeleton
 
 __all__ = [
-    "BoundContraction", "BoundExpression", "BoundRows", "Either", "Group", "Hole", "Index", "Match", "Miss", "Operand",
-    "Optional", "RowTerms", "Sum", "Unfusable", "skeleton",
+    "BoundContraction", "BoundExpression", "BoundRows", "Either", "Exp", "Group", "Hole", "Index", "Match", "Miss",
+    "Operand", "Optional", "RowTerms", "Sum", "Unfusable", "skeleton",
 ]  # fmt: skip

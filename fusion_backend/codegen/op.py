@@ -83,6 +83,10 @@ class TemplateOp(abc.ABC):
         """The outputs that `backward` receives."""
         return ()
 
+    def as_batch_invariant(self) -> TemplateOp | None:
+        """This op with an order of summation that ignores the batch: `self`, if it has one. None if it cannot."""
+        return None
+
     def accumulating(self, output: int) -> TemplateOp | None:
         """This op with one more input, which it adds to that output as it writes it. None if it cannot."""
         return None

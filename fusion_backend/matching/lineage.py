@@ -11,6 +11,7 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import outline
 from fusion_backend.matching.graph import Graph, Value
 
 Marks = TypeVar("Marks", bound=enum.Flag)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,6 +151,9 @@ class Attention(TemplateOp, name="attention"):
         """The keys that each row needs."""
         summary = self.summaries.get(segment.name)
         return Masks.of(segment).span(segment.token, summary.elements if summary else (), revives=True)
+
+    def as_batch_invariant(self) -> Attention:
+        return dataclasses.replace(self, batch_invariant=True)
 
     def plan(self, planner: Planner) -> None:
         if self.is_tiled != 1:

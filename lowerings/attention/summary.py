@@ -67,6 +67,9 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
         parts = (first, last, tm.const(0, torch.int64), tm.const(-1, torch.int64))
         return [torch.stack([evaluate(part, self.axes) for part in parts], -1).int()]
 
+    def as_batch_invariant(self) -> MaskSummary:
+        return self
+
     def plan(self, planner: Planner) -> None:
         point = Axis("point", ix.numel(axis.size for axis in self.axes))
         along = Axis("along", self.along.size)

@@ -47,6 +47,9 @@ class Contraction(TemplateOp, name="einsum"):
         total, alpha = self.product.total, self.product.alpha
         return tm.rewrite([self.result], {total: total * alpha}.get)[0] if alpha != 1 else self.result
 
+    def as_batch_invariant(self) -> Contraction:
+        return dataclasses.replace(self, product=dataclasses.replace(self.product, invariant=True))
+
     def plan(self, planner: Planner) -> None:
         output = kernels.Output(self.out, self._epilogue, self._is_aligned(planner), self.in_place)
         kernels.plan(planner, self.product, output)

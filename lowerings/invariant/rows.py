@@ -100,6 +100,9 @@ class RowSum(TemplateOp, name="row_sum"):
     def outputs(self) -> Sequence[Buffer]:
         return [self.rows.buffer("out", 1, self.dtype)]
 
+    def as_batch_invariant(self) -> RowSum:
+        return self
+
     def plan(self, planner: Planner) -> None:
         source, bound, level = self.rows.x, self.rows.bound, 0
         summand: dict[str, Any] = {
@@ -150,6 +153,9 @@ class Softmax(TemplateOp, name="softmax"):
     @property
     def outputs(self) -> Sequence[Buffer]:
         return [self.rows.buffer("out", LENGTH, self.dtype)]
+
+    def as_batch_invariant(self) -> Softmax:
+        return self
 
     def plan(self, planner: Planner) -> None:
         x, bound = self.rows.x, self.rows.bound

@@ -84,6 +84,9 @@ class MhcPost(TemplateOp, name="mhc_post"):
             "\n".join(tile.write(out[token, j, column], values[j]) for j in n),
         )
 
+    def as_batch_invariant(self) -> MhcPost:
+        return self
+
     def plan(self, planner: Planner, active: Expr = 1) -> None:
         config = tiles.POST.on(planner.device)
         tile, width = row_tile(planner, self.outputs[0], config)

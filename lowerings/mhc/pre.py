@@ -80,6 +80,9 @@ class MhcPre(TemplateOp, name="mhc_pre"):
 
         return tm.rewrite([self.after_mix], filled)[0] if self.after_mix else total
 
+    def as_batch_invariant(self) -> MhcPre:
+        return dataclasses.replace(self, batch_invariant=True)
+
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
         mix_first = None
         if after and self.mix and not (self.after_mix or self.batch_invariant):
@@ -146,6 +149,9 @@ class MhcPostPre(TemplateOp, name="mhc_post_pre"):
     @property
     def outputs(self) -> Sequence[Buffer]:
         return (*self.post.outputs, *self.pre.outputs)
+
+    def as_batch_invariant(self) -> MhcPostPre:
+        return dataclasses.replace(self, pre=self.pre.as_batch_invariant())
 
     def plan(self, planner: Planner) -> None:
         self.pre.plan(planner, after=self.post)

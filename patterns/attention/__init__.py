@@ -1,10 +1,4 @@
-"""Attention. For each query, over the tokens `t`:
-
-    score       = hole(Σ_d query[d] · key[t, d])            scales, soft caps, biases and masks
-    max         = max_t score
-    denominator = Σ_t exp(score - max)
-    accumulator = Σ_t exp(score - max) · value[t]
-    result      = hole(max, denominator, accumulator)       usually accumulator / denominator; sinks go here
+"""Attention.
 
 Keys that are a `cat` make one segment of tokens for each piece. Where `key` or `value` is a hole over 8-bit
 codes, the pattern is called `quantized_attention`.
@@ -12,7 +6,7 @@ codes, the pattern is called `quantized_attention`.
 | module | its job |
 |---|---|
 | `quantised`, `unquantised` | find the values of the graph that belong to one attention |
-| `softmax` | rewrites the user's sums over tokens into the three above |
+| `softmax` | rewrites the user's maxima and sums over tokens into the skeleton's two sums, less a running maximum |
 | `block` | sorts the axes, and makes the op |
 | `library` | says when PyTorch's own kernel is the better choice |
 """
@@ -23,6 +17,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.symbolic import Generaliser
@@ -30,21 +25,33 @@ from fusion_backend.patterns.attention import library, quantised, unquantised
 from fusion_backend.patterns.attention.block import Block, longest_block
 from fusion_backend.patterns.attention.region import NotAttention
 from fusion_backend.registry import register_search
+from fusion_backend.skeleton import Exp, Group, Hole, Sum, skeleton
+
+b, m, t, d, c = map(Group, ("cache", "row", "token", "depth", "channel"))
+
+
+@skeleton
+def attention(query: Hole, key: Hole, value: Hole, score: Hole, result: Hole) -> Term:
+    """`score` has the scales, soft caps, biases and masks. `result` usually divides its sums, and has the sinks."""
+    weight = Exp(score(Sum(d, query[b, m, d] * key[b, t, d]))[b, m, t])
+    return result(Sum(t, weight * value[b, t, c]), Sum(t, weight))[b, m, c]
 
 
 @register_search("quantized_attention", priority=20)
 def find_quantised_attention(graph: Graph) -> Iterator[Match | Miss]:
-    if quantised.may_attend_to_codes(graph):
-        yield from _blocks(graph, quantised.candidates(graph.assuming_static(but=())))
+    if quantised.may_attend_to_codes(graph) and attention.may_be_in(graph):
+        yield from online_softmax_pass(graph, quantised.candidates(graph.assuming_static(but=())))
 
 
-# Last, so that a user's own pattern gets the first look at the same code.
+# Last, so that a user's own pattern is tried on the same code first.
 @register_search("attention", priority=-1000, replaceable=True)
 def find_attention(graph: Graph) -> Iterator[Match | Miss]:
-    yield from _blocks(graph, unquantised.candidates(graph.assuming_static(but=())))
+    if attention.may_be_in(graph):
+        yield from online_softmax_pass(graph, unquantised.candidates(graph.assuming_static(but=())))
 
 
-def _blocks(graph: Graph, candidates: Iterator[Any]) -> Iterator[Match | Miss]:
+def online_softmax_pass(graph: Graph, candidates: Iterator[Any]) -> Iterator[Match | Miss]:
+    """Binds the skeleton in place of the matcher: users' sums have it only once `softmax` has rewritten them."""
     generalise = Generaliser[Block](graph)
     taken: set[Any] = set()
     summaries: dict[Any, Any] = {}

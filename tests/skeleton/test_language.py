@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusion_backend import explain
-from fusion_backend.skeleton import Either, Group, Hole, Index, Operand, Optional, Sum, skeleton
+from fusion_backend.skeleton import Either, Exp, Group, Hole, Index, Operand, Optional, Sum, skeleton
 from tests.helpers import INTERPRET
 from tests.mhc.test_post import post_inputs
 from tests.skeleton.searching import graph_of
@@ -112,3 +112,15 @@ def test_a_malformed_skeleton_says_why(words):
 def test_a_part_needs_its_annotation():
     with pytest.raises(ValueError, match="annotate x as an Operand or a Hole"):
         skeleton(lambda x: x[t, h])
+
+
+def test_a_skeleton_with_an_exponential_gives_only_its_prefilter():
+    @skeleton
+    def partition(a: Hole, b: Hole, score: Hole, result: Hole):
+        return result(Sum(n, Exp(score(Sum(k, a[t, k] * b[n, k]))[t, n])))[t]
+
+    functions = lambda x: (x @ x).logsumexp(1), lambda x: (x @ x).sum(1), lambda x: x.logsumexp(1)
+    graphs = [graph_of(function, torch.ones(3, 3)) for function in functions]
+    assert [partition.may_be_in(graph) for graph in graphs] == [True, False, False]
+    with pytest.raises(ValueError, match="Write a pass for it"):
+        partition.search(graphs[0], list)

@@ -36,7 +36,10 @@ class ContractionSkeleton:
             (tuple(i in p.free for p in self.parts), i in form.free): i for i in self.total.args[0].free
         }
         is_plain = all(type(index) is Group and not index.max for index in self.total.args[0].free)
-        if [type(part.tensor) for part in set(self.parts)] != [Hole, Hole] or not is_plain:
+        if [part.tensor == Hole(part.tensor.name) for part in set(self.parts)] != [
+            True,
+            True,
+        ] or not is_plain:
             raise ValueError(f"{language.spelt(self.total)} must multiply two Holes over Groups with no max")
         if len(self.groups) < len(self.total.args[0].free):
             raise ValueError(

@@ -75,7 +75,7 @@ class RowSkeleton:
         others = [part for part in language.factors(language.summand(total)) if part is not self.operand]
         if total.op != "sum" or [type(part.tensor) for part in others] != [Hole] or total.args[0].op != "mul":
             raise ValueError(f"{language.spelt(total)} must be a Sum of one Hole times {self.operand}")
-        if others[0].tensor.sums != sums:
+        if others[0].tensor != Hole(others[0].tensor.name, sums):
             raise ValueError(f"{others[0]} must be called on {'the same Sums' if sums else 'nothing'}")
         return others[0]
 

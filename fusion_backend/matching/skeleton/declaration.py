@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
-from fusion_backend.matching.skeleton import language
+from fusion_backend.matching.skeleton import language, prefilter
 from fusion_backend.matching.skeleton.bound_contraction import ContractionSkeleton
 from fusion_backend.matching.skeleton.bound_expression import ExpressionSkeleton
 from fusion_backend.matching.skeleton.bound_rows import RowSkeleton
@@ -28,9 +28,17 @@ class Skeleton:
         try:
             if untyped := [own.name for own in parameters if own.annotation not in (Operand, Hole)]:
                 raise ValueError(f"annotate {untyped[0]} as an Operand or a Hole")
-            self.kind = _kind(function(*(own.annotation(own.name) for own in parameters)))
+            stated = function(*(own.annotation(own.name) for own in parameters))
+            first, *further = stated if isinstance(stated, tuple) and stated else [stated]
+            forms = first.forms if isinstance(first, Either) else [first]
+            self._parts = language.parts(*forms)
+            self.kind = _kind(forms, further, self._parts)
         except (TypeError, ValueError) as error:
             raise ValueError(f"the skeleton {function.__name__} is malformed: {error}") from error
+
+    def may_be_in(self, graph: Graph) -> bool:
+        """A prefilter for a pass that binds the skeleton itself."""
+        return all(prefilter.may_have(part, graph) for part in reversed(self._parts))
 
     def search(
         self, graph: Graph, lower: Callable[[Any], Iterable[Match | Miss]], when: Callable[[Any], bool] = bool
@@ -43,6 +51,10 @@ class Skeleton:
             except Unfusable as reason:
                 yield Miss(m.at, str(reason))
 
+        if self.kind is None:
+            raise ValueError(
+                "the matcher does not bind a skeleton with an Exp. Write a pass for it, as attention does"
+            )
         return self.kind.search(graph, when, lowered)
 
     def lower(
@@ -57,16 +69,16 @@ class Skeleton:
         return register
 
 
-def _kind(stated: Any) -> Any:
+def _kind(forms: Sequence[Term], further: Sequence[Any], parts: Sequence[Term]) -> Any:
     """The called hole, if there is one, says how a search starts and how that hole grows."""
-    first, *further = stated if isinstance(stated, tuple) and stated else [stated]
-    forms = first.forms if isinstance(first, Either) else [first]
-    indices = {index for term in language.parts(*forms) for index in term.indices}
+    indices = {index for part in parts for index in part.indices}
     if len({index.name for index in indices}) < len(indices):
         raise ValueError("two of its indices have the same name")
-    hole = first.tensor if isinstance(first, Term) else None
+    hole = forms[0].tensor if len(forms) == 1 else None
     if len(further) > bool(hole and hole.is_row):
         raise ValueError("it may return a second result only after a hole over rows, and no third")
+    if any(part.tensor.is_exponential for part in parts):
+        return None
     if hole and hole.is_row:
-        return RowSkeleton(first, *further)
-    return ContractionSkeleton(first) if hole and hole.sums else ExpressionSkeleton(*forms)
+        return RowSkeleton(forms[0], *further)
+    return ContractionSkeleton(forms[0]) if hole and hole.sums else ExpressionSkeleton(*forms)

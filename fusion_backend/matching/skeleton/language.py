@@ -44,6 +44,7 @@ class Part:
 
     name: str
     sums: tuple[Term, ...] = ()  # what a hole is called on
+    is_exponential: bool = False
     is_row: bool = False  # whether `...` ends its indices
 
     def __getitem__(self, indices: Any) -> Term:
@@ -75,6 +76,13 @@ def Sum(indices: Index | tuple[Index, ...], summand: Term) -> Term:
     if not indices or not varying.issuperset(indices):
         raise ValueError(f"{spelt(summand)} cannot be summed over {list(indices)}: it must vary with each")
     return tm.reduce("sum", indices, summand)
+
+
+def Exp(element: Term) -> Term:
+    """The exponential of a hole."""
+    if not isinstance(element, Term) or not isinstance(element.tensor, Hole):
+        raise ValueError(f"Exp takes an element of a Hole, not {element!r}")
+    return dataclasses.replace(element.tensor, is_exponential=True)[element.indices]
 
 
 @dataclass(frozen=True)

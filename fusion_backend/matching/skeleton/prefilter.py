@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import outline
-from fusion_backend.matching.array import RULES
-from fusion_backend.matching.graph import Value
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.lifting.array import RULES
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.language import Index
 
@@ -36,6 +36,15 @@ def may_be(form: Term, value: Value) -> bool:
     return bool(value.operations & _ADD) and all(
         any(_may_multiply(product, form, addend) for addend in addends(value)) for product in products
     )
+
+
+def may_have(part: Term, graph: Graph) -> bool:
+    """Whether `graph` may have the exponential that a hole is under, and the products that it is called on."""
+    exponentials = outline.EXPONENTIALS | {outline.SDPA}
+    if part.tensor.is_exponential and not any(value.operations & exponentials for value in graph):
+        return False
+    products = (total for total in part.tensor.sums if total.args[0].op != "read")
+    return all(any(may_be(total, value) for value in graph) for total in products)
 
 
 def addends(total: Value) -> list[Value]:

@@ -18,14 +18,13 @@ from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend._torch.rerouting import rerouting
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
-from fusion_backend.lowerings.invariant.families import invariant_form
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
 from fusion_backend.matching.driver import planned_kernels
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.trace import Trace, source_of, tensors_of
 from fusion_backend.options import Options
-from fusion_backend.patterns.invariant_misses import objection
-from fusion_backend.registry import Promise, register_promise
+from fusion_backend.patterns.invariant.misses import objection
+from fusion_backend.registry import GraphPass, register_graph_pass
 from fusion_backend.report import Findings, Miss
 
 NAME = "batch_invariant"
@@ -82,10 +81,9 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
     if not (node.op.startswith("call") and tensors) or dynamo.bodies(node) or _computes_nothing(node):
         return [], False
     if node.target in CUSTOM_OPS.values():
-        if (op := invariant_form(lookup(str(node.args[2])))) is None:
-            return [
-                f"{name} is a template op whose order of summation is unknown. Disable its pattern."
-            ], False
+        if (op := lookup(str(node.args[2])).as_batch_invariant()) is None:
+            advice = "Give it an `as_batch_invariant` method, or disable its pattern."
+            return [f"{name} is a template op whose order of summation is unknown. {advice}"], False
         node.update_arg(2, op.key)
         return [], False
     if not all(map(dynamo.is_fake, tensors)):
@@ -147,4 +145,4 @@ def _laid_out(value: Any, order: list[int] | None) -> Any:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
 
 
-register_promise(Promise(lambda options: options.batch_invariant, settings, make_invariant, warn))
+register_graph_pass(GraphPass(lambda options: options.batch_invariant, settings, make_invariant, warn))
