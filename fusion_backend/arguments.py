@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusion_backend import versions
 from fusion_backend._torch import eager
+from fusion_backend._torch.marks import mark_constant
 from fusion_backend.codegen.op import TemplateOp
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -56,7 +57,7 @@ def op_factory(make: Callable[..., TemplateOp]) -> Callable[..., Callable[..., A
     def name_and_key(*constants: Any) -> tuple[str, str]:
         return cached(*constants).name, cached(*constants).key
 
-    name_and_key._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    mark_constant(name_and_key)
 
     def factory(*constants: Any) -> Callable[..., Any]:
         if not torch.compiler.is_dynamo_compiling():

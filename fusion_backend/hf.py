@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch.static import mark_static_address
+from fusion_backend._torch.marks import mark_static_address
 
 try:
     from transformers import PreTrainedConfig

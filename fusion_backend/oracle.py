@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from fusion_backend._torch.pytree import tree_map_only
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

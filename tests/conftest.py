@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from tests.helpers import left_to_inductor
+from tests.support.running import left_to_inductor
 
 
 def pytest_collection_modifyitems(items):
@@ -42,7 +42,7 @@ def calls():
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
     """Two processes on gloo, started when a test first needs them."""
-    from tests.distributed.ranks import Ranks
+    from tests.support.ranks import Ranks
 
     pool = Ranks(tmp_path_factory)
     yield pool

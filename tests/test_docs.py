@@ -17,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 import fusion_backend
 from fusion_backend import listening
 from fusion_backend.testing import interpret
-from tests.attention.caches import assert_attends, decode_inputs
-from tests.distributed.ranks import mesh
-from tests.distributed.test_engines import Model
-from tests.helpers import left_to_inductor
-from tests.mhc.test_post import post_inputs
+from tests.support.attention.caches import assert_attends, decode_inputs
+from tests.support.mhc.module import Model
+from tests.support.mhc.post import post_inputs
+from tests.support.ranks import mesh
+from tests.support.running import left_to_inductor
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -49,7 +49,7 @@ def readme():
 
 @scene("attention.md")
 def attention():
-    from tests.attention.test_hf import llama  # Here, so that the ranks need not import transformers.
+    from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
 
     q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16)
     inputs = {"input_ids": torch.ones(1, 2, dtype=torch.int64), "max_new_tokens": 2}

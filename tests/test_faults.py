@@ -18,14 +18,14 @@ from fusion_backend.testing import (
     in_float64,
     record_launches,
 )
-from tests.attention import spellings
-from tests.attention.caches import TOLERANCE, decode_inputs
-from tests.core.test_patterns import ran as replacement_ran
-from tests.core.test_patterns import registered, swiglu, swiglu_op, two
-from tests.einsum.test_pattern import per_head, per_head_inputs
-from tests.helpers import INTERPRET, assert_gradients
-from tests.mhc.spellings import mhc_inputs
-from tests.mhc.test_post import CHAIN, layers
+from tests.support.attention import spellings
+from tests.support.attention.caches import TOLERANCE, decode_inputs
+from tests.support.contractions import per_head, per_head_inputs
+from tests.support.mhc.post import CHAIN, layers
+from tests.support.mhc.spellings import mhc_inputs
+from tests.support.patterns import ran as replacement_ran
+from tests.support.patterns import registered, swiglu, swiglu_op, two
+from tests.support.running import INTERPRET, assert_gradients
 
 TESTS = Path(__file__).parent
 

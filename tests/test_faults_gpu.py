@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend.lowerings.einsum import cost
+from fusion_backend.patterns.einsum import cost
 from fusion_backend.testing import assert_batch_invariant, assert_fuses
-from tests.core.test_patterns import OVERWRITING, registered, swiglu, two
-from tests.einsum.test_pattern import long_sum_inputs
-from tests.mhc.test_invariance import CASES
-from tests.test_ranges import INVARIANT, SCALED, assert_trains, positive
+from tests.support.contractions import long_sum_inputs
+from tests.support.mhc.batches import CASES
+from tests.support.patterns import OVERWRITING, registered, swiglu, two
+from tests.support.ranges import INVARIANT, SCALED, assert_trains, positive
 
 pytestmark = pytest.mark.gpu
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from tools.cases import Case, Contender
 
-# Read bandwidth in bytes per second, by card. Other cards are measured with a sum.
+# Read bandwidth in bytes per second, by GPU. Other GPUs are measured with a sum.
 BANDWIDTH = {"H100": 3.05e12, "H200": 4.4e12}
 BF16_FLOPS = 790e12
 _MOST_INPUT_SETS = 128
@@ -97,7 +97,7 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 def in_turn(replays: Mapping[Name, Replay | Profile], rounds: int = _ROUNDS) -> dict[Name, float]:
-    """The median time of each. They take turns in a shuffled order, because a card slows down as it warms."""
+    """The median time of each. They take turns in a shuffled order, because a GPU slows down as it warms."""
     samples: dict[Name, list[float]] = {name: [] for name in replays}
     order = random.Random(0)
     for _ in range(rounds):
@@ -135,7 +135,7 @@ def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf)
 def floor(case: Case) -> float:
     """Microseconds that memory or the tensor cores need at the least."""
     name = torch.cuda.get_device_name()
-    bandwidth = next((rate for card, rate in BANDWIDTH.items() if card in name), None)
+    bandwidth = next((rate for gpu, rate in BANDWIDTH.items() if gpu in name), None)
     if bandwidth is None:
         bandwidth = 2**30 / Replay(torch.sum, [[torch.rand(2**28, device="cuda")]]).microseconds() * 1e6
     return max(case.moved_bytes / bandwidth, case.flops / BF16_FLOPS) * 1e6
@@ -203,8 +203,8 @@ class Measurement:
         for name, replay in self._replays.items():
             if profile and self._contenders[name].ours:
                 self._results[name]["kernels"] = replay.kernels()
-        card = torch.cuda.get_device_name()
-        return {"card": card, "floor": floor(self._case), "host": host, "contenders": self._results}
+        gpu = torch.cuda.get_device_name()
+        return {"gpu": gpu, "floor": floor(self._case), "host": host, "contenders": self._results}
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -46,13 +46,13 @@ def table(results: Results) -> str:
             for who, entry in case["contenders"].items()
             if "kernels" in entry
         ]
-    cards = sorted({case["card"] for case in results.values() if "card" in case})
+    gpus = sorted({case["gpu"] for case in results.values() if "gpu" in case})
     body = tabulate(rows, headers="keys", floatfmt=".2f", tablefmt="github")
     return "\n".join(
         [
             *notes,
             *failures(results),
-            f"Microseconds on {', '.join(cards)}; speed-up over Inductor; host time of an eager `ops` call.",
+            f"Microseconds on {', '.join(gpus)}; speed-up over Inductor; host time of an eager `ops` call.",
             "",
             body,
         ]

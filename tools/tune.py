@@ -103,7 +103,7 @@ def _tune(search: Search, args: argparse.Namespace) -> bool:
     ]
     print(tabulate(rows, headers=[search.name, *search.choices, *by_case]), end="\n\n", flush=True)
     if best is not None and not args.dry_run:
-        search.row.store(best, card=torch.cuda.get_device_name(), cases=list(by_case))
+        search.row.store(best, gpu=torch.cuda.get_device_name(), cases=list(by_case))
     return best is not None
 
 

@@ -14,6 +14,8 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import WrapperLine, pexpr
 from torch._inductor.virtualized import V
 
+from fusion_backend._torch import patching
+
 
 @dataclasses.dataclass
 class _Indent(WrapperLine):
@@ -40,6 +42,8 @@ def skip_if_empty(node: Any, programs: Any) -> None:
         launch(wrapper)
         wrapper.writeline(_Indent(-1))
 
-    node.codegen = codegen
+    patching.replace(node, "codegen", codegen)
     for descriptor in descriptors:  # Its name is deleted later, whether or not the launch ran.
-        descriptor.codegen = operator.methodcaller("writeline", f"{descriptor.get_name()} = None")
+        patching.replace(
+            descriptor, "codegen", operator.methodcaller("writeline", f"{descriptor.get_name()} = None")
+        )

@@ -18,7 +18,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate, alignment, backward, empty_grids, kernel_table
+from fusion_backend._torch import accumulate, alignment, backward, empty_grids, kernel_table, patching
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
@@ -153,19 +153,19 @@ def _let_overlap(node: Any, kernel: Kernel) -> None:
     every argument. It passes no launch attribute for a user's kernel, so that goes into the definition's text.
     """
     assert isinstance(node, ir.UserDefinedTritonKernel)
-    node.kernel_idx = kernel_table.number(kernel)
+    patching.replace(node, "kernel_idx", kernel_table.number(kernel))
     generate = node.codegen
 
     def codegen(wrapper: Any) -> None:
         def define(name: str, text: str, *args: Any, **kwargs: Any) -> None:
-            text = text.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
+            text = patching.replace_text(text, "triton_meta={", "triton_meta={'launch_pdl': True, ")
             type(wrapper).define_kernel(wrapper, name, text, *args, **kwargs)
 
         with mock.patch.object(wrapper, "define_kernel", define):
             generate(wrapper)
 
     if kernel.starts_early:
-        node.codegen = codegen  # type: ignore[method-assign]
+        patching.replace(node, "codegen", codegen)
 
 
 def _in_memory(tensor: Any) -> Any:

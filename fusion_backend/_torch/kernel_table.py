@@ -11,6 +11,7 @@ from typing import Any
 
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
+from fusion_backend._torch import patching
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.plan import Kernel
 
@@ -33,4 +34,4 @@ def _get_kernel(idx: int) -> Any:
     return _ours[idx] if idx in _ours else type(kernel_side_table).get_kernel(kernel_side_table, idx)
 
 
-kernel_side_table.get_kernel = _get_kernel  # type: ignore[method-assign]
+patching.replace(kernel_side_table, "get_kernel", _get_kernel)

@@ -1,4 +1,4 @@
-"""Compiles a kernel for a card without launching it. The card need not be there."""
+"""Compiles a kernel for a GPU without launching it. The GPU need not be there."""
 
 from __future__ import annotations
 
@@ -15,32 +15,17 @@ from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 
 def build(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Any:
     """Triton's compiled kernel, specialised on `arguments` as a launch would."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
+    from fusion_backend._triton import compiling
 
-    function = runtime.load(kernel)
-    signature = {name: mangle_type(value) for name, value in zip(function.arg_names, arguments, strict=True)}
-    aligned = {
-        (at,): [["tt.divisibility", 16]]
-        for at, value in enumerate(arguments)
-        if not signature[function.arg_names[at]].startswith("tensordesc")
-        and not function.params[at].do_not_specialize
-        and (value.data_ptr() if isinstance(value, torch.Tensor) else value) % 16 == 0
-    }
-    return triton.compile(
-        ASTSource(function, signature, attrs=aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": kernel.num_warps, "num_stages": kernel.num_stages},
-    )
+    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    return compiling.build(runtime.load(kernel), arguments, capability, **options)
 
 
 def check(launches: Sequence[Launch], device: Device) -> None:
     """Raises unless each kernel compiles for `device` and fits it, with its arguments aligned."""
     for launch in launches:
         with dynamo.without_modes():
-            arguments = [_stand_in(argument) for _, argument in launch.arguments]
+            arguments = [_placeholder(argument) for _, argument in launch.arguments]
             needed = build(launch.kernel, arguments, device.capability).metadata.shared
         if needed > device.shared_memory:
             raise RuntimeError(
@@ -48,7 +33,7 @@ def check(launches: Sequence[Launch], device: Device) -> None:
             )
 
 
-def _stand_in(argument: Any) -> Any:
+def _placeholder(argument: Any) -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     if isinstance(argument, Descriptor):

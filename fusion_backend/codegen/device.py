@@ -8,9 +8,12 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
+Overrides = tuple[tuple[Any, Any], ...]  # entries of the tile tables, each with what to take in its place
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,14 @@ class Device:
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_memory: int  # the most bytes that one program may use
-    trials: tuple[tuple[Any, Any], ...] = ()  # rows of the tile tables, each with a tile to take in its place
+    overrides: Overrides = ()
+
+    def overriding(self, overrides: Overrides) -> Device:
+        return dataclasses.replace(self, overrides=(*self.overrides, *overrides)) if overrides else self
+
+    def tile(self, entry: Any, default: T) -> T:
+        """What a plan takes for an entry of a tile table: `default`, unless that is overridden."""
+        return dict(self.overrides).get(entry, default)
 
 
 class UnsupportedGpuError(RuntimeError):
@@ -27,8 +37,8 @@ class UnsupportedGpuError(RuntimeError):
 
 OLDEST = 80  # The kernels multiply bfloat16 on tensor cores.
 
-# The cards that kernels are planned for when none is present.
-CARDS = {
+# The GPUs that kernels are planned for when none is present.
+GPUS = {
     80: Device(80, 108, 163 * 1024),
     89: Device(89, 142, 99 * 1024),
     90: Device(90, 132, 227 * 1024),
@@ -36,43 +46,43 @@ CARDS = {
 }
 
 
-_stand_in = contextvars.ContextVar("stand_in", default=CARDS[90])
-_trials: contextvars.ContextVar[tuple[tuple[Any, Any], ...]] = contextvars.ContextVar("trials", default=())
+_absent_gpu = contextvars.ContextVar("absent_gpu", default=GPUS[90])
+_overrides: contextvars.ContextVar[Overrides] = contextvars.ContextVar("overrides", default=())
 
 
 @contextlib.contextmanager
-def planning_for(card: Device) -> Iterator[None]:
-    """Chooses the card that CPU tensors get the kernels of. It is an H100 otherwise."""
-    token = _stand_in.set(card)
+def planning_for(gpu: Device) -> Iterator[None]:
+    """Chooses the GPU that CPU tensors get the kernels of. It is an H100 otherwise."""
+    token = _absent_gpu.set(gpu)
     try:
         yield
     finally:
-        _stand_in.reset(token)
+        _absent_gpu.reset(token)
 
 
 @contextlib.contextmanager
-def trying(row: Any, tile: Any) -> Iterator[None]:
-    """Inside, an op that is called eagerly takes `tile` in place of that row of a tile table."""
-    token = _trials.set((*_trials.get(), (row, tile)))
+def trying(entry: Any, tile: Any) -> Iterator[None]:
+    """Inside, an op that is called eagerly takes `tile` in place of that entry of a tile table."""
+    token = _overrides.set((*_overrides.get(), (entry, tile)))
     try:
         yield
     finally:
-        _trials.reset(token)
+        _overrides.reset(token)
 
 
 def describe(device: torch.device) -> Device:
-    card = _real(device) if device.type == "cuda" else _stand_in.get()
-    return dataclasses.replace(card, trials=trials) if (trials := _trials.get()) else card
+    gpu = _real(device) if device.type == "cuda" else _absent_gpu.get()
+    return gpu.overriding(_overrides.get())
 
 
 @functools.cache
 def _real(device: torch.device) -> Device:
-    card: Any = torch.cuda.get_device_properties(device)
-    capability = card.major * 10 + card.minor
+    gpu: Any = torch.cuda.get_device_properties(device)
+    capability = gpu.major * 10 + gpu.minor
     if torch.version.hip or capability < OLDEST:
         kind = "ROCm" if torch.version.hip else f"sm_{capability}"
         raise UnsupportedGpuError(
-            f"fusion-backend does not support the {card.name} ({kind}): its kernels need an NVIDIA GPU "
+            f"fusion-backend does not support the {gpu.name} ({kind}): its kernels need an NVIDIA GPU "
             f"of sm_{OLDEST} (A100) or later"
         )
-    return Device(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return Device(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

@@ -203,10 +203,10 @@ def _prepared(
     starts: tuple[int, ...],
     sizes: tuple[int, ...],
     device: torch.device,
-    card: Device,
-) -> runtime.Call:
+    gpu: Device,
+) -> runtime.PreparedCall:
     op = lookup(key)
-    return runtime.Call(op.inputs, op.outputs, *specialise(op, geometry, sizes, card, starts), device)
+    return runtime.PreparedCall(op.inputs, op.outputs, *specialise(op, geometry, sizes, gpu, starts), device)
 
 
 def _define(name: str) -> Any:

@@ -21,8 +21,9 @@ import jinja2
 import sympy
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import formatting, printer
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
@@ -52,7 +53,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A view of a buffer that a kernel loads and stores in blocks, which the copy engine (TMA) moves.
+    """A view of a buffer that a kernel loads and stores in blocks, which TMA moves.
 
     The last stride is 1. The other strides and the buffer's address are multiples of 16 bytes.
     Past the view's shape, loads give zeros and stores do nothing.
@@ -158,7 +159,7 @@ class Planner:
     def launch(
         self,
         template: Path,
-        grid: Sequence[Expr],
+        grid: Grid | Sequence[Expr],
         *,
         num_warps: int = 4,
         num_stages: int = 1,
@@ -170,12 +171,17 @@ class Planner:
 
         The kernel is named after the file, unless `context` has a `name`. Its parameters are the
         buffers, descriptors and scalars that the body mentions. Its first line is a comment that says what it computes.
+        The template gets a `Grid` as `grid`, to decode its program's number with.
         Triton compiles again when a scalar becomes 1 or a multiple of 16, unless it is in `varying`.
-        Lines that call `tl.extra.cuda.gdc_wait` or `gdc_launch_dependents` are dropped for cards before sm_90.
+        Lines that call `tl.extra.cuda.gdc_wait` or `gdc_launch_dependents` are dropped for GPUs before sm_90.
         """
         name = context.get("name", template.name.split(".")[0])
         check_name(name)
-        body = _templates(template.parent).get_template(template.name).render(context).strip()
+        if isinstance(grid, Grid):
+            context["grid"], grid = grid, [grid.size]
+        body = formatting.tidied(
+            _templates(template.parent).get_template(template.name).render(context).strip()
+        )
         words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
         memory: dict[str, Buffer | Descriptor] = {**(descriptors or {}), **self._buffers}
         arguments = [(word, self._sized(argument)) for word, argument in memory.items() if word in words]

@@ -46,7 +46,12 @@ def expression(expr: Expr, name: Callable[[Expr], str] = str) -> str:
     if expr.is_Atom:
         return str(expr) if expr.is_Integer else name(expr)
     if expr.is_Add:
-        return " + ".join(expression(part, name) for part in ordered(expr)).replace("+ -", "- ")
+        first, *others = sorted(ordered(expr), key=_is_negative)
+        signed = (
+            f"- {expression(-part, name)}" if _is_negative(part) else f"+ {expression(part, name)}"
+            for part in others
+        )
+        return " ".join([expression(first, name), *signed])
     if expr.is_Mul:
         return " * ".join(
             map(operand, sorted(expr.args, key=lambda f: (not ix.axes_of(f), f.is_Number, str(f))))
@@ -59,6 +64,11 @@ def expression(expr: Expr, name: Callable[[Expr], str] = str) -> str:
     if isinstance(expr, ix.Quotient | ix.Remainder):
         return (" // " if isinstance(expr, ix.Quotient) else " % ").join(map(operand, expr.args))
     raise NotImplementedError(f"the size {expr} is not integer arithmetic")
+
+
+def _is_negative(addend: Expr) -> bool:
+    """Whether it reads better subtracted. Negating `-(a + b)` would lose its brackets."""
+    return addend.as_coeff_Mul()[0].is_negative and not (-addend).is_Add
 
 
 def ordered(total: Expr) -> list[Expr]:

@@ -44,7 +44,7 @@ def load(kernel: Kernel) -> Any:
     return getattr(module, kernel.name)
 
 
-class Call:
+class PreparedCall:
     """A plan with every size worked out, so that a call only allocates and launches."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Call:
             (place(d.buffer), [*map(value, d.shape)], [*map(value, d.strides)], [*d.block])
             for d in descriptors
         ]
-        self._checked: list[tuple[Any, dict[str, Any]]] | None = None
+        self._describers: list[tuple[int, Callable[[Any], Any]]] | None = None
         self._outputs = [places[buffer.name] for buffer in outputs]
         self._steps = [
             _Step(
@@ -105,7 +105,7 @@ class Call:
                 )
         return self.unchecked(tensors)
 
-    def shaped(self, shapes: Sequence[Sequence[int]]) -> Call:
+    def shaped(self, shapes: Sequence[Sequence[int]]) -> PreparedCall:
         """This call with its first outputs in other shapes of the same size, and without the others."""
         call = copy.copy(self)
         call._allocations, call._outputs = [*self._allocations], self._outputs[: len(shapes)]
@@ -138,17 +138,11 @@ class Call:
         return [memory[at] for at in self._outputs]
 
     def _descriptors(self, memory: list[Any]) -> list[Any]:
-        """Triton's checks of a descriptor take longer than a launch, so only the first call's go through them."""
-        if self._checked is None:
-            from triton.tools.tensor_descriptor import TensorDescriptor
+        if self._describers is None:
+            from fusion_backend._triton.launching import describer
 
-            first = [TensorDescriptor(memory[at], *view) for at, *view in self._views]
-            self._checked = [(type(one), vars(one) | {"base": None}) for one in first]
-        descriptors = []
-        for (kind, fields), view in zip(self._checked, self._views, strict=True):
-            descriptors.append(descriptor := object.__new__(kind))
-            vars(descriptor).update(fields, base=memory[view[0]])
-        return descriptors
+            self._describers = [(at, describer(memory[at], *view)) for at, *view in self._views]
+        return [describe(memory[at]) for at, describe in self._describers]
 
     def _launch(self, steps: Sequence[_Step], memory: list[Any], rest: list[Any]) -> None:
         if self._views:  # Descriptors are built by the driver, which needs a context. A new thread has none.
@@ -181,24 +175,8 @@ class _Step:
         return [values[at] for at in self.places]
 
     def compile(self, arguments: Sequence[Any]) -> None:
-        from triton import knobs
+        from fusion_backend._triton.launching import launcher
 
-        kernel, grid = self.kernel, (*self.grid, 1, 1)[:3]
-        options = {
-            "num_warps": kernel.num_warps,
-            "num_stages": kernel.num_stages,
-            "launch_pdl": kernel.starts_early,
-        }
-        compiled = load(kernel).warmup(*arguments, grid=grid, **options)
-        watched, settings = compiled[grid], knobs.runtime
-        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-
-        def launch(values: Sequence[Any], stream: int) -> None:
-            if getattr(settings.launch_enter_hook, "calls", True) or getattr(
-                settings.launch_exit_hook, "calls", True
-            ):
-                watched(*values, stream=stream)  # A profiler is listening.
-            else:
-                run(*grid, stream, *handles, *values)
-
-        self.launch = launch
+        kernel = self.kernel
+        options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+        self.launch = launcher(load(kernel), arguments, self.grid, launch_pdl=kernel.starts_early, **options)

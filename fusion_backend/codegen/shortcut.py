@@ -23,7 +23,7 @@ _CONSTANTS = {int, float, bool, str, torch.dtype, type(None)}
 
 @dataclass(frozen=True)
 class _Route:
-    call: runtime.Call
+    call: runtime.PreparedCall
     inputs: Sequence[int]  # places among the function's tensors
     several: bool  # whether the function returns a tuple
 
@@ -71,7 +71,7 @@ def forget() -> None:
 def _learn(
     key: Hashable, function: Callable[..., Result], args: Sequence[Any], tensors: Sequence[torch.Tensor]
 ) -> Result:
-    runs: list[tuple[runtime.Call, Sequence[torch.Tensor], Sequence[torch.Tensor]]] = []
+    runs: list[tuple[runtime.PreparedCall, Sequence[torch.Tensor], Sequence[torch.Tensor]]] = []
     token = run_observer.set(lambda *run: runs.append(run))
     try:
         result = function(*args)
@@ -86,7 +86,7 @@ def _learn(
 
 
 def _route(
-    prepared: runtime.Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor],
+    prepared: runtime.PreparedCall, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor],
     tensors: Sequence[torch.Tensor], result: Any,
 ) -> _Route | None:  # fmt: skip
     places = {(tensor.data_ptr(), tensor.dtype): at for at, tensor in enumerate(tensors)}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import sympy
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import naming, printer
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.rolling import Loop, roll
 from fusion_backend.ir import index as ix
@@ -23,11 +23,6 @@ from fusion_backend.ir.term import Term
 _INLINE_WIDTH = 56
 _INT32_END = 2**31
 _LONGEST_AXIS = 2**28  # taken for a symbolic size, where it decides whether a position fits in 32 bits
-_STEMS = {
-    "add": "total", "sub": "difference", "mul": "scaled", "div": "ratio", "exp": "weight", "sigmoid": "gate",
-    "rsqrt": "inverse_root", "sqrt": "root", "where": "chosen", "index": "position", "cast": "converted",
-    "sum": "total", "amax": "peak", "max": "peak", "amin": "trough", "min": "trough",
-}  # fmt: skip
 
 
 def block_for(size: Expr) -> int:
@@ -123,8 +118,16 @@ class Tile:
 
     def assign(self, **results: Term) -> str:
         """Statements that leave each term in the variable named for it."""
-        lines = self._statements(list(results.values()))
-        return "\n".join(lines + [f"{name} = {self._value(term)}" for name, term in results.items()])
+        before = dict(self._known)
+        # A variable that other terms are still read from is assigned last.
+        in_use = {*re.findall(r"\w+", " ".join(before.values())), *_names(results.values())}
+        targets = {term: name for name, term in reversed(results.items()) if name not in in_use}
+        lines = self._statements(list(results.values()), targets=targets)
+        lines += [
+            f"{name} = {self._value(term)}" for name, term in results.items() if self._value(term) != name
+        ]
+        self._known = before  # The template may change these variables.
+        return "\n".join(lines)
 
     def store(self, values: Mapping[Term, Term]) -> str:
         """Statements that write each value to its element of a buffer."""
@@ -166,14 +169,17 @@ class Tile:
     def _value(self, term: Term) -> str:
         return printer.number(term.detail) if term.op == "const" else self._known[term]
 
-    def _statements(self, results: Sequence[Term], axes: Iterable[Axis] = ()) -> list[str]:
+    def _statements(
+        self, results: Sequence[Term], axes: Iterable[Axis] = (), targets: Mapping[Term, str] | None = None
+    ) -> list[str]:
+        """`targets` names the variables of some results."""
+
         def pending(terms: Iterable[Term]) -> list[Term]:
             return [term for term in terms if term not in self._known and term.op != "const"]
 
         steps = list(tm.walk(pending(results), lambda term: pending(term.args)))
-        steps.sort(
-            key=lambda term: term.op != "read" or bool(term.args)
-        )  # Loads first: their latencies overlap.
+        # Loads go first, so that their latencies overlap.
+        steps.sort(key=lambda term: term.op != "read" or bool(term.args))
         uses = collections.Counter([*results, *(arg for term in steps for arg in term.args)])
         for term in steps:
             if term.op == "square" or term.op in tm.REDUCTIONS - {"sum", "peak"}:
@@ -182,19 +188,20 @@ class Tile:
         lines = [f"{self._name(axis)} = {self.lanes(axis)}" for axis in self._inner if axis in needed]
         before = dict(self._known)
         for step in roll(steps, results):
-            lines += self._loop(step, uses) if isinstance(step, Loop) else self._step(step, uses[step] == 1)
+            if isinstance(step, Loop):
+                lines += self._loop(step, uses)
+            else:
+                lines += self._step(step, uses[step] == 1, (targets or {}).get(step))
         # Only results stay known: the caller may place these statements in a scope of their own.
         self._known = before | {term: self._known[term] for term in results if term in self._known}
         return lines
 
-    def _step(self, term: Term, inline: bool) -> list[str]:
+    def _step(self, term: Term, inline: bool, target: str | None = None) -> list[str]:
         code = self._code(term)
         if code.isidentifier() or (inline and term.op != "read" and len(code) <= _INLINE_WIDTH):
             self._known[term] = code
             return []
-        self._known[term] = self._variable(
-            term.tensor.name if term.op == "read" else _STEMS.get(term.op, term.op)
-        )
+        self._known[term] = target or self._variable(naming.stem(term))
         return [f"{self._known[term]} = {code}"]
 
     def _variable(self, stem: str) -> str:
@@ -202,7 +209,7 @@ class Tile:
         return f"{stem}_{self._counts[stem]}"
 
     def _loop(self, loop: Loop, uses: Mapping[Term, int]) -> list[str]:
-        states = {carried: self._variable("state") for carried in loop.carried}
+        states = {carried: self._variable(naming.stem(carried.updated)) for carried in loop.carried}
         lines = [f"{state} = {self._value(carried.initial)}" for carried, state in states.items()]
         outside = {carried.initial: self._known[carried.initial] for carried in states}
         self._known |= {carried.initial: state for carried, state in states.items()}
@@ -241,6 +248,10 @@ class Tile:
             args[0] = args[0] if term.op == "cast" else f"tl.cast({args[0]}, tl.int64)"
         if term.op == "mul" and term.dtype.is_floating_point and not self.contracts:
             form = "tl.fma({0}, {1}, 0.0)" if all(arg.dtype.is_floating_point for arg in term.args) else form
+        if not term.dtype.is_floating_point:
+            form = form.replace(", tl.PropagateNan.ALL", "")
+        if term.op == "add" and re.fullmatch(r"-\d+", args[1]):
+            form, args[1] = POINTWISE["sub"].triton, args[1][1:]
         if term.op == "cast":
             if term.dtype == torch.bool:
                 return f"{_operand(args[0])} != 0"
@@ -271,9 +282,10 @@ class Tile:
                 code = f"tl.{function}({code}, {self._dims.index(axis.name)}, keep_dims=True)"
             return code
 
+        # A softmax's max may ignore NaN: a NaN score makes the softmax's sum NaN in any case.
         if term.op in ("sum", "peak") or not term.dtype.is_floating_point:
             return over_axes(kind, code)
-        # Triton's extremes pass over NaN and PyTorch's return it. A softmax meets its NaN anyway.
+        # Triton's max and min ignore NaN and PyTorch's return it, so the NaNs' sum is added.
         return f"{over_axes(kind, code)} + {over_axes('sum', f'tl.where({code} == {code}, 0.0, {code})')}"
 
 
@@ -297,6 +309,16 @@ def _magnitude(term: Term) -> float:
     if term.op in ("mul", "square") and math.inf not in args:
         return args[0] * args[-1]
     return sum(args) if term.op in ("add", "sub", "floor_divide") else max(args)
+
+
+def _names(terms: Iterable[Term]) -> Iterator[str]:
+    """The buffers, axes and sizes that the code for `terms` may mention."""
+    for term in tm.walk(terms):
+        if term.op == "read":
+            yield term.tensor.name
+        shape = term.tensor.shape if term.op == "read" else ()
+        for expr in (*term.indices, *shape, *(axis.size for axis in ix.axes_of(*term.indices))):
+            yield from (symbol.name for symbol in sympy.sympify(expr).free_symbols)
 
 
 def _widened(dtype: torch.dtype) -> str:

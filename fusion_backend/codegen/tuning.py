@@ -28,7 +28,7 @@ class Tuned(Generic[T]):
 
     def on(self, device: Device) -> T:
         """The tile for a plan: the stored one, unless the tuner is trying another."""
-        return dict(device.trials).get(self, self.stored)
+        return device.tile(self, self.stored)
 
     def store(self, tile: Any, **notes: Any) -> None:
         """Rewrites this row, for later processes. `notes` say how the tile was measured."""

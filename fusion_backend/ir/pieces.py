@@ -1,4 +1,4 @@
-"""Cuts axes where a term tells their parts apart: into digits at a division, into stretches at a `cat`."""
+"""Cuts axes where a term tells their parts apart: into digits at a division, into segments at a `cat`."""
 
 from __future__ import annotations
 
@@ -37,39 +37,50 @@ def digits(terms: Iterable[Term], axes: Sequence[Axis]) -> dict[Axis, list[Axis]
             return found
 
 
-def seams(term: Term, axis: Axis, most: int) -> set[Expr]:
+def untangled(terms: Sequence[Term], *groups: Sequence[Axis]) -> tuple[list[Term], list[list[Axis]]]:
+    """Splits each axis of `groups` that an index of `terms` divides, as reading through a reshape does."""
+    found = digits(terms, [axis for group in groups for axis in group])
+    split = {axis: ix.flatten(own, [digit.size for digit in own]) for axis, own in found.items()}
+    return [tm.substitute(term, split) for term in terms], [
+        [d for axis in group for d in found[axis]] for group in groups
+    ]
+
+
+def cat_boundaries(term: Term, axis: Axis, most: int) -> set[Expr]:
     """The positions inside `axis` at which `term` passes from one piece of a `cat` to the next.
 
     It looks into the pieces too, unless there are more than `most`.
     """
-    found = _outer_seams(term, axis)
-    for start, length in stretches(axis.size, found) if 0 < len(found) < most else ():
+    found = _outer_boundaries(term, axis)
+    for start, length in segments(axis.size, found) if 0 < len(found) < most else ():
         inner = Axis(axis.name, length)
         if length not in (1, axis.size):
             piece = decided(tm.substitute(term, {axis: start + inner}))
-            found |= {sympy.expand(start + seam) for seam in seams(piece, inner, most)}
+            found |= {sympy.expand(start + boundary) for boundary in cat_boundaries(piece, inner, most)}
     return found
 
 
-def _outer_seams(term: Term, axis: Axis) -> set[Expr]:
+def _outer_boundaries(term: Term, axis: Axis) -> set[Expr]:
     found = set()
     for lookup in (lookup for part in tm.walk([term]) for lookup in tm.lookups(part.indices)):
         clamp = lookup.term
         if clamp.op == "minimum" and clamp.args[0].op == "maximum" and clamp.args[0].args[0].op == "index":
             start = sympy.expand(axis - clamp.args[0].args[0].detail)
             found |= set() if ix.axes_of(start) else {start, start + lookup.size}
-    return {seam for seam in found if _is_less(0, seam) and _is_less(seam, axis.size)}
+    return {boundary for boundary in found if _is_less(0, boundary) and _is_less(boundary, axis.size)}
 
 
-def stretches(size: Expr, seams: Iterable[Expr]) -> list[tuple[Expr, Expr]]:
-    """The start and the length of each stretch between seams."""
+def segments(size: Expr, boundaries: Iterable[Expr]) -> list[tuple[Expr, Expr]]:
+    """The start and the length of each segment between boundaries."""
     edges = [ix.ZERO, size]
-    for seam in sorted(seams, key=str):
+    for boundary in sorted(boundaries, key=str):
         places = [
-            at for at in range(1, len(edges)) if _is_less(edges[at - 1], seam) and _is_less(seam, edges[at])
+            at
+            for at in range(1, len(edges))
+            if _is_less(edges[at - 1], boundary) and _is_less(boundary, edges[at])
         ]
         for at in places:
-            edges.insert(at, seam)
+            edges.insert(at, boundary)
     return [(start, sympy.expand(end - start)) for start, end in itertools.pairwise(edges)]
 
 

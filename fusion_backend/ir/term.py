@@ -25,7 +25,8 @@ from fusion_backend.ir.index import Axis, Expr
 Operand: TypeAlias = "Term | float"
 
 # `amax` shares its gradient among ties and `max` gives it to the first. `peak` is the maximum
-# that a softmax subtracts, whose gradient cancels. `whole` stands for a tensor passed to an opaque `call`.
+# that a softmax subtracts: it has no gradient, and may ignore NaN.
+# `whole` stands for a tensor passed to an opaque `call`.
 REDUCTIONS = frozenset({"sum", "amax", "amin", "max", "min", "peak", "whole"})
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 

@@ -1,4 +1,4 @@
-"""Writes a stretch of the graph out as one term, with the cheap code that feeds it."""
+"""Writes a part of the graph out as one term, with the cheap code that feeds it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits
@@ -14,6 +15,7 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing
 
+_LONGEST_EPILOGUE = 8
 _FARTHEST = 128  # values looked at for one question
 
 
@@ -80,3 +82,20 @@ def is_computable(value: Value, at: Value) -> bool:
                 return False
             pending += [source for source in current.sources if source not in pending]
     return True
+
+
+def pointwise_epilogue(value: Value, joins: Callable[[Value, Value], bool]) -> list[Value]:
+    """`value`, then each pointwise value of its size that alone uses the one before, while `joins` both."""
+    values = [value]
+
+    def follows(after: Value) -> bool:
+        fits = (
+            growing.sole_use(values[-1])
+            and is_pointwise(after)
+            and ix.numel(after.shape) == ix.numel(value.shape)
+        )
+        return len(values) < _LONGEST_EPILOGUE and fits and joins(values[-1], after)
+
+    for after in growing.forward(value, growing.consumers, follows):
+        values.append(after)
+    return values

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 
+from fusion_backend.codegen.naming import POINTER
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
@@ -19,12 +21,14 @@ from fusion_backend.matching.graph import Value
 
 
 class Inputs:
-    """Gives the graph's values and symbolic sizes names that depend only on the order of their use.
+    """Gives the graph's values and symbolic sizes names that identical layers share, so that those make one op.
 
-    Identical layers therefore make identical ops, and no name of the user's becomes code.
+    Inputs are numbered in the order of their use. With `users_names`, one that the user has a variable or an
+    attribute for is called after it: `self.layers[3].base` becomes `base_ptr`, which no template's variable is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, users_names: bool = False) -> None:
+        self._users_names = users_names
         self._tensors: dict[Buffer, Callable[[Builder], Any]] = {}
         self._parameters: dict[Value, Buffer] = {}
         self._symbols: dict[Expr, Expr] = {}
@@ -72,9 +76,12 @@ class Inputs:
     def parameter(self, value: Value, name: str | None = None) -> Buffer:
         """The input that is `value`, in the layout that it has. It keeps the first name that it gets."""
         if value not in self._parameters:
-            if name is None or any(buffer.name == name for buffer in self._tensors):
+            suffix = ""
+            if name is None and self._users_names and (name := _variable(value)):
+                suffix = POINTER
+            if not name or any(buffer.name == name + suffix for buffer in self._tensors):
                 name = f"{name or 'input'}{len(self._parameters)}"
-            buffer = Buffer(name, tuple(map(self.size, value.shape)), value.dtype)
+            buffer = Buffer(name + suffix, tuple(map(self.size, value.shape)), value.dtype)
             self._parameters[value] = self.add(buffer, lambda builder: builder.value(value))
         return self._parameters[value]
 
@@ -125,3 +132,13 @@ class Inputs:
         if not ix.axes_of(index):
             return self.size(index)
         return index.func(*(self._index(arg, lookups) for arg in index.args))
+
+
+def _variable(value: Value) -> str:
+    """The last words of the name that Dynamo took from the user's code; only ASCII letters, so safe as code."""
+    while value.is_view and not value.is_input and value.operands:
+        value = value.operands[0]
+    attribute = re.split(
+        "_(?:parameters|buffers|modules)_", value.name.removeprefix("l_").removeprefix("self_")
+    )[-1]
+    return "_".join(re.findall("[a-z]+", attribute)[-2:])

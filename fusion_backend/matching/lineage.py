@@ -11,7 +11,7 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 
 Marks = TypeVar("Marks", bound=enum.Flag)
@@ -75,7 +75,7 @@ def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
 
     def reads_data(user: fx.Node) -> bool:
         is_tensor = dynamo.is_fake(dynamo.example(user))
-        return not (dynamo.is_shape_query(user) or (is_tensor and outline.fills(graph.value(user))))
+        return not (dynamo.is_shape_query(user) or (is_tensor and prefilter.fills(graph.value(user))))
 
     while pending:
         users = [

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map
 
 from fusion_backend._torch import context, dtensor, dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend._torch.pytree import tree_map
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.matching.match import Unfusable

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +10,7 @@ from typing import Any
 from fusion_backend.arguments import interpret
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.binary import build
-from fusion_backend.codegen.device import CARDS, planning_for
+from fusion_backend.codegen.device import GPUS, planning_for
 from fusion_backend.codegen.plan import Kernel
 
 
@@ -54,20 +51,20 @@ def through_inductor() -> contextlib.AbstractContextManager[list[str]]:
 
 
 def compile_kernels(function: Callable[..., Any], *args: Any, capability: int = 90) -> list[Binary]:
-    """Compiles every kernel that `function` launches, as planned for a card of `capability`, and checks that it fits.
+    """Compiles every kernel that `function` launches, as planned for a GPU of `capability`, and checks that it fits.
 
     `function` calls `fusion_backend.ops`, or was compiled with `fusion.interpret`. It gets CPU
     tensors, and no kernel runs, so real sizes cost nothing.
     """
-    if capability not in CARDS:
-        raise ValueError(f"capability must be one of {list(CARDS)}, not {capability}")
-    with planning_for(CARDS[capability]), interpret(), record_launches(run=False) as launched:
+    if capability not in GPUS:
+        raise ValueError(f"capability must be one of {list(GPUS)}, not {capability}")
+    with planning_for(GPUS[capability]), interpret(), record_launches(run=False) as launched:
         function(*args)
     assert launched, "the function launched no kernel of ours"
     first = {launch.kernel: launch.arguments for launch in reversed(launched)}
     binaries = [_compile(kernel, arguments, capability) for kernel, arguments in reversed(first.items())]
     for binary in binaries:
-        limit = CARDS[capability].shared_memory
+        limit = GPUS[capability].shared_memory
         assert binary.shared_memory <= limit, (
             f"{binary.kernel.name} needs {binary.shared_memory} bytes of shared memory; sm_{capability} has {limit}"
         )
@@ -75,16 +72,10 @@ def compile_kernels(function: Callable[..., Any], *args: Any, capability: int = 
 
 
 def _compile(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Binary:
-    import triton
+    from fusion_backend._triton.compiling import registers_and_spill
 
     compiled = build(kernel, arguments, capability)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
-    registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[0]) for field in ("REG", "STACK"))
+    registers, stack = registers_and_spill(compiled)
     return Binary(
         kernel, compiled.asm["ttgir"], compiled.asm["ptx"], compiled.metadata.shared, registers, stack
     )

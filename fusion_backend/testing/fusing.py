@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusion_backend._torch.pytree import tree_leaves, tree_map_only
 from fusion_backend.compiler import explain
 from fusion_backend.oracle import Float64, widened
 from fusion_backend.report import Report

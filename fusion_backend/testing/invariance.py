@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+
+from fusion_backend._torch.pytree import keystr, tree_flatten_with_path, tree_map_only
 
 
 def assert_batch_invariant(

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import gradient
 from fusion_backend.ir import index as ix
@@ -28,7 +29,7 @@ from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.masking import ZERO, Masks, Span
 from fusion_backend.lowerings.attention.segment import Segment, is_placeholder, placeholder
 from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
-from fusion_backend.lowerings.attention.walk import Matrix, Program, Rows, Store, Walk, mask_bytes
+from fusion_backend.lowerings.attention.walk import Matrix, Program, QueryRows, Store, Walk, mask_bytes
 
 GRAD_SCORE = placeholder("grad_score")
 
@@ -36,7 +37,7 @@ GRAD_SCORE = placeholder("grad_score")
 @dataclass(frozen=True)
 class _Gradients(TermOp):
     caches: tuple[Axis, ...]
-    rows: Rows
+    rows: QueryRows
     channels: tuple[Axis, ...]
     segment: Segment  # its operands are plain reads, in the dtypes of the products
     span: Span
@@ -129,8 +130,9 @@ class _Gradients(TermOp):
             grad, name = grads[which], f"grad_product{which or ''}"
             # A constant scale waits until after the sum: before it, small gradients would flush to zero in float16.
             scale = grad.args[1] if grad.op == "mul" and grad.args[1].op == "const" else None
-            holes[name] = guarded(grad.args[0] if scale else grad)
-            sums.append((name, matrix))
+            if (hole := guarded(grad.args[0] if scale else grad)) is not GRAD_SCORE:
+                holes[name] = hole
+            sums.append((name, name if name in holes else "grad_score", matrix))
             for own, block in zip(matrix.columns, matrix.names, strict=True):
                 total = placeholder(f"sum_{block}")
                 stores.append(
@@ -157,11 +159,10 @@ class _Gradients(TermOp):
         known = {read: read.tensor.name for store in stores for read in tm.reads(store.value)}
         planner.launch(
             TEMPLATES / f"{type(self).name}.py.jinja",
-            [ix.numel(axis.size for axis in grid)],
+            Grid.over(grid),
             num_warps=program.tile.num_warps,
             num_stages=program.tile.num_stages,
             program=program,
-            indices=grid,
             log2_e=math.log2(math.e),
             epilogue=program.epilogue(known, stores),
             **context,

@@ -20,7 +20,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import (
     ONE,
-    Product,
+    CacheProduct,
     Segment,
     accumulator_of,
     codes_of,
@@ -46,7 +46,7 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
         for addend in addends:
             left = _times(key.left, addend.by_element)
             if addend.codes:
-                keys[which] = Product(left, addend.codes, key.axis, key.dtype, cancels=len(addends) > 1)
+                keys[which] = CacheProduct(left, addend.codes, key.axis, key.dtype, cancels=len(addends) > 1)
             total = product_at(which) if addend.codes else tm.reduce("sum", [key.axis], left)
             parts.append(_times(total, addend.by_token))
         score = _replaced(score, product_at(which), parts)
@@ -55,7 +55,7 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
     for addend in addends:
         left = _times(segment.values.left, addend.by_token)
         if addend.codes:
-            values = Product(left, addend.codes, values.axis, values.dtype, cancels=len(addends) > 1)
+            values = CacheProduct(left, addend.codes, values.axis, values.dtype, cancels=len(addends) > 1)
         else:
             factors.append(left)
         total = accumulator_of(segment.name) if addend.codes else sum_of(segment.name, len(factors) - 1)
@@ -74,7 +74,7 @@ def _times(a: Term, b: Term) -> Term:
     return b if a is ONE else a if b is ONE else a * b
 
 
-def _addends(product: Product, token: Axis) -> list[Addend]:
+def _addends(product: CacheProduct, token: Axis) -> list[Addend]:
     """The cached side as one addend with codes and others without; nothing if it is not that."""
     found = _expanded(product.cached, token, product.axis)
     return found if sum(addend.codes is not None for addend in found) == 1 else []
@@ -85,14 +85,14 @@ def _expanded(term: Term, token: Axis, element: Axis) -> list[Addend]:
         tm.cast(factor, torch.float32) if factor.dtype.itemsize == 1 else factor
         for factor in algebra.contraction(term, lambda part: part.op == "read").outer
     ]
-    mixed = [factor for factor in factors if factor.free >= {token, element}]
-    if len(mixed) > 1:
+    of_both = [factor for factor in factors if factor.free >= {token, element}]
+    if len(of_both) > 1:
         return []
     by_token = algebra.product([f for f in factors if element not in f.free])
     by_element = algebra.product([f for f in factors if element in f.free and token not in f.free])
     return [
         Addend(_times(by_token, inner.by_token), _times(by_element, inner.by_element), inner.codes)
-        for inner in (_opened(mixed[0], token, element) if mixed else [Addend()])
+        for inner in (_opened(of_both[0], token, element) if of_both else [Addend()])
     ]
 
 

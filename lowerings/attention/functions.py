@@ -14,7 +14,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.attention import segment
 from fusion_backend.lowerings.attention.op import Attention
-from fusion_backend.lowerings.attention.segment import Product, Segment
+from fusion_backend.lowerings.attention.segment import CacheProduct, Segment
 
 
 def attention(
@@ -128,11 +128,13 @@ def _op(
         name="",
         token=token,
         keys=(
-            Product(query[batch, head * group + member, depth], k[batch, token, head, depth], depth, dtype),
+            CacheProduct(
+                query[batch, head * group + member, depth], k[batch, token, head, depth], depth, dtype
+            ),
         ),
         score=tm.where(tm.apply("lt", tm.index(token), used[batch]), score, -math.inf),
         factors=(segment.ONE,),
-        values=Product(vs[batch, token, head], v[batch, token, head, channel], channel, dtype),
+        values=CacheProduct(vs[batch, token, head], v[batch, token, head, channel], channel, dtype),
     )
     total = segment.sum_of("", 0)
     return Attention(

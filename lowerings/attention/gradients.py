@@ -24,7 +24,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.backward import KeyGradients, QueryGradients
 from fusion_backend.lowerings.attention.masking import Masks, Span
-from fusion_backend.lowerings.attention.segment import MAX, ONE, Product, Segment, element, sum_of
+from fusion_backend.lowerings.attention.segment import MAX, ONE, CacheProduct, Segment, element, sum_of
 from fusion_backend.lowerings.attention.summary import MaskSummary
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Backward:
         ]
         count = len(segment.keys)
         products = tuple(
-            Product(reads[at], reads[count + at], p.axis, p.dtype) for at, p in enumerate(segment.keys)
+            CacheProduct(reads[at], reads[count + at], p.axis, p.dtype) for at, p in enumerate(segment.keys)
         )
         values = dataclasses.replace(segment.values, left=ONE, cached=reads[-1])
         plain = dataclasses.replace(segment, keys=products, values=values)

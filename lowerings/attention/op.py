@@ -31,7 +31,7 @@ from fusion_backend.lowerings.attention.segment import (
     sum_of,
 )
 from fusion_backend.lowerings.attention.summary import MaskSummary
-from fusion_backend.lowerings.attention.walk import Rows
+from fusion_backend.lowerings.attention.walk import QueryRows
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Attention(TemplateOp, name="attention"):
         }
 
     @functools.cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> QueryRows:
         rows = [axis for axis in self.axes if axis not in self.caches + self.channels]
         found = [(c, segment.token) for segment in self.segments for c in Masks.of(segment).conditions]
         limited = {
@@ -91,7 +91,7 @@ class Attention(TemplateOp, name="attention"):
         }
         masked = [axis for axis in rows if any(axis in condition.free for condition, _ in found)]
         masked.sort(key=lambda axis: axis not in limited)
-        return Rows(tuple(masked), tuple(axis for axis in rows if axis not in masked))
+        return QueryRows(tuple(masked), tuple(axis for axis in rows if axis not in masked))
 
     @functools.cached_property
     def coefficient(self) -> Term | None:

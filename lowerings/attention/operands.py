@@ -20,7 +20,7 @@ from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import CODES, Product, Segment, codes_of
+from fusion_backend.lowerings.attention.segment import CODES, CacheProduct, Segment, codes_of
 
 # Inside the loop the tokens end at `last`, and so every load stops there. These run down a tile of the cache.
 CACHED = Axis("cached", ix.size_symbol("last"))
@@ -29,7 +29,7 @@ _BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 22}  # of a number
 
 
 @dataclass(frozen=True)
-class Operand:
+class CachedOperand:
     """How the cached side of a product reaches the tensor cores, and what that asks of the other side."""
 
     statements: str  # that compute the operand, or the positions that a stored one is gathered from
@@ -56,19 +56,19 @@ def is_gathered(segment: Segment) -> bool:
 def width(segment: Segment) -> int:
     """The elements of one key or value, with those that are not stored as bytes counted twice."""
 
-    def own(product: Product) -> int:
+    def own(product: CacheProduct) -> int:
         return block(product) * (1 if codes_of(product.cached) else 2)
 
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
 
 
-def are_integers(product: Product) -> bool:
+def are_integers(product: CacheProduct) -> bool:
     """Whether the keys can go to the integer tensor cores as they are."""
     codes = codes_of(product.cached)
     return codes is not None and codes.dtype == torch.int8 and not product.cancels
 
 
-def keys(product: Product, beside: Tile, step: int, variable: str, integers: bool) -> Operand:
+def keys(product: CacheProduct, beside: Tile, step: int, variable: str, integers: bool) -> CachedOperand:
     """The query is rounded no further than the user rounds it, or than it is stored.
 
     With `integers` it is cut into bytes instead, which keep 29 bits below its largest element.
@@ -80,7 +80,9 @@ def keys(product: Product, beside: Tile, step: int, variable: str, integers: boo
     return dataclasses.replace(operand, dtype=torch.int8, pieces=4) if integers else operand
 
 
-def values(product: Product, beside: Tile, step: int, planner: Planner, result: torch.dtype) -> Operand:
+def values(
+    product: CacheProduct, beside: Tile, step: int, planner: Planner, result: torch.dtype
+) -> CachedOperand:
     """The weights keep the result's precision. Beside codes that is at least float16's, or short lengths fail."""
     bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
     if product.cached.op == "read" and product.cached.dtype == product.dtype and product.dtype in _HALVES:
@@ -95,7 +97,7 @@ def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
     That is the user's dtype, or a narrower one that holds both sides exactly.
     """
 
-    def of_keys(product: Product) -> torch.dtype:
+    def of_keys(product: CacheProduct) -> torch.dtype:
         query, keys = product.left, _element(product)
         if query.op == "read" and query.dtype in _HALVES and keys and keys.dtype in (query.dtype, *CODES):
             return query.dtype
@@ -105,17 +107,17 @@ def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
     return [*map(of_keys, segment.keys), segment.values.dtype]
 
 
-def block(product: Product) -> int:
+def block(product: CacheProduct) -> int:
     return max(32, block_for(product.axis.size))
 
 
-def _element(product: Product) -> Term | None:
+def _element(product: CacheProduct) -> Term | None:
     """The stored element, if the tensor cores can take it with no arithmetic but an exact conversion."""
     cached = product.cached
     return codes_of(cached) or (cached if cached.op == "read" and cached.dtype in _HALVES else None)
 
 
-def padded(term: Term, product: Product, *axes: Axis) -> Term:
+def padded(term: Term, product: CacheProduct, *axes: Axis) -> Term:
     """`term` with zeros in the lanes past the end of the product's axis, and of `axes`."""
     if term.op == "read" and term.free >= {product.axis, *axes}:
         return term
@@ -124,7 +126,7 @@ def padded(term: Term, product: Product, *axes: Axis) -> Term:
     return term
 
 
-def _operand(product: Product, source: Tile, step: int, variable: str, bits: int) -> Operand:
+def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits: int) -> CachedOperand:
     """The other side of the product keeps `bits` bits."""
     element = _element(product)
     dtype = product.dtype if element is None else element.dtype if element.dtype in _HALVES else torch.float16
@@ -134,11 +136,11 @@ def _operand(product: Product, source: Tile, step: int, variable: str, bits: int
         statements = source.assign(**positions)
         for name, position in positions.items():
             source.define(position, name)
-        return Operand(statements, source.load(element), element.dtype, dtype, count, block(product))
-    return Operand(_computed(product, source, step, variable), "", None, dtype, count, block(product))
+        return CachedOperand(statements, source.load(element), element.dtype, dtype, count, block(product))
+    return CachedOperand(_computed(product, source, step, variable), "", None, dtype, count, block(product))
 
 
-def _computed(product: Product, source: Tile, step: int, variable: str) -> str:
+def _computed(product: CacheProduct, source: Tile, step: int, variable: str) -> str:
     """Elements that share a scale get a dimension of their own, so that the scale is loaded once."""
     axis = product.axis
     digits = pieces.digits([product.cached], [axis])[axis]
@@ -168,7 +170,7 @@ def _within(term: Term, axis: Axis) -> Term:
     return tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
 
 
-def _paired(values: Product, source: Tile, planner: Planner, plain: Operand) -> Operand:
+def _paired(values: CacheProduct, source: Tile, planner: Planner, plain: CachedOperand) -> CachedOperand:
     """Bytes as pairs, where the layout allows: shared memory can transpose only 16-bit elements."""
     codes, channel = codes_of(values.cached), values.axis
     if codes is None or codes.tensor not in planner.aligned or channel.size % 2:

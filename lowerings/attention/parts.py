@@ -1,6 +1,6 @@
 """Plans attention for few queries, in two launches.
 
-The first deals the cache's tiles out to `parts` programs in turn, so that any stretch of live tokens
+The first deals the cache's tiles out to `parts` programs in turn, so that any run of live tokens
 spreads evenly. Each keeps an online softmax for all the queries that share its cache head. The second
 merges the parts in a fixed order and finishes with the user's normalisation.
 """
@@ -11,8 +11,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.codegen.variants import at_most, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -88,22 +90,19 @@ def _plan_merge(
     # With more threads than parts, Triton would give up its vector loads.
     warps = max(1, min(parts // 32, merge.most_warps))
     width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))
-    grid = [*op.caches, row, Axis("column", ix.ceildiv(channel.size, width))]
+    grid = Grid.over([*op.caches, row, Axis("column", ix.ceildiv(channel.size, width))])
     tile = Tile(planner, blocks | {channel: width}, stores.values())
-    programs = ix.numel(axis.size for axis in grid)
     # A kernel that started beside more than these might find its registers in pieces, and take two waves.
     few = 1 if warps > 2 else 2
     planner.launch(
         TEMPLATES / "attention_merge.py.jinja",
-        [active * programs],
+        grid.when(active),
         num_warps=warps,
         varying=split.growing_sizes(op.segments),
-        program=split.program_indices(grid),
-        makes_room=ix.is_static(programs) and programs <= few * planner.device.multiprocessors,
+        makes_room=ix.is_static(grid.size) and grid.size <= few * planner.device.multiprocessors,
         tile=tile,
         parts=list(blocks),
         width=width,
-        columns=grid[-1].size,
         code=tile.store(stores),
     )
 
@@ -124,12 +123,8 @@ def _variants(
     op: Attention, segment: Segment, row: Axis, planner: Planner
 ) -> Iterator[tuple[tiles.SplitTile, Expr, Expr, int]]:
     """Each tile that some row count takes; 1 where it does, else 0; its parts; and a bound on those."""
-    covered = ix.ZERO
-    for tile in _tiles(op, segment, planner):
-        fits = 1 if tile.most_rows is None else ix.exceeds(tile.most_rows + 1, row.size)
-        active, covered = fits - covered, fits
-        if active == 0:
-            continue
+    table = ((tile, at_most(row.size, tile.most_rows)) for tile in _tiles(op, segment, planner))
+    for tile, active in first_fitting(table):
         tile = dataclasses.replace(tile, rows=1) if row.size == 1 else tile
         if tile.num_warps > 1 and planner.device.shared_memory < tiles.ROOMY:
             tile = dataclasses.replace(tile, elements=tile.elements // 2, num_stages=2)
@@ -146,7 +141,7 @@ def _variants(
 
 
 def _filling(side_by_side: int, programs: Expr) -> Expr:
-    """The parts that make `programs` per part fill whole waves of the card."""
+    """The parts that make `programs` per part fill whole waves of the GPU."""
     programs = ix.greatest(programs, 1)
     waves = 1 + (tiles.WAVES - 1) * ix.exceeds(tiles.FEWEST_PARTS * programs, side_by_side)
     return ix.greatest(1, ix.ceildiv(waves * side_by_side + 1, programs) - 1)
@@ -160,11 +155,11 @@ def _mergeable(parts: int) -> int:
 
 def _merged(parts_of: dict[str, split.Partials]) -> dict[Term, Term]:
     """The segments' placeholders, from their parts."""
-    merged = {MAX: largest([tm.reduce("peak", [own.part], own.peak) for own in parts_of.values()])}
+    merged = {MAX: largest([tm.reduce("peak", [own.part], own.row_max) for own in parts_of.values()])}
     for name, own in parts_of.items():
-        weight = tm.apply("exp", own.peak - finite(merged[MAX]))
+        weight = tm.apply("exp", own.row_max - finite(merged[MAX]))
         sums = {sum_of(name, at): total for at, total in enumerate(own.sums)} | {
-            accumulator_of(name): own.mixed
+            accumulator_of(name): own.accumulator
         }
         merged |= {at: tm.reduce("sum", [own.part], weight * total) for at, total in sums.items()}
     return merged

@@ -15,7 +15,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import (
     ONE,
-    Product,
+    CacheProduct,
     Segment,
     accumulator_of,
     element,
@@ -72,10 +72,10 @@ def _op(
     cache = Segment(
         "",
         token,
-        (Product(reads[0], reads[1], depth, dtype),),
+        (CacheProduct(reads[0], reads[1], depth, dtype),),
         score,
         (ONE,),
-        Product(ONE, reads[2], channel, dtype),
+        CacheProduct(ONE, reads[2], channel, dtype),
     ).map(lambda term: tm.substitute(term, single))
     total = sum_of("", 0)
     return Attention(

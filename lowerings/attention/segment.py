@@ -1,4 +1,4 @@
-"""What the attention kernels compute for one stretch of the cache. The terms are the holes."""
+"""What the attention kernels compute for one segment of the cache. The terms are the holes."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def codes_of(operand: Term) -> Term | None:
 
 
 @dataclass(frozen=True)
-class Product:
+class CacheProduct:
     """`Σ left · cached`, which the user computes in `dtype`. Only `cached` is read from the cache."""
 
     left: Term
@@ -63,13 +63,13 @@ class Product:
     dtype: torch.dtype
     cancels: bool = False  # most of it is subtracted again, so `left` must not be rounded
 
-    def map(self, change: Callable[[Term], Term]) -> Product:
+    def map(self, change: Callable[[Term], Term]) -> CacheProduct:
         return replace(self, left=change(self.left), cached=change(self.cached))
 
 
 @dataclass(frozen=True)
 class Segment:
-    """For each row, over the tokens `t` of one stretch of the cache:
+    """For each row, over the tokens `t` of one segment of the cache:
 
         sums[i]     = Σ_t exp(score - MAX) · factors[i]
         accumulator = Σ_t exp(score - MAX) · values.left · values.cached
@@ -80,10 +80,10 @@ class Segment:
 
     name: str  # tells a segment's kernel, workspaces and placeholders from another's
     token: Axis
-    keys: tuple[Product, ...]
+    keys: tuple[CacheProduct, ...]
     score: Term
     factors: tuple[Term, ...]
-    values: Product
+    values: CacheProduct
 
     @property
     def terms(self) -> list[Term]:
@@ -112,7 +112,7 @@ class Segment:
             """Keeps what is masked out of the sums, and out of their gradients."""
             return tm.where(masks.all_of(conditions), term, 0.0) if conditions else term
 
-        def summand(product: Product) -> Term:
+        def summand(product: CacheProduct) -> Term:
             return live(tm.cast(product.left, torch.float32)) * live(tm.cast(product.cached, torch.float32))
 
         sums = {at: tm.reduce("sum", [p.axis], summand(p)) for at, p in zip(products, self.keys, strict=True)}

@@ -22,7 +22,7 @@ from fusion_backend.lowerings.attention.masking import Masks, bound, joined
 from fusion_backend.lowerings.attention.segment import Segment, codes_of, placeholder, product_at
 
 SCANNED_TILES = 32  # one bit each
-FAINT = -1000.0  # a finite bias below this is worth a look
+FINITE_MASK_BELOW = -1000.0  # a lower bias may be a mask, so the kernel scans it
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Mask:
     first: Term | None
     last: Term | None  # one past
     conditions: tuple[Term, ...]  # those that are no limits
-    faint: Term | None  # where a finite mask applies
+    finite_mask: Term | None  # where a finite mask applies
     score: Term  # of a token that counts
 
     @staticmethod
@@ -40,11 +40,11 @@ class Mask:
         found = Masks.of(segment)
         conditions = tuple(c for c in found.infinite if masks.limit(c, segment.token) is None)
         first, last = (bound(found.infinite, segment.token, upper) for upper in (False, True))
-        return Mask(first, last, conditions, _faint(segment, found.score), found.score)
+        return Mask(first, last, conditions, _finite_mask(segment, found.score), found.score)
 
     def scanned_axes(self, segment: Segment) -> frozenset[Axis]:
         """The axes that a scan depends on. There is no scan unless the token is among them."""
-        weighed = [segment.score, segment.values.left, *segment.factors] if self.faint else []
+        weighed = [segment.score, segment.values.left, *segment.factors] if self.finite_mask else []
         return frozenset().union(*(term.free for term in (*self.conditions, *weighed)))
 
 
@@ -53,10 +53,8 @@ class Scan:
     """Code for one row and many tiles at once."""
 
     counts: str  # sets `counts`: what the conditions leave
-    faint: str  # sets `faint`
-    weighs: (
-        str  # sets the `highest` and `lowest` score of each token, the lowest of the first, and its `scales`
-    )
+    finite_mask: str  # sets `finite_mask`
+    weighs: str  # sets each token's `highest` and `lowest` score and its `scales`, and `lowest_first`
     by_row: bool
     tiles: int = SCANNED_TILES
 
@@ -72,10 +70,10 @@ class Scan:
             {},
             {},
         ]
-        if mask.faint is not None:
+        if mask.finite_mask is not None:
             ends = [tm.rewrite([segment.score], {product_at(0): end}.get)[0] for end in (reach, -reach)]
             lowest = tm.apply("minimum", *ends)
-            holes[1] = {"faint": mask.faint}
+            holes[1] = {"finite_mask": mask.finite_mask}
             holes[2] = {
                 "highest": tm.apply("maximum", *ends),
                 "lowest": lowest,
@@ -89,7 +87,7 @@ class Scan:
         return Scan(code[0], code[1], code[2], row in mask.scanned_axes(segment))
 
 
-def _faint(segment: Segment, score: Term) -> Term | None:
+def _finite_mask(segment: Segment, score: Term) -> Term | None:
     """Where a large finite mask applies, if the score is monotonic in one product of integer codes."""
     codes = [codes_of(product.cached) for product in (*segment.keys, segment.values)]
     if len(codes) != 2 or any(read is None or read.dtype.is_floating_point for read in codes):
@@ -102,18 +100,18 @@ def _faint(segment: Segment, score: Term) -> Term | None:
         allowed = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "div": (0,), "where": (1, 2), "tanh": (0,)}
         if len(path) != 1 or path[0] not in allowed.get(score.op, ()):
             return None
-        if score.op == "where" and _may_be_faint(fill := score.args[3 - path[0]], segment.token):
+        if score.op == "where" and _may_be_a_mask(fill := score.args[3 - path[0]], segment.token):
             found.append(score.args[0] if path == [2] else tm.apply("logical_not", score.args[0]))
-        elif score.op in ("add", "sub") and _may_be_faint(fill := score.args[1 - path[0]], segment.token):
-            found.append(tm.apply("lt", fill if score.op == "add" else -fill, FAINT))
+        elif score.op in ("add", "sub") and _may_be_a_mask(fill := score.args[1 - path[0]], segment.token):
+            found.append(tm.apply("lt", fill if score.op == "add" else -fill, FINITE_MASK_BELOW))
         score = score.args[path[0]]
     found = [condition for condition in found if segment.token in condition.free]
     return joined("logical_or", found) if found else None
 
 
-def _may_be_faint(fill: Term, token: Axis) -> bool:
+def _may_be_a_mask(fill: Term, token: Axis) -> bool:
     if fill.op == "read":
         return token in fill.free
-    return any(t.op == "const" and -FAINT < abs(t.detail) < math.inf for t in tm.walk([fill])) or (
-        fill.op == "cast" and _may_be_faint(fill.args[0], token)
-    )
+    return any(
+        t.op == "const" and -FINITE_MASK_BELOW < abs(t.detail) < math.inf for t in tm.walk([fill])
+    ) or (fill.op == "cast" and _may_be_a_mask(fill.args[0], token))

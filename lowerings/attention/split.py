@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
@@ -33,18 +33,18 @@ class Partials:
     caches: tuple[Axis, ...]
     row: Axis
     part: Axis
-    peak: Term
+    row_max: Term
     sums: tuple[Term, ...]
-    mixed: Term
+    accumulator: Term
 
     @staticmethod
     def of(planner: Planner, segment: Segment, caches: tuple[Axis, ...], row: Axis, part: Axis) -> Partials:
         axes, channel, count = (*caches, row, part), segment.values.axis, len(segment.factors)
         shape, at = [axis.size for axis in axes], [ix.ZERO if axis.size == 1 else axis for axis in axes]
         totals = planner.workspace(f"{segment.name}totals", (*shape, 1 + count), torch.float32)
-        mixes = planner.workspace(f"{segment.name}mixes", (*shape, channel.size), torch.float32)
+        accumulators = planner.workspace(f"{segment.name}accumulators", (*shape, channel.size), torch.float32)
         sums = tuple(totals[(*at, 1 + which)] for which in range(count))
-        return Partials(caches, row, part, totals[(*at, 0)], sums, mixes[(*at, channel)])
+        return Partials(caches, row, part, totals[(*at, 0)], sums, accumulators[(*at, channel)])
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Keys:
     query: str  # statements
     height: int  # of the query's tile
     spread: bool  # whether the query must be broadcast to its tile
-    operand: operands.Operand
+    operand: operands.CachedOperand
 
 
 def tokens_per_step(segment: Segment, tile: tiles.SplitTile) -> int:
@@ -67,17 +67,6 @@ def growing_sizes(segments: Sequence[Segment]) -> list[Expr]:
     """The sizes that a decode loop may change at each step."""
     sizes = [size for s in segments for size in (s.token.size, ix.size_symbol(f"{s.name}parts"))]
     return [symbol for size in sizes for symbol in size.free_symbols]
-
-
-def program_indices(axes: Sequence[Axis]) -> dict[str, str]:
-    """The code for each axis of a flat grid, whose last axis runs fastest."""
-    program = Axis("program", ix.numel(axis.size for axis in axes))
-    indices, quotient = {}, program
-    for axis in reversed([axis for axis in axes if axis.size != 1]):
-        outermost = all(other.size == 1 for other in axes[: axes.index(axis)])
-        indices[axis.name] = printer.expression(quotient if outermost else ix.Remainder(quotient, axis.size))
-        quotient = ix.Quotient(program, axis.size * (1 if quotient is program else quotient.args[1]))
-    return dict(reversed(indices.items()))
 
 
 def plan(
@@ -103,15 +92,14 @@ def plan(
     holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
     holes = {name: tm.substitute(t, {segment.token: TOKEN}) for name, t in holes.items() if t is not ONE}
     block = Axis("block", ix.ceildiv(row.size, tile.rows))
-    grid = [*partials.caches[:-1], partials.part, *partials.caches[-1:], block]
+    grid = Grid.over([*partials.caches[:-1], partials.part, *partials.caches[-1:], block])
     planner.launch(
         TEMPLATES / "attention_split.py.jinja",
-        [active * ix.numel(axis.size for axis in grid)],
+        grid.when(active),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages + tiles.GATHER_STAGES * operands.is_gathered(segment),
         varying=growing_sizes([segment]),
         name=f"attention_{segment.name}split",
-        program=program_indices(grid),
         torch=torch,
         part=partials.part,
         rows=row.size,
@@ -125,7 +113,7 @@ def plan(
         by_row=by_row,
         keys=[_keys(segment, which, mask, row, tile, step, scores) for which in range(len(segment.keys))],
         merge_waits=tile.merge_waits,
-        ballast=tile.ballast and partials.mixed.tensor.name,
+        ballast=tile.ballast and partials.accumulator.tensor.name,
         log2_e=math.log2(math.e),
         values=operands.values(segment.values.map(in_cache), scores, step, planner, result_dtype),
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
@@ -135,9 +123,9 @@ def plan(
         scan=Scan.of(segment, mask, row, scores, step),
         alike_rows=alike_rows,
         stores=[
-            out.write(partials.peak, "peak"),
+            out.write(partials.row_max, "row_max"),
             *(out.write(own, f"sum{i}") for i, own in enumerate(partials.sums)),
-            out.write(partials.mixed, "mixed"),
+            out.write(partials.accumulator, "accumulator"),
         ],
     )
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
@@ -70,11 +71,10 @@ def _launch(
 ) -> None:  # fmt: skip
     planner.launch(
         TEMPLATES / f"attention_{template}.py.jinja",
-        [active * ix.numel(axis.size for axis in grid)],
+        Grid.over(grid).when(active),
         num_warps=program.tile.num_warps,
         num_stages=program.tile.num_stages,
         program=program,
-        indices=grid,
         **shared | context,
     )
 
@@ -91,10 +91,10 @@ def _plan_decode(
         return planner.workspace(name, [axis.size for axis in own], torch.float32)[tuple(own)]
 
     totals = {"row_max": workspace("split_maxima"), "denominator": workspace("split_denominators")}
-    mixes = workspace("split_accumulators", *op.channels)
+    accumulators = workspace("split_accumulators", *op.channels)
     stores = [Store(element, placeholder(name)) for name, element in totals.items()]
     stores += [
-        Store(mixes, placeholder(name), own, op.channels)
+        Store(accumulators, placeholder(name), own, op.channels)
         for own, (name, _) in zip(columns, _accumulators(columns), strict=True)
     ]
     epilogue = program.epilogue({store.value: store.value.tensor.name for store in stores}, stores)
@@ -106,7 +106,7 @@ def _plan_decode(
     loads: dict[str, tuple[Term, dict[Axis, int]]] = {
         name: (element, {}) for name, element in totals.items()
     } | {
-        name: (own.of(mixes, op.channels), {own.axis: own.block})
+        name: (own.of(accumulators, op.channels), {own.axis: own.block})
         for own, (name, _) in zip(columns, _accumulators(columns), strict=True)
     }
     _launch(

@@ -55,7 +55,7 @@ ROOMY = 128 * 1024  # bytes of shared memory; with less, tiles of several warps 
 GATHER_STAGES = 2  # more, because a page's number must arrive before its data is asked for
 FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 
-# Parts fill the card once. If that leaves a sequence too few, a long one among short ones would hold up the
+# Parts fill the GPU once. If that leaves a sequence too few, a long one among short ones would hold up the
 # rest, and they fill it several times.
 FEWEST_PARTS, WAVES = 4, 4
 MOST_PARTS = 512
@@ -140,12 +140,9 @@ def fitted(
 
     def size(tile: WalkTile) -> int:
         elements = tile.held * (held_width + tile.step) + tile.step * walked_width * tile.num_stages
-        masks = (
-            tile.held * tile.step * (mask_bytes * (tile.num_stages - 1) - 2)
-        )  # The first share the weights' room.
-        return elements * (itemsize if itemsize == 2 else 6) + max(
-            masks, 0
-        )  # A float32 is cut into three bfloat16.
+        # The first stage's masks take the room of the 16-bit weights. A float32 is cut into three bfloat16.
+        masks = tile.held * tile.step * (mask_bytes * (tile.num_stages - 1) - 2)
+        return elements * (itemsize if itemsize == 2 else 6) + max(masks, 0)
 
     for field, least in (("num_stages", 1), ("step", 16), ("held", 16)):
         while size(tile) > device.shared_memory and (now := getattr(tile, field)) > least:

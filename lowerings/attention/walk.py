@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from fusion_backend.codegen import printer
+from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
@@ -22,16 +24,13 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.masking import CHUNKS, Masks, Span
 from fusion_backend.lowerings.attention.segment import Segment, codes_of, placeholder, product_at
-from fusion_backend.lowerings.attention.split import program_indices
-from fusion_backend.lowerings.einsum.blocks import Block
 
-SMALLEST_BLOCK = 16  # of `tl.dot`
 _EXISTS = tm.cast(placeholder("exists"), torch.bool)  # of a lane
 _LEFT = ix.size_symbol("left")  # indices from a tile's start to the end
 
 
 @dataclass(frozen=True)
-class Rows:
+class QueryRows:
     """The queries that share keys, as one axis. Those that the masks tell apart are outermost."""
 
     masked: tuple[Axis, ...]
@@ -55,7 +54,7 @@ class Rows:
         return bool(self.masked) and ix.exact_quotient(self.alike, tile.held) is not None
 
 
-def mask_bytes(segments: Sequence[Segment], rows: Rows) -> int:
+def mask_bytes(segments: Sequence[Segment], rows: QueryRows) -> int:
     """The bytes of masks and biases that one score reads, at most."""
 
     def of(segment: Segment) -> int:
@@ -174,12 +173,9 @@ class Program:
         """A sample's heads take turns, so that its longest walks start first and its keys stay in the L2 cache."""
         return [*caches[:-1], self.block, *caches[-1:], *more]
 
-    def header(self, grid: Sequence[Axis], backwards: bool = False) -> str:
+    def header(self, grid: Grid, backwards: bool = False) -> str:
         """Defines the indices. With `backwards` the last block goes first."""
-        lines = [
-            "program = tl.program_id(0)",
-            *(f"{n} = {code}" for n, code in program_indices(grid).items()),
-        ]
+        lines = [grid.decode()]
         if backwards and self.block.size != 1:
             last = printer.expression(self.block.size - 1)
             lines.append(f"block = {last} - block  # Under a causal mask the last queries take longest.")

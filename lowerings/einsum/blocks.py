@@ -2,40 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fusion_backend.codegen import printer
+from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Descriptor, Planner
-from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, extent, shape_of, undetached
 
 _MOST_DIMENSIONS = 5  # of a descriptor
-
-
-class Block:
-    """Loads and stores that span all of a tile's axes, also those that an address ignores."""
-
-    def __init__(self, beside: Tile, blocks: dict[Axis, int], ragged: Sequence[Axis] = ()) -> None:
-        self.tile, self.blocks = beside.sibling(blocks), blocks
-        self.tile.ragged.update(ragged)
-        self.mask = self.tile.mask(blocks)
-
-    def _pointer(self, element: Term) -> str:
-        pointer = self.tile.pointer(element)
-        return pointer + "".join(f" + 0 * {a}" for a in self.blocks if not re.search(rf"\b{a}\b", pointer))
-
-    def load(self, element: Term) -> str:
-        return f"tl.load({self._pointer(element)}" + (f", mask={self.mask}, other=0.0)" if self.mask else ")")
-
-    def store(self, element: Term, value: str) -> str:
-        return f"tl.store({self._pointer(element)}, {value}" + (f", mask={self.mask})" if self.mask else ")")
 
 
 def lanes(axis: Axis, start: Expr, block: int, down: bool = False) -> str:
@@ -66,7 +46,7 @@ def loaded(block: Block, name: str, product: Product, term: Term) -> str:
 
 @dataclass(frozen=True)
 class Matrices:
-    """A buffer as a stack of matrices that the copy engine can walk."""
+    """A buffer as a stack of matrices that TMA can walk."""
 
     element: Term
     stacked: tuple[Axis, ...]  # pick a matrix

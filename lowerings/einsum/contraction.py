@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusion_backend.codegen.device import Overrides
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import index as ix
@@ -28,6 +29,7 @@ class Contraction(TemplateOp, name="einsum"):
     product: Product
     result: Term  # an element of the output, in terms of `product.total`
     in_place: bool = False  # the output is one more input; for `run` only, which autograd does not see
+    overrides: Overrides = ()  # the tile that `max_autotune` measured to be best
 
     @property
     def out(self) -> Buffer:
@@ -51,6 +53,7 @@ class Contraction(TemplateOp, name="einsum"):
         return dataclasses.replace(self, product=dataclasses.replace(self.product, invariant=True))
 
     def plan(self, planner: Planner) -> None:
+        planner.device = planner.device.overriding(self.overrides)
         output = kernels.Output(self.out, self._epilogue, self._is_aligned(planner), self.in_place)
         kernels.plan(planner, self.product, output)
 
@@ -135,7 +138,6 @@ class Contraction(TemplateOp, name="einsum"):
             right=terms[1],
             axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
             summed=tuple(axis for axis in present if axis not in axes),
-            tables=None,
         )
         return Contraction(buffers, product, tm.cast(product.total, dtype))(*(t for t, _ in factors))[0]
 

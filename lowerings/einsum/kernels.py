@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from fusion_backend.codegen import printer
+from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
 from fusion_backend.codegen.tile import Tile, block_for
@@ -19,7 +20,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.blocks import Block, Matrices, lanes, loaded
+from fusion_backend.lowerings.einsum.blocks import Matrices, lanes, loaded
 from fusion_backend.lowerings.einsum.places import place
 from fusion_backend.lowerings.einsum.product import (
     Product,
@@ -59,9 +60,11 @@ def plan(planner: Planner, product: Product, output: Output) -> None:
 
 
 def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables:
+    return device.tile(tiles.WHOLE_TABLE, _own_tables(product, device, aligned))
+
+
+def _own_tables(product: Product, device: Device, aligned: bool = True) -> Tables:
     """Operands that are not `aligned` cannot have descriptors, without which Hopper's tiles spill registers."""
-    if product.tables is not None:
-        return product.tables
     if product.operand_dtype == torch.float32:
         return tiles.FLOAT
     if _adds_steps(product):
@@ -110,7 +113,7 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
 
     depth = tiling.depth
     if product.invariant and _adds_steps(product):  # Here the length of a step is part of the order.
-        rows = tables_for(dataclasses.replace(product, tables=None), planner.device).whole
+        rows = _own_tables(product, planner.device).whole
         depth = min(row.depth for row in rows)
     else:
         if len(product.summed) > 1 and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:
@@ -179,7 +182,7 @@ class _Tiled:
             return top, self.place.lines
         return ix.size_symbol("first_row"), [
             *self.place.lines,
-            "# The copy engine pads slowly, so the last tile repeats some rows of the one before it.",
+            "# TMA pads slowly, so the last tile repeats some rows of the one before it.",
             f"first_row = {printer.expression(ix.least(top, ix.greatest(0, rows - block)))}",
         ]
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fusion_backend._torch.marks import mark_constant
+
 Labels = tuple[str, ...]
 
 
@@ -38,7 +40,7 @@ def parse(expr: str, a_rank: int, b_rank: int) -> tuple[Labels, Labels, Labels] 
     return operands[0], operands[1], result
 
 
-parse._dynamo_marked_constant = True  # type: ignore[attr-defined]
+mark_constant(parse)
 
 
 def _labels(text: str, hidden: int) -> Labels:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusion_backend.codegen import printer
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -16,16 +16,14 @@ from fusion_backend.lowerings.einsum.tiles import Tiling
 
 
 @dataclass(frozen=True)
-class Place:
-    lines: list[
-        str
-    ]  # define `split`, `batch` and the two below in terms of `program`, where there are several
+class TilePosition:
+    lines: list[str]  # define `split`, `batch` and the two tiles below, from `program`
     row_tile: Expr
     column_tile: Expr
     programs: int  # in a persistent grid
 
 
-def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, splits: Expr) -> Place:
+def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, splits: Expr) -> TilePosition:
     sizes, programs = product.sizes, planner.device.multiprocessors * tiling.resident
     rows, columns = ix.ceildiv(sizes.rows, tiling.rows), ix.ceildiv(sizes.columns, tiling.columns)
     height = ix.size_symbol("height")
@@ -33,24 +31,23 @@ def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, split
     if per_head and programs > tiles.HEADS:  # With whole bands, a program keeps its weight for a while.
         programs -= programs % tiles.HEADS
     if per_head and rows != 1:
-        lines = _digits("program", {"split": splits, "tile": sizes.batch * rows * columns})
+        lines = [Grid(split=splits, tile=sizes.batch * rows * columns).decode("program")]
         lines += ["# A band of heads runs together: they lie side by side, and L2 holds their weights."]
         lines += _band(sizes.batch, tiles.HEADS, rows * columns)
-        lines += _digits("place", {"row_tile": rows, "head": height, "column_tile": columns})
+        lines += [Grid(row_tile=rows, head=height, column_tile=columns).decode("place")]
         lines += ["batch = top + head"]
     elif columns != 1 and not (ix.is_static(rows) and rows <= tiles.BAND):
-        lines = _digits("program", {"split": splits, "batch": sizes.batch, "tile": rows * columns})
+        lines = [Grid(split=splits, batch=sizes.batch, tile=rows * columns).decode("program")]
         lines += ["# A band of rows runs together, so that its tiles find their columns in L2."]
         lines += _band(rows, tiles.BAND, columns)
         lines += ["row_tile, column_tile = top + place % height, place // height"]
     else:
-        counts = {"split": splits, "batch": sizes.batch, "column_tile": columns, "row_tile": rows}
-        lines = _digits("program", counts)
+        lines = [Grid(split=splits, batch=sizes.batch, column_tile=columns, row_tile=rows).decode("program")]
     row_tile, column_tile = (
         ix.ZERO if count == 1 else ix.size_symbol(name)
         for name, count in (("row_tile", rows), ("column_tile", columns))
     )
-    return Place(lines, row_tile, column_tile, programs)
+    return TilePosition(lines, row_tile, column_tile, programs)
 
 
 def _is_per_head(planner: Planner, product: Product, out: Buffer) -> bool:
@@ -65,17 +62,6 @@ def _is_per_head(planner: Planner, product: Product, out: Buffer) -> bool:
         if row and head and ix.exact_quotient(row, head) is not None:
             return True
     return False
-
-
-def _digits(number: str, counts: Mapping[str, Expr]) -> list[str]:
-    """Statements that take the variable `number` apart, the slowest digit first."""
-    lines, position = [], ix.size_symbol(number)
-    names = [name for name, count in counts.items() if count != 1]
-    for at, name in enumerate(names):
-        inner = ix.numel(counts[later] for later in names[at + 1 :])
-        value = position if inner == 1 else ix.Quotient(position, inner)
-        lines.append(f"{name} = {printer.expression(ix.Remainder(value, counts[name]) if at else value)}")
-    return lines
 
 
 def _band(count: Expr, height: int, tiles_each: Expr) -> list[str]:

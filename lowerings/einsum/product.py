@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_backend._torch.marks import mark_constant
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.schedule import Sizes
-from fusion_backend.lowerings.einsum.tiles import Tables
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 LONGEST_AXIS = 2**31 - 2**16  # that a 32-bit index can pad to whole tiles
@@ -32,7 +32,6 @@ class Product:
     tf32: bool = False
     invariant: bool = False
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16
-    tables: Tables | None = None  # in place of those in `tiles`
 
     @property
     def total(self) -> Term:
@@ -103,4 +102,4 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo guards the setting itself.
+mark_constant(allows_tf32)  # Dynamo guards the setting itself.

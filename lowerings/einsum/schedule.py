@@ -1,4 +1,4 @@
-"""Chooses tiles and splits. With symbolic sizes the choice is arithmetic that the host does per call."""
+"""Chooses a contraction's tile, and whether its sum is split."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusion_backend.codegen.block import SMALLEST_BLOCK
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.tile import block_for
+from fusion_backend.codegen.variants import ALWAYS, all_of, at_least, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
-SMALLEST_BLOCK = 16  # of `tl.dot`
 _WARPGROUP_ROWS = 64  # Hopper multiplies this many rows, half of them padding, faster than 32
 _SAMPLED_ROWS = (16, 32, *range(64, 512, 64), *range(512, 2048, 128), 2048, 3072, 4096, 2**14, 2**20)
 
@@ -72,10 +73,10 @@ def _first_fits(
         split = sizes.depth - tiles.INVARIANT_RUN
     else:
         count = sizes.tiles(128, 128)
-        split = _all(
-            _at_least(sizes.depth, tiles.SHORTEST_SPLIT_SUM),
-            _at_least(sizes.depth, count * tiles.SUM_PER_SPLIT_TILE),
-            _at_least(device.multiprocessors // 2, count),
+        split = all_of(
+            at_least(sizes.depth, tiles.SHORTEST_SPLIT_SUM),
+            at_least(sizes.depth, count * tiles.SUM_PER_SPLIT_TILE),
+            at_least(device.multiprocessors // 2, count),
         )
 
     def splits(tiling: Tiling) -> Expr:
@@ -85,28 +86,30 @@ def _first_fits(
         wanted = _floor(tiling.resident * device.multiprocessors, count)
         return ix.greatest(1, ix.least(wanted, _floor(sizes.depth, tiles.SHORTEST_RUN)))
 
-    for table, undecided in ((tables.whole, 1 - split), (tables.split, split)):
+    def candidates(table: tuple[Tiling, ...]) -> Iterator[tuple[tuple[Tiling, Tiling, Expr | None], Expr]]:
         for at, row in enumerate(table, 1):
-            if ix.is_static(undecided) and undecided <= 0:
-                break
             tiling = _clamped(row, sizes, device)
             parts = splits(tiling) if table is tables.split else None
-            fits = 1 if at == len(table) else _fits(tiling, parts or 1, sizes, device)
-            if (active := ix.greatest(0, ix.least(1, _all(undecided, fits)))) != 0:
-                yield row, Schedule(tiling, active, parts)
-            undecided = _all(undecided, 1 - fits)
+            yield (
+                (row, tiling, parts),
+                ALWAYS if at == len(table) else _fits(tiling, parts or 1, sizes, device),
+            )
+
+    for table, when in ((tables.whole, 1 - split), (tables.split, split)):
+        for (row, tiling, parts), active in first_fitting(candidates(table), when):
+            yield row, Schedule(tiling, active, parts)
 
 
 def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
     waves = ix.ceildiv(sizes.tiles(tiling.rows, tiling.columns) * splits, device.multiprocessors)
     busy = sizes.tiles(tiling.rows, 1) * splits  # in columns, so that a tile's padding counts as idle
-    return _all(
-        _at_least(tiling.most_waves, waves) if tiling.most_waves else 1,
-        _at_least(tiling.most_depth * splits, sizes.depth) if tiling.most_depth else 1,
-        _at_least(sizes.rows, tiling.least_rows),
-        _at_least(sizes.columns, tiling.least_columns),
-        _at_least(sizes.depth, tiling.least_depth * splits),
-        _at_least(100 * busy, tiling.least_fill * waves * device.multiprocessors * tiling.columns),
+    return all_of(
+        at_least(tiling.most_waves, waves) if tiling.most_waves else 1,
+        at_least(tiling.most_depth * splits, sizes.depth) if tiling.most_depth else 1,
+        at_least(sizes.rows, tiling.least_rows),
+        at_least(sizes.columns, tiling.least_columns),
+        at_least(sizes.depth, tiling.least_depth * splits),
+        at_least(100 * busy, tiling.least_fill * waves * device.multiprocessors * tiling.columns),
     )
 
 
@@ -122,21 +125,6 @@ def _clamped(tiling: Tiling, sizes: Sizes, device: Device) -> Tiling:
 def covering(block: int, size: Expr) -> int:
     """`block`, or a smaller one that covers `size`."""
     return min(block, max(SMALLEST_BLOCK, block_for(size))) if ix.is_static(size) else block
-
-
-# A condition is an integer that is positive where it holds, and `1 - condition` is its negation.
-# Products of zeros and ones would do too, but Inductor multiplies them out.
-
-
-def _at_least(a: Expr, b: Expr) -> Expr:
-    return 1 if b == 0 else a - b + 1
-
-
-def _all(*conditions: Expr) -> Expr:
-    if any(ix.is_static(condition) and condition <= 0 for condition in conditions):
-        return 0
-    unknown = [condition for condition in conditions if not ix.is_static(condition)]
-    return functools.reduce(ix.least, unknown) if unknown else 1
 
 
 def _floor(a: Expr, b: Expr) -> Expr:

@@ -1,7 +1,6 @@
 """Tile sizes of the contraction kernels. The first row of a table whose conditions hold is used.
 
-`python -m tools.tune "einsum/*"` writes the rows in `tiles.json`, and `python -m tools.tune_einsum` times
-every row on the benchmark's shapes.
+`python -m tools.tune "einsum/*"` writes the rows in `tiles.json`.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ class Tiling:
     resident: int = 1  # programs per multiprocessor that a split or a persistent grid aims for
     most_depth: int = 0  # per program; 0 for any
     most_waves: int = 0  # of programs, one to a multiprocessor; 0 for any number
-    descriptors: bool = False  # whether the copy engine (TMA) moves the blocks whose layout allows it
+    descriptors: bool = False  # whether TMA moves the blocks whose layout allows it
     only_right: bool = False  # then only the right operand's, because the rows are mostly padding
     persistent: bool = False  # whether a program takes many tiles, if all its blocks have descriptors
 
@@ -43,6 +42,8 @@ class Tables:
     whole: tuple[Tiling, ...]  # a program takes the whole sum
     split: tuple[Tiling, ...]
 
+
+WHOLE_TABLE = "einsum"  # the entry by which `Tables` override all the rows below
 
 # 16-bit operands, summed in the tensor cores' own accumulator.
 HALF = Tables(
@@ -91,7 +92,7 @@ HOPPER = {
         *("once/128x128", "once/64x256", "once/64x320", "once/128x192", "once/64x384"),
         # The largest that fills its waves.
         *("short/128x256", "many/128x256", "short/128x128", "many/128x192", "many/128x128"),
-        # Few rows, which the copy engine would have to pad.
+        # Few rows, which TMA would have to pad.
         *("few/64x128", "few/64x64", "few/64x32", "few/16x64"),
         *("few/16x32_long", "few/16x32", "few/16x16", "few/32x32"),
         *("split/128x256", "split/128x128", "split/64x64", "split/64x128"),

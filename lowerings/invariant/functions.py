@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_val
 from fusion_backend import arguments, sharding
 from fusion_backend.codegen import shortcut
 from fusion_backend.lowerings.invariant import tiles
-from fusion_backend.lowerings.invariant.rows import Rows, RowSum, Softmax
+from fusion_backend.lowerings.invariant.rows import RowLayout, RowSum, Softmax
 
 Dims = int | list[int] | tuple[int, ...] | None
 
@@ -81,8 +81,8 @@ def softmax(x: torch.Tensor, dim: int, dtype: torch.dtype, log: bool) -> torch.T
     rows = _as_rows(x, _dimensions(x, dim))
     if _bound(rows.shape[1]) > tiles.LONGEST_SOFTMAX:
         shifted = x.float() - x.detach().amax(dim, keepdim=True)
-        mass = total(shifted.exp(), dim)
-        return (shifted - mass.log() if log else shifted.exp() / mass).to(dtype)
+        denominator = total(shifted.exp(), dim)
+        return (shifted - denominator.log() if log else shifted.exp() / denominator).to(dtype)
     if _bound(rows.shape[1]) <= tiles.LONGEST_STRIDED_SOFTMAX:
         return _softmax(*_describe(rows), dtype, log)(rows)[0].view(x.shape)
     outer, length, inner = rows.shape
@@ -131,9 +131,9 @@ def _bound(length: Any) -> int:
 
 @arguments.op_factory
 def _row_sum(dtype: torch.dtype, bound: int, has_inner: bool, *rest: Any) -> RowSum:
-    return RowSum(Rows(dtype, bound, has_inner), *rest)
+    return RowSum(RowLayout(dtype, bound, has_inner), *rest)
 
 
 @arguments.op_factory
 def _softmax(dtype: torch.dtype, bound: int, has_inner: bool, *rest: Any) -> Softmax:
-    return Softmax(Rows(dtype, bound, has_inner), *rest)
+    return Softmax(RowLayout(dtype, bound, has_inner), *rest)

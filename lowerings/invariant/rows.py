@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tile import Tile
 from fusion_backend.codegen.tuning import Tuned
 from fusion_backend.ir import index as ix
-from fusion_backend.ir.index import Expr
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.invariant import tiles
 
 HERE = Path(__file__).parent
@@ -27,7 +28,7 @@ OUTER, LENGTH, INNER = map(ix.size_symbol, ("outer", "length", "inner"))
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowLayout:
     dtype: torch.dtype
     bound: int  # a power of two that the length does not exceed
     has_inner: bool
@@ -40,7 +41,7 @@ class Rows:
         return self.buffer("x", LENGTH, self.dtype)
 
 
-class RowTile:
+class RowProgram:
     """`rows` rows of `source` by `width` of their elements: what one program takes."""
 
     def __init__(
@@ -53,40 +54,32 @@ class RowTile:
         fewest = 1 if planner.strides(source)[1] == 1 else self.shape.strided_bytes // source.dtype.itemsize
         fewest = max(self.shape.fewest_elements // self.width, fewest)
         self.rows = min(fewest, tiles.MOST_ELEMENTS // self.width)
+        self.grid = Grid(block=ix.ceildiv(self.count, self.rows), chunk=self.chunks)
         self.warps = max(self.rows * self.width // self.shape.elements_per_warp, 1)
         if source not in planner.aligned or source.dtype.itemsize < 4:
             self.warps = min(self.warps, tiles.MOST_WARPS)
 
     def at(self, buffer: Buffer, position: str = "", row: str = "row") -> str:
-        """The address of each row's element at `position`, or of its only one."""
-        first, step, last = self._planner.strides(buffer)
-        indices = (
-            [(row, first)] if self._inner == 1 else [(f"{row} // inner", first), (f"{row} % inner", last)]
-        )
-        if position:
-            indices.append((position if step == 1 else f"{position}.to(tl.int64)", step))
-        return " + ".join([buffer.name, *(_times(index, stride) for index, stride in indices)])
+        """The address of an element. `row` and `position` name variables; a buffer of length 1 needs no position."""
+        outer, inner = ix.unflatten(Axis(row, self.count), (OUTER, self._inner))
+        along = Axis(position, buffer.shape[1]) if position else ix.ZERO
+        return Tile(self._planner, {}).pointer(buffer[outer, along, inner])
 
     def partials(self, name: str, dtype: torch.dtype = torch.float32) -> Buffer:
         """A workspace with one element per chunk."""
         return self._planner.workspace(name, (OUTER, self.chunks, self._inner), dtype)
 
     def launch(self, template: str, **context: Any) -> None:
-        grid = [ix.ceildiv(self.count, self.rows) * self.chunks]
-        self._planner.launch(HERE / f"{template}.py.jinja", grid, num_warps=self.warps, tile=self, **context)
-
-
-def _times(index: str, stride: Expr) -> str:
-    """From the left, so that every product has the 64 bits of `index`."""
-    text = printer.expression(stride)
-    return index if stride == 1 else f"{index} * {text if stride.is_Atom or stride.is_Mul else f'({text})'}"
+        self._planner.launch(
+            HERE / f"{template}.py.jinja", self.grid, num_warps=self.warps, tile=self, **context
+        )
 
 
 @dataclass(frozen=True)
 class RowSum(TemplateOp, name="row_sum"):
     """`Σ x`, `Σ x²` or `Σ (x − centre)²`; with a `correction`, divided by `length − correction`."""
 
-    rows: Rows
+    rows: RowLayout
     dtype: torch.dtype
     correction: float | None = None
     squared: bool = False
@@ -109,7 +102,7 @@ class RowSum(TemplateOp, name="row_sum"):
             "squared": self.squared,
             "centre": self.inputs[1] if self.centred else None,
         }
-        while (tile := RowTile(planner, source, bound, tiles.SUM_CHUNK, tiles.SUM)).chunked:
+        while (tile := RowProgram(planner, source, bound, tiles.SUM_CHUNK, tiles.SUM)).chunked:
             target = tile.partials(f"partial{level}")
             tile.launch("row_sum", source=source, target=target, divisor=None, **summand)
             source, bound, level = target, bound // tiles.SUM_CHUNK, level + 1
@@ -136,13 +129,13 @@ class RowSum(TemplateOp, name="row_sum"):
         return [grad.to(x.dtype).expand_as(x), *centre]
 
 
-def _sum(rows: Rows, x: torch.Tensor) -> torch.Tensor:
-    return RowSum(Rows(x.dtype, rows.bound, rows.has_inner), torch.float32)(x)[0]
+def _sum(rows: RowLayout, x: torch.Tensor) -> torch.Tensor:
+    return RowSum(RowLayout(x.dtype, rows.bound, rows.has_inner), torch.float32)(x)[0]
 
 
 @dataclass(frozen=True)
 class Softmax(TemplateOp, name="softmax"):
-    rows: Rows
+    rows: RowLayout
     dtype: torch.dtype
     log: bool
 
@@ -162,9 +155,9 @@ class Softmax(TemplateOp, name="softmax"):
         context: dict[str, Any] = {"x": x, "polls": 0}
         if bound <= tiles.WHOLE_SOFTMAX:
             row = tiles.SOFTMAX_WIDEST if bound == tiles.MOST_ELEMENTS else tiles.SOFTMAX
-            tile = RowTile(planner, x, bound, bound, row)
+            tile = RowProgram(planner, x, bound, bound, row)
         else:
-            tile = RowTile(planner, x, bound, tiles.SOFTMAX_CHUNK, tiles.SOFTMAX_CHUNKS)
+            tile = RowProgram(planner, x, bound, tiles.SOFTMAX_CHUNK, tiles.SOFTMAX_CHUNKS)
             context |= {"summaries": tile.partials("summaries", torch.int64), "parts": bound // tile.width}
             if bound <= tiles.LONGEST_READ_ONCE:
                 _clear(planner, context["summaries"])
@@ -177,7 +170,7 @@ class Softmax(TemplateOp, name="softmax"):
             "softmax",
             name="log_softmax" if self.log else "softmax",
             out=self.outputs[0],
-            chunks=printer.expression(tile.chunks),
+            later=Grid(later_row=tile.count, later_chunk=tile.chunks),
             ahead=ahead if tile.chunked else min(ahead, planner.device.multiprocessors),
             line=tiles.CACHE_LINE // x.dtype.itemsize,
             **context,

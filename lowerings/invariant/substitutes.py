@@ -153,10 +153,12 @@ SUBSTITUTES.update(dict.fromkeys(("log_softmax", "_log_softmax"), functools.part
 
 @substitutes("logsumexp")
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
-    peak = x.detach().float().amax(dim, keepdim=True)
-    peak = torch.where(peak.isinf(), 0.0, peak)
-    mass = total((x - peak).exp(), dim, keepdim)
-    return (mass.log() + peak.view_as(mass)).to(x.dtype if x.is_floating_point() else torch.float32)
+    row_max = x.detach().float().amax(dim, keepdim=True)
+    row_max = torch.where(row_max.isinf(), 0.0, row_max)
+    denominator = total((x - row_max).exp(), dim, keepdim)
+    return (denominator.log() + row_max.view_as(denominator)).to(
+        x.dtype if x.is_floating_point() else torch.float32
+    )
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

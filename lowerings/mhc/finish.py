@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
@@ -45,7 +46,7 @@ def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> Non
             TEMPLATES / "mhc_pre_finish.py.jinja",
             [
                 (partials.active * gates["programs"] if gates else 0)
-                + (partials.unmixed * mix["programs"] if mix else 0)
+                + (partials.unmixed * mix["grid"].size if mix else 0)
             ],
             num_warps=config.num_warps * (2 if mix and mix["width"] > 4096 else 1),
             gates=gates,
@@ -113,7 +114,7 @@ def _mix_programs(
         "sums": sums,
         "width": width,
         "blocks": blocks,
-        "programs": token.size * blocks,
+        "grid": Grid(token=token.size, block=blocks),
         "loads": loads,
         "weights": sums.assign(**weights),
         "names": [

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
@@ -55,14 +56,14 @@ class MixFirst:
         early = planner.workspace("mix_sums", (split.size, token.size, slot.size), torch.float32)
         wide = Tile(planner, {column: config.columns})
         held = {f"w{row}_{j}": operands.weight[row, j * column.size + column] for row in self.rows for j in n}
+        grid = Grid(block=ix.ceildiv(token.size, config.tokens), split=split.size)
         planner.launch(
             TEMPLATES / "mhc_post_mix_sums.py.jinja",
-            [active * split.size * ix.ceildiv(token.size, config.tokens)],
+            grid.when(active),
             num_warps=1,
             num_stages=config.num_stages,
             tile=config,
             tokens=token.size,
-            splits=split.size,
             weights=load_as_floats(wide, held),
             post=self.post.code(token, column, wide, wide, once=False),
             coefficients=self.post.code(Axis("ahead", token.size), column, wide, wide).before,
@@ -99,9 +100,10 @@ class MixFirst:
         left = Tile(planner, {token: config.tokens, column: config.depth})
         right = Tile(planner, {k: config.depth, row: operands.row_block})
         result = Tile(planner, {token: config.tokens, row: operands.row_block})
+        grid = Grid(block=ix.ceildiv(token.size, config.tokens), split=split.size)
         planner.launch(
             TEMPLATES / "mhc_mixing_product.py.jinja",
-            [active * split.size * ix.ceildiv(token.size, config.tokens)],
+            grid.when(active),
             num_warps=config.num_warps,
             num_stages=config.num_stages,
             tile=config,

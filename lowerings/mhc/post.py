@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile
@@ -90,12 +91,11 @@ class MhcPost(TemplateOp, name="mhc_post"):
     def plan(self, planner: Planner, active: Expr = 1) -> None:
         config = tiles.POST.on(planner.device)
         tile, width = row_tile(planner, self.outputs[0], config)
-        blocks = ix.ceildiv(self.shape[2], width)
+        grid = Grid(token=self.shape[0], block=ix.ceildiv(self.shape[2], width))
         planner.launch(
             TEMPLATES / "mhc_post.py.jinja",
-            [active * self.shape[0] * blocks],
+            grid.when(active),
             num_warps=config.num_warps,
-            blocks=blocks,
             width=width,
             code=self.code(*self.axes, tile, tile),
         )

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
@@ -62,10 +63,8 @@ def _pieces(value: Term, count: int) -> list[Term]:
     if count == 1:
         return [value]
     high = tm.cast(tm.cast(value, torch.bfloat16), torch.float32)
-    return [
-        high,
-        *_pieces(tm.where(tm.apply("eq", value, high), 0.0, value - high), count - 1),
-    ]  # inf - inf is NaN
+    rest = tm.where(tm.apply("eq", value, high), 0.0, value - high)  # inf - inf would be NaN
+    return [high, *_pieces(rest, count - 1)]
 
 
 def _position(read: Term, token: Axis) -> Expr:
@@ -111,7 +110,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
 
     @property
     def _token_splits(self) -> Expr:
-        """Fixed by the sizes alone, so the weight's gradient has the same bits on every card of a kind."""
+        """Fixed by the sizes alone, so the weight's gradient has the same bits on every GPU of a kind."""
         operands = self.forward.operands
         programs = int(ix.ceildiv(operands.weight.shape[1], tiles.GRADIENT.stored.columns))
 
@@ -295,18 +294,16 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 terms |= {"mix_weight": factors.mix[stream, token], "g": self._grads[-1][token, column]}
             if self.accumulates:
                 terms["other"] = self.inputs[-1][token, stream, column]
-        blocks = ix.ceildiv(column.size, width)
+        grid = Grid(split=split.size, block=ix.ceildiv(column.size, width), stream=stream.size)
         stages = config.num_stages if planner.device.shared_memory > 2**17 else 2
         planner.launch(
             TEMPLATES / "mhc_pre_backward.py.jinja",
-            [split.size * stream.size * blocks],
+            grid,
             num_warps=config.num_warps,
             num_stages=stages,
             stages=stages,
             tile=config,
             tokens=token.size,
-            streams=stream.size,
-            blocks=blocks,
             width=width,
             rows=operands.row_block,
             exact=exact,

@@ -1,7 +1,6 @@
 """Plans the pass that reads the residual for its product with the weight and its sum of squares.
 
-The sum is split over programs, which write float32 partial sums. Tiles follow the token count. If
-that is symbolic, each tile's kernel is in the plan, and all but one get an empty grid.
+The sum is split over programs, which write float32 partial sums. Tiles follow the token count.
 """
 
 from __future__ import annotations
@@ -15,8 +14,10 @@ from typing import Any
 import torch
 
 from fusion_backend.codegen import printer
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile
+from fusion_backend.codegen.variants import at_most, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc import tiles
@@ -29,7 +30,7 @@ Config = tiles.ProductTile | tiles.RowsTile
 
 
 @dataclass(frozen=True)
-class _Regime:
+class _Variant:
     tile: Config
     post: MhcPost | None  # if the kernel takes that step too
     mixes: bool  # whether the plan is `MixFirst`'s
@@ -64,33 +65,36 @@ class ProductPass:
     mix_first: MixFirst | None
 
     def plan(self, planner: Planner) -> list[Partials]:
-        regimes = list(self._regimes(planner))
-        splits = planner.scalar("splits", sum(regime.active * regime.splits for regime in regimes))
-        steps = planner.scalar("steps", sum(regime.active * regime.steps for regime in regimes))
+        variants = list(self._variants(planner))
+        splits = planner.scalar("splits", sum(variant.active * variant.splits for variant in variants))
+        steps = planner.scalar("steps", sum(variant.active * variant.steps for variant in variants))
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
         if (
             self.post
-            and (apart := sum(regime.active for regime in regimes if not (regime.post or regime.mixes))) != 0
+            and (apart := sum(variant.active for variant in variants if not (variant.post or variant.mixes)))
+            != 0
         ):
             self.post.plan(planner, apart)
-        presplit = [regime.active for regime in regimes if method(self.operands, regime.tile) == "presplit"]
+        presplit = [
+            variant.active for variant in variants if method(self.operands, variant.tile) == "presplit"
+        ]
         pieces = cut_weight(planner, self.operands.weight, sum(presplit)) if presplit else None
-        for regime in regimes:
-            if isinstance(regime.tile, tiles.RowsTile):
-                self._launch_rows(planner, regime, regime.tile, partials)
-            elif regime.mixes and self.mix_first:
-                early = self.mix_first.plan_post(planner, regime.active)
-                self.mix_first.plan_product(planner, regime.tile, regime.active, early, partials, pieces)
+        for variant in variants:
+            if isinstance(variant.tile, tiles.RowsTile):
+                self._launch_rows(planner, variant, variant.tile, partials)
+            elif variant.mixes and self.mix_first:
+                early = self.mix_first.plan_post(planner, variant.active)
+                self.mix_first.plan_product(planner, variant.tile, variant.active, early, partials, pieces)
             else:
-                self._launch(planner, regime, regime.tile, partials, steps, pieces)
-        groups = [(short, [*group]) for short, group in itertools.groupby(regimes, _is_short)]
+                self._launch(planner, variant, variant.tile, partials, steps, pieces)
+        groups = [(short, [*group]) for short, group in itertools.groupby(variants, _is_short)]
         return [
             Partials(
                 partials,
                 int(splits) if ix.is_static(splits) else max(min(r.tile.most_splits, r.total) for r in group),
                 short,
-                sum(regime.active for regime in group),
-                sum(regime.active for regime in group if not regime.mixes),
+                sum(variant.active for variant in group),
+                sum(variant.active for variant in group if not variant.mixes),
             )
             for short, group in groups
         ]
@@ -110,13 +114,10 @@ class ProductPass:
         """What the loop runs over: one stream, if all advance `together`."""
         return int(self.operands.residual.shape[2] if together else self.operands.weight.shape[1])
 
-    def _regimes(self, planner: Planner) -> Iterator[_Regime]:
-        tokens, covered = self.operands.token.size, ix.ZERO
-        for tile, post in self._table(planner):
-            fits = 1 if tile.most_tokens is None else _at_most(tokens, tile.most_tokens)
-            active, covered = fits - covered, fits
-            if active == 0:
-                continue
+    def _variants(self, planner: Planner) -> Iterator[_Variant]:
+        tokens = self.operands.token.size
+        table = (((tile, post), at_most(tokens, tile.most_tokens)) for tile, post in self._table(planner))
+        for (tile, post), active in first_fitting(table):
             mixes = self.mix_first is not None and tile.most_tokens is None
             tile = fitted(tile, self.operands, self._length(post or mixes), planner.device)
             total = ix.ceildiv(self._length(post or mixes), tile.depth)
@@ -129,15 +130,17 @@ class ProductPass:
                     steps = ix.greatest(steps, ix.ceildiv(total, ix.floordiv(waves * wanted, token_tiles)))
                 else:
                     steps = ix.greatest(steps, ix.ceildiv(total * token_tiles, wanted))
-            yield _Regime(tile, post, mixes, active, int(total), steps)
+            yield _Variant(tile, post, mixes, active, int(total), steps)
 
-    def _launch_rows(self, planner: Planner, regime: _Regime, tile: tiles.RowsTile, partials: Buffer) -> None:
-        operands, post = self.operands, regime.post
+    def _launch_rows(
+        self, planner: Planner, variant: _Variant, tile: tiles.RowsTile, partials: Buffer
+    ) -> None:
+        operands, post = self.operands, variant.post
         token, (_, streams, hidden) = operands.token, operands.residual.shape
-        split, row = Axis("split", regime.splits), Axis("row", operands.weight.shape[0])
+        split, row = Axis("split", variant.splits), Axis("row", operands.weight.shape[0])
         column = Axis("column", self._length(post))
         wide, scalars = Tile(planner, {row: tile.rows, column: tile.depth}), Tile(planner, {})
-        if regime.splits * regime.steps != regime.total:
+        if variant.splits * variant.steps != variant.total:
             wide.ragged.add(column)
         code = post and post.code(token, column, wide, scalars)
         if code:
@@ -153,28 +156,26 @@ class ProductPass:
         else:
             element = operands.residual[(token, *ix.unflatten(column, (streams, hidden)))]
             parts = [{"weight": wide.load(operands.weight[row, column]), "value": wide.load(element)}]
-        groups = ix.ceildiv(row.size, tile.rows)
+        grid = Grid(token=token.size, group=ix.ceildiv(row.size, tile.rows), split=split.size)
         planner.launch(
             TEMPLATES / "mhc_product_rows.py.jinja",
-            [regime.active * token.size * groups * split.size],
+            grid.when(variant.active),
             num_warps=tile.num_warps,
             name="mhc_post_pre_product" if post else "mhc_pre_product",
             tile=tile,
             post=code,
             streams=parts,
             real=wide.mask([column]) if post else "",
-            splits=split.size,
-            steps=regime.steps,
-            groups=groups,
+            steps=variant.steps,
             store_product=wide.write(partials[split, token, row], "tl.sum(product, 1, keep_dims=True)"),
             store_squares=scalars.write(partials[split, token, row.size], "tl.sum(squares)"),
         )
 
     def _launch(
-        self, planner: Planner, regime: _Regime, tile: tiles.ProductTile, partials: Buffer, steps: Expr,
+        self, planner: Planner, variant: _Variant, tile: tiles.ProductTile, partials: Buffer, steps: Expr,
         pieces: Buffer | None,
     ) -> None:  # fmt: skip
-        operands, post, length = self.operands, regime.post, self._length(regime.post)
+        operands, post, length = self.operands, variant.post, self._length(variant.post)
         token, (_, streams, hidden) = operands.token, operands.residual.shape
         split, row = Axis("split", partials.shape[0]), Axis("row", operands.weight.shape[0])
         column, k = Axis("column", length), Axis("k", length)
@@ -187,7 +188,7 @@ class ProductPass:
         token_tiles = ix.ceildiv(token.size, tile.tokens)
         planner.launch(
             TEMPLATES / "mhc_product.py.jinja",
-            [regime.active * regime.splits * token_tiles],
+            Grid(split=variant.splits, block=planner.scalar("token_tiles", token_tiles)).when(variant.active),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             name="mhc_post_pre_product" if post else "mhc_pre_product",
@@ -195,10 +196,9 @@ class ProductPass:
             post=post and _post_context(post, planner, tile),
             rows=operands.row_block,
             length=length,
-            is_short=_is_short(regime),
+            is_short=_is_short(variant),
             steps=steps,
-            token_tiles=planner.scalar("token_tiles", token_tiles),
-            whole_splits=ix.is_static(steps) and steps * split.size == regime.total,
+            whole_splits=ix.is_static(steps) and steps * split.size == variant.total,
             load_residual=left.load(operands.residual[(token, *place)], once=bool(post)),
             weight=weight_loads(operands, tile, pieces, right, row, position),
             store_product=result.write(partials[split, token, row], "product"),
@@ -208,13 +208,8 @@ class ProductPass:
         )
 
 
-def _is_short(regime: _Regime) -> bool:
-    return (regime.tile.most_tokens or math.inf) <= tiles.SHORT
-
-
-def _at_most(count: Expr, limit: int) -> Expr:
-    """1 if `count` is at most `limit`, else 0."""
-    return ix.least(1, ix.greatest(0, limit + 1 - count))
+def _is_short(variant: _Variant) -> bool:
+    return (variant.tile.most_tokens or math.inf) <= tiles.SHORT
 
 
 def _post_context(post: MhcPost, planner: Planner, tile: tiles.ProductTile) -> dict[str, Any]:

@@ -77,7 +77,7 @@ POST_PRODUCT: tuple[Tuned[Any], ...] = (  # The product's kernel also takes the 
     Tuned(_TABLE, "post_product_4", RowsTile),
     Tuned(_TABLE, "post_product_64", ProductTile),
 )
-# After a post step these stand in for the last of `PRODUCT`, where they can: see `mix_first.py`.
+# After a post step these replace the last of `PRODUCT`, where they can: see `mix_first.py`.
 MIX_SUMS, MIXING_PRODUCT = Tuned(_TABLE, "mix_sums", WarpTile), Tuned(_TABLE, "mixing_product", ProductTile)
 SHORT_FINISH = Tuned(_TABLE, "finish_512", FinishTile)
 FINISH = Tuned(_TABLE, "finish", FinishTile)
@@ -90,10 +90,8 @@ SHORT = 512  # tokens: up to here the sum has many splits, and `SHORT_FINISH` ad
 POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
 GATE_TOKENS = 8  # per program of four warps, at most
 GRADIENT_SPLITS, GRADIENT_RUN = 8, 512  # the most splits of the tokens, and the fewest tokens in one
-GRADIENT_WAVE, GRADIENT_SPLIT_COST = (
-    264,
-    0.015,
-)  # programs that fill a card; the share of the time that a split adds
+GRADIENT_WAVE = 264  # programs that fill the GPU
+GRADIENT_SPLIT_COST = 0.015  # the share of the time that a split adds
 
 # These fix the order of summation under batch invariance, for every token count.
 INVARIANT_PRODUCT = ProductTile(None, 64, 64, 4, 4, 0, most_splits=16)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
@@ -45,10 +46,10 @@ def cut_weight(planner: Planner, weight: Buffer, active: Expr) -> Buffer:
     row, k = Axis("row", weight.shape[0]), Axis("k", weight.shape[1])
     width = min(1024, block_for(k.size))
     tile = Tile(planner, {k: width})
+    grid = Grid(block=ix.ceildiv(k.size, width), row=row.size)
     planner.launch(
         TEMPLATES / "mhc_cut_weight.py.jinja",
-        [active * row.size * ix.ceildiv(k.size, width)],
-        rows=row.size,
+        grid.when(active),
         width=width,
         load=tile.load(weight[row, k]),
         stores=[tile.write(pieces[at, row, k], piece) for at, piece in enumerate(PIECES)],
@@ -57,7 +58,7 @@ def cut_weight(planner: Planner, weight: Buffer, active: Expr) -> Buffer:
 
 
 def fitted(tile: Config, operands: Operands, length: int, device: Device) -> Config:
-    """More rows, wider elements or a shorter sum than the table's get a tile that suits them and fits the card."""
+    """More rows, wider elements or a shorter sum than the table's get a tile that suits them and fits the GPU."""
     residual, rows, longest = operands.residual, operands.row_block, max(16, block_for(length))
     if isinstance(tile, RowsTile):
         depth = min(tile.depth, longest)

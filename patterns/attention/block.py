@@ -15,16 +15,18 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment, tiles
 from fusion_backend.lowerings.attention.op import Attention
-from fusion_backend.lowerings.attention.segment import CODES, WIDEST, Product, Segment, is_placeholder
-from fusion_backend.matching import algebra, surroundings
+from fusion_backend.lowerings.attention.segment import CODES, WIDEST, CacheProduct, Segment, is_placeholder
+from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inlining import pointwise_epilogue
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.surgery import memory_order
+from fusion_backend.matching.traced import points
 from fusion_backend.patterns.attention import library
 from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
-from fusion_backend.patterns.attention.softmax import Stretch, Sweeps, split_product
+from fusion_backend.patterns.attention.softmax import DraftSegment, TokenReductions, split_product
 
 _TAIL = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
 
@@ -38,7 +40,7 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
         return narrows and after.node not in taken and is_simple and candidate.joins(after)
 
     refusals = []
-    for end in reversed(surroundings.tail(candidate.mix, joins)):
+    for end in reversed(pointwise_epilogue(candidate.mix, joins)):
         try:
             return Block(candidate, end)
         except NotAttention:
@@ -55,7 +57,7 @@ class Block:
         self._candidate, self.mix, self.end = candidate, end.graph.value(candidate.mix.node), end
         self.region = candidate.region(self.mix, end)
         self.nodes = {value.node for value in self.region.inside}
-        self._inputs = Inputs()
+        self._inputs = Inputs(users_names=True)
         self._orders: dict[Value, list[int]] = {}  # of each further result's axes, among the op's
         self.op = self._as_op()
         self.region.check_uses()
@@ -96,10 +98,10 @@ class Block:
     def _as_op(self) -> Attention:
         """Sorts the result's axes into caches, rows and channels."""
         (_, term), *further = self.region.results.items()
-        sweeps = Sweeps([term := tm.cast(term, self.end.dtype)])
-        stretches = list(sweeps.stretches.values())
-        scores = [term for stretch in stretches for term in stretch.terms]
-        summands = [factor for stretch in stretches for factors, _ in stretch.summands for factor in factors]
+        reductions = TokenReductions([term := tm.cast(term, self.end.dtype)])
+        drafts = list(reductions.drafts.values())
+        scores = [term for draft in drafts for term in draft.terms]
+        summands = [factor for draft in drafts for factors, _ in draft.summands for factor in factors]
         whole = [axis for dim in memory_order(self.end.fake) if (axis := self.end.axes[dim]) != 0]
         digits = pieces.digits([*scores, *summands], whole)
         split = {axis: ix.flatten(own, [digit.size for digit in own]) for axis, own in digits.items()}
@@ -110,7 +112,7 @@ class Block:
             return [axis for axis in axes if axis in free]
 
         channels = [axis for axis in varying(summands) if axis not in varying(scores)]
-        if not channels or not (self._is_quantised or any(stretch.keys for stretch in stretches)):
+        if not channels or not (self._is_quantised or any(draft.keys for draft in drafts)):
             raise NotAttention
         orders = {}
         if further:
@@ -120,13 +122,13 @@ class Block:
             term = tm.substitute(term, split)
             found = {value: _aligned(term, value, own, logical) for value, own in further}
             orders = {value: order for value, (order, _) in found.items()}
-            sweeps, split = Sweeps([term, *(own for _, own in found.values())]), {}
+            reductions, split = TokenReductions([term, *(own for _, own in found.values())]), {}
         meanings: dict[Term, Term] = {}
-        segments = [_segment(stretch, split, channels, meanings) for stretch in sweeps.stretches.values()]
+        segments = [_segment(draft, split, channels, meanings) for draft in reductions.drafts.values()]
         cached = [product.cached for own in segments for product in (*own.keys, own.values)]
         caches = [axis for axis in varying(cached) if axis not in channels]
         rows = [axis for axis in axes if axis not in caches + channels]
-        results = tm.rewrite([tm.substitute(result, split) for result in sweeps.results], meanings.get)
+        results = tm.rewrite([tm.substitute(result, split) for result in reductions.results], meanings.get)
         self._check(segments, results, caches)
         fixed = [axis.size for axis in caches[1:]] + [
             all(axis.size.is_polynomial() for axis in caches + rows)
@@ -170,7 +172,7 @@ class Block:
         self._orders = {
             value: [by_row.index(axis) for axis in ours(order)] for value, order in orders.items()
         }
-        self._many_rows = surroundings.points(self.end.graph, rows) > tiles.FEW_QUANTISED_ROWS
+        self._many_rows = points(self.end.graph, rows) > tiles.FEW_QUANTISED_ROWS
         return op
 
     @property
@@ -218,7 +220,7 @@ class Block:
 
 def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Term]:
     """The order of the attention's `axes` that runs through `value`, and its element `term` at those axes."""
-    count = len(Sweeps([result]).stretches)
+    count = len(TokenReductions([result]).drafts)
     for order in itertools.permutations(axes):
         shape = [axis.size for axis in order]
         if ix.numel(shape) != ix.numel(value.shape):
@@ -227,7 +229,7 @@ def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tu
         if not any(index.has(ix.Quotient, ix.Remainder) for index in place):
             own = tm.substitute(term, {a: i for a, i in zip(value.axes, place, strict=True) if a != 0})
             try:
-                if len(Sweeps([result, own]).stretches) == count:
+                if len(TokenReductions([result, own]).drafts) == count:
                     return order, own
             except Unfusable:
                 continue
@@ -235,21 +237,21 @@ def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tu
 
 
 def _segment(
-    stretch: Stretch, split: dict[Axis, Expr], channels: list[Axis], meanings: dict[Term, Term]
+    draft: DraftSegment, split: dict[Axis, Expr], channels: list[Axis], meanings: dict[Term, Term]
 ) -> Segment:
     """Tells the product with the values from the other sums. Adds what stands for each to `meanings`."""
     channel = Axis("channel", ix.numel(axis.size for axis in channels))
     factors: list[Term] = []
-    values: list[Product] = []
-    for (summand, dtype), total in stretch.summands.items():
+    values: list[CacheProduct] = []
+    for (summand, dtype), total in draft.summands.items():
         own = [tm.substitute(factor, split) for factor in summand]
         if any(factor.free.intersection(channels) for factor in own):
             values.append(split_product(own, channels, channel, dtype))
-            meanings[total] = segment.accumulator_of(stretch.name)
+            meanings[total] = segment.accumulator_of(draft.name)
         else:
             factors.append(algebra.product(own))
-            meanings[total] = segment.sum_of(stretch.name, len(factors) - 1)
-    if not stretch.keys:
+            meanings[total] = segment.sum_of(draft.name, len(factors) - 1)
+    if not draft.keys:
         raise Unfusable(
             "some of its scores are no product of queries with keys. Compute them all by a product to fuse."
         )
@@ -258,8 +260,8 @@ def _segment(
             "its softmax weights meet no values, or several. Multiply them by one tensor of values to fuse."
         )
     at_digits = functools.partial(tm.substitute, mapping=split)
-    keys = tuple(product.map(at_digits) for product in stretch.keys)
-    return Segment(stretch.name, stretch.token, keys, at_digits(stretch.score), tuple(factors), values[0])
+    keys = tuple(product.map(at_digits) for product in draft.keys)
+    return Segment(draft.name, draft.token, keys, at_digits(draft.score), tuple(factors), values[0])
 
 
 def _numbered(stem: str, axes: Sequence[Axis]) -> list[str]:

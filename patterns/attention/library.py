@@ -17,7 +17,7 @@ from fusion_backend.lowerings.attention import normalisation
 from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import CODES, ONE, product_at, sum_of
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 
@@ -33,14 +33,14 @@ _STAYS = "PyTorch's own kernel runs this call at least as fast as ours would. No
 
 def check_call(mix: Value) -> None:
     """Raises for an SDPA with no copy before it, and no mask that could save work. This needs no lifting."""
-    if outline.SDPA not in mix.operations or mix.graph.options.batch_invariant:
+    if prefilter.SDPA not in mix.operations or mix.graph.options.batch_invariant:
         return
     if (mask := _mask(mix)) is not None and not _is_dense_bias(mask, mix):
         return
-    sources = [outline.origins(operand) for operand in mix.operands[1:3]]
+    sources = [prefilter.origins(operand) for operand in mix.operands[1:3]]
     is_copied = any(own[0].count > source.count for own in sources for source in own)
-    before = outline.nearby(
-        mix.operands[:3], lambda v: () if v.operations & outline.PRODUCTS else v.operands, 24
+    before = prefilter.nearby(
+        mix.operands[:3], lambda v: () if v.operations & prefilter.PRODUCTS else v.operands, 24
     )
     if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(value.dtype in CODES for value in before):
         raise Unfusable(_STAYS)
@@ -48,7 +48,7 @@ def check_call(mix: Value) -> None:
 
 def _mask(sdpa: Value) -> Any:
     recording = sdpa.graph.trace.recording(sdpa.node)
-    calls = (call for call in (recording.calls if recording else ()) if call.name == outline.SDPA)
+    calls = (call for call in (recording.calls if recording else ()) if call.name == prefilter.SDPA)
     return next((call.arguments.get("attn_mask") for call in calls), None)
 
 
@@ -67,7 +67,7 @@ def check_block(block: Block) -> None:
     if options.batch_invariant or op.is_quantised:
         return
     if (
-        outline.SDPA in block.mix.operations
+        prefilter.SDPA in block.mix.operations
         and op.trains
         and _mask(block.mix) is None
         and is_causal(op) is not None

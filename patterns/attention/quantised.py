@@ -12,7 +12,7 @@ from torch import fx
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import CODES
-from fusion_backend.matching import algebra, inlining, limits, outline
+from fusion_backend.matching import algebra, inlining, limits, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import Lineage, descendants
 from fusion_backend.matching.match import Miss, Unfusable
@@ -48,15 +48,15 @@ def may_attend_to_codes(graph: Graph) -> bool:
         own = Mark.CACHED if value.dtype in CODES else Mark(0)
         for operand in value.operands:
             own |= marks.get(operand.node, Mark(0))
-        if own and outline.contracts(value):
-            if Mark.CACHED in own and (Mark.WEIGHTS in own or outline.SDPA in value.operations):
+        if own and prefilter.contracts(value):
+            if Mark.CACHED in own and (Mark.WEIGHTS in own or prefilter.SDPA in value.operations):
                 return True
             own = Mark.SCORES if Mark.CACHED in own else Mark(0)
-        elif value.operations & outline.EXPONENTIALS:
+        elif value.operations & prefilter.EXPONENTIALS:
             if own & (Mark.CACHED | Mark.SCORES):
                 return True
             own |= Mark.WEIGHTS
-        elif value.operations & outline.TOTALS and Mark.CACHED | Mark.WEIGHTS in own:
+        elif value.operations & prefilter.TOTALS and Mark.CACHED | Mark.WEIGHTS in own:
             return True
         marks[value.node] = own
     return False
@@ -68,7 +68,7 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
         summed = lineage.summed(value)
         if value.body is None:
             cached = [Mark.CACHED in marks for marks in lineage.inputs(value)]
-            is_sdpa = outline.SDPA in value.operations and cached[1:3] == [True, True]
+            is_sdpa = prefilter.SDPA in value.operations and cached[1:3] == [True, True]
             if (is_sdpa or ("softmax" in value.operations and any(cached))) and (
                 reason := why_unreadable(value)
             ):

@@ -1,4 +1,4 @@
-"""A stretch of the graph that may be one attention."""
+"""The part of the graph that may be one attention."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 
@@ -75,5 +75,5 @@ def why_unreadable(value: Value) -> str | None:
     if any(operand.has_size_from_data for operand in value.operands):
         return "its length is read from a tensor by the host. Pass the length as an int, or mask with it, to fuse."
     recording = value.graph.trace.recording(value.node)
-    has_dropout = recording and not recording.repeatable and outline.SDPA in value.operations
+    has_dropout = recording and not recording.repeatable and prefilter.SDPA in value.operations
     return "it has dropout. Set dropout_p=0 to fuse." if has_dropout else None

@@ -23,7 +23,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment
-from fusion_backend.lowerings.attention.segment import CODES, MAX, Product, is_placeholder
+from fusion_backend.lowerings.attention.segment import CODES, MAX, CacheProduct, is_placeholder
 from fusion_backend.matching import algebra
 from fusion_backend.matching.match import Unfusable
 
@@ -35,12 +35,12 @@ _TOO_MANY_SEGMENTS = (
 
 
 @dataclass
-class Stretch:
+class DraftSegment:
     """A segment while it is read. `summands` has the factors beside `exp(score - max)` in each sum."""
 
     name: str
     token: Axis
-    keys: tuple[Product, ...]
+    keys: tuple[CacheProduct, ...]
     score: Term
     summands: dict[tuple[tuple[Term, ...], torch.dtype], Term] = field(default_factory=dict)
 
@@ -53,57 +53,63 @@ class Stretch:
         return [self.score, *(term for product in self.keys for term in (product.left, product.cached))]
 
 
-class Sweeps:
+class TokenReductions:
     """Replaces each maximum and sum over tokens in a term by what the kernels compute."""
 
     def __init__(self, terms: Sequence[Term]) -> None:
-        self.stretches: dict[tuple[Term, tuple[Product, ...]], Stretch] = {}
+        self.drafts: dict[tuple[Term, tuple[CacheProduct, ...]], DraftSegment] = {}
         terms = tm.rewrite(terms, _settled_test)
         self._outputs = frozenset().union(*(term.free for term in terms))
-        self._seams: dict[Expr, set[Expr]] = {}
+        self._boundaries: dict[Expr, set[Expr]] = {}
         self._shifts: dict[Term, None] = {}
         self._maxima: list[set[str]] = []  # the segments that each of the user's maxima spans
-        for sweep in filter(self._is_sweep, tm.walk(terms)):
-            axis = sweep.detail[0]
-            self._seams.setdefault(axis.size, set()).update(
-                pieces.seams(sweep.args[0], axis, 2 * MOST_SEGMENTS)
+        for reduction in filter(self._is_over_tokens, tm.walk(terms)):
+            axis = reduction.detail[0]
+            self._boundaries.setdefault(axis.size, set()).update(
+                pieces.cat_boundaries(reduction.args[0], axis, 2 * MOST_SEGMENTS)
             )
-            if len(self._seams[axis.size]) >= 2 * MOST_SEGMENTS:  # Single tokens and sinks are no segments.
+            if (
+                len(self._boundaries[axis.size]) >= 2 * MOST_SEGMENTS
+            ):  # Single tokens and sinks are no segments.
                 raise Unfusable(_TOO_MANY_SEGMENTS)
-        self.results = tm.rewrite(terms, lambda part: self._swept(part) if self._is_sweep(part) else None)
-        if len(self.stretches) > MOST_SEGMENTS:
+        self.results = tm.rewrite(
+            terms, lambda part: self._online(part) if self._is_over_tokens(part) else None
+        )
+        if len(self.drafts) > MOST_SEGMENTS:
             raise Unfusable(_TOO_MANY_SEGMENTS)
-        spans = self._maxima or [{stretch.name} for stretch in self.stretches.values()][:1]
-        if any(len(names) < len(self.stretches) for names in spans):
+        spans = self._maxima or [{draft.name} for draft in self.drafts.values()][:1]
+        if any(len(names) < len(self.drafts) for names in spans):
             raise Unfusable(_NO_SOFTMAX)
         for shift in reversed(self._shifts):
             if normalisation.differentiates_max(shift) and normalisation.ignores_shift(self.results, shift):
                 self.results = tm.rewrite(self.results, {shift: tm.apply("detach", shift)}.get)
 
-    def _is_sweep(self, term: Term) -> bool:
+    def _is_over_tokens(self, term: Term) -> bool:
         return term.op in tm.REDUCTIONS and term.free <= self._outputs
 
-    def _swept(self, sweep: Term) -> Term:
-        if len(sweep.detail) > 1 or sweep.op not in ("sum", "peak", "amax", "max"):
+    def _online(self, reduction: Term) -> Term:
+        if len(reduction.detail) > 1 or reduction.op not in ("sum", "peak", "amax", "max"):
             raise Unfusable(_NO_SOFTMAX)
-        [axis], parts, names = sweep.detail, [], set()
-        for start, length in pieces.stretches(axis.size, self._seams[axis.size]):
+        [axis], parts, names = reduction.detail, [], set()
+        for start, length in pieces.segments(axis.size, self._boundaries[axis.size]):
             token = Axis("token", length) if length != 1 else ix.ZERO
-            body = pieces.decided(tm.substitute(sweep.args[0], {axis: start + token}))
+            body = pieces.decided(tm.substitute(reduction.args[0], {axis: start + token}))
             if token not in body.free:
                 parts.append(
-                    body * tm.as_number(length, body.dtype) if sweep.op == "sum" and length != 1 else body
+                    body * tm.as_number(length, body.dtype) if reduction.op == "sum" and length != 1 else body
                 )
-            elif sweep.op == "sum":
+            elif reduction.op == "sum":
                 parts.append(self._sum(body, token))
             else:
                 score, shifts = self._unshifted(body, token)
-                names.add(self._stretch(score, token).name)
+                names.add(self._draft(score, token).name)
                 parts.append(functools.reduce(operator.sub, shifts, MAX))
-        if sweep.op == "sum":
+        if reduction.op == "sum":
             return functools.reduce(operator.add, parts)
         self._maxima += [names] * bool(names)
-        return tm.apply("detach", segment.largest(parts)) if sweep.op == "peak" else segment.largest(parts)
+        return (
+            tm.apply("detach", segment.largest(parts)) if reduction.op == "peak" else segment.largest(parts)
+        )
 
     def _unshifted(self, term: Term, token: Axis) -> tuple[Term, list[Term]]:
         """`term` as a score, and the maxima and sums that are subtracted from it."""
@@ -133,9 +139,9 @@ class Sweeps:
         if weight.op != "exp":
             raise Unfusable(_NO_SOFTMAX)
         score, shifts = self._unshifted(weight.args[0], token)
-        stretch = self._stretch(score, token)
+        draft = self._draft(score, token)
         rescale = tm.apply("exp", functools.reduce(operator.sub, shifts, tm.apply("detach", MAX)))
-        return algebra.product([stretch.total(others, body.dtype), rescale, *outer])
+        return algebra.product([draft.total(others, body.dtype), rescale, *outer])
 
     def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> Term:
         """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
@@ -145,19 +151,19 @@ class Sweeps:
         total = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
         if token not in condition.free:
             return tm.where(condition, total, 0.0)
-        for stretch in self.stretches.values():
-            live, _ = masks.unmasked(stretch.score, frozenset([segment.product_at(0)]))
-            if len(self.stretches) == 1 and set(live) == set(masks.conjuncts(condition)):
-                return tm.where(tm.apply("eq", stretch.total([], dtype), 0.0), 0.0, total)
+        for draft in self.drafts.values():
+            live, _ = masks.unmasked(draft.score, frozenset([segment.product_at(0)]))
+            if len(self.drafts) == 1 and set(live) == set(masks.conjuncts(condition)):
+                return tm.where(tm.apply("eq", draft.total([], dtype), 0.0), 0.0, total)
         raise Unfusable(
             "some weights are set to 0 after the softmax. Mask the scores with -inf instead to fuse."
         )
 
-    def _stretch(self, score: Term, token: Axis) -> Stretch:
+    def _draft(self, score: Term, token: Axis) -> DraftSegment:
         """The segment with this score. Its products with the keys become the kernel's."""
         if any(map(is_placeholder, tm.walk([score]))):
             raise Unfusable(_NO_SOFTMAX)
-        keys: list[Product] = []
+        keys: list[CacheProduct] = []
 
         def expand(term: Term) -> Term | None:
             if term.op not in tm.REDUCTIONS:
@@ -175,9 +181,9 @@ class Sweeps:
             return algebra.product([segment.product_at(len(keys) - 1), *outer])
 
         [score] = tm.rewrite(algebra.inline([score], expand), _streamlined)
-        name = f"segment{len(self.stretches)}_" if self.stretches else ""
-        return self.stretches.setdefault(
-            (_bare(score), tuple(keys)), Stretch(name, token, tuple(keys), _bare(score))
+        name = f"segment{len(self.drafts)}_" if self.drafts else ""
+        return self.drafts.setdefault(
+            (_bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), _bare(score))
         )
 
 
@@ -194,14 +200,19 @@ def _settled_test(term: Term) -> Term | None:
 
 
 def _is_softmax(term: Term) -> bool:
-    """Whether `term` is `exp(x - peak) / Σ exp(x - peak)`, as the softmax's rule writes it."""
-    if term.op != "div" or (mass := term.args[1]).op != "sum" or (summand := mass.args[0]).op != "exp":
+    """Whether `term` is `exp(x - max) / Σ exp(x - max)`, as the softmax's rule writes it."""
+    if (
+        term.op != "div"
+        or (denominator := term.args[1]).op != "sum"
+        or (summand := denominator.args[0]).op != "exp"
+    ):
         return False
     shifted = summand.args[0]
-    if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", mass.detail, shifted.args[0]):
+    if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", denominator.detail, shifted.args[0]):
         return False
     return any(
-        tm.substitute(summand, {mass.detail[0]: axis}) is term.args[0] for axis in term.free - mass.free
+        tm.substitute(summand, {denominator.detail[0]: axis}) is term.args[0]
+        for axis in term.free - denominator.free
     )
 
 
@@ -224,11 +235,13 @@ def _factors(total: Term, name: Axis | None) -> tuple[list[Term], list[Term], tu
 
 def split_product(
     factors: Sequence[Term], cached: Axis | Sequence[Axis], axis: Axis, dtype: torch.dtype
-) -> Product:
+) -> CacheProduct:
     """The factors that vary along `cached` make one side of the product, and the rest the other."""
     along = {cached} if isinstance(cached, Axis) else set(cached)
     left = algebra.product([factor for factor in factors if along.isdisjoint(factor.free)])
-    return Product(left, algebra.product([factor for factor in factors if along & factor.free]), axis, dtype)
+    return CacheProduct(
+        left, algebra.product([factor for factor in factors if along & factor.free]), axis, dtype
+    )
 
 
 def _is_one(term: Term) -> bool:

@@ -12,7 +12,7 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.attention.segment import CODES
-from fusion_backend.matching import algebra, inlining, outline
+from fusion_backend.matching import algebra, inlining, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import descendants
 from fusion_backend.matching.match import Miss, Unfusable
@@ -35,17 +35,17 @@ class _Scores:
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
     """By names and sizes alone: each product that sums an exponential of other products, and each SDPA."""
     if not any(
-        value.operations & outline.EXPONENTIALS or outline.SDPA in value.operations for value in graph
+        value.operations & prefilter.EXPONENTIALS or prefilter.SDPA in value.operations for value in graph
     ):
         return
     states: dict[fx.Node, _Scores] = {}
     for value in graph:
-        if outline.fills(value):
+        if prefilter.fills(value):
             continue
         before = [states[operand.node] for operand in value.operands if operand.node in states]
         weights = max((state.weights for state in before), default=0)
         products = frozenset().union(*(state.products for state in before if state.weights or not weights))
-        if outline.SDPA in value.operations:
+        if prefilter.SDPA in value.operations:
             yield from _candidate(value, frozenset())
         elif weights and _sums_products(value, weights):
             yield from _candidate(value, products)
@@ -54,7 +54,7 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
                 added = products if "baddbmm" in value.operations else frozenset()
                 states[value.node] = _Scores(added | {value.node})
         elif products and (value.dtype.is_floating_point or value.dtype == torch.bool):
-            if value.operations & outline.EXPONENTIALS:
+            if value.operations & prefilter.EXPONENTIALS:
                 weights = max(weights, value.count)
             if weights or not value.operations & _GATHERS:  # A gathered product is a bias.
                 states[value.node] = _Scores(products, weights)
@@ -62,16 +62,16 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
 
 def _sums_products(value: Value, weights: int) -> bool:
     """Whether `value` is a matrix product, or sums a multiplication of more than `weights` elements."""
-    if value.operations & outline.PRODUCTS:
-        return outline.contracts(value)
+    if value.operations & prefilter.PRODUCTS:
+        return prefilter.contracts(value)
     sums = "sum" in value.operations and any(operand.count > weights for operand in value.operands)
-    return sums and any("mul" in origin.operations for origin in outline.origins(value.operands[0]))
+    return sums and any("mul" in origin.operations for origin in prefilter.origins(value.operands[0]))
 
 
 def _is_projection(value: Value) -> bool:
     """A softmax of a product with a weight is a router or a classifier."""
-    sources = (source for operand in value.operands for source in outline.origins(operand))
-    is_matrix_product = bool(value.operations & outline.PRODUCTS) and "baddbmm" not in value.operations
+    sources = (source for operand in value.operands for source in prefilter.origins(operand))
+    is_matrix_product = bool(value.operations & prefilter.PRODUCTS) and "baddbmm" not in value.operations
     has_weight = is_matrix_product and any(
         isinstance(s.fake, torch.nn.Parameter) and s.fake.dim() == 2 for s in sources
     )
@@ -81,10 +81,10 @@ def _is_projection(value: Value) -> bool:
 def _candidate(mix: Value, products: frozenset[fx.Node]) -> Iterator[Candidate | Miss]:
     def earlier(value: Value) -> list[Value]:
         is_ours = value is mix or value.node in products
-        return value.operands if is_ours or not value.operations & outline.PRODUCTS else []
+        return value.operands if is_ours or not value.operations & prefilter.PRODUCTS else []
 
     # Over a quantised cache, the other pattern has given its reason.
-    reports = not any(value.dtype in CODES for value in outline.nearby([mix], earlier, 64))
+    reports = not any(value.dtype in CODES for value in prefilter.nearby([mix], earlier, 64))
     if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
         joins = functools.partial(_normalises, [mix, *map(mix.graph.value, products)])
         yield Candidate(mix, functools.partial(_region, products), joins, False, reports)
@@ -143,7 +143,9 @@ def _operands(mix: Value, scored: Collection[fx.Node]) -> tuple[set[Value], dict
     Each of the latter comes with whether the kernels read through it.
     """
     sums = [mix.graph.value(node) for node in scored if dynamo.is_fake(dynamo.example(node))]
-    bodies = [value.body for value in sums if value.operations & (outline.PRODUCTS | {"sum"}) and value.body]
+    bodies = [
+        value.body for value in sums if value.operations & (prefilter.PRODUCTS | {"sum"}) and value.body
+    ]
     factors = [(total.args[0], True) for total in tm.walk(bodies) if total.op == "sum"]
     multiplied, pending = set[Value](), list[Value]()
     for factor, is_summand in factors:
@@ -201,7 +203,7 @@ def _row_results(region: Region, mix: Value, products: Collection[Value]) -> lis
     pending = sorted((v for v in inside if v.node not in after_mix), key=lambda value: value.position)
     for value in pending:
         users = [_as_value(value.graph, node) for node in value.outside_uses(inside)]
-        known = [user for user in users if user and user.body and not user.operations & outline.PRODUCTS]
+        known = [user for user in users if user and user.body and not user.operations & prefilter.PRODUCTS]
         if value.count < size:  # Go on to the end of `max + log(sum)`.
             scored = descendants(products, max([end, *known], key=lambda v: v.position))
             known = [u for u in known if inlining.is_pointwise(u) and u.count == value.count]

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph
 from fusion_backend.patterns.einsum import exclusions, fusing
 from fusion_backend.registry import register_search
@@ -32,7 +32,7 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     def is_ours(found: BoundContraction) -> bool:
         value = found.at
         return not (
-            exclusions.is_linear_layer(value) or outline.SDPA in value.operations or value in attention()
+            exclusions.is_linear_layer(value) or prefilter.SDPA in value.operations or value in attention()
         )
 
     return contraction.search(graph, fusing.lower, when=is_ours)

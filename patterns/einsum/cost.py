@@ -1,6 +1,6 @@
 """Estimates, in microseconds, of a product in our kernels and in cuBLAS; and measurements of both.
 
-Only the comparison matters, so the rates are those of one card, an H100. Ours err on the slow side.
+Only the comparison matters, so the rates are those of one GPU, an H100. Ours err on the slow side.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.kernels import tables_for
 from fusion_backend.lowerings.einsum.product import ALIGNMENT
 from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
-from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
-from fusion_backend.patterns.einsum.pairs import Carried, Pair
+from fusion_backend.lowerings.einsum.tiles import WHOLE_TABLE, Tables, Tiling
+from fusion_backend.patterns.einsum.pairs import OpWithInputs, Pair
 
 LAUNCH = 2.0
 BYTES = 3.0e6  # per microsecond, as are the operations below
@@ -144,22 +144,20 @@ def measure_library(work: Work, device: torch.device) -> float:
     return _microseconds(lambda: torch.bmm(a, b.mT))
 
 
-def measure_generated(work: Work, made: Carried, device: torch.device) -> tuple[float, Contraction]:
+def measure_generated(work: Work, made: OpWithInputs, device: torch.device) -> tuple[float, Contraction]:
     """The op's time, and the op. With static sizes it has the best of the likeliest tiles."""
     op = made.op
     tensors = [
         _random(*pair, buffer.dtype, device) for pair, buffer in zip(made.geometry, op.inputs, strict=True)
     ]
 
-    def estimate(tables: Tables) -> float:
-        pair = dataclasses.replace(work.pair, product=dataclasses.replace(work.pair.product, tables=tables))
-        return generated(dataclasses.replace(work, pair=pair), describe(device))
-
-    choices, tables = [op], tables_for(op.product, describe(device))
+    choices, gpu = [op], describe(device)
     if all(size.is_Integer for size in dataclasses.astuple(op.product.sizes)):
-        pinned = [Tables((row,), ()) for row in tables.whole] + [Tables((), (row,)) for row in tables.split]
-        for own in sorted(pinned, key=estimate)[:MEASURED_TILES]:
-            choices.append(dataclasses.replace(op, product=dataclasses.replace(op.product, tables=own)))
+        tables = tables_for(op.product, gpu)
+        alone = [Tables((row,), ()) for row in tables.whole] + [Tables((), (row,)) for row in tables.split]
+        overrides = [((WHOLE_TABLE, own),) for own in alone]
+        overrides.sort(key=lambda own: generated(work, gpu.overriding(own)))
+        choices += [dataclasses.replace(op, overrides=own) for own in overrides[:MEASURED_TILES]]
     times = [_microseconds(functools.partial(choice.run, tensors)) for choice in choices]
     return min(zip(times, choices, strict=True), key=lambda pair: pair[0])
 

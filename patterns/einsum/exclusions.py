@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusion_backend.lowerings.einsum.product import FLOAT8
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.skeleton.bound_contraction import product_in
 
@@ -20,16 +20,16 @@ def is_linear_layer(value: Value) -> bool:
     if not value.operations <= {"linear", "matmul", "mm", "addmm"}:
         return False
     operands = value.operands[1:] if "addmm" in value.operations else value.operands[:2]
-    if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in outline.origins(operands[1])):
+    if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in prefilter.origins(operands[1])):
         return False
-    left, right = (outline.origins(operand, outline.SCALINGS) for operand in operands)
-    is_stored = all(source.is_input or outline.only(source, frozenset()) for source in right)
+    left, right = (prefilter.origins(operand, prefilter.SCALINGS) for operand in operands)
+    is_stored = all(source.is_input or prefilter.only(source, frozenset()) for source in right)
     if not is_stored or any(source.dtype in FLOAT8 for source in left + right):
         return False
-    direct = outline.origins(operands[0])
+    direct = prefilter.origins(operands[0])
     if any(source.is_input and (len(source.traced_shape) > 1 or source in direct) for source in left):
         return False
-    return not outline.is_summed(value)
+    return not prefilter.is_summed(value)
 
 
 def around_softmaxes(graph: Graph) -> set[Value]:
@@ -37,7 +37,8 @@ def around_softmaxes(graph: Graph) -> set[Value]:
 
     def multiplies(value: Value) -> bool:
         return bool(
-            value.operations & outline.PRODUCTS or (outline.may_multiply_and_sum(value) and product_in(value))
+            value.operations & prefilter.PRODUCTS
+            or (prefilter.may_multiply_and_sum(value) and product_in(value))
         )
 
     def reached(start: Value, step: Callable[[Value], list[Value]]) -> set[Value]:
@@ -52,7 +53,7 @@ def around_softmaxes(graph: Graph) -> set[Value]:
 
     found: set[Value] = set()
     for value in graph:
-        if value.operations & outline.EXPONENTIALS and not multiplies(value):
+        if value.operations & prefilter.EXPONENTIALS and not multiplies(value):
             before, after = reached(value, lambda v: v.operands), reached(value, lambda v: v.users)
             found |= before | after if before and after else set()
     return found

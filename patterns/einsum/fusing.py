@@ -18,12 +18,12 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.contraction import Contraction, is_affine
 from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
-from fusion_backend.matching import surroundings
 from fusion_backend.matching.algebra import reductions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.skeleton import growing
 from fusion_backend.matching.skeleton.bound_contraction import TOTAL, Factored, is_spelt_out
+from fusion_backend.matching.traced import example_size
 from fusion_backend.patterns.einsum import cost, operands
 from fusion_backend.patterns.einsum.pairs import Pair, as_many_pairs, as_one_pair, carried
 from fusion_backend.skeleton import BoundContraction, Match, Miss
@@ -213,7 +213,7 @@ class Fusion:
             for operand, _ in pair.sides:
                 value, elements = operand.value, pair.count(*operand.term.free)
                 # Inductor folds a copy into the kernel that computes its source.
-                if value in self.copied and not (inductor_generates(value) and surroundings.sole_use(value)):
+                if value in self.copied and not (inductor_generates(value) and growing.sole_use(value)):
                     theirs += cost.memory_pass(elements, operand.term.dtype, pair.product.dtype)
         if end is not root and not self.spelt_out:
             theirs += cost.memory_pass(
@@ -228,7 +228,7 @@ class Fusion:
         partials: dict[Any, Any] = {}
         for at, pair in enumerate(self.pairs):
             for axis in pair.aligned:
-                dynamo.guard_value(surroundings.example_size(pair.graph, axis.size) % ALIGNMENT == 0)
+                dynamo.guard_value(example_size(pair.graph, axis.size) % ALIGNMENT == 0)
             made = carried(pair, self._hole(pair), partials)
             result = partials[pair.placeholder] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
         return {self.epilogue.end: builder.shaped_like(self.epilogue.end, result, self.epilogue.order)}

@@ -14,7 +14,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.surroundings import traced
+from fusion_backend.matching.traced import traced
 
 _FARTHEST = 32  # calls between an operand and the tensor that it is a copy of
 

@@ -12,10 +12,11 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.product import ALIGNMENT, Product, shape_of
-from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.skeleton.bound_contraction import TOTAL
+from fusion_backend.matching.traced import points
 from fusion_backend.patterns.einsum.operands import StoredOperand, stored, strides, unscaled
 
 
@@ -35,7 +36,7 @@ class Pair:
         return [(self.left, self.product.rows), (self.right, self.product.columns)]
 
     def count(self, *axes: Axis) -> int:
-        return surroundings.points(self.graph, axes)
+        return points(self.graph, axes)
 
     @property
     def aligned(self) -> list[Axis]:
@@ -51,7 +52,7 @@ def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pai
     if [operand.term.free for operand in operands] != [f.free for f in factors]:
         return None
     left, right = factors
-    largest = max(operands, key=lambda operand: surroundings.points(graph, operand.term.free))
+    largest = max(operands, key=lambda operand: points(graph, operand.term.free))
     summed = template.summed if template.invariant else tuple(largest.by_stride(template.summed))
     product = dataclasses.replace(template, left=left, right=right, summed=summed)
     return Pair(graph, operands[0], operands[1], product)
@@ -88,15 +89,15 @@ def _pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
 
 
 @dataclass(frozen=True)
-class Carried:
+class OpWithInputs:
     op: Contraction
     inputs: Inputs
     geometry: list[tuple[list[int], list[int] | None]]  # each input's traced shape, and strides if known
 
 
-def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
+def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs:
     """`pair` and the code after it as an op. `partials` will hold the tensor of each earlier `placeholder`."""
-    product, inputs = pair.product, Inputs()
+    product, inputs = pair.product, Inputs(users_names=True)
     geometry: list[tuple[list[int], list[int] | None]] = []
     groups = {"h": product.batch, "m": product.rows, "n": product.columns, "k": product.summed}
     ours: dict[Expr, Axis] = {}
@@ -132,4 +133,4 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> Carried:
 
     left, right, result = algebra.inline([*product.factors, hole], for_op)
     renamed = dataclasses.replace(renamed, left=left, right=right)
-    return Carried(Contraction(inputs.buffers, renamed, result), inputs, geometry)
+    return OpWithInputs(Contraction(inputs.buffers, renamed, result), inputs, geometry)

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_flatten
 
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
+from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute

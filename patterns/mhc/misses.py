@@ -10,7 +10,7 @@ from torch import fx
 
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
 from fusion_backend.matching.skeleton.row_hole import RowHole
@@ -31,8 +31,8 @@ def stray_sinkhorns(
     sums: dict[fx.Node, int] = {}  # the length of the chain so far
     for value in graph:
         before = max((sums.get(source, 0) for source in value.node.all_input_nodes), default=0)
-        may_start = value.operations & outline.SUMS and any(map(_is_small_square, value.operands))
-        may_pass_on = before and not value.operations & outline.SUMS
+        may_start = value.operations & prefilter.SUMS and any(map(_is_small_square, value.operands))
+        may_pass_on = before and not value.operations & prefilter.SUMS
         if value.node in reported or not (may_start or may_pass_on):
             continue
         if before >= _FEWEST_SUMS:  # The rest of a chain that has its miss.
@@ -50,7 +50,9 @@ def stray_sinkhorns(
 def gates_of(hole: RowHole) -> set[fx.Node]:
     """The small values of `hole`, with those that would follow if it had not stopped at its limit."""
     most = max(value.count for value in hole.small) if hole.is_too_large else -1
-    found = outline.nearby(hole.small, lambda value: (u for u in value.users if u.count <= most), sys.maxsize)
+    found = prefilter.nearby(
+        hole.small, lambda value: (u for u in value.users if u.count <= most), sys.maxsize
+    )
     return {value.node for value in found}
 
 

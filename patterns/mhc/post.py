@@ -9,8 +9,8 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.mhc.post import MhcPost
-from fusion_backend.matching import algebra, outline
-from fusion_backend.matching.skeleton import prefilter
+from fusion_backend.matching import algebra, prefilter
+from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.rows import summed_squares
 from fusion_backend.skeleton import BoundExpression, Match, Miss
 
@@ -34,7 +34,7 @@ def _gates_its_own_streams(m: BoundExpression, stream: Axis) -> bool:
             isinstance(size, int) for index, size in sizes if index.has(stream)
         )  # A symbol may be a length.
     starts, position = [read.tensor for read in tm.reads(post)], source.tensor.position
-    earlier = outline.nearby(starts, lambda value: value.operands if value.position > position else ())
+    earlier = prefilter.nearby(starts, lambda value: value.operands if value.position > position else ())
     return any(value.node is source.tensor.node for value in earlier)
 
 
@@ -50,7 +50,7 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
         return False
     residual = sources[-1].tensor
     norms = (
-        rows for value in outline.nearby([residual], lambda v: v.users) for rows in summed_squares(value)
+        rows for value in prefilter.nearby([residual], lambda v: v.users) for rows in summed_squares(value)
     )
     return not any(r.source.node is residual.node and r.column.size == width for r in norms)
 
@@ -58,7 +58,7 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
 def lower(m: BoundExpression) -> Iterator[Match | Miss]:
     is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.value.fake.stride(-1)) == 1
     if is_innermost and not any(
-        addend.operations & outline.PRODUCTS for addend in prefilter.addends(m.value)
+        addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.value)
     ):
         yield Miss(
             m.value,

@@ -10,7 +10,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc.operands import WIDEST, WIDEST_NORM, Gate, Operands
 from fusion_backend.lowerings.mhc.pre import MhcPre
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Match, Miss
 from fusion_backend.patterns.mhc.norm import row_epilogue
@@ -21,7 +21,7 @@ def may_be_step(m: BoundRows) -> bool:
     """By names and sizes alone: a step has a mix, or sums a square matrix for each token."""
 
     def is_summed_square(value: Value) -> bool:
-        shape, sums = value.traced_shape, outline.SUMS - {outline.SDPA}
+        shape, sums = value.traced_shape, prefilter.SUMS - {prefilter.SDPA}
         is_square = any(shape.count(n) > 1 and value.count == m.traced_rows * n * n for n in shape)
         return is_square and any(user.operations & sums for user in value.users)
 

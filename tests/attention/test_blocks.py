@@ -20,9 +20,9 @@ from fusion_backend.testing import (
     in_float64,
     record_launches,
 )
-from tests.attention import blocks
-from tests.attention.blocks import BLOCKS, distance, learned, mix, operands, repeated, scores_of
-from tests.helpers import assert_gradients, compiled, gradients
+from tests.support.attention import blocks
+from tests.support.attention.blocks import BLOCKS, distance, learned, mix, operands, repeated, scores_of
+from tests.support.running import assert_gradients, compiled, gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 BACKWARD = ["query_gradients", "key_gradients"]

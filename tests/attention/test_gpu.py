@@ -10,10 +10,10 @@ import triton
 
 from fusion_backend import ops
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
-from tests.attention.blocks import BLOCKS, learned, operands
-from tests.attention.caches import TOLERANCE, assert_attends, decode_inputs, poisoned
-from tests.attention.spellings import SPELLINGS, causal_queries, grouped_mix, grouped_scores, plain
-from tests.helpers import assert_gradients, gradients
+from tests.support.attention.blocks import BLOCKS, learned, operands
+from tests.support.attention.caches import TOLERANCE, assert_attends, decode_inputs, poisoned
+from tests.support.attention.spellings import SPELLINGS, causal_queries, grouped_mix, grouped_scores, plain
+from tests.support.running import assert_gradients, gradients
 from tools.cases import models
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,7 @@ def test_the_listed_shapes(dtype, parts):
 @pytest.mark.parametrize(
     ("group", "size"), [(1, 128), (3, 96), (8, 64), (16, 256), (16, 128), (40, 128), (4, 512)]
 )
-def test_each_tile_is_right_and_repeats_on_a_full_card(group, size):
+def test_each_tile_is_right_and_repeats_on_a_full_gpu(group, size):
     inputs = poisoned(inputs_of((9000, 7, 8191, 4000), 9000, (4 * group, 4), size))
     assert_attends(assert_repeats(ops.attention, *inputs), *inputs)
 

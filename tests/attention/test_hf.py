@@ -6,19 +6,8 @@ import pytest
 import torch
 
 import fusion_backend
-
-transformers = pytest.importorskip("transformers")
-
-from fusion_backend.hf import Int8Cache  # noqa: E402
-
-
-def llama(device, attention="sdpa", layers=1):
-    config = transformers.LlamaConfig(
-        vocab_size=64, hidden_size=128, intermediate_size=32, num_hidden_layers=layers, num_attention_heads=4,
-        num_key_value_heads=2, initializer_range=0.1, pad_token_id=0, eos_token_id=None,
-        attn_implementation=attention,
-    )  # fmt: skip
-    return transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
+from fusion_backend.hf import Int8Cache
+from tests.support.attention.llama import llama, transformers
 
 
 @pytest.mark.parametrize(("attention", "layers"), [("sdpa", 2), ("eager", 1)])

@@ -5,10 +5,10 @@ import re
 import torch
 
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64, through_inductor
-from tests.attention import spellings
-from tests.attention.blocks import BLOCKS, learned, operands
-from tests.attention.caches import TOLERANCE, assert_attends, decode_inputs
-from tests.helpers import compiled, gradients
+from tests.support.attention import spellings
+from tests.support.attention.blocks import BLOCKS, learned, operands
+from tests.support.attention.caches import TOLERANCE, assert_attends, decode_inputs
+from tests.support.running import compiled, gradients
 
 
 def allocations(module):

@@ -8,8 +8,8 @@ import torch
 
 import fusion_backend
 from fusion_backend.testing import assert_accurate, in_float64
-from tests.attention.models import batch, small_model
-from tests.helpers import left_to_inductor
+from tests.support.attention.models import batch, small_model
+from tests.support.running import left_to_inductor
 
 ON_A_GPU = pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow
 CASES = [

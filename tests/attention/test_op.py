@@ -6,7 +6,7 @@ import torch
 from fusion_backend import ops
 from fusion_backend.lowerings.attention.functions import attention_reference
 from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
-from tests.attention.caches import assert_attends, decode_inputs, poisoned
+from tests.support.attention.caches import assert_attends, decode_inputs, poisoned
 
 
 @pytest.fixture(autouse=True)
@@ -182,17 +182,17 @@ def test_snapshot():
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
-def test_it_compiles_for_each_card_with_pipelined_loads(capability):
+def test_it_compiles_for_each_gpu_with_pipelined_loads(capability):
     split, _ = compile_kernels(ops.attention, *decode_inputs(heads=(16, 8), size=128), capability=capability)
     assert "mma.sync" in split.ptx
     assert "ld.global.b8" not in split.ptx
     assert "cp.async.cg" in split.ptx
-    if capability == 90:  # the card that the tiles are tuned for
+    if capability == 90:  # the GPU that the tiles are tuned for
         assert split.spilled_bytes == 0
         assert 3 * 32 * split.registers > 16384, "a third program fits on a scheduler"
 
 
-def test_the_largest_tile_fits_a_card_with_little_shared_memory():
+def test_the_largest_tile_fits_a_gpu_with_little_shared_memory():
     inputs = decode_inputs(heads=(40, 1), size=256, dtype=torch.float32)
     split, _ = compile_kernels(ops.attention, *inputs, capability=89)
     assert split.kernel.num_warps == 4

@@ -16,9 +16,9 @@ from fusion_backend.testing import (
     in_float64,
     record_launches,
 )
-from tests.attention import spellings
-from tests.attention.caches import TOLERANCE, decode_inputs, poisoned
-from tests.attention.spellings import (
+from tests.support.attention import spellings
+from tests.support.attention.caches import TOLERANCE, decode_inputs, poisoned
+from tests.support.attention.spellings import (
     SPELLINGS,
     grouped_mix,
     grouped_scores,
@@ -27,7 +27,7 @@ from tests.attention.spellings import (
     masked_scores,
     plain,
 )
-from tests.helpers import assert_gradients
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 INTERPRET = {"fusion.interpret": True}
@@ -225,7 +225,7 @@ def test_a_cache_of_many_pieces_is_refused_before_its_softmax_is_rewritten(monke
         k, v = (torch.cat([piece * 0.01 for piece in t.split(2, 1)], 1) for t in (k, v))
         return grouped_mix(grouped_scores(q, k).softmax(-1), v, q)
 
-    monkeypatch.delattr("fusion_backend.patterns.attention.softmax.Sweeps._swept")
+    monkeypatch.delattr("fusion_backend.patterns.attention.softmax.TokenReductions._online")
     options = {"fusion.disable": _others()}
     [miss] = assert_fuses(attend, *decode_inputs(), patterns=[], **TOLERANCE, options=options).misses
     assert "joined from more than 4 tensors" in miss.reason

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from tests.attention.blocks import distance, learned, operands, repeated, scores_of
-from tests.helpers import assert_gradients
+from tests.support.attention.blocks import distance, learned, operands, repeated, scores_of
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 

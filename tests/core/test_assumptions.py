@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from fusion_backend import explain, ops
 from fusion_backend._torch import dynamo
 from fusion_backend.testing import interpret
-from tests.helpers import INTERPRET
-from tests.mhc.spellings import mhc_inputs, product_then_norm
-from tests.mhc.test_post import post_inputs, post_step
+from tests.support.mhc.post import post_inputs, post_step
+from tests.support.mhc.spellings import mhc_inputs, product_then_norm
+from tests.support.running import INTERPRET
 
 
 def switched_by_hand(x):

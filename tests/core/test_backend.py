@@ -15,9 +15,9 @@ from torch._inductor.utils import run_and_get_code
 import fusion_backend
 from fusion_backend import explain
 from fusion_backend.testing import assert_fuses, record_launches, through_inductor
-from tests.einsum.test_pattern import long_sum, long_sum_inputs
-from tests.helpers import INTERPRET, compiled
-from tests.mhc.spellings import block, mhc_inputs
+from tests.support.contractions import long_sum, long_sum_inputs
+from tests.support.mhc.spellings import block, mhc_inputs
+from tests.support.running import INTERPRET, compiled
 
 pre_step = block()
 
@@ -144,9 +144,9 @@ WARM_RUN = """
 import json, torch
 from torch._dynamo.utils import counters
 import fusion_backend
-from tests.helpers import INTERPRET
-from tests.mhc.spellings import mhc_inputs
-from tests.mhc.test_post import layers
+from tests.support.running import INTERPRET
+from tests.support.mhc.spellings import mhc_inputs
+from tests.support.mhc.post import layers
 
 torch.manual_seed(0)
 x, *weights = mhc_inputs(3, dtype=torch.float32)

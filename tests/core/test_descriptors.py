@@ -11,6 +11,7 @@ from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Descriptor
 from fusion_backend.ir import index as ix
 from fusion_backend.testing import assert_accurate, compile_kernels, interpret, through_inductor
+from tests.support.alignment import moved
 
 TOKENS = ix.size_symbol("tokens")
 
@@ -54,11 +55,6 @@ def test_inductor_builds_the_descriptors(dynamic):
     with through_inductor() as modules:
         assert torch.equal(compiled(x), x[:, :, 16:32].transpose(0, 1))
     assert modules[0].count("TensorDescriptor.from_tensor") == 2
-
-
-def moved(tensor):
-    """A copy that begins at an odd element of a flat buffer."""
-    return torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view(tensor.shape)
 
 
 class Projection(torch.nn.Module):

@@ -12,15 +12,17 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch import nn
 
 import fusion_backend
 from fusion_backend import UntestedVersionWarning, explain, ops
+from fusion_backend._torch import patching
 from fusion_backend.testing import assert_accurate, in_float64, interpret, record_launches
-from tests.core.test_patterns import registered, swiglu, two
-from tests.helpers import INTERPRET, assert_gradients, compiled
-from tests.mhc.spellings import TOLERANCE, block, mhc_inputs
-from tests.mhc.test_post import layers, post_inputs, post_step
+from tests.support.mhc.post import layers, post_inputs, post_step
+from tests.support.mhc.spellings import TOLERANCE, block, mhc_inputs
+from tests.support.patterns import registered, swiglu, two
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pre_step = block()
 
@@ -171,7 +173,7 @@ def command(monkeypatch):
 
 
 def test_the_command_reports_on_a_script(command, tmp_path, capsys, calls):
-    (tmp_path / "beside.py").write_text("from tests.mhc.test_post import *\ninputs = post_inputs(2)")
+    (tmp_path / "beside.py").write_text("from tests.support.mhc.post import *\ninputs = post_inputs(2)")
     (tmp_path / "script.py").write_text(SCRIPT)
     assert command("--html", tmp_path / "page.html", tmp_path / "script.py", "--", "--html", "-h") == 3
     output = capsys.readouterr().out
@@ -222,8 +224,11 @@ def test_the_page_escapes_all_that_the_user_wrote(calls, tmp_path):
     assert all(text in page.sections[1] for text in ("<b>.py", "# <script>", "<i>", "<u> & more"))
 
 
-def test_an_untested_pytorch_gets_one_warning(calls, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.99.0"))
+@pytest.mark.parametrize(
+    ("package", "tested"), [(torch, "PyTorch 2.11 and 2.14"), (triton, "Triton 3.6 and 3.8")]
+)
+def test_an_untested_version_gets_one_warning(package, tested, calls, monkeypatch):
+    monkeypatch.setattr(package, "__version__", type(package.__version__)("9.99.0"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function in (torch.sin, torch.cos):
@@ -231,4 +236,11 @@ def test_an_untested_pytorch_gets_one_warning(calls, monkeypatch):
         with interpret():
             ops.mhc_post(*post_inputs(1, hidden=13))
     [ours] = [warning for warning in caught if warning.category is UntestedVersionWarning]
-    assert "tested with PyTorch 2.11 and 2.14, and this is 2.99.0" in str(ours.message)
+    assert f"tested with {tested}, and this is 9.99.0" in str(ours.message)
+
+
+def test_a_patch_that_does_not_apply_raises():
+    with pytest.raises(AttributeError, match=r"no Graph\.renamed"):
+        patching.replace(torch.fx.Graph(), "renamed", None)
+    with pytest.raises(ValueError, match="generates no 'triton_meta='"):
+        patching.replace_text("meta={}", "triton_meta=", "")

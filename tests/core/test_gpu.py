@@ -12,12 +12,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from fusion_backend import explain, ops
 from fusion_backend.lowerings.attention.functions import attention_reference
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
-from tests.attention.caches import TOLERANCE, decode_inputs
-from tests.core.test_descriptors import moved
-from tests.core.test_scalars import SCALES, attend, cache_inputs
-from tests.einsum.test_pattern import long_sum
-from tests.mhc.spellings import mhc_inputs
-from tests.mhc.test_post import layers, post_inputs, post_step
+from tests.support.alignment import moved
+from tests.support.attention.caches import TOLERANCE, decode_inputs
+from tests.support.attention.scalars import SCALES, attend, cache_inputs
+from tests.support.contractions import long_sum
+from tests.support.mhc.post import layers, post_inputs, post_step
+from tests.support.mhc.spellings import mhc_inputs
 
 pytestmark = pytest.mark.gpu
 

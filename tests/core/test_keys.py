@@ -23,10 +23,10 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.testing import interpret
-from tests.attention.caches import TOLERANCE, decode_inputs, quantised
-from tests.einsum.test_pattern import long_sum, long_sum_inputs
-from tests.helpers import compiled, gradients, in_new_process
-from tests.mhc.spellings import mhc_inputs
+from tests.support.attention.caches import TOLERANCE, decode_inputs, quantised
+from tests.support.contractions import long_sum, long_sum_inputs
+from tests.support.mhc.spellings import mhc_inputs
+from tests.support.running import compiled, gradients, in_new_process
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,13 @@ from fusion_backend import explain
 from fusion_backend.matching import limits
 from fusion_backend.matching.by_example import unify
 from fusion_backend.testing import assert_fuses
-from tests.attention.caches import TOLERANCE, decode_inputs
-from tests.attention.spellings import grouped_mix, masked_scores
-from tests.core.test_patterns import registered, swiglu
-from tests.einsum.test_pattern import per_head, per_head_inputs
-from tests.helpers import INTERPRET
-from tests.mhc.spellings import block, mhc_inputs, sinkhorn
-from tests.mhc.test_post import post_inputs, post_step
+from tests.support.attention.caches import TOLERANCE, decode_inputs
+from tests.support.attention.spellings import grouped_mix, masked_scores
+from tests.support.contractions import per_head, per_head_inputs
+from tests.support.mhc.post import post_inputs, post_step
+from tests.support.mhc.spellings import block, mhc_inputs, sinkhorn
+from tests.support.patterns import registered, swiglu
+from tests.support.running import INTERPRET
 from tools.matching_cost import UNMATCHED, examples
 
 pytestmark = pytest.mark.usefixtures("calls")

@@ -8,8 +8,8 @@ import torch
 
 from fusion_backend.matching.trace import Trace
 from fusion_backend.testing import assert_fuses
-from tests.attention import spellings
-from tests.attention.caches import TOLERANCE, decode_inputs
+from tests.support.attention import spellings
+from tests.support.attention.caches import TOLERANCE, decode_inputs
 
 
 @pytest.mark.parametrize("name", ["plain", "paged"])

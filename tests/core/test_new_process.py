@@ -10,7 +10,7 @@ SERVER = """
 import json, sys, torch, triton, fusion_backend
 from pathlib import Path
 from torch._dynamo.utils import counters
-from tests.mhc.test_post import post_inputs, post_step
+from tests.support.mhc.post import post_inputs, post_step
 
 assembled = []
 triton.knobs.compilation.listener = lambda *, cache_hit, **_: cache_hit or assembled.append(1)

@@ -9,7 +9,7 @@ import sympy
 import torch
 import torch.nn.functional as F
 
-from fusion_backend.codegen.device import CARDS
+from fusion_backend.codegen.device import GPUS
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import Tile
@@ -180,6 +180,6 @@ def test_a_thousand_rounds_make_the_same_code_as_ten():
         term = x[axes]
         for axis in axes * rounds:
             term = term / tm.reduce("sum", [axis], term)
-        return Hole((x,), axes, term).launches(((5, 1),), CARDS[90])[0].kernel.source
+        return Hole((x,), axes, term).launches(((5, 1),), GPUS[90])[0].kernel.source
 
     assert source(1000) == source(10).replace("range(10)", "range(1000)")

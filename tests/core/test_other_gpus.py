@@ -11,8 +11,8 @@ from fusion_backend import RetreatWarning, explain, ops
 from fusion_backend._torch import inductor
 from fusion_backend.codegen import device
 from fusion_backend.testing import interpret
-from tests.core.test_transforms import OPS
-from tests.einsum.test_pattern import long_sum
+from tests.support.contractions import long_sum
+from tests.support.ops import OPS
 
 GPUS = {"Tesla T4": (7, 5, None, "sm_75"), "AMD Instinct MI300X": (9, 4, "7.0", "ROCm")}
 
@@ -51,7 +51,7 @@ def test_every_graph_goes_to_inductor_with_one_warning(gpu, invariant, monkeypat
 
 def test_each_op_raises_an_error_that_names_it(gpu, monkeypatch):
     assert {name.split()[0] for name in OPS} == set(ops.__all__)
-    monkeypatch.setattr(device, "_stand_in", types.SimpleNamespace(get=lambda: device._real("cuda")))
+    monkeypatch.setattr(device, "_placeholder", types.SimpleNamespace(get=lambda: device._real("cuda")))
     for op, make in OPS.values():
         with interpret(), pytest.raises(RuntimeError, match="sm_80") as caught:
             op(*make())

@@ -1,6 +1,5 @@
 """Users' own patterns."""
 
-import contextlib
 import logging
 from functools import partial
 from unittest import mock
@@ -10,49 +9,28 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend
-from fusion_backend import register_pattern, unregister_pattern
+from fusion_backend import unregister_pattern
 from fusion_backend._torch import inductor
 from fusion_backend.testing import assert_fuses
-from tests.helpers import INTERPRET, assert_gradients, compiled
+from tests.support.patterns import (
+    OVERWRITING,
+    by_an_extension,
+    ran,
+    registered,
+    rms_norm,
+    swiglu,
+    swiglu_op,
+    two,
+)
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("calls")
-ran = []
 INDUCTOR = inductor.compile_graph  # which `calls` replaces
-
-
-@torch.library.custom_op("test_patterns::swiglu", mutates_args=())
-def swiglu_op(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    ran.append(gate.shape)
-    return (F.silu(gate) * up).contiguous()
 
 
 @swiglu_op.register_fake
 def _(gate, up):
     return gate.new_empty(torch.broadcast_shapes(gate.shape, up.shape))
-
-
-def swiglu(gate, up):
-    return F.silu(gate) * up
-
-
-def two(*shape):
-    return torch.randn(shape or (4, 8)), torch.randn(shape or (4, 8))
-
-
-@contextlib.contextmanager
-def registered(pattern, example_inputs=two, replacement=None, name="mine", **kwargs):
-    """Yields the arguments of each traced call of the replacement, which by default is the pattern."""
-    seen = []
-
-    def spy(*args):
-        seen.append(args)
-        return (replacement or pattern)(*args)
-
-    register_pattern(name=name, example_inputs=example_inputs, replacement=spy, **kwargs)(pattern)
-    try:
-        yield seen
-    finally:
-        unregister_pattern(name)
 
 
 def fuses(function, *args, count=1, **kwargs):
@@ -132,10 +110,6 @@ def test_spellings_with_other_gradients_match_only_in_inference(pattern, functio
 def test_float64_constants_are_compared_in_float64():
     with registered(lambda x, y: x * 0.123456789 + y):
         fuses(lambda x, y: x * 0.1234567891 + y, *(t.double() for t in two()), count=0)
-
-
-def rms_norm(x, weight, eps):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
 
 
 @pytest.mark.parametrize(
@@ -312,18 +286,6 @@ torch.library.register_fake("test_patterns::gate_", lambda gate, up: None, lib=_
 @torch.library.impl(_library, "gate_", "CompositeExplicitAutograd")
 def _(gate, up):
     up.data.mul_(F.silu(gate))
-
-
-def by_an_extension(gate, up):
-    torch.ops.test_patterns.gate_(gate, up)
-    return up
-
-
-OVERWRITING = {
-    "in place": lambda gate, up: up.mul_(F.silu(gate)),
-    "through a view": lambda gate, up: torch.mul(up, F.silu(gate), out=up[...]),
-    "an extension": by_an_extension,
-}
 
 
 def _read_by_a_later_match(g, u):

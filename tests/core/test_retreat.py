@@ -11,7 +11,7 @@ import torch
 from fusion_backend import RetreatWarning, explain
 from fusion_backend._torch import inductor
 from fusion_backend.codegen import op as template_op
-from fusion_backend.codegen.device import CARDS, planning_for
+from fusion_backend.codegen.device import GPUS, planning_for
 from fusion_backend.codegen.plan import Launch
 from fusion_backend.lowerings.mhc.post import MhcPost, MhcPostBackward
 from fusion_backend.lowerings.mhc.pre_backward import MhcPreBackward
@@ -22,12 +22,12 @@ from fusion_backend.testing import (
     record_launches,
     through_inductor,
 )
-from tests.attention.caches import TOLERANCE as ATTENTION_TOLERANCE
-from tests.attention.caches import decode_inputs
-from tests.attention.spellings import plain as decode
-from tests.helpers import INTERPRET, assert_gradients, gradients
-from tests.mhc.spellings import block, mhc_inputs, product_then_norm, sinkhorn
-from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
+from tests.support.attention.caches import TOLERANCE as ATTENTION_TOLERANCE
+from tests.support.attention.caches import decode_inputs
+from tests.support.attention.spellings import plain as decode
+from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
+from tests.support.mhc.spellings import block, mhc_inputs, product_then_norm, sinkhorn
+from tests.support.running import INTERPRET, assert_gradients, gradients
 
 pre_step = block(normalise=lambda logits: sinkhorn(logits, 1))
 
@@ -162,11 +162,11 @@ FLOAT8 = {
 
 
 @pytest.mark.parametrize("pattern", FLOAT8)
-def test_a_card_without_float8(pattern, calls):
+def test_a_gpu_without_float8(pattern, calls):
     function, make = FLOAT8[pattern]
     inputs, options = make(), INTERPRET | {"fusion.disable": [name for name in FLOAT8 if name != pattern]}
     with (
-        planning_for(CARDS[80]),
+        planning_for(GPUS[80]),
         record_launches() as launched,
         one_retreat("sm_80 cannot read float8_e4m3fn"),
     ):
@@ -184,7 +184,7 @@ def biased_per_token(x, w, scale, base, bias):
     return layers(x, w, scale, base, pre=pre)
 
 
-def test_the_references_that_stand_in_for_backward_kernels_are_right(calls, monkeypatch):
+def test_the_references_that_placeholder_for_backward_kernels_are_right(calls, monkeypatch):
     def run(self, tensors, sizes=()):  # In a thread, because autograd is off inside an op.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             results = pool.submit(self.reference, *(t.detach() for t in tensors)).result()

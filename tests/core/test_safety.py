@@ -8,11 +8,11 @@ from fusion_backend import RetreatWarning, VerificationError, explain
 from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.mhc import post
 from fusion_backend.testing import assert_fuses, record_launches, through_inductor
-from tests.core.test_patterns import registered, swiglu, two
-from tests.einsum.test_pattern import long_sum, long_sum_inputs
-from tests.helpers import INTERPRET
-from tests.mhc.spellings import TOLERANCE, mhc_inputs
-from tests.mhc.test_post import CHAIN, SPELLINGS, layers, post_inputs, post_step
+from tests.support.contractions import long_sum, long_sum_inputs
+from tests.support.mhc.post import CHAIN, SPELLINGS, layers, post_inputs, post_step
+from tests.support.mhc.spellings import TOLERANCE, mhc_inputs
+from tests.support.patterns import registered, swiglu, two
+from tests.support.running import INTERPRET
 
 VERIFY = INTERPRET | {"fusion.verify": True}
 

@@ -9,32 +9,14 @@ from fusion_backend import explain
 from fusion_backend._torch import inductor
 from fusion_backend.codegen import device
 from fusion_backend.testing import assert_fuses, compile_kernels, record_launches
-from tests.attention.caches import TOLERANCE, quantised
-from tests.core.test_patterns import registered, two
-from tests.einsum.test_pattern import long_sum, long_sum_inputs
-from tests.helpers import INTERPRET, assert_gradients, compiled
-from tests.mhc.spellings import block, mhc_inputs, product_then_norm
+from tests.support.attention.caches import TOLERANCE
+from tests.support.attention.scalars import SCALES, TEMPERATURE, attend, cache_inputs
+from tests.support.contractions import long_sum, long_sum_inputs
+from tests.support.mhc.spellings import block, mhc_inputs, product_then_norm
+from tests.support.patterns import registered, two
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("calls")
-
-
-def attend(scale, q, k, v, s):
-    return scale(q @ (k * s).mT).softmax(-1) @ (v * s)
-
-
-def cache_inputs(device="cpu"):
-    (k, s), (v, _) = (quantised((1, 2, 16, 16), device=device) for _ in "kv")
-    return torch.randn(1, 2, 1, 16, device=device), k, v, s[..., None]
-
-
-STORED, TEMPERATURE = 1 / np.sqrt(16), torch.tensor(4.0, dtype=torch.float64)
-SCALES = {
-    "computed by NumPy": lambda scores: scores / np.sqrt(scores.shape[-1]),
-    "inverted by NumPy": lambda scores: scores * (1 / np.sqrt(16)),
-    "stored by NumPy": lambda scores: scores * STORED,
-    "a float64 tensor": lambda scores: scores / TEMPERATURE,
-    "computed in float64": lambda scores: scores / TEMPERATURE.square().sqrt(),
-}
 
 
 @pytest.mark.parametrize("name", SCALES)
@@ -106,7 +88,7 @@ def test_a_users_pattern_captures_a_numpy_constant():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_scalar_on_the_cpu_is_brought_to_the_gpu(dtype, monkeypatch):
     graphs = []
-    monkeypatch.setattr(device, "_real", lambda gpu: device.CARDS[90])
+    monkeypatch.setattr(device, "_real", lambda gpu: device.GPUS[90])
     monkeypatch.setattr(
         inductor, "compile_graph", lambda gm, *_: graphs.append(gm.graph) or (lambda *_: [None])
     )

@@ -8,8 +8,8 @@ import torch
 from fusion_backend import arguments, ops
 from fusion_backend.codegen import shortcut
 from fusion_backend.testing import interpret
-from tests.attention.caches import assert_attends, decode_inputs
-from tests.mhc.spellings import mhc_inputs
+from tests.support.attention.caches import assert_attends, decode_inputs
+from tests.support.mhc.spellings import mhc_inputs
 
 
 @pytest.fixture(autouse=True)

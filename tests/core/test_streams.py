@@ -7,10 +7,10 @@ from torch.fx.traceback import annotate
 from fusion_backend import explain
 from fusion_backend._torch import inductor
 from fusion_backend.testing import record_launches
-from tests.core.test_patterns import registered, swiglu, two
-from tests.einsum.test_pattern import long_sum, long_sum_inputs
-from tests.helpers import INTERPRET, compiled, gradients
-from tests.mhc.test_post import post_inputs, post_step
+from tests.support.contractions import long_sum, long_sum_inputs
+from tests.support.mhc.post import post_inputs, post_step
+from tests.support.patterns import registered, swiglu, two
+from tests.support.running import INTERPRET, compiled, gradients
 
 side, other = torch.Stream(device="cpu"), torch.Stream(device="cpu")
 POOL = {"mempool": 0, "mempool_device": 0}  # what `torch.cuda.use_mem_pool` is traced as

@@ -11,8 +11,8 @@ from fusion_backend.codegen.device import trying
 from fusion_backend.codegen.tuning import Tuned
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.testing import compile_kernels, interpret, record_launches, through_inductor
-from tests.helpers import compiled
-from tests.mhc.test_post import post_inputs, post_step
+from tests.support.mhc.post import post_inputs, post_step
+from tests.support.running import compiled
 from tools import tune
 from tools.cases import Search, all_searches
 
@@ -33,9 +33,9 @@ def test_storing_a_row_keeps_the_others(tmp_path):
     file = tmp_path / "tiles.json"
     file.write_text(tiles.POST.file.read_text())
     rows = json.loads(file.read_text())
-    Tuned(file, "post", tiles.RowTile).store(tiles.RowTile(512, 1), card="a card")
+    Tuned(file, "post", tiles.RowTile).store(tiles.RowTile(512, 1), gpu="a gpu")
     assert json.loads(file.read_text()) == rows | {
-        "post": {"tile": {"elements": 512, "num_warps": 1}, "card": "a card"}
+        "post": {"tile": {"elements": 512, "num_warps": 1}, "gpu": "a gpu"}
     }
     assert Tuned(file, "post", tiles.RowTile).stored == tiles.RowTile(512, 1)
 

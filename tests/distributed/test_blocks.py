@@ -8,12 +8,12 @@ from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain
 from fusion_backend.testing import record_launches
-from tests.attention.caches import decode_inputs
-from tests.core.test_patterns import registered, swiglu
-from tests.distributed.ranks import assert_same, results_and_gradients, spread
-from tests.helpers import INTERPRET, left_to_inductor
-from tests.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
-from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
+from tests.support.attention.caches import decode_inputs
+from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
+from tests.support.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
+from tests.support.patterns import registered, swiglu
+from tests.support.ranks import assert_same, results_and_gradients, spread
+from tests.support.running import INTERPRET, left_to_inductor
 
 R, S0, S1, S2, S3 = Replicate(), *map(Shard, range(4))
 OLD = torch.__version__ < "2.14"  # Its DTensor communicates more.

@@ -5,40 +5,15 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from fusion_backend import listening
 from fusion_backend.testing import record_launches
-from tests.distributed.ranks import WORLD, assert_same, gathered, mesh
-from tests.helpers import INTERPRET, left_to_inductor
-from tests.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
-from tests.mhc.test_post import CHAIN, post_step
-
-pre_step = block(LOGITS["norm_first"], lambda logits: sinkhorn(logits, 2))
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.w, self.scale, self.base = map(nn.Parameter, mhc_inputs(1, hidden=8)[1:])
-        self.linear = nn.Linear(8, 8)
-
-    def forward(self, x):
-        post, comb, mixed = pre_step(x, self.w, self.scale, self.base)
-        return post_step(self.linear(mixed), x, post, comb)
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList([Layer(), Layer()])
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
+from tests.support.mhc.module import Model
+from tests.support.mhc.post import CHAIN
+from tests.support.ranks import WORLD, assert_same, gathered, mesh
+from tests.support.running import INTERPRET, left_to_inductor
 
 
 def trained(model, batches):

@@ -9,11 +9,11 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from fusion_backend import ops
 from fusion_backend.testing import interpret, record_launches
-from tests.attention.caches import decode_inputs
-from tests.distributed.ranks import assert_same, results_and_gradients, spread
-from tests.helpers import compiled, left_to_inductor
-from tests.mhc.spellings import mhc_inputs
-from tests.mhc.test_post import post_inputs
+from tests.support.attention.caches import decode_inputs
+from tests.support.mhc.post import post_inputs
+from tests.support.mhc.spellings import mhc_inputs
+from tests.support.ranks import assert_same, results_and_gradients, spread
+from tests.support.running import compiled, left_to_inductor
 
 R, S0, S1, S2, S3 = Replicate(), *map(Shard, range(4))
 

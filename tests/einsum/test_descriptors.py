@@ -1,4 +1,4 @@
-"""Which blocks the copy engine moves, and that it moves the right ones."""
+"""Which blocks TMA moves, and that it moves the right ones."""
 
 import dataclasses
 import re
@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend.codegen.device import CARDS, planning_for
+from fusion_backend.codegen.device import GPUS, planning_for
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 from fusion_backend.testing import assert_accurate, interpret, record_launches, through_inductor
-from tools.tune_einsum import pinned
+from tests.support.contractions import pinned
 
 TILE = Tiling(32, 32, 32, 4, 3, descriptors=True, persistent=True)
 
@@ -31,7 +31,7 @@ def described(launch):
 
 
 def run(expr, a, b, tables):
-    with planning_for(dataclasses.replace(CARDS[90], multiprocessors=3)), record_launches() as launched:
+    with planning_for(dataclasses.replace(GPUS[90], multiprocessors=3)), record_launches() as launched:
         result = pinned(expr, a, b, tables)(a, b)
     assert_accurate(result, torch.einsum(expr, a, b), torch.einsum(expr, a.double(), b.double()))
     return launched[0]

@@ -12,8 +12,8 @@ from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.product import allows_tf32
 from fusion_backend.lowerings.einsum.tiles import Tables
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
+from tests.support.contractions import pinned
 from tools.cases.einsum import LONG_SUMS, difference, linear_inputs, long_sum_inputs, per_head_inputs, random
-from tools.tune_einsum import pinned
 
 pytestmark = pytest.mark.gpu
 

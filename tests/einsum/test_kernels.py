@@ -7,7 +7,7 @@ import torch
 
 from fusion_backend import ops
 from fusion_backend._torch import dynamo
-from fusion_backend.codegen.device import CARDS, planning_for, trying
+from fusion_backend.codegen.device import GPUS, planning_for, trying
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -22,8 +22,8 @@ from fusion_backend.matching.trace import Trace
 from fusion_backend.options import Options
 from fusion_backend.patterns.einsum import find_contractions
 from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
+from tests.support.contractions import pinned
 from tools.cases.einsum import searches
-from tools.tune_einsum import pinned
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -39,7 +39,7 @@ def per_head(x, w):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
-def test_kernels_fit_the_card_and_use_its_tensor_cores(capability):
+def test_kernels_fit_the_gpu_and_use_its_tensor_cores(capability):
     def calls():
         ops.einsum(
             "bmk,bnk->mn", empty(4096, 128, 128), empty(4096, 384, 128), empty(128, 384, dtype=torch.float32)
@@ -78,12 +78,11 @@ def test_the_pointwise_code_fits_beside_the_pipeline(name, addends):
         empty(*shape, dtype=torch.bfloat16 if at < 2 else torch.float32) for at, shape in enumerate(shapes)
     ]
     a, b, *rest = (Buffer(f"t{at}", t.shape, t.dtype) for at, t in enumerate(tensors))
-    product = Product(
-        a[m, k], b[n, k], (m, n), (k,), a.dtype, tables=Tables((tiles.HOPPER[name].stored,), ())
-    )
+    product = Product(a[m, k], b[n, k], (m, n), (k,), a.dtype)
     reads = [c[n] if len(c.shape) == 1 else c[m, ix.ZERO if c.shape[1] == 1 else n] for c in rest]
     op = Contraction((a, b, *rest), product, tm.cast(sum(reads, product.total), a.dtype))
-    [binary] = compile_kernels(op, *tensors)  # It checks the shared memory.
+    with trying(tiles.WHOLE_TABLE, Tables((tiles.HOPPER[name].stored,), ())):
+        [binary] = compile_kernels(op, *tensors)  # It checks the shared memory.
     assert ("flatten" in binary.kernel.source) == (addends != "residual")
 
 
@@ -106,7 +105,7 @@ def test_unaligned_operands_take_tiles_that_do_not_need_descriptors():
 
 def test_offsets_past_two_to_the_31_are_64_bit():
     x = empty(1).expand(2**17 + 64, 128, 128)
-    with planning_for(CARDS[80]), interpret(), record_launches(run=False) as launched:
+    with planning_for(GPUS[80]), interpret(), record_launches(run=False) as launched:
         ops.einsum("bhr,hdr->bhd", x, empty(128, 128, 128))
     [store] = [line for line in launched[0].kernel.source.splitlines() if "tl.store" in line]
     assert "tl.cast(row, tl.int64)" in store
@@ -177,7 +176,7 @@ def test_a_per_head_product_is_taken_if_it_is_faster_or_saves_a_copy(tokens):
     left = "cuBLAS, with no copy of an operand"
     assert ("match" if tokens in (128, 4096) else left) in choice(per_head, x, w)
     assert ("match" if tokens in (128, 192) else left) in choice(per_head, empty(tokens, 128, 128), w.mT)
-    with planning_for(CARDS[80]):
+    with planning_for(GPUS[80]):
         assert left in choice(per_head, x, w)
     assert (choice(lambda x, w: per_head(x, w).flatten(1), x, w) == "match") == (tokens > 1)
 

@@ -14,28 +14,17 @@ from fusion_backend.testing import (
     record_launches,
     through_inductor,
 )
+from tests.support.contractions import (
+    LONG_SUMS,
+    PER_HEAD,
+    long_sum,
+    long_sum_inputs,
+    per_head,
+    per_head_inputs,
+    random,
+)
 
 INTERPRET = {"fusion.interpret": True}
-
-
-def random(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape).to(dtype)
-
-
-def long_sum(a, b):
-    return torch.einsum("bmk,bnk->mn", a, b)
-
-
-def per_head(x, w):
-    return torch.einsum("bhr,hdr->bhd", x, w)
-
-
-def long_sum_inputs(b=3, dtype=torch.bfloat16):
-    return random(b, 5, 16, dtype=dtype), random(b, 7, 16, dtype=dtype)
-
-
-def per_head_inputs(tokens=5, dtype=torch.bfloat16):
-    return random(tokens, 3, 16, dtype=dtype), random(3, 6, 24, dtype=dtype)[:, :, :16]
 
 
 def assert_one_kernel_on(function, *args, **compile_kwargs):
@@ -48,41 +37,9 @@ def assert_one_kernel_on(function, *args, **compile_kwargs):
     return report
 
 
-LONG_SUMS = {
-    "einsum": long_sum,
-    "commuted": lambda a, b: torch.einsum("xyz, xwz -> wy", b, a),
-    "ellipsis": lambda a, b: torch.einsum("...mk,...nk->mn", a[None], b[None]),
-    "bmm": lambda a, b: torch.bmm(a, b.mT).sum(0),
-    "upcast": lambda a, b: torch.bmm(a.float(), b.float().mT).sum(0),
-    "keywords": lambda a, b: torch.sum(input=torch.matmul(input=a, other=b.transpose(-1, -2)), dim=-3),
-    "mean": lambda a, b: (a @ b.mT).mean(0, keepdim=True),
-    "sum_dtype": lambda a, b: (a @ b.mT).sum(0, dtype=torch.float32),
-    "tensordot": lambda a, b: torch.tensordot(a, b, ([0, 2], [0, 2])),
-    "flattened": lambda a, b: a.transpose(0, 1).flatten(1) @ b.transpose(0, 1).flatten(1).T,
-    "multiplied": lambda a, b: (a[:, :, None] * b[:, None]).sum((0, 3)),
-    "multiplied and scaled": lambda a, b: (a[:, :, None] * b[:, None] * 0.5).sum((0, 3)),
-    "cloned": lambda a, b: long_sum(a.clone(), b.mT.contiguous().mT),
-    "scaled": lambda a, b: long_sum(a * 0.5, b / 3),
-    "transposed": lambda a, b: long_sum(a, b).T.contiguous(),
-}
-
-
 @pytest.mark.parametrize("name", LONG_SUMS)
 def test_a_long_sum_is_one_kernel_in_any_spelling(name):
     assert_one_kernel_on(LONG_SUMS[name], *long_sum_inputs(), dynamic=list(LONG_SUMS).index(name) % 2 == 1)
-
-
-PER_HEAD = {
-    "einsum": per_head,
-    "contiguous": lambda x, w: per_head(x, w).contiguous(),
-    "merged_heads": lambda x, w: per_head(x, w).reshape(len(x), -1),
-    "latent": lambda x, w: torch.einsum("bshc,hdc->bshd", x.unflatten(0, (2, -1)), w),
-    "absorbed": lambda x, w: torch.einsum("bshd,hdc->bshc", x[None], w.mT),
-    "bmm": lambda x, w: torch.bmm(x.transpose(0, 1), w.transpose(1, 2)).transpose(0, 1),
-    "activation": lambda x, w: F.gelu(per_head(x, w)).half(),
-    "used_twice": lambda x, w: (y := per_head(x, w)) * torch.sigmoid(y),
-    "in_place": lambda x, w: per_head(x, w).mul_(2).relu_(),
-}
 
 
 @pytest.mark.parametrize("name", PER_HEAD)

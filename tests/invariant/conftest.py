@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.helpers import left_to_inductor
+from tests.support.running import left_to_inductor
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fusion_backend.lowerings.attention.sdpa import attention
 from fusion_backend.testing import assert_batch_invariant, assert_fuses, record_launches
-from tests.attention.blocks import BLOCKS
-from tests.helpers import assert_gradients
-from tests.invariant.models import INVARIANT, compiled
+from tests.support.attention.blocks import BLOCKS
+from tests.support.invariant.models import INVARIANT, compiled
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("left")
 

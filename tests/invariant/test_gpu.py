@@ -12,8 +12,8 @@ from fusion_backend import ops
 from fusion_backend.lowerings.attention.sdpa import attention
 from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.testing import assert_accurate, assert_batch_invariant
-from tests.invariant import models
-from tests.invariant.planning import replanned
+from tests.support.invariant import models
+from tests.support.invariant.planning import replanned
 from tools.cases.invariant import CACHED, CAPACITY, llama
 
 pytestmark = pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusion_backend.testing import assert_accurate, interpret, through_inductor
-from tests.invariant import models
+from tests.support.invariant import models
 from tools.cases.invariant import llama
 
 

@@ -15,8 +15,8 @@ from fusion_backend.testing import (
     interpret,
     record_launches,
 )
-from tests.helpers import gradients
-from tests.invariant.planning import replanned
+from tests.support.invariant.planning import replanned
+from tests.support.running import gradients
 
 PAIRS = {"log_softmax": (ops.log_softmax, torch.log_softmax), "mean": (ops.mean_dim, torch.mean)}
 both = pytest.mark.parametrize(("ours", "theirs"), PAIRS.values(), ids=PAIRS)

@@ -12,8 +12,8 @@ import fusion_backend
 from fusion_backend import ops
 from fusion_backend.codegen.op import plan_observer
 from fusion_backend.testing import assert_batch_invariant, assert_fuses, interpret, record_launches
-from tests.helpers import INTERPRET, assert_gradients
-from tests.invariant.models import INVARIANT
+from tests.support.invariant.models import INVARIANT
+from tests.support.running import INTERPRET, assert_gradients
 
 pytestmark = pytest.mark.usefixtures("left")
 

@@ -8,14 +8,12 @@ from torch.utils.checkpoint import checkpoint
 import fusion_backend
 from fusion_backend.lowerings.mhc.functions import pre_reference
 from fusion_backend.testing import (
-    assert_accurate,
     assert_fuses,
-    in_float64,
     record_launches,
     through_inductor,
 )
-from tests.helpers import INTERPRET, assert_gradients, compiled
-from tests.mhc.spellings import (
+from tests.support.mhc.layouts import LAYOUTS, assert_equals_eager
+from tests.support.mhc.spellings import (
     TOLERANCE,
     block,
     gates,
@@ -24,16 +22,13 @@ from tests.mhc.spellings import (
     product_then_norm,
     sinkhorn,
 )
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pre_step = block()
 
 
 def fuses(function, *args, count=1, **kwargs):
     return assert_fuses(function, *args, patterns=["mhc_pre"] * count, **TOLERANCE, **kwargs)
-
-
-def assert_equals_eager(result, function, *args):
-    assert_accurate(result, function(*args), in_float64(function, *args), **TOLERANCE)
 
 
 # A constant is assumed
@@ -194,13 +189,6 @@ def test_nan_and_infinity_spread_as_in_eager(where, value, calls):
 
 
 # A layout is assumed
-
-LAYOUTS = {
-    "sliced": lambda t: torch.cat([t, t], -1)[..., 1 : 1 + t.shape[-1]],
-    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
-    "stride 0": lambda t: t.narrow(max(t.dim() - 2, 0), 0, 1).expand_as(t),
-    "every other": lambda t: t.repeat_interleave(2, 0)[::2],
-}
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

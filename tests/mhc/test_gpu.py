@@ -7,10 +7,10 @@ import fusion_backend
 from fusion_backend import ops
 from fusion_backend.lowerings.mhc.functions import post_reference, pre_reference
 from fusion_backend.testing import assert_accurate, assert_fuses
-from tests.helpers import assert_gradients
-from tests.mhc.spellings import SPELLINGS, mhc_inputs
-from tests.mhc.test_faults import LAYOUTS
-from tests.mhc.test_post import CHAIN, layers
+from tests.support.mhc.layouts import LAYOUTS
+from tests.support.mhc.post import CHAIN, layers
+from tests.support.mhc.spellings import SPELLINGS, mhc_inputs
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.gpu
 

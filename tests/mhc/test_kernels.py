@@ -1,22 +1,17 @@
-"""The generated code: how it reads, and that it compiles for cards that are not here."""
+"""The generated code: how it reads, and that it compiles for GPUs that are not here."""
 
 import pytest
 import torch
 
 from fusion_backend import explain, ops
 from fusion_backend.testing import assert_snapshot, compile_kernels, record_launches
-from tests.helpers import INTERPRET, compiled
-from tests.mhc.spellings import SPELLINGS, block, sinkhorn
-from tests.mhc.test_post import layers
+from tests.support.mhc.post import layers
+from tests.support.mhc.spellings import SPELLINGS, block, sinkhorn
+from tests.support.mhc.unfilled import unfilled
+from tests.support.running import INTERPRET, compiled
 
 pytestmark = pytest.mark.usefixtures("calls")
 pre_step = block(normalise=lambda logits: sinkhorn(logits, 20))
-
-
-def unfilled(tokens, n=4, hidden=4096, dtype=torch.bfloat16, trains=False):
-    shapes = [(n * (n + 2), n * hidden), (3,), (n * (n + 2),)]
-    tensors = [torch.empty(tokens, n, hidden, dtype=dtype), *map(torch.empty, shapes)]
-    return [tensor.requires_grad_(trains) for tensor in tensors]
 
 
 @pytest.mark.parametrize(

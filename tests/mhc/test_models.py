@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
-from tests.helpers import compiled, left_to_inductor
-from tests.mhc.models import small_model
+from tests.support.mhc.models import small_model
+from tests.support.running import compiled, left_to_inductor
 
 
 def run(model, tokens, training, autocast=False, forward=None):

@@ -11,9 +11,9 @@ from fusion_backend.lowerings.mhc.post import MhcPostBackward
 from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.lowerings.mhc.pre_backward import gradient_op
 from fusion_backend.testing import assert_accurate, interpret, record_launches
-from tests.helpers import compiled, gradients
-from tests.mhc.spellings import TOLERANCE, mhc_inputs
-from tests.mhc.test_post import post_inputs
+from tests.support.mhc.post import post_inputs
+from tests.support.mhc.spellings import TOLERANCE, mhc_inputs
+from tests.support.running import compiled, gradients
 
 CONSTANTS = (0.3, 0.05, 0.02, 2.0, 3)
 

@@ -9,10 +9,10 @@ import torch
 from fusion_backend.codegen.device import trying
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.testing import record_launches, through_inductor
-from tests.helpers import assert_gradients, compiled
-from tests.mhc.spellings import block, gates, mhc_inputs, multiply_and_sum, product_then_norm
-from tests.mhc.test_faults import LAYOUTS, assert_equals_eager
-from tests.mhc.test_post import CHAIN, layers, post_inputs, post_step
+from tests.support.mhc.layouts import LAYOUTS, assert_equals_eager
+from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
+from tests.support.mhc.spellings import block, gates, mhc_inputs, multiply_and_sum, product_then_norm
+from tests.support.running import assert_gradients, compiled
 
 pre_step = block()
 ROWS = [*tiles.POST_PRODUCT, *tiles.PRODUCT[:-1]]

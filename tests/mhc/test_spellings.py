@@ -4,8 +4,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 from transformers.models.glm5_next import modeling_glm5_next as glm
 
 from fusion_backend.testing import assert_fuses, record_launches
-from tests.helpers import assert_gradients
-from tests.mhc.spellings import (
+from tests.support.mhc.spellings import (
     SPELLINGS,
     TOLERANCE,
     block,
@@ -15,6 +14,7 @@ from tests.mhc.spellings import (
     product_then_norm,
     sinkhorn,
 )
+from tests.support.running import assert_gradients
 
 REDUCTIONS = {
     "addcmul",

@@ -6,9 +6,9 @@ import torch
 
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64, through_inductor
-from tests.helpers import INTERPRET, gradients, in_new_process
-from tests.properties import blocks
-from tests.properties.blocks import BLOCKS, Draw, with_seeds
+from tests.support.properties import blocks
+from tests.support.properties.blocks import BLOCKS, Draw, with_seeds
+from tests.support.running import INTERPRET, gradients, in_new_process
 
 INDUCTOR_OPTIONS = [
     {"cpp_wrapper": True},

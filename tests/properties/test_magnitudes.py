@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fusion_backend.testing import in_float64
-from tests.helpers import INTERPRET
-from tests.properties import blocks
-from tests.properties.blocks import BLOCKS, Draw, with_seeds
+from tests.support.properties import blocks
+from tests.support.properties.blocks import BLOCKS, Draw, with_seeds
+from tests.support.running import INTERPRET
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 

@@ -13,14 +13,14 @@ import torch
 
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64
-from tests.attention import spellings as attention
-from tests.attention.caches import decode_inputs
-from tests.core.test_patterns import registered, rms_norm, swiglu
-from tests.einsum.test_pattern import LONG_SUMS, PER_HEAD
-from tests.helpers import INTERPRET, gradients
-from tests.mhc import spellings as mhc
-from tests.mhc import test_post as post
-from tests.properties import programs
+from tests.support.attention import spellings as attention
+from tests.support.attention.caches import decode_inputs
+from tests.support.contractions import LONG_SUMS, PER_HEAD
+from tests.support.mhc import post
+from tests.support.mhc import spellings as mhc
+from tests.support.patterns import registered, rms_norm, swiglu
+from tests.support.properties import programs
+from tests.support.running import INTERPRET, gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 

@@ -7,9 +7,9 @@ import torch
 
 from fusion_backend import explain
 from fusion_backend.skeleton import Either, Exp, Group, Hole, Index, Operand, Optional, Sum, skeleton
-from tests.helpers import INTERPRET
-from tests.mhc.test_post import post_inputs
-from tests.skeleton.searching import graph_of
+from tests.support.mhc.post import post_inputs
+from tests.support.running import INTERPRET
+from tests.support.searching import graph_of
 
 t, k, n = Group("t"), Group("k"), Group("n")
 h, r, e = Index("h"), Index("r", max=4), Index("e", max=16)

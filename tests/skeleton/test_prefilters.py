@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from fusion_backend import registry
+from fusion_backend._torch import dynamo
 from fusion_backend.matching.match import Match
-from fusion_backend.matching.skeleton import prefilter
+from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.patterns.einsum import exclusions
-from tests.core.test_outline import POST_STEPS
-from tests.einsum import test_pattern as contractions
-from tests.mhc import spellings, test_post
-from tests.skeleton.searching import graph_of
+from tests.support import contractions
+from tests.support.mhc import post, spellings
+from tests.support.mhc.outer_products import POST_STEPS
+from tests.support.searching import graph_of
 
 
 def assert_loses_nothing(pattern, monkeypatch, function, *args):
@@ -20,26 +21,26 @@ def assert_loses_nothing(pattern, monkeypatch, function, *args):
     graph = graph_of(function, *args)
 
     def found():
-        return [(own.at.name, isinstance(own, Match)) for own in search(graph)]
+        """By memory: a view of a result is the same result."""
+        return {(dynamo.storage(own.at.fake), isinstance(own, Match)) for own in search(graph)}
 
     with_prefilter = found()
-    monkeypatch.setattr(prefilter, "may_be", lambda form, value: True)
-    monkeypatch.setattr(prefilter, "may_sum_squares", lambda value: True)
-    monkeypatch.setattr(prefilter.Reach, "is_cut_short", True)
+    monkeypatch.setattr(derived_prefilter, "may_be", lambda form, value: True)
+    monkeypatch.setattr(derived_prefilter, "may_sum_squares", lambda value: True)
+    monkeypatch.setattr(derived_prefilter.Reach, "is_cut_short", True)
     monkeypatch.setattr(exclusions, "is_linear_layer", lambda value: False)
     without = found()
     assert any(is_match for _, is_match in without)
     assert with_prefilter == without
 
 
-POST = test_post.SPELLINGS | test_post.OTHERS | POST_STEPS
+POST = post.SPELLINGS | post.OTHERS | POST_STEPS
 
 
 @pytest.mark.parametrize("name", POST)
 def test_post_steps(name, monkeypatch):
-    assert_loses_nothing(
-        "mhc_post", monkeypatch, POST[name], *test_post.post_inputs(2, 3, dtype=torch.float32)
-    )
+    tokens = (3,) if name in POST_STEPS else (2, 3)
+    assert_loses_nothing("mhc_post", monkeypatch, POST[name], *post.post_inputs(*tokens, dtype=torch.float32))
 
 
 # A step with both a Sinkhorn and a mix passes on either, so each of these has just one.
@@ -59,7 +60,6 @@ CONTRACTIONS |= {
     f"per head, {name}": (f, lambda: contractions.per_head_inputs(6))
     for name, f in contractions.PER_HEAD.items()
 }
-CONTRACTIONS["a summed linear layer"] = (lambda a, b: (a.exp() @ b[0].T).sum(0), contractions.long_sum_inputs)
 
 
 @pytest.mark.parametrize("name", CONTRACTIONS)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fusion_backend
 from fusion_backend.testing import assert_batch_invariant, assert_fuses, assert_snapshot, compile_kernels
-from tests.helpers import INTERPRET, assert_gradients, compiled
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("calls")
 

@@ -19,11 +19,11 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.lifting.array import RULES, Array
 from fusion_backend.matching.lifting.lift import lift
 from fusion_backend.testing import assert_accurate, in_float64, interpret, record_launches
-from tests.helpers import INTERPRET
+from tests.support.running import INTERPRET
 
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
 FUNCTIONAL = {
@@ -123,7 +123,7 @@ def by_the_rules(op, args, kwargs):
             continue
         term = array(axes := ix.axes_for(array.shape))
         if any(part.op == "sum" for part in tm.walk([term])):
-            assert {call.name for call in recording.calls} & outline.SUMS
+            assert {call.name for call in recording.calls} & prefilter.SUMS
         yield on_tensors(buffers, tensors)(term, axes).to(array.dtype)
 
 

@@ -13,8 +13,8 @@ from torch._inductor.utils import run_and_get_code
 
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
-from tests.helpers import INTERPRET, compiled
-from tests.mhc.models import Logits
+from tests.support.mhc.models import Logits
+from tests.support.running import INTERPRET, compiled
 
 SIZES = {
     "vocab_size": 64, "hidden_size": 144, "intermediate_size": 160, "num_hidden_layers": 1,

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from fusion_backend.ir import term as tm
-from fusion_backend.matching import algebra, limits, outline
+from fusion_backend.matching import algebra, limits, prefilter
 from fusion_backend.matching.by_example import fingerprint
 from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.matching.graph import Value
@@ -59,14 +59,14 @@ class Cuts:
         if fingerprint.is_total(root.body) and not self.formula.is_total:
             return False
         most = 2 * self.formula.size + 8  # A spelling may have several values for each operation.
-        before = outline.nearby([root], lambda value: filter(self._fits, value.sources), most)
+        before = prefilter.nearby([root], lambda value: filter(self._fits, value.sources), most)
         return self._has_all_operations(before)
 
     def _fits(self, value: Value) -> bool:
         return value.body is not None and self._functions(value) <= self.formula.functions
 
     def _has_all_operations(self, values: Iterable[Value]) -> bool:
-        sums = not self.formula.has_sum or any(value.operations & outline.SUMS for value in values)
+        sums = not self.formula.has_sum or any(value.operations & prefilter.SUMS for value in values)
         return sums and set().union(*map(self._functions, values)) == self.formula.functions
 
     def _regions(self, root: Value) -> list[Region]:
@@ -142,7 +142,7 @@ def _is_view(value: Value) -> bool:
 
 
 def _with_views(value: Value) -> Region:
-    return frozenset(outline.nearby([value], lambda other: filter(_is_view, other.sources)))
+    return frozenset(prefilter.nearby([value], lambda other: filter(_is_view, other.sources)))
 
 
 def _edge(inside: Region) -> list[Value]:

@@ -13,11 +13,12 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
+from fusion_backend.ir.pieces import untangled
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
-from fusion_backend.matching.skeleton import growing, language, prefilter
+from fusion_backend.matching.skeleton import derived_prefilter, growing, language
 from fusion_backend.matching.skeleton.growing import Epilogue
 from fusion_backend.matching.skeleton.language import Group, Hole
 
@@ -51,7 +52,7 @@ class ContractionSkeleton:
     ) -> Iterator[Match | Miss]:
         taken: set[Value] = set()
         for value in graph:
-            if value not in taken and prefilter.may_be(self.total, value):
+            if value not in taken and derived_prefilter.may_be(self.total, value):
                 m = BoundContraction(self, value, taken)
                 yield from lower(m) if when(m) and product_in(value) else ()
 
@@ -106,7 +107,7 @@ class BoundContraction:
         def opens(value: Value, body: Term) -> bool:
             if value in self.taken or not all(read.tensor.is_available(root) for read in tm.reads(body)):
                 return False
-            if body.op in ("mul", "div") and surroundings.sole_use(value):
+            if body.op in ("mul", "div") and growing.sole_use(value):
                 return (scales and _only_scales(body)) or (is_spelt_out(own) and value.count > root.count)
             return _only_moves(body) or (
                 casts and body.op == "cast" and body.args[0].op in ("read", "detach")
@@ -117,9 +118,7 @@ class BoundContraction:
         if len(found.outer) > 1 or algebra.contraction(own, lambda term: term.op == "read").outer:
             return None
         [hole] = algebra.inline([element], {totals[0]: algebra.product([TOTAL, *found.outer])}.get)
-        (hole, *factors), (axes, summed) = surroundings.untangled(
-            [hole, *found.inner], epilogue.axes, found.axes
-        )
+        (hole, *factors), (axes, summed) = untangled([hole, *found.inner], epilogue.axes, found.axes)
         roles = {(tuple(axis in f.free for f in factors), axis in axes) for axis in (*axes, *summed)}
         return Factored(
             epilogue, hole, factors, tuple(axes), tuple(summed), roles <= self.skeleton.groups.keys()
@@ -134,9 +133,7 @@ def product_in(value: Value) -> Term | None:
     summand = algebra.peel(found[0].args[0], algebra.is_skippable)
     body = algebra.opened(summand) or summand
     is_product = body.op == "mul" and not algebra.reductions(body)
-    return (
-        found[0] if is_product and (summand.op != "read" or surroundings.sole_use(summand.tensor)) else None
-    )
+    return found[0] if is_product and (summand.op != "read" or growing.sole_use(summand.tensor)) else None
 
 
 def is_spelt_out(total: Term) -> bool:

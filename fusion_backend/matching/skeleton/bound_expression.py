@@ -14,13 +14,15 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.pieces import untangled
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, surroundings
+from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.inlining import pointwise_epilogue
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, NearMiss
-from fusion_backend.matching.skeleton import language, prefilter
+from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.binding import Binder, Bindings
 from fusion_backend.matching.skeleton.language import Group, Hole, Index
 from fusion_backend.matching.symbolic import Generaliser
@@ -60,12 +62,12 @@ class ExpressionSkeleton:
         static, generalise = graph.assuming_static(but=()), Generaliser[BoundExpression](graph)
         reported: set[Any] = set()
         for value in graph:
-            if not any(prefilter.may_be(form, value) for form in self.forms):
+            if not any(derived_prefilter.may_be(form, value) for form in self.forms):
                 continue
             if m := next(filter(when, self._bound(static.value(value.node))), None):
                 m = generalise(m, functools.partial(self._again, m))
                 yield from [Miss(m.value, reason)] if (reason := m.objection()) else lower(m)
-            elif reported.isdisjoint(addend.node for addend in prefilter.addends(value)):
+            elif reported.isdisjoint(addend.node for addend in derived_prefilter.addends(value)):
                 if (miss := self._near_miss(static.value(value.node))) is None:
                     continue
                 yield miss
@@ -96,7 +98,7 @@ class ExpressionSkeleton:
         if (body := algebra.unstacked(value[value.axes]) or value.body) is None:
             return
         addends = [algebra.peel(addend, algebra.is_skippable) for addend in algebra.addends(body)]
-        [body, *_], [axes] = surroundings.untangled([body, *addends], [a for a in value.axes if a != 0])
+        [body, *_], [axes] = untangled([body, *addends], [a for a in value.axes if a != 0])
         sizes, short = tuple(axis.size for axis in axes), [index for index in self.indices if index.max]
         long, leading = [index for index in self.indices if not index.max], len(axes) - len(self.indices)
         likeliest = sorted(range(len(axes)), key=lambda dim: (dim != leading, -dim))
@@ -178,7 +180,7 @@ class BoundExpression:
             in_order = element.tensor is before and algebra.is_reshape(element, after)
             return in_order and algebra.is_skippable(body) and not algebra.is_exact(body)
 
-        return surroundings.tail(self.value, narrows)[-1]
+        return pointwise_epilogue(self.value, narrows)[-1]
 
     def objection(self) -> str | None:
         """Why no kernel can compute it."""

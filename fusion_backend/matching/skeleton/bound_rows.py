@@ -18,16 +18,17 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits, surroundings
+from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, NearMiss, Unfusable
-from fusion_backend.matching.skeleton import language, prefilter
+from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.binding import Binder
 from fusion_backend.matching.skeleton.language import Group, Hole, Operand, Optional
 from fusion_backend.matching.skeleton.row_hole import SQUARES, RowHole
 from fusion_backend.matching.skeleton.rows import Layout, Rows, normalised_tensors, summed_squares
+from fusion_backend.matching.traced import traced
 
 
 class RowSkeleton:
@@ -120,18 +121,20 @@ class BoundRows:
     skeleton: RowSkeleton
     rows: Rows
     left_alone: Collection[Value] = ()
-    inputs: Inputs = dataclasses.field(default_factory=Inputs)
+    inputs: Inputs = dataclasses.field(default_factory=lambda: Inputs(users_names=True))
 
     def without(self, products: Collection[Value]) -> BoundRows:
         return BoundRows(self.skeleton, self.rows, products)
 
     @functools.cached_property
     def traced_rows(self) -> int:
-        return int(surroundings.traced(self.rows.source.graph, self.rows.count))
+        return int(traced(self.rows.source.graph, self.rows.count))
 
     @functools.cached_property
-    def reach(self) -> prefilter.Reach:
-        return prefilter.Reach.of(self.rows.source, self.traced_rows * self.skeleton.most, summed_squares)
+    def reach(self) -> derived_prefilter.Reach:
+        return derived_prefilter.Reach.of(
+            self.rows.source, self.traced_rows * self.skeleton.most, summed_squares
+        )
 
     def may_bind(self) -> bool:
         has_hole = bool(self.reach.values) or self.reach.is_cut_short

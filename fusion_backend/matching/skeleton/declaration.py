@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
-from fusion_backend.matching.skeleton import language, prefilter
+from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.bound_contraction import ContractionSkeleton
 from fusion_backend.matching.skeleton.bound_expression import ExpressionSkeleton
 from fusion_backend.matching.skeleton.bound_rows import RowSkeleton
@@ -38,7 +38,7 @@ class Skeleton:
 
     def may_be_in(self, graph: Graph) -> bool:
         """A prefilter for a pass that binds the skeleton itself."""
-        return all(prefilter.may_have(part, graph) for part in reversed(self._parts))
+        return all(derived_prefilter.may_have(part, graph) for part in reversed(self._parts))
 
     def search(
         self, graph: Graph, lower: Callable[[Any], Iterable[Match | Miss]], when: Callable[[Any], bool] = bool

@@ -99,3 +99,7 @@ def epilogues(start: Value, joins: Callable[[Value], bool]) -> Iterator[Epilogue
         values.append(value)
         if not any(earlier.outside_uses(values) for earlier in values[:-1]):
             yield Epilogue(tuple(values))
+
+
+def sole_use(value: Value) -> bool:
+    return len(set(value.outside_uses([]))) == 1

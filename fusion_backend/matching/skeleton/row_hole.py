@@ -206,7 +206,7 @@ class RowHole:
         return None
 
     def _as_one_sum(self, total: Term) -> Term | None:
-        """`total` with the partial sums that a loop added up, one for each stretch of the row, as one sum."""
+        """`total` with the partial sums that a loop added up, one for each part of the row, as one sum."""
         addends = algebra.addends(total, self.is_leaf)
         parts = [addend for addend in addends if not self.is_leaf(addend)]
         if len(parts) < 2 or any(read.tensor is self._source for read in tm.reads(*parts)):

@@ -13,7 +13,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton import prefilter
+from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.surgery import memory_order
 
 
@@ -108,7 +108,7 @@ def normalised_tensors(graph: Graph) -> list[Rows]:
 
 def summed_squares(value: Value) -> list[Rows]:
     """The tensors whose rows' sums of squares are in the body of `value`."""
-    if not prefilter.may_sum_squares(value):
+    if not derived_prefilter.may_sum_squares(value):
         return []
     found = []
     for total in tm.walk([value.body] if value.body else []):

@@ -42,8 +42,8 @@ def _attention(call: Call) -> Element:
         [token] = fresh(key.shape[-2:-1], at)
         logit = score(at, token)
         # Unlike a softmax, it gives zeros for a row that is masked throughout.
-        peak = reduce("peak", [token], logit)
-        weight = apply("exp", logit - where(apply("eq", peak, -math.inf), 0.0, peak))
+        row_max = reduce("peak", [token], logit)
+        weight = apply("exp", logit - where(apply("eq", row_max, -math.inf), 0.0, row_max))
         total = reduce("sum", [token], weight)
         mixed = reduce("sum", [token], weight * cached(value, at, token, at[-1]))
         return mixed / where(apply("eq", total, 0.0), 1.0, total)

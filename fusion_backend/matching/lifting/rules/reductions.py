@@ -66,9 +66,9 @@ def _variance(x: Term, axes: Sequence[Expr], correction: Any = 0) -> Term:
 
 
 def _log_sum_exp(x: Term, axes: Sequence[Expr]) -> Term:
-    peak = reduce("peak", axes, x)
-    peak = tm.where(apply("eq", apply("abs", peak), math.inf), 0.0, peak)
-    return apply("log", reduce("sum", axes, apply("exp", x - peak))) + peak
+    row_max = reduce("peak", axes, x)
+    row_max = tm.where(apply("eq", apply("abs", row_max), math.inf), 0.0, row_max)
+    return apply("log", reduce("sum", axes, apply("exp", x - row_max))) + row_max
 
 
 def _plain(op: str) -> Callable[[Call], Any]:
@@ -112,9 +112,9 @@ def _softmax(call: Call) -> Element:
     dims = _dims(call.x, call.dim)
 
     def element(at: Indices) -> Term:
-        peak = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
-        total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - peak)))
-        return apply("exp", _input(call, at) - peak) / total
+        row_max = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
+        total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - row_max)))
+        return apply("exp", _input(call, at) - row_max) / total
 
     return element
 
@@ -124,9 +124,9 @@ def _log_softmax(call: Call) -> Element:
     dims = _dims(call.x, call.dim)
 
     def element(at: Indices) -> Term:
-        peak = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
-        total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - peak)))
-        return _input(call, at) - peak - apply("log", total)
+        row_max = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
+        total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - row_max)))
+        return _input(call, at) - row_max - apply("log", total)
 
     return element
 

@@ -1,6 +1,6 @@
-"""Each family's kernels, forward and backward, compile for the cards that are not here and fit their shared memory.
+"""Each family's kernels, forward and backward, compile for the GPUs that are not here and fit their shared memory.
 
-`-m slow` runs every case on every card. The families' own tests cover more of their forward kernels.
+`-m slow` runs every case on every GPU. The families' own tests cover more of their forward kernels.
 """
 
 import pytest
@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend.testing import compile_kernels
-from tests.attention.caches import decode_inputs
-from tests.attention.spellings import SPELLINGS
-from tests.helpers import INTERPRET
-from tests.mhc.spellings import block
-from tests.mhc.test_kernels import unfilled
-from tests.mhc.test_post import layers
+from tests.support.attention.caches import decode_inputs
+from tests.support.attention.spellings import SPELLINGS
+from tests.support.mhc.post import layers
+from tests.support.mhc.spellings import block
+from tests.support.mhc.unfilled import unfilled
+from tests.support.running import INTERPRET
 
 pytestmark = pytest.mark.usefixtures("calls")
 INVARIANT = {"fusion.batch_invariant": True}
-CARDS = (80, 89, 100)
+GPUS = (80, 89, 100)
 
 
 def empty(*shape, dtype=torch.bfloat16, trains=True):
@@ -52,7 +52,7 @@ def linear(rows, dtype=torch.bfloat16):
     return F.linear, [empty(rows, 1024, dtype=dtype), empty(2048, 1024, dtype=dtype)], INVARIANT
 
 
-# Each gives a function, its inputs and options. Beside it are the cards of the quick run.
+# Each gives a function, its inputs and options. Beside it are the GPUs of the quick run.
 CASES = {
     "mhc decode": (lambda: (layers, unfilled(1), {}), []),
     "mhc with a norm": (lambda: (normed_mix, unfilled(128, hidden=7168), {}), [89]),
@@ -72,9 +72,9 @@ CASES = {
     "invariant linear, float32": (lambda: linear(512, torch.float32), []),
     "invariant rows": (
         lambda: (lambda x: F.rms_norm(x, x.shape[-1:]).log_softmax(-1), [empty(64, 32000)], INVARIANT),
-        CARDS,
+        GPUS,
     ),
-    "invariant prefill": (lambda: sdpa(1024, 128), CARDS),
+    "invariant prefill": (lambda: sdpa(1024, 128), GPUS),
     "invariant decode": (lambda: sdpa(1, 128), []),
     "invariant attention, wide": (lambda: sdpa(301, 256), []),
     "invariant attention, float32": (lambda: sdpa(301, 128, torch.float32), []),
@@ -85,9 +85,9 @@ CASES = {
 @pytest.mark.parametrize(
     ("name", "capability"),
     [
-        pytest.param(name, card, marks=[] if card in quick else pytest.mark.slow)
+        pytest.param(name, gpu, marks=[] if gpu in quick else pytest.mark.slow)
         for name, (_, quick) in CASES.items()
-        for card in CARDS
+        for gpu in GPUS
     ],
 )
 def test_the_kernels_compile_and_fit(name, capability):

@@ -1,26 +1,16 @@
-"""The first look at names and sizes must not rule out what a search would find."""
+"""A prefilter must not rule out what a search would find."""
 
 import pytest
 import torch
 
 from fusion_backend.testing import assert_fuses
-from tests.attention.caches import TOLERANCE, decode_inputs
-from tests.attention.spellings import grouped_mix, grouped_scores
-from tests.mhc.spellings import block, mhc_inputs
-from tests.mhc.test_post import post_inputs
+from tests.support.attention.caches import TOLERANCE, decode_inputs
+from tests.support.attention.spellings import grouped_mix, grouped_scores
+from tests.support.mhc.outer_products import POST_STEPS
+from tests.support.mhc.post import post_inputs
+from tests.support.mhc.spellings import block, mhc_inputs
 
 pytestmark = pytest.mark.usefixtures("calls")
-
-OUTER_PRODUCTS = {
-    "expand_as": lambda y, x, p: y[:, None].expand_as(x) * p[..., None].expand_as(x),
-    "type_as": lambda y, x, p: y[:, None].expand(x.shape).type_as(x) * p[..., None],
-    "broadcast_tensors": lambda y, x, p: torch.mul(*torch.broadcast_tensors(y[:, None], p[..., None])),
-    "scaled when expanded": lambda y, x, p: y[:, None] * (2 * p[..., None].expand(x.shape)),
-    "summed over one": lambda y, x, p: (y[:, None, None] * p[..., None, None]).sum(2),
-}
-POST_STEPS = {name: lambda y, x, p, c, f=f: c @ x + f(y, x, p) for name, f in OUTER_PRODUCTS.items()} | {
-    "addend last": lambda y, x, p, c: torch.addcmul(tensor1=p[..., None], tensor2=y[:, None], input=c @ x),
-}
 
 
 @pytest.mark.parametrize("name", POST_STEPS)

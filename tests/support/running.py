@@ -51,7 +51,7 @@ def in_new_process(function, *args, cache):
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing the CPU would take longer than all the rest.
     }
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
     )

@@ -9,28 +9,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import outline
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lifting.array import RULES
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.language import Index
 
 _ADD = frozenset({"add", "addcmul", "baddbmm", "addmm"})
-_MULTIPLY = outline.PRODUCTS | {"mul", "div", "addcmul"}
-_LINEAR = _ADD | outline.TOTALS | {"mul", "div", "neg"}
-_IN_HOLES = RULES.keys() - {outline.SDPA}
+_MULTIPLY = prefilter.PRODUCTS | {"mul", "div", "addcmul"}
+_LINEAR = _ADD | prefilter.TOTALS | {"mul", "div", "neg"}
+_IN_HOLES = RULES.keys() - {prefilter.SDPA}
 _NEAREST = 24  # values looked at for the addends of one
 
 
 def may_be(form: Term, value: Value) -> bool:
     """Whether `value` may be `form`, or for a `Sum`, have it in its body."""
     if form.op == "sum":
-        return may_sum_squares(value) if form.args[0].op == "square" else outline.may_multiply_and_sum(value)
+        return (
+            may_sum_squares(value) if form.args[0].op == "square" else prefilter.may_multiply_and_sum(value)
+        )
     if not value.dtype.is_floating_point or not value.operations:
         return False
     if value.operations <= {"stack", "cat"}:  # A loop may have written it, one value of an index at a time.
         is_short = 2 <= len(value.operands) <= max(index.max or 0 for index in form.free)
-        pieces = (outline.origins(piece) for piece in value.operands)
+        pieces = (prefilter.origins(piece) for piece in value.operands)
         return is_short and all(any(source.operations & _ADD for source in piece) for piece in pieces)
     products = [addend for addend in language.addends(form) if addend.op in ("mul", "square")]
     return bool(value.operations & _ADD) and all(
@@ -40,7 +42,7 @@ def may_be(form: Term, value: Value) -> bool:
 
 def may_have(part: Term, graph: Graph) -> bool:
     """Whether `graph` may have the exponential that a hole is under, and the products that it is called on."""
-    exponentials = outline.EXPONENTIALS | {outline.SDPA}
+    exponentials = prefilter.EXPONENTIALS | {prefilter.SDPA}
     if part.tensor.is_exponential and not any(value.operations & exponentials for value in graph):
         return False
     products = (total for total in part.tensor.sums if total.args[0].op != "read")
@@ -51,9 +53,9 @@ def addends(total: Value) -> list[Value]:
     """The nearest values of its size that `total` adds up or scales."""
 
     def before(value: Value) -> list[Value]:
-        return [v for v in value.operands if v.count == total.count] if outline.only(value, _LINEAR) else []
+        return [v for v in value.operands if v.count == total.count] if prefilter.only(value, _LINEAR) else []
 
-    return outline.nearby([total], before, _NEAREST)
+    return prefilter.nearby([total], before, _NEAREST)
 
 
 def _may_multiply(product: Term, form: Term, value: Value) -> bool:
@@ -61,8 +63,8 @@ def _may_multiply(product: Term, form: Term, value: Value) -> bool:
     indices = {index for index in form.free if type(index) is Index}
     broadcast = all(not indices <= part.free for part in language.factors(product))
     if not broadcast:
-        return bool(value.operations & (_MULTIPLY | outline.SCALINGS))
-    multiplies = value.operations & (_MULTIPLY - {"linear", outline.SDPA})
+        return bool(value.operations & (_MULTIPLY | prefilter.SCALINGS))
+    multiplies = value.operations & (_MULTIPLY - {"linear", prefilter.SDPA})
     return bool(multiplies) and sum(_may_repeat(factor, value.count) for factor in value.operands) >= 2
 
 
@@ -71,20 +73,21 @@ def _may_repeat(value: Value, count: int, steps: int = 8) -> bool:
     if value.count < count or not steps:
         return True
     repeats = (_may_repeat(operand, count, steps - 1) for operand in value.operands)
-    if outline.only(value, frozenset()) and not value.operations & {"cat", "stack"}:
+    if prefilter.only(value, frozenset()) and not value.operations & {"cat", "stack"}:
         return any(repeats)  # The others may only lend a shape or a dtype, as in `expand_as`.
-    return bool(value.operations & outline.SCALINGS) and all(repeats)
+    return bool(value.operations & prefilter.SCALINGS) and all(repeats)
 
 
 def may_sum_squares(value: Value) -> bool:
-    if value.operations & outline.PRODUCTS and not value.operations & outline.NORMS:
+    if value.operations & prefilter.PRODUCTS and not value.operations & prefilter.NORMS:
         counts = [operand.count for operand in value.operands]
-        return outline.SDPA not in value.operations and len(set(counts)) < max(len(counts), 2)
-    if not value.operations & outline.TOTALS:
-        return bool(value.operations & outline.NORMS)
-    before = outline.origins(value, outline.TOTALS | {"div"})
+        return prefilter.SDPA not in value.operations and len(set(counts)) < max(len(counts), 2)
+    if not value.operations & prefilter.TOTALS:
+        return bool(value.operations & prefilter.NORMS)
+    before = prefilter.origins(value, prefilter.TOTALS | {"div"})
     return any(
-        other.operations & (outline.SCALINGS - {"div"} | outline.PRODUCTS | outline.NORMS) for other in before
+        other.operations & (prefilter.SCALINGS - {"div"} | prefilter.PRODUCTS | prefilter.NORMS)
+        for other in before
     )
 
 
@@ -98,22 +101,22 @@ class Reach:
     @staticmethod
     def of(operand: Value, most: int, is_norm: Callable[[Value], object]) -> Reach:
         """For a hole whose values have at most `most` elements."""
-        multiples = set(outline.nearby([operand], lambda value: filter(_may_scale, value.users)))
+        multiples = set(prefilter.nearby([operand], lambda value: filter(_may_scale, value.users)))
 
         def fits(value: Value) -> bool:
-            return value.count <= most or outline.only(value, frozenset()) or outline.is_summed(value)
+            return value.count <= most or prefilter.only(value, frozenset()) or prefilter.is_summed(value)
 
         def may_join(value: Value) -> bool:
             adds_operand = "add" in value.operations and not multiples.isdisjoint(value.operands)
             return value.operations <= _IN_HOLES and not adds_operand and fits(value)
 
         users = (user for value in multiples for user in value.users)
-        products = (u for u in users if outline.may_multiply_and_sum(u) and not is_norm(u) and fits(u))
-        return Reach(multiples, outline.nearby(products, lambda value: filter(may_join, value.users)))
+        products = (u for u in users if prefilter.may_multiply_and_sum(u) and not is_norm(u) and fits(u))
+        return Reach(multiples, prefilter.nearby(products, lambda value: filter(may_join, value.users)))
 
     @property
     def is_cut_short(self) -> bool:
-        return max(len(self.values), len(self.multiples)) >= outline.FARTHEST
+        return max(len(self.values), len(self.multiples)) >= prefilter.FARTHEST
 
     def may_weigh_operand(self) -> bool:
         """Whether a value of the hole may multiply the operand."""
@@ -123,7 +126,9 @@ class Reach:
 
 def _may_scale(value: Value) -> bool:
     """Whether `value` may be a multiple of an operand."""
-    if value.operations & outline.PRODUCTS:
-        return not outline.contracts(value)
-    scales = value.operations & (outline.SCALINGS | {"rms_norm"}) and not value.operations & outline.TOTALS
-    return bool(scales) or outline.only(value, frozenset())
+    if value.operations & prefilter.PRODUCTS:
+        return not prefilter.contracts(value)
+    scales = (
+        value.operations & (prefilter.SCALINGS | {"rms_norm"}) and not value.operations & prefilter.TOTALS
+    )
+    return bool(scales) or prefilter.only(value, frozenset())

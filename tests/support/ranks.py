@@ -83,7 +83,7 @@ def gathered(tensor):
 
 
 def results_and_gradients(function, *args):
-    """As `tests.helpers.gradients`, with every DTensor gathered."""
+    """As `tests.support.running.gradients`, with every DTensor gathered."""
     results = function(*args)
     results = [gathered(r) for r in ([results] if isinstance(results, torch.Tensor) else results)]
     leaves = [a for a in args if a.requires_grad]

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from tests.attention.caches import poisoned
+from tests.support.attention.caches import poisoned
 
 SPELLINGS = {}
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.attention.caches import quantised
-from tests.core.test_patterns import registered
-from tests.mhc import spellings as mhc
+from tests.support.attention.caches import quantised
+from tests.support.mhc import spellings as mhc
+from tests.support.patterns import registered
 
 SLOW_SEEDS = 12
 

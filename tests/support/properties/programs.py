@@ -7,7 +7,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 from fusion_backend._torch.dynamo import target_name
-from tests.properties.changes import EDITS, RESPELLINGS, RESULT, WRITES
+from tests.support.properties.changes import EDITS, RESPELLINGS, RESULT, WRITES
 
 ATTEMPTS = 200
 

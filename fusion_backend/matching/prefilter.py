@@ -1,4 +1,4 @@
-"""What the names and sizes of a graph's calls tell, before anything is replayed or lifted.
+"""The prefilters' questions: what the names and sizes of a graph's calls tell, before any is lifted.
 
 Lifting a node costs far more than these questions. A search asks them first, so a graph
 with nothing to fuse is hardly lifted at all. They may only rule out what the search itself would.

@@ -1,0 +1,19 @@
+"""Changes to PyTorch's objects that raise where they would otherwise do nothing."""
+
+from typing import Any
+
+
+def replace(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that PyTorch reads. If a version has renamed it, plain assignment would go unnoticed."""
+    if not hasattr(owner, name):
+        raise AttributeError(
+            f"this version of PyTorch has no {type(owner).__name__}.{name} for fusion-backend to patch"
+        )
+    setattr(owner, name, value)
+
+
+def replace_text(text: str, old: str, new: str) -> str:
+    """Edits the first `old` in code that Inductor has generated."""
+    if old not in text:
+        raise ValueError(f"this version of Inductor generates no {old!r} for fusion-backend to patch")
+    return text.replace(old, new, 1)

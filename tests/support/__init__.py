@@ -1,0 +1,1 @@
+"""Fixtures, inputs and spellings that tests share. No test imports from another."""
