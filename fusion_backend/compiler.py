@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,11 @@ from fusion_backend import listening, registry, versions
 from fusion_backend import options as fusion_options
 from fusion_backend._torch import dynamo
 from fusion_backend.options import Options
-from fusion_backend.report import Report, warn_once
+from fusion_backend.report import Break, Report, warn_once
+
+_NO_GRAPH = (
+    "Dynamo made no graph of it, so it ran uncompiled. It is disabled or skipped, or has no tensor operation."
+)
 
 
 def backend(
@@ -38,16 +43,26 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
     _configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
 
     def run(*args: Any, **kwargs: Any) -> Report:
+        graphs: list[fx.GraphModule] = []
+
         def fusion(gm: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+            graphs.append(gm)
             return backend(gm, inputs, **settings)  # To Dynamo it is a new backend, with nothing cached.
 
         fusion.reset = _reset  # type: ignore[attr-defined]
         with dynamo.scratch_compiles(), listening.collecting() as report:
             compiled = torch.compile(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
             report.output = compiled(*args, **kwargs)
+        if not (graphs or report.breaks):
+            report.breaks.append(Break(_definition(model), _NO_GRAPH))
         return report
 
     return run
+
+
+def _definition(model: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown:0"
 
 
 def _configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:

@@ -12,20 +12,43 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fusion_backend.report import Findings, Miss, Report
+from fusion_backend.report import Break, Findings, Miss, Report, users_line
 
 _listeners: dict[int, tuple[Report, int | None]] = {}  # by the report's `id`, with the thread that it follows
+_hooks, _lock = contextlib.ExitStack(), threading.Lock()  # The hooks are in place while there is a listener.
 
 
 @contextlib.contextmanager
 def collecting(all_threads: bool = False) -> Iterator[Report]:
     """Yields a report on the graphs of this backend that run inside."""
+    from fusion_backend._torch import breaks
+
     report = Report()
-    _listeners[id(report)] = report, None if all_threads else threading.get_ident()
+    with _lock:
+        if not _listeners:
+            _hooks.enter_context(breaks.overhearing(_note_break))
+        _listeners[id(report)] = report, None if all_threads else threading.get_ident()
     try:
+        breaks.forget_skips()
         yield report
     finally:
-        del _listeners[id(report)]
+        with _lock:
+            del _listeners[id(report)]
+            if not _listeners:
+                _hooks.close()
+
+
+def _note_break(stack: Sequence[tuple[str, int]], reason: str) -> None:
+    """Dynamo meets a break again in each caller, and then in the function itself."""
+    found = Break(users_line(stack), reason)
+    for report in open_reports():
+        if not any(
+            other.source == found.source and other.reason.startswith(reason) for other in report.breaks
+        ):
+            report.breaks = [
+                b for b in report.breaks if b.source != found.source or not reason.startswith(b.reason)
+            ]
+            report.breaks.append(found)
 
 
 def open_reports() -> list[Report]:

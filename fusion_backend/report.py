@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import torch
 from tabulate import tabulate
 
 from fusion_backend.codegen.plan import Kernel
+
+_LIBRARIES = re.compile(rf"^{re.escape(torch.__path__[0])}/|/einops/")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Miss:
 
     def __str__(self) -> str:
         return f"{self.source}  {self.pattern} not fused: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Break:
+    """A graph break, or a function that ran uncompiled. No block that lies across it, or in it, is seen."""
+
+    source: str
+    reason: str  # Dynamo's
 
 
 class RetreatWarning(UserWarning):
@@ -83,10 +95,12 @@ class Report(Findings):
     """What `explain` returns. It prints as a table."""
 
     output: Any = None
+    breaks: list[Break] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = [(_short(match.source), match.pattern, "fused") for match in self.matches]
         rows += [(_short(miss.source), miss.pattern, f"not fused: {miss.reason}") for miss in self.misses]
+        rows += [(_short(found.source), "", f"graph break: {found.reason}") for found in self.breaks]
         table = (
             tabulate(rows, headers=["source", "pattern", "result"], maxcolwidths=[None, None, 72])
             if rows
@@ -103,8 +117,15 @@ class Report(Findings):
         return jinja2.Template(page, autoescape=True, trim_blocks=True).render(
             matches=[(match, n, _listing([match.source, *lines])) for (match, lines, _), n in counts.items()],
             misses=[(miss, _listing([miss.source])) for miss in dict.fromkeys(self.misses)],
+            breaks=[(found, _listing([found.source])) for found in self.breaks],
             others=[kernel for kernel in self.kernels if kernel not in shown],
         )
+
+
+def users_line(stack: Sequence[tuple[str, Any]]) -> str:
+    """The `file:line` of the innermost frame outside PyTorch and einops."""
+    theirs = [(file, line) for file, line in stack if not _LIBRARIES.search(file)] or stack
+    return "{}:{}".format(*theirs[-1]) if theirs else "unknown:0"
 
 
 def _listing(sources: Iterable[str]) -> dict[str, list[tuple[int, str]]]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -24,6 +25,8 @@ from fusion_backend._torch import eager
 leaves = pytree.tree_leaves
 set_grad_enabled = torch._C._set_grad_enabled
 without_modes = _disable_current_modes
+
+PURE_CUSTOM_OPS: set[str] = set()  # A user vouches for one by calling it in a pattern.
 
 # Higher-order ops whose bodies are ordinary code, and whether gradients flow in there.
 _BODIES = {
@@ -224,31 +227,41 @@ class AtenCall:
     result: Any
 
 
-@dataclass
+@dataclass(eq=False)
 class Recording:
     """What a piece of PyTorch code does, in ATen calls."""
 
     calls: list[AtenCall] = field(default_factory=list)
     written: list[torch.Tensor] = field(default_factory=list)
     reshaped: bool = False  # it changes a tensor's sizes or strides in place
-    repeatable: bool = True  # it has no randomness and calls only ATen's ops and ours
+    repeatable: bool = True  # it has no randomness and calls only ATen's ops, ours and pure custom ops
+    is_decomposable: bool = (
+        False  # PyTorch has a decomposition for one of its calls that is not named in `whole`
+    )
     result: Any = None
 
 
 def record(
-    code: Callable[[], Any], tensors: Collection[Any], modes: Modes, whole: Collection[str]
+    code: Callable[[], Any],
+    tensors: Collection[Any],
+    modes: Modes,
+    whole: Collection[str],
+    decomposes: bool = False,
 ) -> Recording:
-    """Runs `code` on fake tensors. Composite ops are opened, but for those named in `whole`."""
-    recorder = _Recorder(whole)
+    """Runs `code` on fake tensors. Composite ops are opened, but for those named in `whole`.
+
+    With `decomposes`, so is any other op that PyTorch has a decomposition for.
+    """
+    recorder = _Recorder(whole, decomposes)
     with faking(tensors, modes), torch._C._AutoDispatchBelowAutograd(), recorder:
         recorder.recording.result = code()
     return recorder.recording
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, whole: Collection[str]) -> None:
+    def __init__(self, whole: Collection[str], decomposes: bool) -> None:
         super().__init__()
-        self.whole = whole
+        self.whole, self.decomposes = whole, decomposes
         self.recording = Recording()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -261,6 +274,11 @@ class _Recorder(TorchDispatchMode):
         if func.namespace == "aten" and name not in self.whole and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
+        is_decomposable = name not in self.whole and func in decomposition_table
+        if is_decomposable and self.decomposes:
+            with self:
+                return decomposition_table[func](*args, **kwargs)
+        self.recording.is_decomposable |= is_decomposable
         schema = func._schema
         arguments = {
             a.name: args[at] if at < len(args) else kwargs.get(a.name, a.default_value)
@@ -271,9 +289,9 @@ class _Recorder(TorchDispatchMode):
         ]
         self.recording.written += written
         self.recording.reshaped |= torch.Tag.inplace_view in func.tags
-        self.recording.repeatable &= func.namespace in ("aten", "fusion") and (
-            torch.Tag.nondeterministic_seeded not in func.tags or arguments.get("dropout_p") == 0
-        )
+        self.recording.repeatable &= (
+            func.namespace in ("aten", "fusion") or str(func) in PURE_CUSTOM_OPS
+        ) and (torch.Tag.nondeterministic_seeded not in func.tags or arguments.get("dropout_p") == 0)
         # A write is not repeated: it would change Dynamo's own example of the tensor.
         in_place = len(schema.returns) == 1 and schema.returns[0].alias_info is not None and written
         result = written[0] if in_place else func(*args, **kwargs)

@@ -15,6 +15,7 @@ from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.opening import open_calls
 from fusion_backend.matching.shards import Shards
 from fusion_backend.matching.surgery import Patch, Surgery
 from fusion_backend.matching.trace import Trace, source_of
@@ -38,10 +39,11 @@ def fuse(
     for body, (outer, flows) in bodies.items():
         inner = dataclasses.replace(outer, grad=outer.grad and flows)
         findings.add(fuse(body, options, inner, verifier, before_change))
+    is_opened = open_calls(at)
     sharded, refused = _onto_shards(module.graph, options, modes, before_change)
     searches = _Searches(module.graph, options, modes)
     searches.run(verifier, before_change)
-    if searches.patches or sharded:
+    if searches.patches or sharded or is_opened:
         module.recompile()
     findings.add(searches.findings())
     seen = {line for match in findings.matches for line in match.lines} | {m.source for m in findings.misses}

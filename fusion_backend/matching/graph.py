@@ -273,7 +273,8 @@ class Graph:
     def array(self, node: fx.Node) -> Array | None:
         trace = self.trace
         maker = node.all_input_nodes[0] if trace.is_element(node) else node
-        if not trace.is_pure(maker) or (recording := trace.recording(maker)) is None:
+        replay = trace.recording if self._opaque else trace.with_rules
+        if not trace.is_pure(maker) or (recording := replay(maker)) is None:
             return None
         if not all(map(trace.trusts, [maker, *maker.all_input_nodes])) or trace.version(
             maker

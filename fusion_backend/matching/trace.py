@@ -18,6 +18,7 @@ from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.lifting.array import RULES
+from fusion_backend.report import users_line
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,26 @@ _SPELLINGS = {
     **dict.fromkeys(("float", "half", "bfloat16"), "to"),
 }  # fmt: skip
 
+_GATHERS = {
+    "index",
+    "index_select",
+    "gather",
+}  # An embedding's result should not pass for a view of its table.
+# Where these have a kink or a branch, a decomposition's gradient need not be the op's own.
+_KINKED = {
+    "where",
+    "masked_fill",
+    "abs",
+    "relu",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    "maximum",
+    "minimum",
+    "amax",
+    "amin",
+}
+
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = example(node)
@@ -39,10 +60,8 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 
 def source_of(node: fx.Node) -> str:
-    """The `file:line` of the innermost frame outside PyTorch that made `node`."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    theirs = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}/")] or frames
-    return ":".join(theirs[-1]) if theirs else "unknown:0"
+    """The user's `file:line` that made `node`."""
+    return users_line(re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or ""))
 
 
 class Trace:
@@ -66,6 +85,8 @@ class Trace:
         for node, replay in earlier._replays.items() if earlier else ():
             if node in self.position and replay[0] == _input_ids(node):
                 self._replays[node] = replay
+        # By the replay that each stands for, so that it is made again whenever that is.
+        self._decomposed: dict[Recording, Recording | None] = earlier._decomposed if earlier else {}
         self._named: dict[fx.Node, str] = {}  # calls whose name tells the op, and that it writes nothing
         self._pure: set[fx.Node] = set()
         self._writers: set[fx.Node] = set()
@@ -83,13 +104,30 @@ class Trace:
             self._replays[node] = _input_ids(node), self._record(node)
         return self._replays[node][1]
 
+    def with_rules(self, node: fx.Node) -> Recording | None:
+        """The same, with PyTorch's decomposition for an op that has no rule, where that has rules throughout."""
+        recording = self.recording(node)
+        if (
+            recording is None
+            or not recording.is_decomposable
+            or recording.written
+            or not recording.repeatable
+        ):
+            return recording
+        if recording not in self._decomposed:
+            found = self._record(node, decomposes=True)
+            refused = _GATHERS | (_KINKED if any(t.requires_grad for t in tensors_of(node)) else set())
+            names = {call.name for call in found.calls} if found else set()
+            self._decomposed[recording] = found if names and names <= RULES.keys() - refused else None
+        return self._decomposed[recording] or recording
+
     def operations(self, node: fx.Node) -> frozenset[str]:
         """The ATen ops that `node` calls, with no `_` for in place. Of views and casts it may give a kin."""
         if node in self._named:
             return frozenset([self._named[node]])
         if self.is_element(node):
             return self.operations(node.all_input_nodes[0])
-        recording = self.recording(node)
+        recording = self.with_rules(node)
         return frozenset(call.name.removesuffix("_") for call in (recording.calls if recording else ()))
 
     def is_pure(self, node: fx.Node) -> bool:
@@ -234,7 +272,7 @@ class Trace:
         values = examples if all(map(dynamo.is_fake, examples)) else dynamo.leaves(examples)
         return not any(v is None or (isinstance(v, torch.Tensor) and not dynamo.is_fake(v)) for v in values)
 
-    def _record(self, node: fx.Node) -> Recording | None:
+    def _record(self, node: fx.Node, decomposes: bool = False) -> Recording | None:
         if dynamo.is_shape_query(node) or self.is_element(node) or not self._can_replay(node):
             return None
         if dynamo.target_name(node) in ("item", "tolist"):
@@ -242,7 +280,7 @@ class Trace:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
         try:
             return dynamo.record(
-                lambda: dynamo.call_node(node, args, kwargs), self._fakes, self.modes[node], RULES
+                lambda: dynamo.call_node(node, args, kwargs), self._fakes, self.modes[node], RULES, decomposes
             )
         except Exception as error:  # Whatever the node is, Inductor will compile it as it stands.
             log.debug("cannot replay %s: %s", node.format_node(), error)

@@ -1,0 +1,155 @@
+"""Writes out the functions that Dynamo keeps whole, such as einops's, so that patterns see their PyTorch calls.
+
+AOTAutograd would trace through them in any case, so Inductor gets the same graph.
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+import types
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion_backend._torch import calls, context, dynamo, eager
+from fusion_backend._torch.dynamo import example
+from fusion_backend.ir.evaluate import compute
+from fusion_backend.ir.index import Expr
+
+log = logging.getLogger(__name__)
+
+_LITERALS = (
+    int,
+    float,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+    torch.layout,
+    type(None),
+    type(...),
+)
+
+
+def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> bool:
+    """`modes` has a graph's nodes in order. Says whether any was opened."""
+    changed, sizes = False, dict[Expr, fx.Node]()
+    for node in modes:
+        if isinstance(size := example(node), torch.SymInt):
+            sizes.setdefault(eager.as_expr(size), node)
+        elif _is_kept_whole(node):
+            opening = _Opening(node, modes[node], sizes)
+            try:
+                replacements = opening.written_out()
+            except Exception as error:  # It stays as it is, which is always right.
+                log.debug("cannot open %s: %s", node.format_node(), error)
+                for created in reversed(opening.created):
+                    node.graph.erase_node(created)
+                continue
+            for old, new in replacements.items():
+                old.replace_all_uses_with(new)
+                node.graph.erase_node(old)
+            if node not in replacements:
+                node.graph.erase_node(node)
+            changed = True
+    return changed
+
+
+def _is_kept_whole(node: fx.Node) -> bool:
+    is_python = node.op == "call_function" and isinstance(node.target, types.FunctionType)
+    package = (node.target.__module__ or "").partition(".")[0] if is_python else "torch"
+    return package not in ("torch", "fusion_backend") and example(node) is not None
+
+
+class _Opening:
+    def __init__(self, node: fx.Node, modes: dynamo.Modes, sizes: dict[Expr, fx.Node]) -> None:
+        self.created: list[fx.Node] = []
+        self._node, self._modes, self._sizes = node, modes, sizes
+        self._nodes = {id(example(arg)): arg for arg in node.all_input_nodes}  # by tensor
+        self._examples: dict[int, Any] = {}
+        self._memories: dict[int, torch.Tensor] = {}
+
+    def written_out(self) -> dict[fx.Node, fx.Node]:
+        """Adds the new nodes. Returns those that stand for the call, or for the items that are taken of its result."""
+        node = self._node
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+        listed, result = calls.of(node.target, args, kwargs, self._modes)  # type: ignore[arg-type]
+        results = self._results(node, result)
+        for old, tensor in results.items():
+            if (tensor.shape, tensor.stride(), tensor.dtype) != _layout(example(old)):
+                raise calls.Impure("it does not return what it returned to Dynamo")
+            if dynamo.storage(tensor) != dynamo.storage(example(old)):
+                self._memories[dynamo.storage(tensor)] = example(old)
+            self._examples[id(tensor)] = example(old)
+        for call in listed:
+            args, kwargs = fx.node.map_aggregate((call.args, call.kwargs), self._argument)
+            new = self._add(call.op, call.target, args, kwargs, call.result)
+            for at, item in enumerate(call.result) if isinstance(call.result, tuple | list) else ():
+                self._add("call_function", operator.getitem, (new, at), {}, item)
+        return {old: self._nodes[id(tensor)] for old, tensor in results.items()}
+
+    def _results(self, node: fx.Node, result: Any) -> dict[fx.Node, torch.Tensor]:
+        if isinstance(result, torch.Tensor):
+            return {node: result}
+        items = {user: result[user.args[1]] for user in node.users if user.target is operator.getitem}
+        if len(items) < len(node.users) or not all(map(dynamo.is_fake, items.values())):
+            raise calls.Impure("more than the tensors of its result is used")
+        return items
+
+    def _argument(self, value: Any) -> Any:
+        """A tensor from anywhere but the arguments, or a size that the graph does not have, raises."""
+        if isinstance(value, torch.SymInt):
+            tracer = _SizeTracer(self)
+            size = compute(eager.as_expr(value), lambda symbol: fx.Proxy(self._sizes[symbol], tracer))
+            return size.node if isinstance(size, fx.Proxy) else size
+        if isinstance(value, torch.Tensor | torch.SymFloat):
+            return self._nodes[id(value)]
+        if not isinstance(value, _LITERALS):
+            raise calls.Impure(f"it passes a {type(value).__name__}")
+        return value
+
+    def _add(self, op: str, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+        with self._node.graph.inserting_before(self._node):
+            new = self._node.graph.create_node(op, target, args, kwargs)
+        self.created.append(new)
+        context.inherit(new, self._node)
+        is_sequence = isinstance(result, tuple | list)
+        new.meta["example_value"] = (
+            tuple(map(self._example, result)) if is_sequence else self._example(result)
+        )
+        self._nodes[id(result)] = new
+        return new
+
+    def _example(self, tensor: Any) -> Any:
+        """Later nodes' examples are views of Dynamo's example of the result, so ours must share its memory too."""
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        if (
+            id(tensor) not in self._examples
+            and (memory := self._memories.get(dynamo.storage(tensor))) is not None
+        ):
+            if memory.dtype != tensor.dtype:
+                raise calls.Impure("it reinterprets its result's bytes")
+            with dynamo.faking([memory], dynamo.Modes(False, ())):
+                view = memory.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+                self._examples[id(tensor)] = view.requires_grad_(tensor.requires_grad)
+        return self._examples.get(id(tensor), tensor)
+
+
+class _SizeTracer(fx.proxy.GraphAppendingTracer):
+    """Turns arithmetic on sizes into nodes."""
+
+    def __init__(self, opening: _Opening) -> None:
+        super().__init__(opening._node.graph)
+        self._opening = opening
+
+    def create_node(
+        self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
+    ) -> fx.Node:
+        return self._opening._add(kind, target, args, kwargs, target(*fx.node.map_arg(args, example)))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
