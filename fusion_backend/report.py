@@ -55,6 +55,10 @@ class RetreatWarning(UserWarning):
     """Something failed inside this backend, and Inductor compiled the region instead."""
 
 
+class Nearest(Miss):
+    """A miss that stands only while its pattern has no match in any graph."""
+
+
 class Retreat(Miss):
     """A miss that is this backend's fault, or the device's."""
 
@@ -86,7 +90,10 @@ class Findings:
 
     def add(self, other: Findings) -> None:
         self.matches += other.matches
-        self.misses += other.misses
+        matched = {match.pattern for match in self.matches}
+        self.misses = [
+            m for m in (*self.misses, *other.misses) if not (isinstance(m, Nearest) and m.pattern in matched)
+        ]
         self.kernels = list(dict.fromkeys([*self.kernels, *other.kernels]))
 
 

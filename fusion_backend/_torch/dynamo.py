@@ -19,6 +19,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
 
 from fusion_backend._torch import eager
 
@@ -326,11 +327,17 @@ def as_fakes(make: Callable[[], Any]) -> Any:
         )
 
 
-def distinct(fake: Any, transposed: bool = False) -> torch.Tensor:
-    """Another tensor object for the same fake data."""
+def distinct(fake: Any, view: Callable[[Any], Any] = lambda tensor: tensor) -> torch.Tensor:
+    """Another tensor object for the same fake data, or for a view of it."""
     with faking([fake], Modes(False, ())):
-        tensor = fake.detach().transpose(-1, -2).detach() if transposed else fake.detach()
-        return tensor.requires_grad_(fake.requires_grad)
+        return view(fake.detach()).detach().requires_grad_(fake.requires_grad)
+
+
+def vouch_for_custom_ops(recording: Recording) -> None:
+    """Its custom ops count as pure from now on, but for those that write, return nothing or communicate."""
+    for call in recording.calls if not recording.written else ():
+        if "." in call.name and "c10d" not in call.name and any(map(is_fake, leaves(call.result))):
+            PURE_CUSTOM_OPS.add(call.name)
 
 
 def literal(tensor: torch.Tensor) -> Any:
@@ -364,6 +371,16 @@ def symbol_as_size(symbol: Any, beside: torch.SymInt) -> tuple[Any, int | None]:
     value = shapes.backed_var_to_val.get(symbol)
     value = None if value is None else int(value)
     return shapes.create_symintnode(symbol, hint=value), value
+
+
+def unfolded(size: Any) -> tuple[Any, int] | None:
+    """For a size `s // n` that a reshape has split off `s`: `s` as a SymInt, and `n`."""
+    expr = eager.as_expr(size)
+    if not (isinstance(expr, FloorDiv) and expr.args[0].is_Symbol and expr.args[1].is_Integer):
+        return None
+    (symbol, n), exact = expr.args, {remainder.args for remainder in size.node.shape_env.divisible}
+    whole, value = symbol_as_size(symbol, size)
+    return (whole, int(n)) if exact & {(symbol, n), (symbol, expr)} and value and value % n == 0 else None
 
 
 def forget_compiled_code() -> None:

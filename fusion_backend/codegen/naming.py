@@ -1,12 +1,19 @@
-"""Names for the variables of a hole, after what each computes."""
+"""Names for the inputs and the variables of a hole, after what each is for."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
 
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 
-POINTER = "_ptr"  # ends the name of a buffer that is called after a variable of the user's
+POINTER = (
+    "_ptr"  # ends the name of a buffer that is called after its role, so that no template's variable has it
+)
 
+_BY_USE = {"mul": "scale", "div": "scale", "add": "bias", "sub": "bias", "maximum": "logit", "where": "fill"}
 _WITH_AN_INPUT = {"add": "plus", "sub": "minus", "mul": "times", "div": "over"}
 _BY_OP = {
     "add": "total", "sub": "difference", "mul": "scaled", "div": "ratio", "neg": "negated", "exp": "weight",
@@ -14,6 +21,28 @@ _BY_OP = {
     "cast": "converted", "maximum": "larger", "minimum": "smaller",
     "sum": "sum", "amax": "max", "peak": "max", "amin": "min",
 }  # fmt: skip
+
+
+def roles(terms: Sequence[Term]) -> dict[Term, str]:
+    """For each read in `terms`, in order, a word for what is first done with it."""
+    user: dict[Term, Term] = {}
+    for term in tm.walk(terms):
+        user |= {arg: term for arg in term.args if arg not in user}
+
+    def role(read: Term) -> str:
+        if read.dtype == torch.bool:
+            return "mask"
+        uses = [read]
+        while uses[-1] in user:
+            uses.append(user[uses[-1]])
+        first = next((use.op for use in uses[1:] if use.op not in ("cast", "detach")), "")
+        if read.dtype.is_floating_point:
+            return _BY_USE.get(first, "operand")
+        if any(use.op == "read" for use in uses[1:]):
+            return "table"
+        return "lengths" if any(use.op in ("lt", "le", "gt", "ge") for use in uses) else "integers"
+
+    return {read: role(read) for read in tm.reads(*terms)}
 
 
 def stem(term: Term) -> str:

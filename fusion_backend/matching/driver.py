@@ -14,7 +14,7 @@ from fusion_backend.codegen import binary
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
 from fusion_backend.matching.graph import Graph
-from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.match import Match, Miss, Nearest, Unfusable
 from fusion_backend.matching.opening import open_calls
 from fusion_backend.matching.shards import Shards
 from fusion_backend.matching.surgery import Patch, Surgery
@@ -139,6 +139,9 @@ class _Searches:
         surgery = Surgery(self._graph.trace)
         earlier = len(self.patches)
         for found in list(self._search(pattern)):
+            if isinstance(found, Nearest):
+                self.misses.append(report.Nearest(pattern.name, found.at.source, found.reason))
+                continue
             try:
                 match = self._admitted(found)
                 before_change()

@@ -126,8 +126,13 @@ class Value(Computed):
 
     @property
     def is_view(self) -> bool:
-        """A view is never replaced: it follows the value that owns its memory."""
+        """Of views, only a slice can be replaced. Any other follows the value that owns its memory."""
         return self.graph.trace.is_view(self.node)
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether it is a view of just a part of its operand."""
+        return self.is_view and self.count < self.operands[0].count
 
     @property
     def is_input(self) -> bool:
@@ -160,8 +165,8 @@ class Value(Computed):
         ]
         return [self.graph.value(node) for node in nodes if dynamo.is_fake(example(node))]
 
-    def outside_uses(self, region: Iterable[Value]) -> list[fx.Node]:
-        """The nodes, other than those of `region`, that need this value's data."""
+    def outside_uses(self, region: Iterable[Value], replaced: Iterable[Value] = ()) -> list[fx.Node]:
+        """The nodes, other than those of `region`, that need this value's data once the slices `replaced` are."""
         inside = {value.node for value in region}
 
         def is_inside(node: fx.Node) -> bool:
@@ -169,7 +174,8 @@ class Value(Computed):
                 return all(map(is_inside, self.graph.trace.consumers(node)))
             return node in inside
 
-        return [node for node in self.graph.trace.consumers(self.node) if not is_inside(node)]
+        consumers = self.graph.trace.consumers(self.node, [value.node for value in replaced])
+        return [node for node in consumers if not is_inside(node)]
 
     def is_available(self, at: Value) -> bool:
         """Whether code placed just before `at` can have this value, if need be by computing it early."""
@@ -254,7 +260,11 @@ class Graph:
 
     def size(self, size: Any) -> Expr:
         fixed = {symbol: sympy.Integer(value) for symbol, (_, value) in self.assumptions(size).items()}
-        return sympy.sympify(eager.as_expr(size).xreplace(fixed))
+        expr = eager.as_expr(size)
+        # Only with `4 * (s // 4)` for `s` is a reshape seen to keep the number of elements. A match guards that.
+        for symbol, (_, n, quotient) in self.trace.folded_batches.items():
+            expr = expr.xreplace({quotient: quotient, symbol: n * quotient})
+        return sympy.sympify(expr.xreplace(fixed))
 
     def operand(self, node: fx.Node, at: fx.Node) -> Array:
         """`node` as an argument of `at`. Under `no_grad`, gradients stop here."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 
-from fusion_backend.codegen.naming import POINTER
+from fusion_backend.codegen.naming import POINTER, roles
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
@@ -23,12 +22,12 @@ from fusion_backend.matching.graph import Value
 class Inputs:
     """Gives the graph's values and symbolic sizes names that identical layers share, so that those make one op.
 
-    Inputs are numbered in the order of their use. With `users_names`, one that the user has a variable or an
-    attribute for is called after it: `self.layers[3].base` becomes `base_ptr`, which no template's variable is.
+    No name of the user's becomes code. Inputs are numbered in the order of their use or, `by_role`, called after
+    what is first done with them: `scale_ptr`, `bias_ptr`, `mask_ptr` and so on.
     """
 
-    def __init__(self, users_names: bool = False) -> None:
-        self._users_names = users_names
+    def __init__(self, by_role: bool = False) -> None:
+        self._by_role = by_role
         self._tensors: dict[Buffer, Callable[[Builder], Any]] = {}
         self._parameters: dict[Value, Buffer] = {}
         self._symbols: dict[Expr, Expr] = {}
@@ -64,6 +63,17 @@ class Inputs:
         )
         return self.add(buffer, lambda builder: builder.tensor(term, axes))
 
+    def view_around(self, name: str, term: Term, axes: Sequence[Expr], inner: Expr) -> Buffer:
+        """As `view`, with `axes[0]` cut in two around `axes[1]`. The second part has the size `inner`."""
+        first, middle, *rest = axes
+        sizes = {"outer": ix.exact_quotient(first.size, inner), "inner": inner}
+        outer, within = (
+            ix.ZERO if self.size(n, label) == 1 else Axis(label, n) for label, n in sizes.items()
+        )
+        return self.view(
+            name, tm.substitute(term, {first: outer * inner + within}), [outer, middle, within, *rest]
+        )
+
     def add(self, buffer: Buffer, make: Callable[[Builder], Any]) -> Buffer:
         self._tensors[buffer] = make
         return buffer
@@ -73,13 +83,10 @@ class Inputs:
         make = self._tensors[buffer]
         self._tensors[buffer] = lambda builder: make(builder).detach()
 
-    def parameter(self, value: Value, name: str | None = None) -> Buffer:
+    def parameter(self, value: Value, name: str | None = None, suffix: str = "") -> Buffer:
         """The input that is `value`, in the layout that it has. It keeps the first name that it gets."""
         if value not in self._parameters:
-            suffix = ""
-            if name is None and self._users_names and (name := _variable(value)):
-                suffix = POINTER
-            if not name or any(buffer.name == name + suffix for buffer in self._tensors):
+            if name is None or any(buffer.name == name + suffix for buffer in self._tensors):
                 name = f"{name or 'input'}{len(self._parameters)}"
             buffer = Buffer(name + suffix, tuple(map(self.size, value.shape)), value.dtype)
             self._parameters[value] = self.add(buffer, lambda builder: builder.value(value))
@@ -87,6 +94,9 @@ class Inputs:
 
     def take(self, *terms: Term) -> list[Term]:
         """`terms` for the op: each value that they read becomes an input, in the layout that it has."""
+        for read, role in roles(terms).items() if self._by_role else ():
+            if isinstance(read.tensor, Value):
+                self.parameter(read.tensor, role, POINTER)
         done: dict[Term, Term] = {}
         for term in tm.walk(terms):
             args = [done[arg] for arg in term.args]
@@ -132,13 +142,3 @@ class Inputs:
         if not ix.axes_of(index):
             return self.size(index)
         return index.func(*(self._index(arg, lookups) for arg in index.args))
-
-
-def _variable(value: Value) -> str:
-    """The last words of the name that Dynamo took from the user's code; only ASCII letters, so safe as code."""
-    while value.is_view and not value.is_input and value.operands:
-        value = value.operands[0]
-    attribute = re.split(
-        "_(?:parameters|buffers|modules)_", value.name.removeprefix("l_").removeprefix("self_")
-    )[-1]
-    return "_".join(re.findall("[a-z]+", attribute)[-2:])

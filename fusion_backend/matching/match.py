@@ -19,7 +19,7 @@ class Unfusable(Exception):
 class Match:
     """A region to replace. `build` adds the new code just before `at`, and says what it replaces.
 
-    It may replace any values, other than views, from `at` on. What the region's other nodes compute
+    It may replace any values from `at` on, but of views only slices. What the region's other nodes compute
     stays available to whoever else uses it.
     """
 
@@ -37,3 +37,7 @@ class Miss:
 
 class NearMiss(Miss):
     """A miss of code that has only some of a skeleton."""
+
+
+class Nearest(NearMiss):
+    """The code that is most like a pattern which matches nothing."""

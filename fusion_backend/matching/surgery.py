@@ -14,8 +14,11 @@ from fusion_backend._torch import context, dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.lifting.array import MOVES
 from fusion_backend.matching.match import Match, Unfusable
 from fusion_backend.matching.trace import Trace, tensors_of
+
+_MAY_ALIAS = {"reshape", "reshape_as", "flatten", "contiguous", "to"}
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,13 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 def _conformed(builder: Builder, value: Value, new: Any) -> Any:
     """`new` with the strides, ownership and `requires_grad` of the value that it replaces."""
-    if value.is_view or value.position < builder.at.position:
+    if (value.is_view and not value.is_slice) or value.position < builder.at.position:
         raise ValueError(f"a match cannot replace {value}: it is a view, or it comes before the match")
+    if value.is_view and not _is_only_read(value):
+        raise Unfusable(
+            f"`{value.name}` ({value.source}) is a slice of a larger result, and it is returned or modified in place. "
+            "Use it in the same graph, or return a copy of it, to fuse."
+        )
     ours, theirs = example(new.node), value.fake
     if not isinstance(ours, torch.Tensor) or _describe(ours) != _describe(theirs):
         found = _describe(ours) if isinstance(ours, torch.Tensor) else type(ours).__name__
@@ -107,10 +115,34 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
         new = new.detach()
     order = memory_order(theirs)
     borrowed = dynamo.storage(ours) in {dynamo.storage(t) for node in builder.used for t in tensors_of(node)}
-    if (borrowed and dynamo.storage(ours) not in builder.given_up) or _steps(ours) != _steps(theirs):
+    if (
+        value.is_view
+    ):  # Whatever `view` of the slice was possible is also possible of a dense tensor in its order.
+        new = new.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
+    if (borrowed and dynamo.storage(ours) not in builder.given_up) or (
+        not value.is_view and _steps(ours) != _steps(theirs)
+    ):
         new = new.permute(order).clone(memory_format=torch.contiguous_format)
         new = new.permute([order.index(dim) for dim in sorted(order)])
     return new
+
+
+def _is_only_read(view: Value) -> bool:
+    """Whether nothing could tell a slice from a dense copy of it.
+
+    A `reshape` or a `contiguous` that copies the slice might return that copy itself, so their results count too.
+    """
+    trace, pending = view.graph.trace, [view.node]
+    for node in pending:
+        if trace.is_written(node) or any(user.op == "output" for user in node.users):
+            return False
+        for user in node.users:
+            operations = trace.operations(user)
+            if trace.is_view(user) and not (operations and operations <= MOVES):  # as_strided, say
+                return False
+            if trace.is_view(user) or (operations & _MAY_ALIAS and example(user).dtype == view.dtype):
+                pending.append(user)
+    return True
 
 
 def _describe(tensor: torch.Tensor) -> str:
@@ -128,6 +160,8 @@ def _steps(tensor: torch.Tensor) -> list[int]:
 def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
     """The new code has Python floats built in, and the sizes that the search took as static."""
     graph, trace = builder.at.graph, builder.at.graph.trace
+    for size, n, _ in trace.folded_batches.values():
+        dynamo.guard_value(size % n == 0)
     for node in region:
         numbers = [size for tensor in tensors_of(node) for size in tensor.shape]
         if node not in builder.used and (recording := trace.recording(node)):

@@ -8,6 +8,7 @@ import functools
 import logging
 import operator
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -200,13 +201,13 @@ class Trace:
         takes = node.target in (operator.getitem, getattr) and isinstance(node.args[0], fx.Node)
         return takes and isinstance(example(node.all_input_nodes[0]), tuple | list)
 
-    def consumers(self, node: fx.Node) -> list[fx.Node]:
-        """The nodes that use `node`'s data, directly or through views, and whose own result is used."""
+    def consumers(self, node: fx.Node, replaced: Collection[fx.Node] = ()) -> list[fx.Node]:
+        """The nodes that use `node`'s data, directly or through views not `replaced`, and whose own result is used."""
         found: list[fx.Node] = []
         pending = [node]
         while pending:
             for user in pending.pop().users:
-                if user in self._live and not dynamo.is_shape_query(user):
+                if user in self._live and user not in replaced and not dynamo.is_shape_query(user):
                     (pending if self.is_view(user) and self.is_pure(user) else found).append(user)
         return found
 
@@ -306,6 +307,17 @@ class Trace:
             for user in [user for user in alias.users if self.position[user] > here]:
                 user.replace_input_with(alias, node)
         return True
+
+    @functools.cached_property
+    def folded_batches(self) -> dict[Expr, tuple[Any, int, Expr]]:
+        """For each symbolic first dimension `s` that is reshaped into `s // n` by `n`: its SymInt, `n` and `s // n`."""
+        firsts = (
+            [t.shape[0] for node in self.nodes for t in tensors_of(node) if t.dim()]
+            if self.size_sources
+            else []
+        )
+        pairs = ((size, dynamo.unfolded(size)) for size in firsts if isinstance(size, torch.SymInt))
+        return {eager.as_expr(found[0]): (*found, eager.as_expr(size)) for size, found in pairs if found}
 
     @functools.cached_property
     def size_sources(self) -> dict[Expr, tuple[fx.Node, int | None]]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +20,7 @@ from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
 from fusion_backend.lowerings.mhc.post import load_as_floats
@@ -93,32 +96,42 @@ def _gate_programs(
 def _mix_programs(
     planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any
 ) -> dict[str, Any] | None:
-    """The streams' weights pass as scalars. Else Triton may lay the streams out like the partial sums, and spill."""
     if op.mix is None:
         return None
-    token, stream, column = op.operands.token, op.operands.stream, op.operands.column
-    n = range(stream.size)
-    weights = {f"pre{i}": weight for i, weight in enumerate(tm.rewrite(op.mix_weights, merged))}
-    streams = {f"x{i}": op.operands.residual[token, i, column] for i in n}
-    scalars = {name: Buffer(name, (), torch.float32)[()] for name in weights}
-    total = functools.reduce(operator.add, map(operator.mul, scalars.values(), streams.values()))
-    mixed, width = op.mixed_from(total), block_for(column.size)
-    width = width if op.after_mix else min(width, config.elements // block_for(stream.size))
-    sums = Tile(planner, splits, weights.values())
-    tile, blocks = sums.sibling({column: width}, [mixed]), ix.ceildiv(column.size, width)
-    loads = load_as_floats(tile, streams)
-    for name, term in (scalars | streams).items():
-        tile.define(term, name)
+    column, weights = op.operands.column, tm.rewrite(op.mix_weights, merged)
+    width = block_for(column.size)
+    width = width if op.after_mix else min(width, config.elements // block_for(op.operands.stream.size))
+    sums, blocks = Tile(planner, splits, weights), ix.ceildiv(column.size, width)
     return {
-        "tile": tile,
+        "code": Mix.of(op, weights, sums, width),
         "sums": sums,
         "width": width,
         "blocks": blocks,
-        "grid": Grid(token=token.size, block=blocks),
-        "loads": loads,
-        "weights": sums.assign(**weights),
-        "names": [
-            name for name, term in weights.items() if any(t.op in tm.REDUCTIONS for t in tm.walk([term]))
-        ],
-        "code": tile.store({op.mixed[token, column]: mixed}),
+        "grid": Grid(token=op.operands.token.size, block=blocks),
     }
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The code that mixes some columns of one token's streams."""
+
+    tile: Tile
+    loads: str  # of the streams
+    weights: str  # They end as scalars. Else Triton may lay the streams out like the sums, and spill.
+    store: str
+
+    @staticmethod
+    def of(op: MhcPre, weights: Sequence[Term], sums: Tile, width: int) -> Mix:
+        token, column = op.operands.token, op.operands.column
+        named = {f"pre{i}": weight for i, weight in enumerate(weights)}
+        streams = {f"x{i}": op.operands.element(token, i, column) for i in range(len(weights))}
+        scalars = {name: Buffer(name, (), torch.float32)[()] for name in named}
+        mixed = op.mixed_from(
+            functools.reduce(operator.add, map(operator.mul, scalars.values(), streams.values()))
+        )
+        tile = sums.sibling({column: width}, [mixed])
+        for name, term in (scalars | streams).items():
+            tile.define(term, name)
+        blocks = [name for name, term in named.items() if any(t.op in tm.REDUCTIONS for t in tm.walk([term]))]
+        code = "\n".join([sums.assign(**named), *(f"{name} = tl.sum({name})" for name in blocks)])
+        return Mix(tile, load_as_floats(tile, streams), code, tile.store({op.mixed[token, column]: mixed}))

@@ -68,7 +68,7 @@ class MixFirst:
             post=self.post.code(token, column, wide, wide, once=False),
             coefficients=self.post.code(Axis("ahead", token.size), column, wide, wide).before,
             real=wide.mask([column]),
-            stores=[wide.write(operands.residual[token, j, column], f"new{j}") for j in n],
+            stores=[wide.write(operands.element(token, j, column), f"new{j}") for j in n],
             sums=[
                 " + ".join(f"{factor}{j} * z{j}" for j in n)
                 for factor in ("z", *(f"w{row}_" for row in self.rows))
@@ -113,7 +113,7 @@ class MixFirst:
             blocks=ix.ceildiv(column.size, config.depth),
             gates=gates,
             store_weights=gates.store(stores),
-            load_residual=left.load(operands.residual[token, stream, column]),
+            load_residual=left.load(operands.element(token, stream, column)),
             weight=weight_loads(operands, config, pieces, right, row, stream * column.size + k),
             load_mix_weight=left.load(weights[split, stream, token]),
             store_mixed=left.write(self.mixed[token, column], "total"),

@@ -14,25 +14,31 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc import streams, tiles
 
 TEMPLATES = Path(__file__).parent
 PIECES = ("high", "middle", "low")  # bfloat16 numbers that add up to a float32 one
 MOST_STREAMS = 8
+MOST_NORMALISED_APART = 16  # streams of a pre step that has a norm for each
 WIDEST = MOST_STREAMS * (MOST_STREAMS + 2)
 WIDEST_NORM = 8192  # To normalise the mix, a program holds a whole row of it.
 
 
 @dataclass(frozen=True)
 class Operands:
-    """The residual `[tokens, streams, hidden]` and the weight `[rows, streams * hidden]`."""
+    """The residual, in a shape of `streams.py`, and the weight `[rows, n * H]`.
+
+    A token is one vector of `n * H` elements to normalise and multiply. With `per_stream` it is `n` vectors, and the
+    weight is `[rows, H]`.
+    """
 
     residual: Buffer
     weight: Buffer
+    per_stream: bool = False
 
     @property
     def token(self) -> Axis:
-        return Axis("token", self.residual.shape[0])
+        return Axis("token", streams.sizes(self.residual)[0])
 
     @property
     def stream(self) -> Axis:
@@ -40,12 +46,31 @@ class Operands:
 
     @property
     def column(self) -> Axis:
-        return Axis("column", self.residual.shape[2])
+        return Axis("column", self.residual.shape[-1])
+
+    def element(self, token: Expr, stream: Expr, column: Expr) -> Term:
+        return streams.element(self.residual, token, stream, column)
+
+    @property
+    def vectors(self) -> int:
+        """How many a token has."""
+        return int(self.stream.size) if self.per_stream else 1
+
+    def of_vector(self, vector: Expr, k: Expr) -> Term:
+        """An element of a vector. Those of all tokens are numbered in turn."""
+        if self.per_stream:
+            return self.element(*ix.unflatten(vector, (self.token.size, self.vectors)), k)
+        return self.element(vector, *ix.unflatten(k, (self.stream.size, self.column.size)))
 
     @property
     def sums(self) -> Buffer:
-        """What the holes read: a token's product with each row of the weight, then its sum of squares."""
-        return Buffer("sums", (self.token.size, self.weight.shape[0] + 1), torch.float32)
+        """What the holes read: each vector's product with each row of the weight, then each one's sum of squares."""
+        return Buffer("sums", (self.token.size, self.vectors * (self.weight.shape[0] + 1)), torch.float32)
+
+    def places(self, vector: Expr, row: Expr) -> tuple[tuple[Expr, Expr], tuple[Expr, Expr]]:
+        """Where in `sums` a vector's product with `row` is, and its sum of squares."""
+        token, own = ix.unflatten(vector, (self.token.size, self.vectors)) if self.per_stream else (vector, 0)
+        return (token, own * self.weight.shape[0] + row), (token, self.vectors * self.weight.shape[0] + own)
 
     def product(self, row: Expr) -> Term:
         return self.sums[self.token, row]
@@ -82,6 +107,6 @@ def gate_tokens(token: Axis, values: Iterable[Term], most: int = tiles.GATE_TOKE
 
 def row_tile(planner: Planner, residual: Buffer, config: tiles.RowTile) -> tuple[Tile, int]:
     """A tile over the columns of one token, and its width."""
-    _, streams, hidden = residual.shape
-    width = max(8, min(block_for(hidden), max(config.elements // block_for(streams), 256 * config.num_warps)))
+    _, n, hidden = streams.sizes(residual)
+    width = max(8, min(block_for(hidden), max(config.elements // block_for(n), 256 * config.num_warps)))
     return Tile(planner, {Axis("column", hidden): width}), width

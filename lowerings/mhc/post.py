@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc import streams, tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, row_tile
 
 
@@ -32,7 +32,8 @@ class PostCode:
 class MhcPost(TemplateOp, name="mhc_post"):
     """Takes `streams[tokens, n, H]`, `layer[tokens, H]`, `post[tokens, n]` and `comb[tokens, n, n]`.
 
-    Without a `comb_dtype` there is no `comb`, and each stream carries over to itself.
+    Without a `comb_dtype` there is no `comb`, and each stream carries over to itself. With a `bias_dtype` it also
+    takes `bias[H]`, which is spread as the layer's output is.
     """
 
     shape: tuple[Expr, int, int]
@@ -41,20 +42,27 @@ class MhcPost(TemplateOp, name="mhc_post"):
     post_dtype: torch.dtype
     comb_dtype: torch.dtype | None
     dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+    around: tuple[Expr, Expr] | None = None  # The streams and the result are then `[outer, n, inner, H]`.
+
+    @property
+    def residual_shape(self) -> tuple[Expr, ...]:
+        return (self.around[0], self.shape[1], self.around[1], self.shape[2]) if self.around else self.shape
 
     @property
     def inputs(self) -> Sequence[Buffer]:
         tokens, n, hidden = self.shape
-        always = (
-            Buffer("streams", self.shape, self.streams_dtype),
+        return (
+            Buffer("streams", self.residual_shape, self.streams_dtype),
             Buffer("layer", (tokens, hidden), self.layer_dtype),
             Buffer("post", (tokens, n), self.post_dtype),
+            *([Buffer("comb", (tokens, n, n), self.comb_dtype)] if self.comb_dtype else []),
+            *([Buffer("bias", (hidden,), self.bias_dtype)] if self.bias_dtype else []),
         )
-        return (*always, Buffer("comb", (tokens, n, n), self.comb_dtype)) if self.comb_dtype else always
 
     @property
     def outputs(self) -> Sequence[Buffer]:
-        return (Buffer("residual", self.shape, self.dtype),)
+        return (Buffer("residual", self.residual_shape, self.dtype),)
 
     @property
     def axes(self) -> tuple[Axis, Axis]:
@@ -62,27 +70,26 @@ class MhcPost(TemplateOp, name="mhc_post"):
 
     def coefficients(self, token: Axis) -> tuple[dict[str, Term], dict[str, Term]]:
         """A token's `post` and `comb`, element by element, under the names that kernels give them."""
-        n, (_, _, post, *comb) = range(self.shape[1]), self.inputs
+        n, post, comb = range(self.shape[1]), self.inputs[2], self.inputs[3 : 3 + bool(self.comb_dtype)]
         return {f"post{j}": post[token, j] for j in n}, {
             f"comb{i}{j}": c[token, i, j] for c in comb for i in n for j in n
         }
 
     def wide(self, token: Axis, column: Axis) -> dict[str, Term]:
-        streams, layer, *_ = self.inputs
-        return {"y": layer[token, column]} | {
-            f"x{i}": streams[token, i, column] for i in range(self.shape[1])
-        }
+        old, layer, *_ = self.inputs
+        spread = {"y": layer[token, column]} | ({"b": self.inputs[-1][column]} if self.bias_dtype else {})
+        return spread | {f"x{i}": streams.element(old, token, i, column) for i in range(self.shape[1])}
 
     def code(self, token: Axis, column: Axis, tile: Tile, tokens: Tile, once: bool = True) -> PostCode:
         """`tile` is over the wide data and `tokens` over the coefficients."""
         n, [out], (post, comb) = range(self.shape[1]), self.outputs, self.coefficients(token)
         carried = [" + ".join(f"comb{i}{j} * x{i}" for i in n) if comb else f"x{j}" for j in n]
-        values = tuple(f"post{j} * y + {carried[j]}" for j in n)
+        values = tuple(f"post{j} * y + " + f"post{j} * b + " * bool(self.bias_dtype) + carried[j] for j in n)
         return PostCode(
             load_as_floats(tokens, post | comb),
             load_as_floats(tile, self.wide(token, column), once),
             values,
-            "\n".join(tile.write(out[token, j, column], values[j]) for j in n),
+            "\n".join(tile.write(streams.element(out, token, j, column), values[j]) for j in n),
         )
 
     def as_batch_invariant(self) -> MhcPost:
@@ -101,9 +108,12 @@ class MhcPost(TemplateOp, name="mhc_post"):
         )
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        streams, layer, post, *comb = (tensor.float() for tensor in tensors)
-        carried = (comb[0][..., None] * streams[:, :, None]).sum(1) if comb else streams
-        return [(post[..., None] * layer[:, None] + carried).to(self.dtype)]
+        old, layer, post, *rest = (tensor.float() for tensor in (streams.by_token(tensors[0]), *tensors[1:]))
+        new = post[..., None] * layer[:, None] + (
+            (rest[0][..., None] * old[:, :, None]).sum(1) if self.comb_dtype else old
+        )
+        new = new + post[..., None] * rest[-1] if self.bias_dtype else new
+        return [streams.shaped_like(tensors[0], new.to(self.dtype))]
 
     def backward(
         self,
@@ -114,8 +124,14 @@ class MhcPost(TemplateOp, name="mhc_post"):
     ) -> Sequence[torch.Tensor | None]:
         # Without `comb` the streams' gradient is the result's, as it stands.
         wanted = (needed[0] and self.comb_dtype is not None, *needed[1:])
+        of_bias = bool(self.bias_dtype) and needed[-1]
+        if of_bias:  # It is the sum of the layer's.
+            wanted = (wanted[0], True, *wanted[2:-1], False)
         found = iter(_gradient_op(self, wanted)(*tensors, grads[0]) if any(wanted) else ())
         results = [next(found) if want else None for want in wanted]
+        if of_bias and (of_layer := results[1]) is not None:
+            results[-1] = of_layer.sum(0, dtype=torch.float32).to(self.bias_dtype)
+            results[1] = of_layer if needed[1] else None
         return results if wanted[0] or not needed[0] else [grads[0].to(self.streams_dtype), *results[1:]]
 
 
@@ -128,7 +144,7 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        return (*self.forward.inputs, Buffer("grad", self.forward.shape, self.forward.dtype))
+        return (*self.forward.inputs, Buffer("grad", self.forward.residual_shape, self.forward.dtype))
 
     @property
     def outputs(self) -> Sequence[Buffer]:
@@ -146,12 +162,14 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
         tile, width = row_tile(planner, self.inputs[-1], config)
         post, comb = forward.coefficients(token)
         coefficients: dict[str, Term] = {}
-        wide = {f"g{j}": self.inputs[-1][token, j, column] for j in n}
+        wide = {f"g{j}": streams.element(self.inputs[-1], token, j, column) for j in n}
         stores: dict[Term, str] = {}
         dots: dict[Term, tuple[str, str]] = {}
         if out := outputs.get("streams_grad"):
             coefficients |= comb
-            stores |= {out[token, i, column]: " + ".join(f"comb{i}{j} * g{j}" for j in n) for i in n}
+            stores |= {
+                streams.element(out, token, i, column): " + ".join(f"comb{i}{j} * g{j}" for j in n) for i in n
+            }
         if out := outputs.get("layer_grad"):
             coefficients |= post
             stores[out[token, column]] = " + ".join(f"post{j} * g{j}" for j in n)
@@ -164,10 +182,13 @@ class MhcPostBackward(TemplateOp, name="mhc_post_backward"):
             for name, read in forward.wide(token, column).items()
             if any(name in pair for pair in dots.values())
         }
+        loads = load_as_floats(tile, wide)
+        if forward.bias_dtype and "y" in wide:
+            loads += f"\ny += {tile.load(forward.inputs[-1][column])}.to(tl.float32)"
         plan_row_gradient(
             planner, tile, width, token, column, name="mhc_post_backward", num_warps=config.num_warps,
             summary="mHC post, backward: one program per token.",
-            before=load_as_floats(tile, coefficients), loads=load_as_floats(tile, wide), stores=stores, dots=dots,
+            before=load_as_floats(tile, coefficients), loads=loads, stores=stores, dots=dots,
         )  # fmt: skip
 
 
@@ -179,18 +200,22 @@ def load_as_floats(tile: Tile, reads: dict[str, Term], once: bool = False) -> st
     return "\n".join(f"{name} = {tile.load(read, once)}{widen[name]}" for name, read in reads.items())
 
 
+def stored_dots(planner: Planner, dots: Mapping[Term, tuple[str, str]]) -> list[tuple[Any, ...]]:
+    """The argument of `with_dots` in `columns.jinja`."""
+    return [(a, b, Tile(planner, {}).write(element, f"tl.sum({a}_{b})")) for element, (a, b) in dots.items()]
+
+
 def plan_row_gradient(
     planner: Planner, tile: Tile, width: int, token: Axis, column: Axis, *,
     stores: dict[Term, str], dots: dict[Term, tuple[str, str]], **context: Any,
 ) -> None:  # fmt: skip
     """One program per token: writes `stores` along the row, and sums each product in `dots` over it."""
-    scalars = Tile(planner, {})
     planner.launch(
         TEMPLATES / "mhc_row_gradient.py.jinja",
         [token.size],
         hidden=column.size,
         width=width,
         stores=[tile.write(element, code) for element, code in stores.items()],
-        dots=[(a, b, scalars.write(element, f"tl.sum({a}_{b})")) for element, (a, b) in dots.items()],
+        dots=stored_dots(planner, dots),
         **context,
     )

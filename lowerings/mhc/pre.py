@@ -1,6 +1,7 @@
 """The pre step: a normalised product, the user's gates on it, and the mix of the streams.
 
 Two passes: `product.py` takes the product and the sum of squares, and `finish.py` the gates and the mix.
+`one_pass.py` does both at once for a narrow product.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import finish, pre_backward
+from fusion_backend.lowerings.mhc import finish, one_pass, pre_backward, streams
 from fusion_backend.lowerings.mhc.mix_first import MixFirst
 from fusion_backend.lowerings.mhc.operands import Gate, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
@@ -84,6 +85,8 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         return dataclasses.replace(self, batch_invariant=True)
 
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
+        if one_pass.suits(self):
+            return one_pass.plan(planner, self)
         mix_first = None
         if after and self.mix and not (self.after_mix or self.batch_invariant):
             mix_first = MixFirst.of(self.operands, after, self.mix_weights, self.mixed)
@@ -92,8 +95,8 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             finish.plan(planner, self, partials, written=after is not None)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        flat, weight = tensors[0].flatten(1).float(), tensors[1].float()
-        sums = torch.cat([flat @ weight.T, flat.square().sum(1, keepdim=True)], 1)
+        vectors = streams.by_token(tensors[0]).float().flatten(1).unflatten(1, (self.operands.vectors, -1))
+        sums = torch.cat([(vectors @ tensors[1].float().T).flatten(1), vectors.square().sum(2)], 1)
         evaluate, token = (
             on_tensors([*self.inputs, self.operands.sums], [*tensors, sums]),
             self.operands.token,
@@ -101,7 +104,7 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         results = [evaluate(tm.cast(gate.value, gate.dtype), (token, *gate.axes)) for gate in self.gates]
         if self.mix is not None:
             stream, column = self.operands.stream, self.operands.column
-            total = tm.reduce("sum", [stream], self.mix * self.operands.residual[token, stream, column])
+            total = tm.reduce("sum", [stream], self.mix * self.operands.element(token, stream, column))
             results.append(evaluate(tm.cast(self.mixed_from(total), self.mix_dtype), (token, column)))
         return [*results, *[sums.detach()] * self.trains]
 

@@ -29,9 +29,10 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc import one_pass, tiles
 from fusion_backend.lowerings.mhc.operands import PIECES, TEMPLATES, gate_tokens, row_tile
 from fusion_backend.lowerings.mhc.post import load_as_floats, plan_row_gradient
+from fusion_backend.lowerings.mhc.streams import element
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.mhc.pre import MhcPre
@@ -50,7 +51,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class _Factors:
+class Factors:
     """What the holes' kernel leaves for the pass over the residual."""
 
     mix: Buffer
@@ -65,6 +66,17 @@ def _pieces(value: Term, count: int) -> list[Term]:
     high = tm.cast(tm.cast(value, torch.bfloat16), torch.float32)
     rest = tm.where(tm.apply("eq", value, high), 0.0, value - high)  # inf - inf would be NaN
     return [high, *_pieces(rest, count - 1)]
+
+
+def _padding(
+    product_grad: Buffer, token: Axis, vectors: int, rows: Expr, taken: set[Axis]
+) -> dict[Term, Term]:
+    """The stores of zeros past `rows`, for each of a token's vectors."""
+    pieces, _, block = product_grad.shape
+    [at] = ix.fresh_axes([vectors * (block - rows)], taken)
+    which, row = ix.unflatten(at, (vectors, block - rows))
+    zero = tm.const(0.0, torch.float32)
+    return {product_grad[piece, token * vectors + which, rows + row]: zero for piece in range(pieces)}
 
 
 def _position(read: Term, token: Axis) -> Expr:
@@ -99,20 +111,20 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
     accumulates: bool
 
     @property
-    def _grads(self) -> list[Buffer]:
+    def grads(self) -> list[Buffer]:
         return [Buffer(f"{out.name}_grad", out.shape, out.dtype) for out in self.forward.outputs[:-1]]
 
     @property
     def inputs(self) -> Sequence[Buffer]:
         residual = self.forward.operands.residual
         carried = [Buffer("carried", residual.shape, residual.dtype)] * self.accumulates
-        return (*self.forward.inputs, self.forward.operands.sums, *self._grads, *carried)
+        return (*self.forward.inputs, self.forward.operands.sums, *self.grads, *carried)
 
     @property
     def _token_splits(self) -> Expr:
         """Fixed by the sizes alone, so the weight's gradient has the same bits on every GPU of a kind."""
         operands = self.forward.operands
-        programs = int(ix.ceildiv(operands.weight.shape[1], tiles.GRADIENT.stored.columns))
+        programs = int(ix.ceildiv(operands.vectors * operands.weight.shape[1], tiles.GRADIENT.stored.columns))
 
         def worth(splits: int) -> float:
             waves = programs * splits / tiles.GRADIENT_WAVE
@@ -122,12 +134,25 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         return ix.least(best, ix.ceildiv(operands.token.size + 1, tiles.GRADIENT_RUN))
 
     @property
+    def weight_shares(self) -> Expr:
+        """How many partial sums of the weight's gradient it returns."""
+        if one_pass.suits(self.forward):
+            return ix.least(self.forward.operands.token.size, tiles.ONE_PASS_SHARES)
+        return self._token_splits * self.forward.operands.vectors
+
+    @property
     def outputs(self) -> Sequence[Buffer]:
         operands = self.forward.operands
         residual, width = operands.residual, sum(window.size for window in self.windows)
         return [
             *[Buffer("residual_grad", residual.shape, residual.dtype)] * self.for_residual,
-            *[Buffer("weight_grads", (self._token_splits, *operands.weight.shape), torch.float32)]
+            *[
+                Buffer(
+                    "weight_grads",
+                    (self.weight_shares, *operands.weight.shape),
+                    torch.float32,
+                )
+            ]
             * self.for_weight,
             *[Buffer("parameter_grads", (operands.token.size, width), torch.float32)] * bool(width),
         ]
@@ -161,10 +186,12 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         """Of parts that are summed afterwards, the first holds the whole sum."""
-        inputs, tokens = self.forward.inputs, tensors[0].shape[0]
+        inputs, operands = self.forward.inputs, self.forward.operands
+        sizes = dict(zip(operands.residual.shape, tensors[0].shape, strict=True))
+        tokens, shares = (compute(n, sizes.__getitem__) for n in (operands.token.size, self.weight_shares))
         windowed = [window.buffer for window in self.windows]
         needed = [self.for_residual, self.for_weight, *(buffer in windowed for buffer in inputs[2:])]
-        given, grads = tensors[: len(inputs)], tensors[len(inputs) + 1 :][: len(self._grads)]
+        given, grads = tensors[: len(inputs)], tensors[len(inputs) + 1 :][: len(self.grads)]
         found = recomputed_gradients(lambda *own: self.forward.reference(*own)[:-1], given, grads, needed)
         whole = {
             b: torch.zeros_like(t) if g is None else g for b, t, g in zip(inputs, given, found, strict=True)
@@ -183,7 +210,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         residual = whole[inputs[0]] + tensors[-1] if self.accumulates else whole[inputs[0]]
         return [
             *[residual] * self.for_residual,
-            *[first_of(compute(self._token_splits, lambda _: tokens), whole[inputs[1]])] * self.for_weight,
+            *[first_of(shares, whole[inputs[1]])] * self.for_weight,
             *([torch.cat(columns, 1)] if columns else []),
         ]
 
@@ -191,17 +218,21 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         operands = self.forward.operands
         tokens, streams = operands.token.size, operands.stream.size
         mix_grad = planner.workspace("mix_grad", (tokens, streams), torch.float32)
-        pieces, dtype = (
-            (len(PIECES), torch.bfloat16) if operands.residual.dtype == torch.bfloat16 else (1, torch.float32)
-        )
-        factors = _Factors(
+        is_cut = operands.residual.dtype == torch.bfloat16 and not one_pass.suits(self.forward)
+        pieces, dtype = (len(PIECES), torch.bfloat16) if is_cut else (1, torch.float32)
+        factors = Factors(
             planner.workspace("mix", (streams, tokens), torch.float32),
-            planner.workspace("squares_grads", (tokens,), torch.float32),
-            planner.workspace("product_grads", (pieces, tokens, operands.row_block), dtype),
+            planner.workspace("squares_grads", (tokens * operands.vectors,), torch.float32),
+            planner.workspace(
+                "product_grads", (pieces, tokens * operands.vectors, operands.row_block), dtype
+            ),
         )
+        stores = self._hole_stores(mix_grad, factors)
+        if one_pass.suits(self.forward):
+            return one_pass.plan_backward(planner, self, mix_grad, factors, stores)
         if self.forward.mix is not None:
             self._plan_mix(planner, mix_grad)
-        self._plan_holes(planner, mix_grad, factors)
+        self._plan_holes(planner, stores)
         if self.for_residual or self.for_weight:
             self._plan_wide(planner, factors)
 
@@ -210,9 +241,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         token, column, n = operands.token, operands.column, range(operands.stream.size)
         config = tiles.MIX_GRADIENT.on(planner.device)
         tile, width = row_tile(planner, operands.residual, config)
-        wide = {"g": self._grads[-1][token, column]} | {
-            f"x{i}": operands.residual[token, i, column] for i in n
-        }
+        wide = {"g": self.grads[-1][token, column]} | {f"x{i}": operands.element(token, i, column) for i in n}
         plan_row_gradient(
             planner, tile, width, token, column, name="mhc_pre_backward_mix", num_warps=config.num_warps,
             summary="mHC pre, backward: the gradient of each stream's weight in the mix.",
@@ -220,12 +249,13 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             dots={mix_grad[token, i]: (f"x{i}", "g") for i in n},
         )  # fmt: skip
 
-    def _plan_holes(self, planner: Planner, mix_grad: Buffer, factors: _Factors) -> None:
+    def _hole_stores(self, mix_grad: Buffer, factors: Factors) -> dict[Term, Term]:
+        """The holes, run again and differentiated."""
         forward, operands = self.forward, self.forward.operands
         token, stream = operands.token, operands.stream
         seeds = [
             (g.value, grad[(token, *g.axes)], g.axes)
-            for g, grad in zip(forward.gates, self._grads, strict=False)
+            for g, grad in zip(forward.gates, self.grads, strict=False)
         ]
         stores = {}
         if forward.mix is not None:
@@ -246,12 +276,18 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             ]
 
         if self.for_residual or self.for_weight:
-            last, [at] = operands.weight.shape[0], ix.fresh_axes([operands.row_block], taken)
-            grad = gradient.scattered(parts(operands.sums, 0, last), at, kept=token)  # 0 in the rows that pad
+            rows, vectors = operands.weight.shape[0], operands.vectors
+            # A lone vector's gradient comes out as 0 in the rows that pad. Several lie side by side, to save registers.
+            [at] = ix.fresh_axes([vectors * rows if vectors > 1 else operands.row_block], taken)
+            [own] = ix.fresh_axes([vectors], taken)
+            which, row = (ix.floordiv(at, rows), ix.mod(at, rows)) if vectors > 1 else (0, at)
+            grad = gradient.scattered(parts(operands.sums, 0, vectors * rows), at, kept=token)
             for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[0]))):
-                stores[factors.product_grad[piece, token, at]] = value
-            stores[factors.squares_grad[token]] = gradient.scattered(
-                parts(operands.sums, last, 1), last, kept=token
+                stores[factors.product_grad[piece, token * vectors + which, row]] = value
+            if vectors > 1 and rows < operands.row_block and not one_pass.suits(forward):
+                stores |= _padding(factors.product_grad, token, vectors, rows, taken)
+            stores[factors.squares_grad[token * vectors + own]] = gradient.scattered(
+                parts(operands.sums, vectors * rows, vectors), vectors * rows + own, kept=token
             )
         for window, offset in zip(
             self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
@@ -261,7 +297,11 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 parts(window.buffer, window.start, window.size), window.start + at, kept=token
             )
             stores[self.outputs[-1][token, offset + at]] = grad
-        count = gate_tokens(token, [value for value, *_ in seeds])
+        return stores
+
+    def _plan_holes(self, planner: Planner, stores: dict[Term, Term]) -> None:
+        forward, token = self.forward, self.forward.operands.token
+        count = gate_tokens(token, [*(gate.value for gate in forward.gates), *filter(None, [forward.mix])])
         tile = Tile(planner, {token: count}, [*stores, *stores.values()])
         planner.launch(
             TEMPLATES / "mhc_pre_backward_gates.py.jinja",
@@ -271,7 +311,7 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             code=tile.store(stores),
         )
 
-    def _plan_wide(self, planner: Planner, factors: _Factors) -> None:
+    def _plan_wide(self, planner: Planner, factors: Factors) -> None:
         operands, config = self.forward.operands, tiles.GRADIENT.on(planner.device)
         token, column, stream = operands.token, operands.column, Axis("stream", operands.stream.size)
         row, split = (
@@ -286,14 +326,16 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         padded = Axis("row", operands.row_block)
         small = Tile(planner, {token: config.tokens, padded: operands.row_block})
         weights = Tile(planner, {row: operands.row_block, column: width})
-        outputs, k = {buffer.name: buffer for buffer in self.outputs}, stream * column.size + column
-        terms = {"x": operands.residual[token, stream, column]}
+        outputs = {buffer.name: buffer for buffer in self.outputs}
+        own, k = (stream, column) if operands.per_stream else (0, stream * column.size + column)
+        vector, share = token * operands.vectors + own, split * operands.vectors + own
+        terms = {"x": operands.element(token, stream, column)}
         if self.for_residual:
-            terms["squares_grad"] = factors.squares_grad[token]
+            terms["squares_grad"] = factors.squares_grad[vector]
             if self.forward.mix is not None:
-                terms |= {"mix_weight": factors.mix[stream, token], "g": self._grads[-1][token, column]}
+                terms |= {"mix_weight": factors.mix[stream, token], "g": self.grads[-1][token, column]}
             if self.accumulates:
-                terms["other"] = self.inputs[-1][token, stream, column]
+                terms["other"] = element(self.inputs[-1], token, stream, column)
         grid = Grid(split=split.size, block=ix.ceildiv(column.size, width), stream=stream.size)
         stages = config.num_stages if planner.device.shared_memory > 2**17 else 2
         planner.launch(
@@ -312,12 +354,12 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             ),
             loads={name: wide.load(read) for name, read in terms.items()},
             load_product_grad={
-                name: small.load(factors.product_grad[piece, token, padded])
+                name: small.load(factors.product_grad[piece, vector, padded])
                 for piece, name in enumerate(PIECES if exact else ["product_grad"])
             },
             load_weight=weights.load(operands.weight[row, k]),
             store_residual=self.for_residual
-            and wide.write(outputs["residual_grad"][token, stream, column], "grad"),
+            and wide.write(element(outputs["residual_grad"], token, stream, column), "grad"),
             store_weight=self.for_weight
-            and weights.write(outputs["weight_grads"][split, row, k], "tl.trans(weight_grad)"),
+            and weights.write(outputs["weight_grads"][share, row, k], "tl.trans(weight_grad)"),
         )

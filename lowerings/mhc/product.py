@@ -110,12 +110,17 @@ class ProductPass:
         ]
         return [*((tile, self.post) for tile in fused), *((tile, None) for tile in plain)]
 
+    @property
+    def _vector(self) -> Axis:
+        """These kernels take each vector as a token of its own."""
+        return Axis("token", self.operands.token.size * self.operands.vectors)
+
     def _length(self, together: object) -> int:
         """What the loop runs over: one stream, if all advance `together`."""
-        return int(self.operands.residual.shape[2] if together else self.operands.weight.shape[1])
+        return int(self.operands.column.size if together else self.operands.weight.shape[1])
 
     def _variants(self, planner: Planner) -> Iterator[_Variant]:
-        tokens = self.operands.token.size
+        tokens = self._vector.size
         table = (((tile, post), at_most(tokens, tile.most_tokens)) for tile, post in self._table(planner))
         for (tile, post), active in first_fitting(table):
             mixes = self.mix_first is not None and tile.most_tokens is None
@@ -136,7 +141,7 @@ class ProductPass:
         self, planner: Planner, variant: _Variant, tile: tiles.RowsTile, partials: Buffer
     ) -> None:
         operands, post = self.operands, variant.post
-        token, (_, streams, hidden) = operands.token, operands.residual.shape
+        token, hidden = self._vector, operands.column.size
         split, row = Axis("split", variant.splits), Axis("row", operands.weight.shape[0])
         column = Axis("column", self._length(post))
         wide, scalars = Tile(planner, {row: tile.rows, column: tile.depth}), Tile(planner, {})
@@ -149,13 +154,14 @@ class ProductPass:
                 {
                     "weight": wide.load(operands.weight[row, j * hidden + column]),
                     "value": f"({value}){rounded}",
-                    "store": wide.write(operands.residual[token, j, column], f"new{j}"),
+                    "store": wide.write(operands.element(token, j, column), f"new{j}"),
                 }
                 for j, value in enumerate(code.values)
             ]
         else:
-            element = operands.residual[(token, *ix.unflatten(column, (streams, hidden)))]
+            element = operands.of_vector(token, column)
             parts = [{"weight": wide.load(operands.weight[row, column]), "value": wide.load(element)}]
+        product, squares = (partials[(split, *place)] for place in operands.places(token, row))
         grid = Grid(token=token.size, group=ix.ceildiv(row.size, tile.rows), split=split.size)
         planner.launch(
             TEMPLATES / "mhc_product_rows.py.jinja",
@@ -167,8 +173,8 @@ class ProductPass:
             streams=parts,
             real=wide.mask([column]) if post else "",
             steps=variant.steps,
-            store_product=wide.write(partials[split, token, row], "tl.sum(product, 1, keep_dims=True)"),
-            store_squares=scalars.write(partials[split, token, row.size], "tl.sum(squares)"),
+            store_product=wide.write(product, "tl.sum(product, 1, keep_dims=True)"),
+            store_squares=scalars.write(squares, "tl.sum(squares)"),
         )
 
     def _launch(
@@ -176,14 +182,15 @@ class ProductPass:
         pieces: Buffer | None,
     ) -> None:  # fmt: skip
         operands, post, length = self.operands, variant.post, self._length(variant.post)
-        token, (_, streams, hidden) = operands.token, operands.residual.shape
+        token, streams, hidden = self._vector, operands.stream.size, operands.column.size
         split, row = Axis("split", partials.shape[0]), Axis("row", operands.weight.shape[0])
         column, k = Axis("column", length), Axis("k", length)
         left = Tile(planner, {token: tile.tokens, column: tile.depth})
         right = Tile(planner, {k: tile.depth, row: operands.row_block})
         result = Tile(planner, {token: tile.tokens, row: operands.row_block})
         stream = Axis("stream", streams)
-        place = (stream, column) if post else ix.unflatten(column, (streams, hidden))
+        element = operands.element(token, stream, column) if post else operands.of_vector(token, column)
+        product, squares = (partials[(split, *place)] for place in operands.places(token, row))
         position = stream * hidden + k if post else k
         token_tiles = ix.ceildiv(token.size, tile.tokens)
         planner.launch(
@@ -199,12 +206,10 @@ class ProductPass:
             is_short=_is_short(variant),
             steps=steps,
             whole_splits=ix.is_static(steps) and steps * split.size == variant.total,
-            load_residual=left.load(operands.residual[(token, *place)], once=bool(post)),
+            load_residual=left.load(element, once=bool(post)),
             weight=weight_loads(operands, tile, pieces, right, row, position),
-            store_product=result.write(partials[split, token, row], "product"),
-            store_squares=result.write(
-                partials[split, token, row.size], "tl.sum(squares, 1, keep_dims=True)"
-            ),
+            store_product=result.write(product, "product"),
+            store_squares=result.write(squares, "tl.sum(squares, 1, keep_dims=True)"),
         )
 
 

@@ -85,7 +85,10 @@ POST = Tuned(_TABLE, "post", RowTile)
 POST_GRADIENT = Tuned(_TABLE, "post_gradient", RowTile)
 MIX_GRADIENT = Tuned(_TABLE, "mix_gradient", RowTile)
 GRADIENT = Tuned(_TABLE, "gradient", GradientTile)
+ONE_PASS, ONE_PASS_GRADIENT = Tuned(_TABLE, "one_pass", RowTile), Tuned(_TABLE, "one_pass_gradient", RowTile)
 
+ONE_PASS_ROWS = 2  # of the weight, at most
+ONE_PASS_SHARES = 792  # programs of the backward kernel: whole waves of two or three to a multiprocessor
 SHORT = 512  # tokens: up to here the sum has many splits, and `SHORT_FINISH` adds them
 POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
 GATE_TOKENS = 8  # per program of four warps, at most

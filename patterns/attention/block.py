@@ -57,7 +57,7 @@ class Block:
         self._candidate, self.mix, self.end = candidate, end.graph.value(candidate.mix.node), end
         self.region = candidate.region(self.mix, end)
         self.nodes = {value.node for value in self.region.inside}
-        self._inputs = Inputs(users_names=True)
+        self._inputs = Inputs(by_role=True)
         self._orders: dict[Value, list[int]] = {}  # of each further result's axes, among the op's
         self.op = self._as_op()
         self.region.check_uses()
@@ -112,7 +112,8 @@ class Block:
             return [axis for axis in axes if axis in free]
 
         channels = [axis for axis in varying(summands) if axis not in varying(scores)]
-        if not channels or not (self._is_quantised or any(draft.keys for draft in drafts)):
+        has_codes = any(read.dtype in segment.CODES for read in tm.reads(*summands))
+        if not channels or not (has_codes or any(draft.keys for draft in drafts)):
             raise NotAttention
         orders = {}
         if further:

@@ -40,7 +40,7 @@ def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
 
 
 def may_attend_to_codes(graph: Graph) -> bool:
-    """A first look, by names alone: whether 8-bit codes meet an exponential across at most one product."""
+    """A prefilter, by names alone: whether 8-bit codes meet an exponential across at most one product."""
     if not any(value.dtype in CODES for value in graph):
         return False
     marks: dict[fx.Node, Mark] = {}

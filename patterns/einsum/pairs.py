@@ -97,7 +97,7 @@ class OpWithInputs:
 
 def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs:
     """`pair` and the code after it as an op. `partials` will hold the tensor of each earlier `placeholder`."""
-    product, inputs = pair.product, Inputs(users_names=True)
+    product, inputs = pair.product, Inputs(by_role=True)
     geometry: list[tuple[list[int], list[int] | None]] = []
     groups = {"h": product.batch, "m": product.rows, "n": product.columns, "k": product.summed}
     ours: dict[Expr, Axis] = {}

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fusion_backend.lowerings.mhc.operands import MOST_STREAMS
+from fusion_backend.lowerings.mhc.operands import MOST_NORMALISED_APART, MOST_STREAMS
 from fusion_backend.matching.graph import Graph
-from fusion_backend.matching.match import NearMiss
-from fusion_backend.patterns.mhc import misses, post, post_pre, pre
+from fusion_backend.patterns.mhc import post, post_pre, search
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import (
-    BoundRows,
     Either,
     Group,
     Hole,
@@ -26,6 +24,7 @@ from fusion_backend.skeleton import (
 
 t, h, r = Group("token"), Index("column"), Group("row", max=128)
 i, j = Index("i", size="n", max=MOST_STREAMS), Index("j", size="n", max=MOST_STREAMS)
+s = Index("stream", max=MOST_NORMALISED_APART)
 
 
 @skeleton
@@ -37,26 +36,22 @@ def pre_step(residual: Operand, weight: Hole, gates: Hole, mix: Hole) -> Any:
 
 
 @skeleton
-def post_step(streams: Operand, layer: Operand, post: Hole, comb: Hole) -> Either:
-    spread = post[t, j] * layer[t, h]
-    return Either(spread + Sum(i, comb[t, i, j] * streams[t, i, h]), spread + streams[t, j, h])
+def pre_step_per_stream(residual: Operand, weight: Hole, gates: Hole, mix: Hole) -> Any:
+    """As in the first hyper-connections and in attention residuals: one norm and one weight serve each stream."""
+    x = residual[t, s, h]
+    sums = Sum(h, x * x), Sum(h, weight[r, h] * x)
+    return gates(*sums)[t, ...], Sum(s, mix(*sums)[t, s] * x)
+
+
+@skeleton
+def post_step(streams: Operand, layer: Operand, bias: Operand, post: Hole, comb: Hole) -> Either:
+    spread, carried = post[t, j] * layer[t, h], Sum(i, comb[t, i, j] * streams[t, i, h])
+    return Either(spread + carried, spread + streams[t, j, h], spread + post[t, j] * bias[h] + carried)
 
 
 @register_search("mhc_pre", priority=20)
 def find_pre_steps(graph: Graph) -> Iterator[Match | Miss]:
-    """A Sinkhorn that no step took gets a miss too, which says more than a near miss would."""
-    reported: set[Any] = set()
-
-    def lower(m: BoundRows) -> Iterator[Match | Miss]:
-        for step in pre.steps(m):
-            reported.update(misses.gates_of(step.hole))
-            yield pre.lower(step)
-
-    found = list(pre_step.search(graph, lower, when=pre.may_be_step))
-    strays = list(
-        misses.stray_sinkhorns(graph, reported, lambda: [m.hole for m in pre_step.kind.all_rows(graph)])
-    )
-    yield from [own for own in found if not (strays and isinstance(own, NearMiss))] + strays
+    return search.pre_steps(graph, [pre_step, pre_step_per_stream])
 
 
 post_step.lower("mhc_post", priority=21, when=post.is_step)(post.lower)

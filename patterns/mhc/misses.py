@@ -1,4 +1,4 @@
-"""Tells the user why a small Sinkhorn was left to Inductor."""
+"""Tells the user why gates, or a small Sinkhorn, were left to Inductor."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
 from fusion_backend.matching.skeleton.row_hole import RowHole
+from fusion_backend.matching.trace import source_of
+from fusion_backend.skeleton import BoundRows
 
 _LARGEST_MATRIX = 16  # A larger matrix is something else, such as the scores in feature matching.
 _FEWEST_SUMS = 3
@@ -47,6 +49,20 @@ def stray_sinkhorns(
                 )
 
 
+def obstacle_to_gates(m: BoundRows) -> str | None:
+    """Where the logits go, if all go out of the backend's sight."""
+    trace = m.at.graph.trace
+    users = [user for layout, _ in m.results for user in layout.value.outside_uses(m.hole.small)]
+    if not users or any(trace.operations(user) and trace.is_pure(user) for user in users):
+        return None
+    if users[0].op == "output":
+        return "the gates are not in this graph. Remove the graph break before them to fuse them and the mix."
+    return (
+        f"`{users[0].name}` ({source_of(users[0])}) hides the gates, so they and the mix are left to Inductor. "
+        "Write it in plain PyTorch to fuse them."
+    )
+
+
 def gates_of(hole: RowHole) -> set[fx.Node]:
     """The small values of `hole`, with those that would follow if it had not stopped at its limit."""
     most = max(value.count for value in hole.small) if hole.is_too_large else -1
@@ -59,7 +75,8 @@ def gates_of(hole: RowHole) -> set[fx.Node]:
 def _obstacles(graph: Graph, tried: Sequence[RowHole]) -> dict[fx.Node, str | None]:
     """For each value outside the holes, the first thing between them and it that they could not take."""
     small = {value.node for hole in tried for value in hole.small}
-    refusals = {value.node: why for hole in reversed(tried) for value, why in hole.reasons.items()}
+    furthest_last = sorted(tried, key=lambda hole: -len(hole.small))[::-1]
+    refusals = {value.node: why for hole in furthest_last for value, why in hole.reasons.items()}
     causes: dict[fx.Node, str | None] = {}
     for value in graph:
         node, inputs = value.node, value.node.all_input_nodes

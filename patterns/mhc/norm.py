@@ -64,7 +64,11 @@ def row_epilogue(
     grown = list(
         itertools.islice(growing.forward(source.value, lambda v: v.users, joins), limits.LONGEST_EPILOGUE)
     )
-    used = [value for value in (source.value, *grown) if not value.is_view and value.outside_uses(found)]
+    used = [
+        value
+        for value in (source.value, *grown)
+        if (value is source.value or not value.is_view) and value.outside_uses(found)
+    ]
     if len(used) != 1 or used[0] not in found or rows.per_row(used[0]) != column.size:
         return None
     layout, term = found[used[0]]

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from fusion_backend._torch import eager
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.matching import algebra, prefilter
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.rows import summed_squares
+from fusion_backend.matching.surgery import memory_order
 from fusion_backend.skeleton import BoundExpression, Match, Miss
 
 
@@ -69,4 +70,18 @@ def lower(m: BoundExpression) -> Iterator[Match | Miss]:
         tokens, n, hidden = m.buffers["streams"].shape
         dtypes = {name: buffer.dtype for name, buffer in m.buffers.items()}
         parts = dtypes["streams"], dtypes["layer"], dtypes["post"], dtypes.get("comb")
-        yield m.replace(MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype))
+        around = _around(m)
+        op = MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype, dtypes.get("bias"), around)
+        yield m.replace(op, in_order=around is not None)
+
+
+def _around(m: BoundExpression) -> tuple[Expr, Expr] | None:
+    """If some tokens lie after the streams in the result: how many lie before and after. The op then writes it so."""
+    *_, stream, column = m.view.order
+    is_dense = memory_order(m.result.fake) == list(range(len(m.result.shape)))
+    if not is_dense or column != len(m.view.order) - 1 or stream == column - 1:
+        return None
+    [part] = [part for part in m.bindings if part.tensor.name == "streams"]
+    axes, inner = [m.axes[index] for index in part.indices], ix.numel(m.view.sizes[stream + 1 : -1])
+    outer, _, inner, _ = m.inputs.view_around("streams", algebra.peel(m.terms["streams"]), axes, inner).shape
+    return outer, inner

@@ -25,6 +25,7 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
             fits = pre.inputs[0] == post.outputs[0] or (
                 pre.mix is None and pre.inputs[0].shape[0] == post.shape[0]
             )
+            fits &= not (post.around or pre.operands.per_stream)
             if fits and all(inlining.is_computable(value, element.tensor) for value in parameters):
                 yield Match(
                     element.tensor,

@@ -51,7 +51,7 @@ def test_every_graph_goes_to_inductor_with_one_warning(gpu, invariant, monkeypat
 
 def test_each_op_raises_an_error_that_names_it(gpu, monkeypatch):
     assert {name.split()[0] for name in OPS} == set(ops.__all__)
-    monkeypatch.setattr(device, "_placeholder", types.SimpleNamespace(get=lambda: device._real("cuda")))
+    monkeypatch.setattr(device, "_absent_gpu", types.SimpleNamespace(get=lambda: device._real("cuda")))
     for op, make in OPS.values():
         with interpret(), pytest.raises(RuntimeError, match="sm_80") as caught:
             op(*make())

@@ -65,7 +65,7 @@ def test_one_registration_covers_each_spelling(name):
     with registered(swiglu, replacement=swiglu_op):
         report = fuses(SWIGLU[name], *two(2, 5, 6))
     assert len(ran) == 1
-    assert "test_patterns.py:" in report.matches[0].source
+    assert "patterns.py:" in report.matches[0].source
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

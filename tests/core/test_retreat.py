@@ -164,7 +164,10 @@ FLOAT8 = {
 @pytest.mark.parametrize("pattern", FLOAT8)
 def test_a_gpu_without_float8(pattern, calls):
     function, make = FLOAT8[pattern]
-    inputs, options = make(), INTERPRET | {"fusion.disable": [name for name in FLOAT8 if name != pattern]}
+    inputs, options = (
+        make(),
+        INTERPRET | {"fusion.disable": [name for name in (*FLOAT8, "attention") if name != pattern]},
+    )
     with (
         planning_for(GPUS[80]),
         record_launches() as launched,
@@ -184,7 +187,7 @@ def biased_per_token(x, w, scale, base, bias):
     return layers(x, w, scale, base, pre=pre)
 
 
-def test_the_references_that_placeholder_for_backward_kernels_are_right(calls, monkeypatch):
+def test_the_references_that_replace_backward_kernels_are_right(calls, monkeypatch):
     def run(self, tensors, sizes=()):  # In a thread, because autograd is off inside an op.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             results = pool.submit(self.reference, *(t.detach() for t in tensors)).result()

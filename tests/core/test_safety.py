@@ -33,7 +33,7 @@ def test_a_wrong_replacement_raises_on_every_call(calls):
     with registered(swiglu, replacement=lambda gate, up: swiglu(gate, up) * 1.001):
         function = torch.compile(swiglu, backend="fusion", options=VERIFY)
         for _ in range(2):
-            with pytest.raises(VerificationError, match=r"test_patterns.py:\d+: mine differs") as caught:
+            with pytest.raises(VerificationError, match=r"patterns.py:\d+: mine differs") as caught:
                 function(*two())
     assert caught.value.error > caught.value.allowed > 0
 

@@ -35,10 +35,13 @@ def register_pattern(
 
     def register(function: Function) -> Function:
         from fusion_backend.matching.by_example.formula import Formula
-        from fusion_backend.matching.by_example.unify import FormulaSearch
+        from fusion_backend.matching.by_example.search import FormulaSearch
+        from fusion_backend.matching.by_example.signature import Signature
 
         own_name = function.__name__ if name is None else name
-        search = FormulaSearch(Formula(own_name, function, example_inputs).variants(), replacement, when)
+        signature = Signature(own_name, example_inputs)
+        formula = Formula(own_name, signature.flat(function), signature.examples, signature.labels)
+        search = FormulaSearch(formula.variants(), signature.flat(replacement), when and signature.flat(when))
         registry.register_search(own_name, priority=PRIORITY)(search)
         return function
 

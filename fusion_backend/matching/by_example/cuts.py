@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from fusion_backend.ir import term as tm
 from fusion_backend.matching import algebra, limits, prefilter
 from fusion_backend.matching.by_example import fingerprint
-from fusion_backend.matching.by_example.formula import Formula
+from fusion_backend.matching.by_example.formula import Anchor
 from fusion_backend.matching.graph import Value
 
 Region = frozenset[Value]
@@ -28,61 +28,59 @@ def in_order(values: Iterable[Value]) -> list[Value]:
 
 
 class Cuts:
-    """The search for one formula's arguments in one graph.
+    """The search in one graph for the arguments that one result of a formula reads.
 
     A region first grows by whole operations, each with all the views and casts before it, and stops once it reads
     tensors more often than the formula does. Only one with the formula's fingerprint is then cut among its views.
     """
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula = formula
+    def __init__(self, anchor: Anchor) -> None:
+        self.anchor = anchor
         self._functions = functools.cache(lambda value: fingerprint.functions(value.body))
         self._occurrences = functools.cache(lambda value: fingerprint.occurrences(value.body))
         self._with_views = functools.cache(_with_views)
-        self._identity = functools.cache(lambda v: (algebra.peel(v[v.axes], lambda cast: False), v.shape))
+        self.identity = functools.cache(lambda v: (algebra.peel(v[v.axes], lambda cast: False), v.shape))
 
     def ending_in(self, root: Value) -> Iterator[tuple[list[Value], Region]]:
         """Tensors for the formula, each time with the region between them and `root`. The largest come first."""
         for region in self._regions(root) if self._may_end_in(root) else ():
             seen = set()
             for inside in self._with_fewer_views(region, root):
-                if (
-                    edge := frozenset(map(self._identity, _edge(inside)))
-                ) not in seen:  # A copy changes nothing.
+                edge = frozenset(map(self.identity, _edge(inside)))
+                if edge not in seen:  # A copy changes nothing.
                     seen.add(edge)
                     yield from ((values, inside) for values in self._arguments(inside, root))
 
     def _may_end_in(self, root: Value) -> bool:
         """Whether the formula's functions are all applied on the way to `root`, with no other in between."""
-        if not self._fits(root) or root.body is None or root.body.op == "read":
+        if not self._fits(root) or root.body is None or (root.body.op == "read" and not root.is_slice):
             return False
-        if fingerprint.is_total(root.body) and not self.formula.is_total:
+        if fingerprint.is_total(root.body) and not self.anchor.is_total:
             return False
-        most = 2 * self.formula.size + 8  # A spelling may have several values for each operation.
+        most = 2 * self.anchor.size + 8  # A spelling may have several values for each operation.
         before = prefilter.nearby([root], lambda value: filter(self._fits, value.sources), most)
         return self._has_all_operations(before)
 
     def _fits(self, value: Value) -> bool:
-        return value.body is not None and self._functions(value) <= self.formula.functions
+        return value.body is not None and self._functions(value) <= self.anchor.functions
 
     def _has_all_operations(self, values: Iterable[Value]) -> bool:
-        sums = not self.formula.has_sum or any(value.operations & prefilter.SUMS for value in values)
-        return sums and set().union(*map(self._functions, values)) == self.formula.functions
+        sums = not self.anchor.has_sum or any(value.operations & prefilter.SUMS for value in values)
+        return sums and set().union(*map(self._functions, values)) == self.anchor.functions
 
     def _regions(self, root: Value) -> list[Region]:
-        formula, queue = self.formula, [self._with_views(root)]
+        anchor, queue = self.anchor, [self._with_views(root)]
         seen, complete = set(queue), []
         for inside in queue:
             edge = _edge(inside)
-            varying = [
-                value for value in edge if not value.is_constant
-            ]  # A constant may yet join the region.
+            # A constant may yet join the region.
+            varying = [value for value in edge if not value.is_constant]
             if (
-                len(varying) > len(formula.tensors) + _SURPLUS
-                or self._reads(inside, root, varying) > formula.occurrences
+                len(varying) > len(anchor.tensors) + _SURPLUS
+                or self._reads(inside, root, varying) > anchor.occurrences
             ):
                 continue
-            if len(edge) <= len(formula.tensors) and self._has_all_operations(inside):
+            if len(edge) <= len(anchor.tensors) and self._has_all_operations(inside):
                 complete.append((inside, edge))
             for larger in (inside | self._with_views(value) for value in edge if self._fits(value)):
                 if larger not in seen and len(seen) < limits.MOST_CUTS:
@@ -93,7 +91,7 @@ class Cuts:
         return [
             inside
             for inside, edge in reversed(complete)
-            if self._reads(inside, root, edge) == formula.occurrences and self._arguments(inside, root)
+            if self._reads(inside, root, edge) == anchor.occurrences and self._arguments(inside, root)
         ]
 
     def _reads(self, inside: Region, root: Value, counted: Iterable[Value]) -> int:
@@ -120,19 +118,19 @@ class Cuts:
 
     def _arguments(self, inside: Region, root: Value) -> list[list[Value]]:
         """The orders of the values at the region's edge in which the formula has the region's fingerprint."""
-        distinct = {self._identity(value): value for value in _edge(inside)}
-        if not 0 < len(distinct) <= len(self.formula.tensors):
+        distinct = {self.identity(value): value for value in _edge(inside)}
+        if not 0 < len(distinct) <= len(self.anchor.tensors):
             return []
         places, values = list(distinct), list(distinct.values())
-        prints = {value: fingerprint.argument(places.index(self._identity(value))) for value in _edge(inside)}
+        prints = {value: fingerprint.argument(places.index(self.identity(value))) for value in _edge(inside)}
         sums: dict[Value, int] = {}
         for value in in_order(inside):
             assert value.body is not None
             prints[value] = fingerprint.fingerprint(value.body, prints)
             sums[value] = fingerprint.summed_addends(value.body, sums)
-        if sums[root] > self.formula.most_sums:
+        if sums[root] > self.anchor.most_sums:
             return []
-        return [[values[at] for at in own] for own in self.formula.assignments(len(values), prints[root])]
+        return [[values[at] for at in own] for own in self.anchor.assignments(len(values), prints[root])]
 
 
 def _is_view(value: Value) -> bool:

@@ -29,75 +29,66 @@ class Formula:
     """A function of tensors and numbers, and what its trace on the example shows."""
 
     def __init__(
-        self, name: str, function: Callable[..., Any], example_inputs: Callable[[], Sequence[Any]]
+        self, name: str, function: Callable[..., Any], examples: Sequence[Any], labels: Sequence[str]
     ) -> None:
-        self.name, self.function = name, function
-        examples = dynamo.as_fakes(example_inputs)
-        self.examples = [examples] if isinstance(examples, torch.Tensor) else list(examples)
-        self.tensors = [at for at, arg in enumerate(self.examples) if isinstance(arg, torch.Tensor)]
-        self.numbers = [at for at, arg in enumerate(self.examples) if type(arg) in (int, float)]
+        self.name, self.function, self.examples, self._labels = name, function, examples, labels
+        self.tensors = [at for at, arg in enumerate(examples) if isinstance(arg, torch.Tensor)]
+        self.numbers = [at for at, arg in enumerate(examples) if type(arg) in (int, float)]
         if not self.tensors:
             raise ValueError(f"the example inputs of the pattern {name!r} have no tensor")
-        self.parameters = [
-            Buffer(f"argument{at}", tuple(self.examples[at].shape), self.examples[at].dtype)
-            for at in self.tensors
-        ]
-        self.terms = self._terms(self.examples)
-        sizes = [len(list(tm.walk([term]))) for term in self.terms]
-        self.main, self.size = (
-            sizes.index(max(sizes)),
-            max(sizes),
-        )  # The search starts from the largest result.
-        read = {term.tensor for term in tm.reads(self.terms[self.main])}
-        if unused := [
-            at for at, buffer in zip(self.tensors, self.parameters, strict=True) if buffer not in read
-        ]:
-            raise ValueError(
-                f"the largest result of the pattern {name!r} does not depend on its argument {unused[0]}"
-            )
-        self.functions = fingerprint.functions(self.terms[self.main])
-        self.is_total = fingerprint.is_total(self.terms[self.main])
+        self.parameters = {
+            at: Buffer(f"argument{at}", tuple(examples[at].shape), examples[at].dtype) for at in self.tensors
+        }
+        self.example_arguments, self.example_calls = self._recorded()
+        dynamo.vouch_for_custom_ops(self.example_calls)
+        self.terms = self._terms(examples)
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
-        self.occurrences = fingerprint.occurrences(self.terms[self.main]).total()
-        # A sum over a size of 1 is no sum, so other shapes give at most this many, unless an example has that size.
-        is_degenerate = any(1 in buffer.shape for buffer in self.parameters)
-        self.most_sums = (
-            self.occurrences if is_degenerate else fingerprint.summed_addends(self.terms[self.main], {})
-        )
-        self._assignments: dict[int, dict[fingerprint.Print, list[tuple[int, ...]]]] = {}
+        self.anchors = self._anchors()
 
-    def assignments(self, count: int, result: fingerprint.Print) -> list[tuple[int, ...]]:
-        """The ways to give it all of `count` numbered tensors, as arguments, so that it has this fingerprint."""
-        if count not in self._assignments:
-            found = self._assignments[count] = {}
-            for places in itertools.product(range(count), repeat=len(self.tensors)):
-                given = dict(zip(self.parameters, map(fingerprint.argument, places), strict=True))
-                for own in {
-                    fingerprint.fingerprint(t, given) for t in self._forms if len(set(places)) == count
-                }:
-                    found.setdefault(own, []).append(places)
-        return self._assignments[count].get(result, [])
+    def _recorded(self) -> tuple[list[Any], dynamo.Recording]:
+        args = self._distinct(self.examples)
+        with dynamo.without_guards(args[self.tensors[0]]):
+            return args, dynamo.record(lambda: self.function(*args), args, dynamo.Modes.current(), RULES)
+
+    def _anchors(self) -> list[Anchor]:
+        """The largest result, then any that it takes to reach the other arguments."""
+        results = [Anchor(self, at) for at in range(len(self.terms))]
+        results.sort(key=lambda result: -result.size)
+        if len(results[0].tensors) < len(
+            self.tensors
+        ):  # The search goes backwards, so it meets the last one first.
+            results.sort(key=lambda result: (-result.size, -result.index))
+        found, unreached = [], set(self.tensors)
+        for result in results:
+            found += [result] * (not unreached.isdisjoint(result.tensors))
+            unreached -= set(result.tensors)
+        if unreached:
+            raise ValueError(
+                f"no result of the pattern {self.name!r} depends on its {self._labels[min(unreached)]}"
+            )
+        return found
 
     @functools.cached_property
-    def _forms(self) -> set[Term]:
-        """Its main result with each number that it captures at zero and not, since adding zero is not seen."""
-        forms = {self.terms[self.main]}
+    def forms(self) -> list[list[Term]]:
+        """Its results with each number that it captures at zero and not, since adding zero is not seen."""
+        forms = [self.terms]
         choices = [
             (arg or arg + 1, arg * 0) if at in self.numbers else (arg,)
             for at, arg in enumerate(self.examples)
         ]
         for examples in itertools.islice(itertools.product(*choices), _MOST_FORMS if self.numbers else 0):
             with contextlib.suppress(Exception):  # It does not accept these numbers.
-                forms.add(self._terms(examples)[self.main])
+                forms.append(self._terms(examples))
         return forms
+
+    def _distinct(self, examples: Sequence[Any]) -> list[Any]:
+        """One tensor given twice still stands for two arguments."""
+        return [dynamo.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(examples)]
 
     def _terms(self, examples: Sequence[Any]) -> list[Term]:
         """Its results, in terms of `parameters`."""
-        # One tensor given twice still stands for two arguments.
-        args = [dynamo.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(examples)]
-        known = {
-            id(args[at]): _array(buffer) for at, buffer in zip(self.tensors, self.parameters, strict=True)
-        }
+        args = self._distinct(examples)
+        known = {id(args[at]): _array(buffer) for at, buffer in self.parameters.items()}
         with dynamo.without_guards(args[self.tensors[0]]):
             results = self.trace(args, known, eager.as_expr, dynamo.Modes.current())
         return [result(ix.axes_for(result.shape)) for result in results]
@@ -109,7 +100,7 @@ class Formula:
             for exponent in [*(power for power in POWERS if power != 1), _PLAIN_EXPONENT]:
                 if exponent != self.examples[at]:
                     examples = [*self.examples[:at], exponent, *self.examples[at + 1 :]]
-                    found.append(Formula(self.name, self.function, examples.copy))
+                    found.append(Formula(self.name, self.function, examples, self._labels))
         return found
 
     def _exponents(self) -> list[int]:
@@ -144,7 +135,7 @@ class Formula:
         theirs = {dynamo.storage(args[at]) for at in self.tensors}
         if not recording.repeatable or any(dynamo.storage(tensor) in theirs for tensor in recording.written):
             raise ValueError(
-                f"the pattern {self.name!r} must not modify its arguments, draw random numbers or call a custom op"
+                f"the pattern {self.name!r} must not modify its arguments, draw random numbers or communicate"
             )
         results = lift(recording, known, size, opaque=True, mark=ranges.stored if stored else None)
         if not results or None in results or _writes_through_a_view(recording):
@@ -152,6 +143,36 @@ class Formula:
                 f"the pattern {self.name!r} must return tensors that PyTorch ops compute from its arguments"
             )
         return [result for result in results if result]
+
+
+class Anchor:
+    """One of a formula's results, from which a search finds the arguments that it reads."""
+
+    def __init__(self, formula: Formula, index: int) -> None:
+        self._formula, self.index = formula, index
+        term = formula.terms[index]
+        read = {own.tensor for own in tm.reads(term)}
+        self.tensors = [at for at, buffer in formula.parameters.items() if buffer in read]
+        self.size = len(list(tm.walk([term])))
+        self.functions, self.is_total = fingerprint.functions(term), fingerprint.is_total(term)
+        self.has_sum = any(part.op == "sum" for part in tm.walk([term]))
+        self.occurrences = fingerprint.occurrences(term).total()
+        # A sum over a size of 1 is no sum, so other shapes give at most this many, unless an example has that size.
+        is_degenerate = any(1 in buffer.shape for buffer in formula.parameters.values())
+        self.most_sums = self.occurrences if is_degenerate else fingerprint.summed_addends(term, {})
+        self._assignments: dict[int, dict[fingerprint.Print, list[tuple[int, ...]]]] = {}
+
+    def assignments(self, count: int, result: fingerprint.Print) -> list[tuple[int, ...]]:
+        """The ways to give it all of `count` numbered tensors, as arguments, so that it has this fingerprint."""
+        if count not in self._assignments:
+            found = self._assignments[count] = {}
+            parameters = [self._formula.parameters[at] for at in self.tensors]
+            forms = {terms[self.index] for terms in self._formula.forms}
+            for places in itertools.product(range(count), repeat=len(parameters)):
+                given = dict(zip(parameters, map(fingerprint.argument, places), strict=True))
+                for own in {fingerprint.fingerprint(t, given) for t in forms if len(set(places)) == count}:
+                    found.setdefault(own, []).append(places)
+        return self._assignments[count].get(result, [])
 
 
 def _array(buffer: Buffer) -> Array:

@@ -1,4 +1,4 @@
-"""Finds a formula in a graph: propose its arguments cheaply, then prove that the results are equal.
+"""Finds a formula at one value of a graph: propose its arguments cheaply, then prove that the results are equal.
 
 The proof traces the formula again on the proposed arguments, at their real shapes and dtypes, and
 compares canonical forms. So one registration covers every shape, and a lookalike cannot pass.
@@ -6,11 +6,12 @@ compares canonical forms. So one registration covers every shape, and a lookalik
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusion_backend._torch import dynamo
@@ -18,21 +19,20 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits
-from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.by_example import ranges
 from fusion_backend.matching.by_example.canonical import canonical
 from fusion_backend.matching.by_example.cuts import Cuts, TooMany, in_order
 from fusion_backend.matching.by_example.formula import Formula
-from fusion_backend.matching.by_example.overwriting import is_spare
-from fusion_backend.matching.by_example.replacement import call_replacement
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.lifting.array import Array
-from fusion_backend.matching.match import Match, Miss
-from fusion_backend.matching.symbolic import Generaliser
+from fusion_backend.matching.lifting.array import MOVES, Array
 
 log = logging.getLogger(__name__)
 
 _MOST_ORDERS = 24
+_NEAREST, _MOST_PARTNERS = (
+    128,
+    4,
+)  # values that are tried, and taken, as a further result with arguments of its own
 _GAVE_UP = (
     "the search for its arguments reached its limit here. Give the pattern fewer arguments, or fewer numbers "
     "to capture, to fuse."
@@ -47,24 +47,61 @@ _OUT_OF_RANGE = (
 class Argument:
     value: Value
     transposed: bool = False
+    joined: int = 0  # so many dimensions are flattened into the first
 
     @property
     def array(self) -> Array:
-        value, flip = self.value, self._flip
+        value, flip, leading = self.value, self._flip, self.value.shape[: self.joined + 1]
+        if self.joined:
+            shape = (ix.numel(leading), *value.shape[len(leading) :])
+            return Array(
+                shape, value.dtype, lambda at: tm.read(value, [*ix.unflatten(at[0], leading), *at[1:]])
+            )
         return Array(tuple(flip(value.shape)), value.dtype, lambda at: tm.read(value, flip(at)))
+
+    def view(self, tensor: Any) -> Any:
+        """The argument, from a tensor or a proxy that stands for `value`."""
+        return (
+            tensor.flatten(0, self.joined)
+            if self.joined
+            else tensor.transpose(-1, -2)
+            if self.transposed
+            else tensor
+        )
 
     def _flip(self, items: Sequence[Any]) -> Sequence[Any]:
         return [*items[:-2], items[-1], items[-2]] if self.transposed else items
 
 
 @dataclass(frozen=True)
+class Fit:
+    """How a result becomes a value: with its dimensions in `order` or, if `reshapes`, as the value's in `order`."""
+
+    order: tuple[int, ...]
+    reshapes: bool = False
+
+    @staticmethod
+    def candidates(value: Value, result: Array, reshapes: bool) -> Iterator[tuple[Fit, Term]]:
+        """Each with the result's element at the value's axes. Another order needs a view of the value to undo it."""
+        most = _MOST_ORDERS if any(user.operations & MOVES for user in value.users) else 1
+        orders = list(itertools.islice(itertools.permutations(range(len(value.shape))), most))
+        for order in orders if len(value.shape) == result.rank else ():
+            is_undone = order == orders[0] or any(user.is_view for user in value.users)
+            if is_undone and value.shape == tuple(result.shape[dim] for dim in order):
+                yield Fit(order), result([value.axes[order.index(dim)] for dim in sorted(order)])
+        for order in orders if reshapes and ix.numel(value.shape) == ix.numel(result.shape) else ():
+            axes, shape = ([own[dim] for dim in order] for own in (value.axes, value.shape))
+            yield Fit(order, True), result(ix.reshape(axes, shape, result.shape))
+
+
+@dataclass(frozen=True)
 class Proof:
-    """`formula(*arguments)` gives `results`: each value, with the result's place and the order of its dimensions."""
+    """`formula(*arguments)` gives `results`: each value, with the result's place and how it becomes the value."""
 
     formula: Formula
     arguments: list[Any]
     inside: frozenset[Value]
-    results: dict[Value, tuple[int, tuple[int, ...]]]
+    results: dict[Value, tuple[int, Fit]]
 
     @property
     def inputs(self) -> list[Value]:
@@ -82,112 +119,95 @@ class Proof:
             return graph.at_version(value.node, value.version)
 
         arguments = [
-            Argument(moved(a.value), a.transposed) if isinstance(a, Argument) else a for a in self.arguments
+            replace(a, value=moved(a.value)) if isinstance(a, Argument) else a for a in self.arguments
         ]
-        root = moved(next(iter(self.results)))
-        other = _Attempt(self.formula).prove(root, arguments, frozenset(map(moved, self.inside)))
+        root, (_, fit) = next(iter(self.results.items()))
+        other = Attempt(self.formula).prove(
+            moved(root), arguments, frozenset(map(moved, self.inside)), fit.reshapes
+        )
         return other if other and len(other.results) == len(self.results) else None
 
 
-@dataclass(frozen=True)
-class FormulaSearch:
-    formulas: Sequence[Formula]  # the variants of one pattern
-    replacement: Callable[..., Any]
-    when: Callable[..., bool | str] | None
-
-    def __call__(self, graph: Graph) -> Iterator[Match | Miss]:
-        graph = graph.with_opaque_calls()
-        generalise = Generaliser[Proof](graph)
-        found: list[Match | Miss] = []
-        proofs: list[Proof] = []
-        claimed: set[Value] = set()
-        attempts = [_Attempt(formula) for formula in self.formulas]
-        for root in reversed(list(graph.assuming_static(but=()))):
-            if root in claimed or root.is_view:
-                continue
-            if proof := next(filter(None, (attempt.at(root) for attempt in attempts)), None):
-                claimed |= {*proof.inside, *proof.results}
-                proofs.append(generalise(proof, proof.again))
-                found.append(self._judge(proofs[-1], proofs))
-            elif failure := next(filter(None, (attempt.failure for attempt in attempts)), None):
-                claimed |= failure[0]
-                found.append(Miss(root, failure[1]))
-        return reversed(found)
-
-    def _judge(self, proof: Proof, proofs: Sequence[Proof]) -> Match | Miss:
-        """`proofs` has all of this search's by the time that a match is built."""
-        arguments, results, first = proof.arguments, proof.results, proof.first
-        verdict = True if self.when is None else self.when(*_fakes(arguments))
-        if isinstance(verdict, str) or not verdict:
-            return Miss(
-                first,
-                verdict
-                if verdict and isinstance(verdict, str)
-                else "the pattern's `when` condition is false here.",
-            )
-
-        def build(builder: Builder) -> dict[Value, Any]:
-            def given(argument: Any) -> Any:
-                if not isinstance(argument, Argument):
-                    return argument
-                tensor = builder.value(argument.value)
-                return tensor.transpose(-1, -2) if argument.transposed else tensor
-
-            builder.set_grad_enabled(any(value.fake.requires_grad for value in results))
-            later = [
-                value for other in proofs if other.first.position > first.position for value in other.inputs
-            ]
-            spare = [
-                is_spare(value, first, results, [*proof.inputs[:at], *proof.inputs[at + 1 :], *later])
-                for at, value in enumerate(proof.inputs)
-            ]
-            outputs = call_replacement(
-                builder, proof.formula, self.replacement, [*map(given, arguments)], spare
-            )
-            return {value: _permuted(outputs[at], order) for value, (at, order) in results.items()}
-
-        return Match(first, build)
-
-
-class _Attempt:
+class Attempt:
     """The search for one formula in one graph."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula = formula
+    def __init__(self, formula: Formula, claimed: Collection[Value] = ()) -> None:
+        self.formula, self._claimed = formula, claimed
         self.failure: tuple[frozenset[Value], str] | None = (
             None  # the last root's region, and why it is a miss
         )
-        self._cuts = Cuts(formula)
+        self._cuts = [Cuts(anchor) for anchor in formula.anchors]
+        self._further = functools.cache(lambda which, root: list(self._cuts[which].ending_in(root)))
         self._misfits: set[Any] = set()  # signatures for which it fails, or gives another shape
 
     def at(self, root: Value) -> Proof | None:
         self.failure = None
         try:
-            for tried, (arguments, inside) in enumerate(self._proposals(root)):
+            for tried, (arguments, inside, reshapes) in enumerate(self._proposals(root)):
                 if tried == limits.MOST_PROOFS:
                     raise TooMany(inside)
-                if proof := self.prove(root, arguments, inside):
+                if proof := self.prove(root, arguments, inside, reshapes):
                     return proof
         except TooMany as limit:
             self.failure = self.failure or (limit.region, _GAVE_UP)
         return None
 
-    def _proposals(self, root: Value) -> Iterator[tuple[list[Any], frozenset[Value]]]:
-        """Those with no transposed argument come first."""
-        cuts = itertools.tee(self._cuts.ending_in(root))
-        for transposes, own in zip((False, True), cuts, strict=True):
+    def _proposals(self, root: Value) -> Iterator[tuple[list[Any], frozenset[Value], bool]]:
+        """The tensors as they are come first. Then some are transposed; then they, or the result, are reshaped."""
+        whole = (
+            found
+            for values, inside in self._cuts[0].ending_in(root)
+            for found in self._with_the_rest(
+                1, root, dict(zip(self._cuts[0].anchor.tensors, values, strict=True)), inside
+            )
+        )
+        for way, own in zip(("plain", "transposed", "reshaped"), itertools.tee(whole, 3), strict=True):
             for values, inside in own:
-                for arguments in self._completions(values, inside, transposes):
-                    if _signature(root, arguments) not in self._misfits:
-                        yield arguments, inside
+                for arguments in self._completions(values, inside, way):
+                    if _signature(root, arguments, way == "reshaped") not in self._misfits:
+                        yield arguments, inside, way == "reshaped"
+
+    def _with_the_rest(
+        self, which: int, root: Value, known: dict[int, Value], inside: frozenset[Value]
+    ) -> Iterator[tuple[list[Value], frozenset[Value]]]:
+        """Adds the tensors that only the anchors from `which` on read. They must agree on those that they share."""
+        if which == len(self._cuts):
+            yield [known[at] for at in self.formula.tensors], inside
+            return
+        cuts = self._cuts[which]
+        near = (value for value in root.graph if abs(value.position - root.position) <= _NEAREST)
+        free = (value for value in near if not (value in inside or value in self._claimed or value.is_view))
+        found = (
+            (own, region)
+            for value in sorted(
+                free, key=lambda v: (v.position > root.position, abs(v.position - root.position))
+            )
+            for values, region in self._further(which, value)
+            if (own := dict(zip(cuts.anchor.tensors, values, strict=True)))
+            and all(cuts.identity(own[at]) == cuts.identity(known[at]) for at in own.keys() & known.keys())
+        )
+        for own, region in itertools.islice(found, _MOST_PARTNERS):
+            yield from self._with_the_rest(which + 1, root, own | known, inside | region)
+
+    def _tensors(self, values: Sequence[Value], way: str) -> list[list[Argument]]:
+        formula, plain = self.formula, [*map(Argument, values)]
+        if way == "transposed":
+            forms = [
+                [False, True] if formula.has_sum and len(value.shape) > 1 else [False] for value in values
+            ]
+            return [[*map(Argument, values, flips)] for flips in itertools.product(*forms) if any(flips)]
+        ranks = [formula.examples[at].dim() for at in formula.tensors]
+        joined = [
+            Argument(v, joined=max(len(v.shape) - rank, 0) * bool(rank))
+            for v, rank in zip(values, ranks, strict=True)
+        ]
+        return [plain, joined] if way == "reshaped" and joined != plain else [plain]
 
     def _completions(
-        self, values: Sequence[Value], inside: frozenset[Value], transposes: bool
+        self, values: Sequence[Value], inside: frozenset[Value], way: str
     ) -> Iterator[list[Any]]:
-        """All the arguments: the tensors, some transposed or none, and numbers that the region might stand for."""
-        formula = self.formula
-        forms = [[False, True] if formula.has_sum and len(value.shape) > 1 else [False] for value in values]
-        flipped = [flips for flips in itertools.product(*forms) if any(flips) == transposes]
+        """All the arguments: the tensors, and numbers that the region might stand for."""
+        formula, tensors = self.formula, self._tensors(values, way)
         trace = values[0].graph.trace
         calls = [
             call
@@ -207,16 +227,18 @@ class _Attempt:
                 )
                 for at in formula.numbers
             ]
-            for flips, numbers in itertools.product(flipped, itertools.product(*choices)):
-                chosen: dict[int, Any] = dict(zip(formula.tensors, map(Argument, values, flips), strict=True))
+            for own, numbers in itertools.product(tensors, itertools.product(*choices)):
+                chosen: dict[int, Any] = dict(zip(formula.tensors, own, strict=True))
                 chosen |= dict(zip(formula.numbers, numbers, strict=True))
                 yield [chosen.get(at, example) for at, example in enumerate(formula.examples)]
 
-    def prove(self, root: Value, arguments: list[Any], inside: frozenset[Value]) -> Proof | None:
+    def prove(
+        self, root: Value, arguments: list[Any], inside: frozenset[Value], reshapes: bool
+    ) -> Proof | None:
         """The values that equal results of the formula, if `root` does."""
         graph, modes = root.graph, root.graph.trace.modes[root.node]
         tensors = [argument for argument in arguments if isinstance(argument, Argument)]
-        fakes = _fakes(arguments)
+        fakes = fakes_of(arguments)
         known = {
             id(fake): a.array for a, fake in zip(arguments, fakes, strict=True) if isinstance(a, Argument)
         }
@@ -226,8 +248,12 @@ class _Attempt:
         except Exception as error:  # The formula does not accept these shapes or numbers.
             log.debug("%s does not trace at %s: %s", self.formula.name, root, error)
             results = []
-        if not results or Counter(results[self.formula.main].shape) != Counter(root.shape):
-            self._misfits.add(_signature(root, arguments))
+        main = self.formula.anchors[0].index
+        has_sizes = bool(results) and Counter(results[main].shape) == Counter(root.shape)
+        may_reshape = bool(results) and ix.numel(results[main].shape) == ix.numel(root.shape)
+        is_new = not has_sizes or any(a.joined for a in tensors)  # Else it has been tried without reshaping.
+        if not (may_reshape and is_new if reshapes else has_sizes):
+            self._misfits.add(_signature(root, arguments, reshapes))
             return None
         sources = {r.tensor for a in tensors for r in tm.reads(algebra.peel(a.value[a.value.axes]))}
         opens = inside | {user for value in (*inside, *(a.value for a in tensors)) for user in value.users}
@@ -240,40 +266,31 @@ class _Attempt:
             peeled = algebra.peel(term)
             return peeled if peeled is not term else algebra.opened(term) if term.tensor in opens else None
 
-        def order_in(value: Value, result: Array) -> tuple[int, ...] | None:
-            """The order of `result`'s dimensions in which it equals `value`. Another needs a view to undo it."""
-            if (
-                value.dtype != result.dtype
-                or len(value.shape) != result.rank
-                or value.is_view
-                or value.body is None
-            ):
+        def fit_of(value: Value, result: Array, reshapes: bool) -> Fit | None:
+            if value.dtype != result.dtype or (value.is_view and not value.is_slice) or value.body is None:
                 return None
-            orders = _MOST_ORDERS if any(user.is_view for user in value.users) else 1
-            for order in itertools.islice(itertools.permutations(range(result.rank)), orders):
-                if value.shape == tuple(result.shape[dim] for dim in order):
-                    element = result([value.axes[order.index(dim)] for dim in sorted(order)])
-                    theirs, ours = algebra.inline([value.body, element], expand)
-                    if canonical(theirs, value.fake.requires_grad) is canonical(
-                        ours, value.fake.requires_grad
-                    ):
-                        return order
+            for fit, element in Fit.candidates(value, result, reshapes):
+                theirs, ours = algebra.inline([value.body, element], expand)
+                if canonical(theirs, value.fake.requires_grad) is canonical(ours, value.fake.requires_grad):
+                    return fit
             return None
 
         def expand_stored(term: Term) -> Term | None:
             return (inner := expand(term)) and ranges.stored(inner, term.dtype)
 
-        if (order := order_in(root, results[self.formula.main])) is None:
+        if (fit := fit_of(root, results[main], reshapes)) is None:
             return None
         # This trace guards what the formula assumes of the sizes.
         stored = self.formula.trace(fakes, known, graph.size, modes, stored=True)
-        found = {root: (self.formula.main, order)}
+        found = {root: (main, fit)}
         for at, result in enumerate(results):
-            for value in in_order(opens.difference(found, sources)) if at != self.formula.main else ():
-                if (order := order_in(value, result)) is not None:
+            for value in in_order(opens.difference(found, sources)) if at != main else ():
+                if (fit := fit_of(value, result, True)) is not None:
                     if all(a.value.is_available(value) for a in tensors):
-                        found[value] = at, order
+                        found[value] = at, fit
                     break
+        if not {anchor.index for anchor in self.formula.anchors} <= {at for at, _ in found.values()}:
+            return None
         for value, (at, _) in found.items():
             both = [ranges.stored(value.body, value.dtype), stored[at](ix.axes_for(stored[at].shape))]  # type: ignore[arg-type]
             original, rewritten = algebra.inline(both, expand_stored)
@@ -283,15 +300,11 @@ class _Attempt:
         return Proof(self.formula, arguments, inside, found)
 
 
-def _signature(root: Value, arguments: Sequence[Any]) -> Any:
+def _signature(root: Value, arguments: Sequence[Any], reshapes: bool) -> Any:
     """All that decides whether the formula, on `arguments`, gives a result of `root`'s sizes."""
     given = ((a.array.shape, a.value.dtype) if isinstance(a, Argument) else repr(a) for a in arguments)
-    return root.shape, root.graph.trace.modes[root.node], *given
+    return reshapes, root.shape, root.graph.trace.modes[root.node], *given
 
 
-def _permuted(tensor: Any, order: tuple[int, ...]) -> Any:
-    return tensor if order == tuple(sorted(order)) else tensor.permute(order)
-
-
-def _fakes(arguments: Sequence[Any]) -> list[Any]:
-    return [dynamo.distinct(a.value.fake, a.transposed) if isinstance(a, Argument) else a for a in arguments]
+def fakes_of(arguments: Sequence[Any]) -> list[Any]:
+    return [dynamo.distinct(a.value.fake, a.view) if isinstance(a, Argument) else a for a in arguments]

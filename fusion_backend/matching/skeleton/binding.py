@@ -93,7 +93,11 @@ class Binder:
             else:
                 first = self.bind_contraction(form, algebra.contraction(term, self.keep))
             rest = self._addends(others, [*terms[:at], *terms[at + 1 :]]) if first and others else {}
-            if first and rest is not None:
+            if (
+                first
+                and rest is not None
+                and all(first[part] is rest[part] for part in first.keys() & rest.keys())
+            ):
                 return first | rest
             for index in self.axes.keys() - named:  # Another term may give it another size.
                 del self.axes[index]

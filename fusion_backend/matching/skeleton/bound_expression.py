@@ -34,13 +34,14 @@ class ExpressionSkeleton:
     def __init__(self, *forms: Term) -> None:
         for form in forms:
             addends = language.addends(form)
-            parts = [part.tensor for part in language.parts(form)]
-            if (
-                len(addends) < 2
-                or len({part.name for part in parts}) < len(parts)
-                or any(p.sums for p in parts)
-            ):
-                raise ValueError(f"{language.spelt(form)} must add two or more products, with each part once")
+            parts = [part.tensor for part in set(language.parts(form))]
+            is_squared = any(term.op == "square" for term in tm.walk([form]))
+            is_ambiguous = is_squared or len({part.name for part in parts}) < len(parts)
+            if len(addends) < 2 or is_ambiguous or any(part.sums for part in parts):
+                raise ValueError(
+                    f"{language.spelt(form)} must add two or more products, with each part once in a product "
+                    "and always at the same indices"
+                )
             if any(
                 [type(index) for index in total.detail] != [Index] for total in addends if total.op == "sum"
             ):
@@ -87,11 +88,10 @@ class ExpressionSkeleton:
 
     def _near_miss(self, value: Value) -> Miss | None:
         """Only a form with a `Sum` is rare enough to be worth one."""
-        pairs = itertools.product(self._views(value), [f for f in self.forms if algebra.reductions(f)])
-        reason = next(
-            filter(None, (view.binder().near_miss(form, view.element) for view, form in pairs)), None
-        )
-        return NearMiss(value, reason) if reason else None
+        for view, form in itertools.product(self._views(value), filter(algebra.reductions, self.forms)):
+            if reason := view.binder().near_miss(form, view.element) or view.obstacle(form):
+                return NearMiss(value, reason)
+        return None
 
     def _views(self, value: Value) -> Iterator[View]:
         """An index with a `max` may be on any axis. The other indices are on the last of the rest."""
@@ -132,6 +132,24 @@ class View:
         """A read that varies with every index of the result is looked into."""
         whole = {axis for index, axis in self.axes.items() if type(index) is Index}
         return Binder(dict(self.axes), lambda term: term.op == "read" and not whole <= term.free)
+
+    def obstacle(self, form: Term) -> str | None:
+        """If `form` binds but for a call with no formula, such as dropout, on one of its addends."""
+        for addend in algebra.addends(self.element):
+            read = algebra.peel(addend, algebra.is_skippable)
+            value = read.tensor
+            if (
+                isinstance(value, Value)
+                and value.body is None
+                and [v.shape for v in value.operands] == [value.shape]
+            ):
+                others = [other for other in algebra.addends(self.element) if other is not addend]
+                if self.binder().bind(form, sum(others, value.operands[0][read.indices])):
+                    return (
+                        f"`{value.name}` ({value.source}) is applied to a part of `{language.spelt(form)}`, and the "
+                        "kernels lack it. Apply it to an operand or to the result to fuse."
+                    )
+        return None
 
     @property
     def is_in_order(self) -> bool:
@@ -194,12 +212,12 @@ class BoundExpression:
                 )
         return None
 
-    def replace(self, op: TemplateOp) -> Match:
-        """`op` takes `buffers`, and returns `result` with a dimension for each index."""
+    def replace(self, op: TemplateOp, in_order: bool = False) -> Match:
+        """`op` takes `buffers`. It returns `result` with a dimension for each index or, if `in_order`, as it lies."""
 
         def build(builder: Builder) -> dict[Value, Any]:
             out, order = self.inputs.call(op, builder)[0], self.view.order
-            if not self.view.is_in_order:
+            if not (in_order or self.view.is_in_order):
                 out = out.reshape([builder.size(self.view.sizes[dim]) for dim in order])
                 out = out.permute([order.index(dim) for dim in sorted(order)])
             return {self.result: builder.shaped_like(self.result, out)}

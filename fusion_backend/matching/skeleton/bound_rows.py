@@ -26,13 +26,16 @@ from fusion_backend.matching.match import Match, Miss, NearMiss, Unfusable
 from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.binding import Binder
 from fusion_backend.matching.skeleton.language import Group, Hole, Operand, Optional
-from fusion_backend.matching.skeleton.row_hole import SQUARES, RowHole
-from fusion_backend.matching.skeleton.rows import Layout, Rows, normalised_tensors, summed_squares
+from fusion_backend.matching.skeleton.row_hole import RowHole
+from fusion_backend.matching.skeleton.rows import Layout, Rows, in_parts, normalised_tensors, summed_squares
 from fusion_backend.matching.traced import traced
 
 
 class RowSkeleton:
-    """`hole(Sum(h, x[t, h] * x[t, h]), Sum(h, weight[e, h] * x[t, h]))[t, ...]`, and perhaps a weighted sum."""
+    """`hole(Sum(h, x[t, h] * x[t, h]), Sum(h, weight[e, h] * x[t, h]))[t, ...]`, and perhaps a weighted sum.
+
+    An operand `x[t, i, h]` is summed over both `i` and `h`, or over `h` alone: each `i` then has sums of its own.
+    """
 
     def __init__(self, form: Term, further: Term | Optional | None = None) -> None:
         sums = sorted(form.tensor.sums, key=lambda total: total.args[0].op != "square")
@@ -49,8 +52,13 @@ class RowSkeleton:
             )
         if token.max or columns[-1].max:
             raise ValueError(f"the first and last index of {self.operand} take no max. Check sizes in `when`")
-        if not list(self.squares.detail) == list(self.product.detail) == columns:
-            raise ValueError(f"both Sums must run over {columns}, the rest of {self.operand}")
+        if not list(self.squares.detail) == list(self.product.detail) in (columns, columns[-1:]):
+            raise ValueError(
+                f"both Sums must run over {columns}, the rest of {self.operand}, or over the last alone"
+            )
+        self.most_parts = columns[0].max if len(self.squares.detail) < len(columns) else 1
+        if not self.most_parts:
+            raise ValueError(f"{columns[0]}, which no Sum runs over, must have a max")
         self.weight = self._hole_beside(self.product, ())
         rest = self.weight.free - set(columns)
         if len(rest) != 1 or token in rest or not (most := next(iter(rest)).max):
@@ -81,7 +89,12 @@ class RowSkeleton:
         return others[0]
 
     def all_rows(self, graph: Graph) -> list[BoundRows]:
-        return [BoundRows(self, rows) for rows in normalised_tensors(graph)]
+        found = [BoundRows(self, rows) for rows in normalised_tensors(graph)]
+        if self.most_parts == 1:
+            return found
+        return [
+            BoundRows(self, own) for m in found if m.may_bind() for own in in_parts(m.rows, self.most_parts)
+        ]
 
     def search(
         self, graph: Graph, when: Callable[[Any], bool], lower: Callable[[Any], Iterable[Match | Miss]]
@@ -109,7 +122,7 @@ class RowTerms:
     """A match in terms of an op's buffers. The terms read `sums` and those of `inputs` past the first two."""
 
     inputs: tuple[Buffer, ...]  # the operand, the weight `[rows, columns]`, and what else the hole reads
-    sums: Buffer  # for each token, the product with each row of the weight, then the sum of squares
+    sums: Buffer  # for each token, each part's product with each row of the weight, then each one's sum of squares
     results: tuple[tuple[Term, Term], ...]  # an element of each output, and its value
     weight: Term | None  # that of the weighted sum
 
@@ -121,7 +134,7 @@ class BoundRows:
     skeleton: RowSkeleton
     rows: Rows
     left_alone: Collection[Value] = ()
-    inputs: Inputs = dataclasses.field(default_factory=lambda: Inputs(users_names=True))
+    inputs: Inputs = dataclasses.field(default_factory=lambda: Inputs(by_role=True))
 
     def without(self, products: Collection[Value]) -> BoundRows:
         return BoundRows(self.skeleton, self.rows, products)
@@ -159,8 +172,9 @@ class BoundRows:
             return found
         for value in sorted(self.hole.wide, key=lambda value: value.position):
             length = self.rows.per_row(value)
-            count, rest = divmod(int(self.rows.column.size), length or 1)
-            if value.is_view or not length or rest or not form.detail[0].fits(count):
+            count, rest = divmod(self.rows.parts * int(self.rows.column.size), length or 1)
+            is_whole = not rest and form.detail[0].fits(count) and self.rows.parts in (1, count)
+            if not (length and is_whole) or (value.is_view and not value.is_slice):
                 continue
             sums = (
                 self._weighted_sum(form, to, Axis("r0", count), length) for to in self.rows.layouts(value)
@@ -198,7 +212,7 @@ class BoundRows:
 
     @property
     def is_complete(self) -> bool:
-        has_norm = any(term.tensor == SQUARES for term in tm.reads(*self.terms))
+        has_norm = any(term.tensor == self.hole.squares for term in tm.reads(*self.terms))
         return has_norm and (self.skeleton.is_optional or bool(self.weighted_sums))
 
     @property
@@ -210,33 +224,42 @@ class BoundRows:
         """Why no kernel can compute it."""
         if self.hole.is_too_large:
             return limits.TOO_LARGE
-        if self.width > self.skeleton.most:
-            return f"its products are {self.width} wide together, and at most {self.skeleton.most} fit."
+        if (width := self.rows.parts * self.width) > self.skeleton.most:
+            return f"its products are {width} wide together, and at most {self.skeleton.most} fit."
         weights = [self.hole.projections[own].weight for own in self.projections_in(*self.terms)]
         reason = unsupported(self.rows.element, *weights, *self.terms)
         return reason and f"{reason}. Use bfloat16, float16 or float32 to fuse."
 
-    def for_op(self) -> RowTerms:
+    def for_op(self, around: bool = False) -> RowTerms:
+        """With `around`, an operand whose second index lies among its rows in memory is `[outer, i, inner, h]`."""
         if reason := self.objection():
             raise Unfusable(reason)
         rows, inputs, projections = self.rows, self.inputs, self.projections_in(*self.terms)
         token = Axis("token", inputs.size(rows.count, "tokens"))
-        part = self.weighted_sums[0].axis if self.weighted_sums else ix.ZERO
-        column = Axis("column", rows.column.size // (part.size if self.weighted_sums else 1))
+        part = self.weighted_sums[0].axis if self.weighted_sums else rows.part
+        column = Axis("column", rows.parts * rows.column.size // getattr(part, "size", 1))
         axes = [rows.row, part, column] if len(self.skeleton.operand.indices) == 3 else [rows.row, column]
-        inputs.view(self.skeleton.operand.tensor.name, rows.at(part * column.size + column), axes)
+        name, element = self.skeleton.operand.tensor.name, rows.at(part * column.size + column)
+        if around and part != 0 and (inner := rows.inner_rows(element, part)):
+            token = Axis("token", ix.numel(inputs.view_around(name, element, axes, inner).shape[::2]))
+        else:
+            inputs.view(name, element, axes)
         self._add_weight(projections)
-        sums = Buffer("sums", (token.size, self.width + 1), torch.float32)
+        sums = Buffer("sums", (token.size, rows.parts * (self.width + 1)), torch.float32)
         widths = (self.hole.projections[own].width for own in projections)
         first_row = dict(zip(projections, itertools.accumulate(widths, initial=0), strict=False))
 
         def renamed(term: Term) -> Term | None:
             if term.tensor in first_row:
-                return sums[token, first_row[term.tensor] + term.indices[0]]
+                return sums[token, term.indices[0] * self.width + first_row[term.tensor] + term.indices[1]]
             if term.tensor in self.hole.row_inputs:
                 read, axes = self.hole.row_inputs[term.tensor]
                 return inputs.view(term.tensor.name, read, [rows.row, *axes])[(token, *term.indices)]
-            return sums[token, sums.shape[1] - 1] if term.tensor == SQUARES else None
+            return (
+                sums[token, rows.parts * self.width + term.indices[0]]
+                if term.tensor == self.hole.squares
+                else None
+            )
 
         terms = inputs.take(*tm.rewrite(self.terms, renamed))
         live = {term.tensor for term in tm.walk(terms, lambda term: () if term.op == "detach" else term.args)}

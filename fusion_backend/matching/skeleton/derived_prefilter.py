@@ -18,6 +18,7 @@ from fusion_backend.matching.skeleton.language import Index
 _ADD = frozenset({"add", "addcmul", "baddbmm", "addmm"})
 _MULTIPLY = prefilter.PRODUCTS | {"mul", "div", "addcmul"}
 _LINEAR = _ADD | prefilter.TOTALS | {"mul", "div", "neg"}
+_DROPOUTS = frozenset({"native_dropout", "bernoulli"})
 _IN_HOLES = RULES.keys() - {prefilter.SDPA}
 _NEAREST = 24  # values looked at for the addends of one
 
@@ -53,7 +54,9 @@ def addends(total: Value) -> list[Value]:
     """The nearest values of its size that `total` adds up or scales."""
 
     def before(value: Value) -> list[Value]:
-        return [v for v in value.operands if v.count == total.count] if prefilter.only(value, _LINEAR) else []
+        is_random = value.operations & _DROPOUTS  # For a near miss.
+        passes = is_random or prefilter.only(value, _LINEAR)
+        return [v for v in value.operands if v.count == total.count] if passes else []
 
     return prefilter.nearby([total], before, _NEAREST)
 

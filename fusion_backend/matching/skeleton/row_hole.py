@@ -12,7 +12,7 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import block_for, unsupported
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits
 from fusion_backend.matching.graph import Value
@@ -21,7 +21,6 @@ from fusion_backend.matching.skeleton import growing, language
 from fusion_backend.matching.skeleton.binding import Binder
 from fusion_backend.matching.skeleton.rows import Layout, Rows
 
-SQUARES = Buffer("squares", (), torch.float32)  # the placeholder of a row's sum of squares
 _LARGEST_TILE = 4096  # elements of one intermediate, padded
 _FARTHEST = 32  # wide values between a small one and what it comes from
 _CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "abs", "square", "sum", "add"}
@@ -58,19 +57,15 @@ class RowHole:
     def __init__(
         self, rows: Rows, squares: Term, product: Term, most: int, without: Collection[Value]
     ) -> None:
-        self.rows, self._squares, self._product, self._most, self._without = (
-            rows,
-            squares,
-            product,
-            most,
-            without,
-        )
+        self.rows, self._squares, self._product = rows, squares, product
+        self._most, self._without = most, without
+        self.squares = Buffer(
+            "squares", (rows.parts,), torch.float32
+        )  # the placeholder of the sums of squares
         self.anchor: Value | None = None  # the first product: the fused code will go before it
         self.projections: dict[Buffer, Projection] = {}  # by placeholder
         self.small: dict[Value, tuple[Layout, Term]] = {}
-        self.wide: set[Value] = (
-            set()
-        )  # multiples and sums of the rows, or of small values, that are not small
+        self.wide: set[Value] = set()  # multiples and sums, of the rows or of small values, that are large
         self.reasons: dict[Value, str] = {}  # why the others are not in `small`
         self.refused: list[Value] = []  # those of them that would be products but for their weight
         self.row_inputs: dict[Buffer, tuple[Term, tuple[Axis, ...]]] = {}
@@ -104,7 +99,7 @@ class RowHole:
         """The small values that something else still needs once they, and `replaced`, are fused."""
         inside = [*self.small, *replaced]
         for value in sorted(self.wide, key=lambda value: -value.position):
-            if not value.outside_uses(inside):
+            if not value.outside_uses(inside, replaced):
                 inside.append(value)
         return [value for value in self.small if not value.is_view and value.outside_uses(inside)]
 
@@ -177,10 +172,13 @@ class RowHole:
     def _summed(self, found: algebra.Contraction) -> Term:
         """The placeholder for a sum over the rows, which must be one of the skeleton's."""
         operand = self._squares.args[0].args[0]
-        axes = dict(zip(operand.indices, [self.rows.row, self.rows.column, ix.ZERO], strict=False))
-        binder = Binder(axes, self.is_leaf, {operand.tensor.name: self.rows.element})
+        part, element = self._part_in(found), self.rows.element
+        own = [part, self.rows.column] if self.rows.parts > 1 else [self.rows.column, ix.ZERO]
+        axes = dict(zip(operand.indices, [self.rows.row, *own], strict=False))
+        element = tm.substitute(element, {self.rows.part: part}) if self.rows.parts > 1 else element
+        binder = Binder(axes, self.is_leaf, {operand.tensor.name: element})
         if binder.bind_contraction(self._squares, found) is not None:
-            return SQUARES[()]
+            return self.squares[part]
         bindings = None if self._current in self._without else binder.bind_contraction(self._product, found)
         if not bindings and language.summand(self._product) not in binder.strays:
             raise Unfusable(
@@ -188,12 +186,25 @@ class RowHole:
             )
         if reason := self._objection(*bindings.values()) if bindings else binder.why_stray(self._product):
             self.refused.append(self._current)
+            self.reasons[self._current] = reason
             raise Unfusable(reason)
         [weight], self.anchor = (bindings or {}).values(), self.anchor or self._current
         projection = Projection(self._current, weight, ix.by_name(weight.free - {self.rows.column}))
-        placeholder = Buffer(f"product{len(self.projections)}", (projection.width,), torch.float32)
+        placeholder = Buffer(
+            f"product{len(self.projections)}", (self.rows.parts, projection.width), torch.float32
+        )
         self.projections[placeholder] = projection
-        return placeholder[ix.flatten(projection.axes, [axis.size for axis in projection.axes])]
+        return placeholder[part, ix.flatten(projection.axes, [axis.size for axis in projection.axes])]
+
+    def _part_in(self, found: algebra.Contraction) -> Expr:
+        """The axis that says which of a row's parts a sum runs over. The binder checks it."""
+        peeled = (
+            algebra.peel(f.args[0] if f.op == "square" else f, algebra.is_skippable, self.is_leaf)
+            for f in found.inner
+        )
+        reads = [read for read in tm.reads(*map(algebra.without_sign, peeled)) if read.tensor is self._source]
+        axes = frozenset().union(*(read.free for read in reads)) - {self.rows.row, *found.axes}
+        return next(iter(axes)) if self.rows.parts > 1 and len(axes) == 1 else ix.ZERO
 
     def _objection(self, weight: Term) -> str | None:
         reads = tm.reads(weight)

@@ -19,11 +19,16 @@ from fusion_backend.matching.surgery import memory_order
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0."""
+    """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0.
+
+    With a `part` axis, a row is several vectors along `column`, each of which is normalised by itself.
+    """
 
     element: Term
     row: Expr
     column: Axis
+    part: Expr = ix.ZERO
+    norm: Value | None = None  # whose body has the sum of squares
 
     @property
     def source(self) -> Value:
@@ -33,8 +38,22 @@ class Rows:
     def count(self) -> Expr:
         return self.row.size if isinstance(self.row, Axis) else 1
 
-    def at(self, column: Expr) -> Term:
-        return tm.substitute(self.element, {self.column: column})
+    @property
+    def parts(self) -> int:
+        return int(self.part.size) if isinstance(self.part, Axis) else 1
+
+    def at(self, position: Expr) -> Term:
+        """The element at a position along the whole row."""
+        axes = [self.part, self.column] if self.parts > 1 else [self.column]
+        return tm.substitute(self.element, ix.flattened(axes, position))
+
+    def inner_rows(self, element: Term, axis: Axis) -> Expr | None:
+        """How many rows lie in memory between one value of `axis` and the next in `element`, if there are several."""
+        read = tm.reads(element)[-1]
+        dims = [(read.indices[dim], self.source.shape[dim]) for dim in memory_order(self.source.fake)]
+        last = max((at for at, (index, _) in enumerate(dims) if index.has(axis)), default=len(dims))
+        inner = ix.numel(size for index, size in dims[last + 1 :] if self.row in ix.axes_of(index))
+        return inner if inner != 1 and ix.exact_quotient(self.count, inner) is not None else None
 
     def per_row(self, value: Value) -> int | None:
         """How many elements `value` has for each row, if that is a fixed number."""
@@ -106,24 +125,34 @@ def normalised_tensors(graph: Graph) -> list[Rows]:
     return list(found.values())
 
 
-def summed_squares(value: Value) -> list[Rows]:
-    """The tensors whose rows' sums of squares are in the body of `value`."""
+def in_parts(rows: Rows, most: int) -> Iterator[Rows]:
+    """`rows` with each axis of 2 to `most` rows in turn, last first, as the parts of one."""
+    assert rows.norm is not None
+    graph, node = rows.norm.graph, rows.norm.node
+    for dim, size in reversed([*enumerate(rows.norm.traced_shape)]):
+        others = [*rows.norm.shape[:dim], *rows.norm.shape[dim + 1 :]]
+        tokens = ix.numel(others).free_symbols - rows.norm.shape[dim].free_symbols
+        value = graph.assuming_static(but=tokens).value(node) if 2 <= size <= most else None
+        for own in summed_squares(value, value.axes[dim]) if value else ():
+            if own.source.node is rows.source.node and own.column.size == rows.column.size:
+                yield own
+
+
+def summed_squares(value: Value, part: Axis | None = None) -> list[Rows]:
+    """The tensors whose rows' sums of squares are in the body of `value`. One of its axes may number a row's parts."""
     if not derived_prefilter.may_sum_squares(value):
         return []
     found = []
     for total in tm.walk([value.body] if value.body else []):
         if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
             element, columns = square
-            tokens = ix.by_name(total.free)
+            tokens = ix.by_name(total.free - {part})
             row = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
             column = Axis("k", ix.numel(axis.size for axis in columns))
-            found.append(
-                Rows(
-                    tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column)),
-                    row,
-                    column,
-                )
-            )
+            own = {part: Axis("part", part.size)} if part else {}
+            element = tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column) | own)
+            if part is None or part in total.free:
+                found.append(Rows(element, row, column, own[part] if part else ix.ZERO, value))
     return found
 
 
