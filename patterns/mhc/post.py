@@ -12,7 +12,6 @@ from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.matching import algebra, prefilter
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.rows import summed_squares
-from fusion_backend.matching.surgery import memory_order
 from fusion_backend.skeleton import BoundExpression, Match, Miss
 
 
@@ -72,16 +71,21 @@ def lower(m: BoundExpression) -> Iterator[Match | Miss]:
         parts = dtypes["streams"], dtypes["layer"], dtypes["post"], dtypes.get("comb")
         around = _around(m)
         op = MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype, dtypes.get("bias"), around)
-        yield m.replace(op, in_order=around is not None)
+        yield m.replace(op, as_in_memory=around is not None)
 
 
 def _around(m: BoundExpression) -> tuple[Expr, Expr] | None:
     """If some tokens lie after the streams in the result: how many lie before and after. The op then writes it so."""
-    *_, stream, column = m.view.order
-    is_dense = memory_order(m.result.fake) == list(range(len(m.result.shape)))
-    if not is_dense or column != len(m.view.order) - 1 or stream == column - 1:
+    *tokens, stream, column = m.view.order
+    dims = m.dims_in_memory
+    if (
+        dims[-2:-1] == [stream]
+        or [dim for dim in dims if dim != stream] != [*tokens, column]
+        or dims[-1] == stream
+    ):
         return None
     [part] = [part for part in m.bindings if part.tensor.name == "streams"]
-    axes, inner = [m.axes[index] for index in part.indices], ix.numel(m.view.sizes[stream + 1 : -1])
+    axes = [m.axes[index] for index in part.indices]
+    inner = ix.numel(m.view.sizes[dim] for dim in dims[dims.index(stream) + 1 : -1])
     outer, _, inner, _ = m.inputs.view_around("streams", algebra.peel(m.terms["streams"]), axes, inner).shape
     return outer, inner

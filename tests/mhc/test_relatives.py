@@ -39,7 +39,7 @@ def launched_by(launches):
 def test_a_relative_fuses(name, calls):
     function, inputs, patterns = RELATIVES[name]
     assert_fuses(function, *inputs(2, 3), patterns=patterns, atol=1e-5)
-    assert not {"einsum", "matmul"}.intersection(calls)
+    assert not {"einsum", "matmul", "clone"}.intersection(calls)
 
 
 @pytest.mark.parametrize("name", RELATIVES)

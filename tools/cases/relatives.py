@@ -1,6 +1,6 @@
 """mHC's relatives on 8192 tokens of width 4096 in bfloat16: forward, and with the backward pass.
 
-The first three are layers of the `hyper-connections` package, unedited. The sublayer is a custom op that doubles its input.
+The first three are layers of the `hyper-connections` package, unedited. The sublayer only doubles its input.
 """
 
 from __future__ import annotations

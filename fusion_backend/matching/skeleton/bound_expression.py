@@ -25,6 +25,7 @@ from fusion_backend.matching.match import Match, Miss, NearMiss
 from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.binding import Binder, Bindings
 from fusion_backend.matching.skeleton.language import Group, Hole, Index
+from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
 
 
@@ -212,12 +213,24 @@ class BoundExpression:
                 )
         return None
 
-    def replace(self, op: TemplateOp, in_order: bool = False) -> Match:
-        """`op` takes `buffers`. It returns `result` with a dimension for each index or, if `in_order`, as it lies."""
+    @property
+    def dims_in_memory(self) -> list[int]:
+        """The view's dimensions as they lie in the result's memory, outermost first; none if that is unclear."""
+        order, shape = memory_order(self.result.fake), self.result.shape
+        if order == sorted(order):
+            return list(range(len(self.view.sizes)))
+        long = [dim for dim, size in enumerate(shape) if size != 1]
+        is_alike = tuple(shape[dim] for dim in long) == self.view.sizes
+        return [long.index(dim) for dim in order if dim in long] if is_alike else []
+
+    def replace(self, op: TemplateOp, as_in_memory: bool = False) -> Match:
+        """`op` takes `buffers`. It returns `result` with a dimension for each index, or else `as_in_memory`."""
 
         def build(builder: Builder) -> dict[Value, Any]:
             out, order = self.inputs.call(op, builder)[0], self.view.order
-            if not (in_order or self.view.is_in_order):
+            if as_in_memory:
+                return {self.result: builder.shaped_like(self.result, out, memory_order(self.result.fake))}
+            if not self.view.is_in_order:
                 out = out.reshape([builder.size(self.view.sizes[dim]) for dim in order])
                 out = out.permute([order.index(dim) for dim in sorted(order)])
             return {self.result: builder.shaped_like(self.result, out)}
