@@ -62,6 +62,27 @@ def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
     return InterpretedFunction(function)
 
 
+def _remembering(function: Callable[..., Any], key_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Remembers results. Triton works these out for every operation, which takes a third of a kernel's time."""
+    known: dict[Any, Any] = {}
+
+    def remembered(*args: Any) -> Any:
+        if (key := key_of(*args)) is None:
+            return function(*args)
+        return known[key] if key in known else known.setdefault(key, function(*args))
+
+    return remembered
+
+
+def _shape(values: Sequence[Any], fields: Any = None) -> tuple[int, ...] | None:
+    sizes = tuple([value.value if type(value) is tl.constexpr else value for value in values])
+    return sizes if fields is None and all(type(size) is int for size in sizes) else None
+
+
+_np_dtype = _remembering(triton_interpreter._get_np_dtype, lambda kind: kind.name)
+_type_of_tuple = _remembering(tl.core._type_for_tuple_values, _shape)
+
+
 def _numbers(handle: TensorHandle) -> np.ndarray:
     if (dtype := _PACKED.get(handle.dtype.scalar)) is None:
         return handle.data
@@ -70,7 +91,7 @@ def _numbers(handle: TensorHandle) -> np.ndarray:
 
 
 def _handle(numbers: np.ndarray, kind: Any) -> TensorHandle:
-    storage = triton_interpreter._get_np_dtype(kind)
+    storage = _np_dtype(kind)
     if (dtype := _PACKED.get(kind)) is None:
         return TensorHandle(numbers.astype(storage, copy=False), kind)
     exact = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C"))
@@ -83,7 +104,7 @@ def _handle(numbers: np.ndarray, kind: Any) -> TensorHandle:
 
 def _saturated(numbers: np.ndarray, kind: Any) -> TensorHandle:
     """Floats as a GPU makes integers of them: NaN gives 0, and what is out of range the nearest limit."""
-    limits = np.iinfo(triton_interpreter._get_np_dtype(kind))
+    limits = np.iinfo(_np_dtype(kind))
     whole = np.nan_to_num(numbers.astype(np.float64)).clip(limits.min, None)
     return TensorHandle(np.where(whole >= limits.max, limits.max, whole.astype(limits.dtype)), kind)
 
@@ -164,7 +185,7 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
     def inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
         kinds = dtype if isinstance(dtype, tuple | list) else [dtype]
-        storage = [triton_interpreter._get_np_dtype(kind) for kind in kinds]
+        storage = [_np_dtype(kind) for kind in kinds]
         results = ptx.run(asm, constraints, [arg.handle.data for arg in args], storage, pack)
         tensors = tuple(
             tl.tensor(TensorHandle(data, kind), args[0].type.with_element_ty(kind))
@@ -212,6 +233,9 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         mock.patch.object(tl, "inline_asm_elementwise", inline_asm),
         mock.patch.object(JITFunction, "__call__", call_jitted),
         mock.patch.object(triton_interpreter.ReduceOps, "apply_impl", reduce),
-        mock.patch.multiple(triton_interpreter, _patch_lang=patch_language, _implicit_cvt=as_tensor),
+        mock.patch.multiple(
+            triton_interpreter, _patch_lang=patch_language, _implicit_cvt=as_tensor, _get_np_dtype=_np_dtype
+        ),
+        mock.patch.object(tl.core, "_type_for_tuple_values", _type_of_tuple),
     ):
         yield

@@ -9,8 +9,9 @@ from fusion_backend.lowerings.mhc.functions import post_reference, pre_reference
 from fusion_backend.testing import assert_accurate, assert_fuses
 from tests.support.mhc.layouts import LAYOUTS
 from tests.support.mhc.post import CHAIN, layers
+from tests.support.mhc.relatives import RELATIVES
 from tests.support.mhc.spellings import SPELLINGS, mhc_inputs
-from tests.support.running import assert_gradients
+from tests.support.running import assert_gradients, gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -206,3 +207,14 @@ def test_layers_train(tokens, n, hidden, dtype):
 def test_float64_runs_under_inductor():
     inputs = [t.double() for t in inputs_of(5, 64, True)]
     assert_fuses(lambda *a: pre_reference(*a, 1e-6, 1e-6, 1e-6, 1.0, 2), *inputs, patterns=[], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_a_relative_trains_and_repeats_its_bits(name):
+    function, inputs, patterns = RELATIVES[name]
+    given = [tensor.cuda().requires_grad_() for tensor in inputs(2, 700, hidden=520, dtype=torch.float32)]
+    assert_gradients(function, *given, patterns=patterns, rtol=1e-3, atol=1e-3)
+    given[0] = given[0].detach().bfloat16().requires_grad_()
+    fused = torch.compile(function, backend="fusion")
+    first = gradients(fused, *given)
+    assert all(all(map(torch.equal, first, gradients(fused, *given))) for _ in range(20))

@@ -5,6 +5,7 @@
 
 import collections
 import copy
+import functools
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
 from tests.support.mhc.models import Logits
-from tests.support.running import INTERPRET, compiled
+from tests.support.running import INTERPRET
 
 SIZES = {
     "vocab_size": 64, "hidden_size": 144, "intermediate_size": 160, "num_hidden_layers": 1,
@@ -30,7 +31,7 @@ LATENT = {
     "v_head_dim": 16,
 }
 
-# The settings beside `SIZES`, and the matches.
+# The settings beside `SIZES`, and the matches beside the one attention.
 ARCHITECTURES = {
     "llama": (GROUPED, {}),
     "gpt2": ({}, {}),
@@ -79,9 +80,12 @@ def test_it_equals_eager(name, training, calls):
     with record_launches() as launched:
         actual = outcome(model, fused, data, training)
     [report], wide = reports, copy.deepcopy(model).double()
-    assert collections.Counter(match.pattern for match in report.matches) == ARCHITECTURES[name][1], report
+    assert (
+        collections.Counter(match.pattern for match in report.matches)
+        == {"attention": 1} | ARCHITECTURES[name][1]
+    ), report
     assert not report.misses, report
-    assert bool(launched) == bool(report.matches)
+    assert launched
     exact = in_float64(lambda data: outcome(wide, wide, data, training), data)
     assert_accurate(actual, outcome(model, model, data, training), exact, rtol=1e-4, atol=1e-5)
 
@@ -98,4 +102,7 @@ def test_with_nothing_to_fuse_the_code_is_inductors_own(name, training, dynamic)
         assert len(modules) == 1 + training
         return [line for line in "\n".join(modules).splitlines() if not line.strip().startswith("#")]
 
-    assert code(compiled) == code(torch.compile)
+    ours = functools.partial(
+        torch.compile, backend="fusion", options=INTERPRET | {"fusion.disable": ["attention"]}
+    )
+    assert code(ours) == code(torch.compile)
