@@ -1,3 +1,4 @@
+import collections
 import gc
 
 import pytest
@@ -6,7 +7,18 @@ import torch
 from tests.support.running import left_to_inductor
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
 def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick") and not item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    for own in cases.values():
+        [count] = own[0].get_closest_marker("quick").args
+        kept = {at * len(own) // count for at in range(count)}
+        for at, item in enumerate(own):
+            if at not in kept:
+                item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

@@ -34,7 +34,7 @@ class Replay:
     """A CUDA graph that calls a function once on each set of inputs."""
 
     def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]], pool: Any = None) -> None:
-        self._sets = sets
+        self._sets, self._function = sets, function  # The graph reads tensors that the function may own.
         self._graph = torch.cuda.CUDAGraph()
         stream = _side_stream()
         stream.wait_stream(torch.cuda.current_stream())

@@ -35,7 +35,8 @@ def plan(planner: Planner, op: MhcPre) -> None:
         planner.workspace(sums.name, sums.shape, sums.dtype)
     # A norm after the mix needs the whole row at once.
     width = block_for(column.size) if op.after_mix else row_tile(planner, operands.residual, config)[1]
-    xs, ws, dots = _streams(operands), _weight(operands), {}
+    xs, ws = _streams(operands), _weight(operands)
+    dots: dict[Term, tuple[str, str]] = {}
     for i, x in enumerate(xs):
         for row, w in enumerate(ws):
             product, squares = operands.places(token * operands.vectors + i, row)

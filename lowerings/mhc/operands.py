@@ -59,7 +59,8 @@ class Operands:
     def of_vector(self, vector: Expr, k: Expr) -> Term:
         """An element of a vector. Those of all tokens are numbered in turn."""
         if self.per_stream:
-            return self.element(*ix.unflatten(vector, (self.token.size, self.vectors)), k)
+            token, stream = ix.unflatten(vector, (self.token.size, self.vectors))
+            return self.element(token, stream, k)
         return self.element(vector, *ix.unflatten(k, (self.stream.size, self.column.size)))
 
     @property

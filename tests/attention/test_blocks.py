@@ -68,6 +68,7 @@ def test_each_block_decodes_on_the_split_kernel(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["sinks_joined_on", "soft_cap", "sdpa_with_a_padding_mask"])
+@pytest.mark.quick(3)
 def test_sixteen_bits(name, dtype):
     function, prepare = BLOCKS[name]
     trains(function, *prepare(*operands(100, dtype=dtype)))
@@ -368,6 +369,7 @@ def test_snapshots(name):
     ("name", "size", "capability"),
     [("a_finite_mask_as_data", 64, 90), ("soft_cap", 256, 89), ("causal", 128, 80), ("causal", 64, 100)],
 )
+@pytest.mark.quick(2)
 def test_the_kernels_compile_with_no_atomics(name, size, capability):
     for binary in compile_kernels(_real_size(name, size), capability=capability):
         assert "atom." not in binary.ptx

@@ -56,6 +56,7 @@ def test_each_spelling_fuses(name):
 @pytest.mark.parametrize(
     "name", ["expanded_heads_and_a_bias", "bmm_over_flat_heads", "paged", "recent_tokens_joined_on"]
 )
+@pytest.mark.quick(2)
 def test_one_dynamic_graph_serves_every_batch_and_capacity(name):
     function, prepare = SPELLINGS[name]
     run = compiled(function, dynamic=True)
@@ -104,6 +105,7 @@ def test_snapshots(name):
         ("zero_points", 100),
     ],
 )
+@pytest.mark.quick(2)
 def test_the_kernels_compile(name, capability):
     function, prepare = SPELLINGS[name]
     inputs = prepare(*decode_inputs(capacity=1024, heads=(16, 8), size=128))

@@ -68,6 +68,7 @@ def drawn(draw):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(200)])
+@pytest.mark.quick(3)
 def test_random_attention_has_eagers_values_and_gradients(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)

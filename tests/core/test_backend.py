@@ -159,6 +159,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_a_warm_cache_is_used_until_a_template_changes(tmp_path):
     package = tmp_path / "fusion_backend"
     shutil.copytree(Path(fusion_backend.__file__).parent, package)
@@ -175,7 +176,9 @@ def test_a_warm_cache_is_used_until_a_template_changes(tmp_path):
     assert (cold.pop("hits"), warm.pop("hits")) == (0, 2)
     assert warm == cold
     template = package / "lowerings/mhc/mhc_pre_finish.py.jinja"
-    template.write_text(template.read_text().replace("= tl.sum({{ name }})", "= 2 * tl.sum({{ name }})"))
+    template.write_text(
+        template.read_text().replace("{{ mix.code.store }}", "pre0 *= 2\n{{ mix.code.store }}")
+    )
     changed = run()
     assert changed["hits"] == 0
     assert changed["results"] != cold["results"]

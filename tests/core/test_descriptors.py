@@ -41,7 +41,7 @@ def test_an_eager_call_follows_the_strides_and_stops_at_the_edge(device):
         assert torch.equal(HeadsFirst()(x)[0], x.transpose(0, 1))
 
 
-def test_the_copy_engine_moves_the_blocks():
+def test_tma_moves_the_blocks():
     [binary] = compile_kernels(HeadsFirst(), sliced(11, "cpu"))
     assert binary.ptx.count("cp.async.bulk.tensor") == 2
 

@@ -1,6 +1,7 @@
 """What only a GPU shows of the ecosystem's habits."""
 
 import concurrent.futures
+import threading
 
 import pytest
 import torch
@@ -34,9 +35,16 @@ def test_the_profiler_shows_the_reports_kernel_names():
 
 
 def test_two_threads_compile_and_run_at_once():
+    together = threading.Barrier(
+        2, timeout=300
+    )  # PyTorch refuses a compiled call while any thread traces with FX.
+
     def work(hidden):
         inputs = [t.cuda() for t in post_inputs(33, hidden=hidden)]
         fast = torch.compile(post_step, backend="fusion", dynamic=False)
+        together.wait()
+        fast(*inputs)
+        together.wait()
         for _ in range(20):
             assert_accurate(fast(*inputs), post_step(*inputs), in_float64(post_step, *inputs))
 

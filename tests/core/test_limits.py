@@ -9,6 +9,7 @@ import transformers
 from fusion_backend import explain
 from fusion_backend.matching import limits
 from fusion_backend.matching.by_example import unify
+from fusion_backend.report import Nearest
 from fusion_backend.testing import assert_fuses
 from tests.support.attention.caches import TOLERANCE, decode_inputs
 from tests.support.attention.spellings import grouped_mix, masked_scores
@@ -38,6 +39,7 @@ def rounds_of_scores(rounds):
 
 @pytest.mark.parametrize("limit", [128, pytest.param(limits.MOST_VALUES, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", [rounds_of_gates, rounds_of_scores])
+@pytest.mark.quick(1)
 def test_a_hole_past_the_limit_is_a_miss(family, limit, monkeypatch):
     monkeypatch.setattr(limits, "MOST_VALUES", limit)
     function, inputs, pattern = family(limit // 6 - 12)
@@ -103,7 +105,7 @@ def test_a_token_count_that_is_data_is_a_miss(pattern):
 
     with registered(swiglu):
         report = assert_fuses(selecting, torch.arange(5) != 2, *inputs(), patterns=[], fullgraph=True)
-    [miss] = report.misses
+    [miss] = [miss for miss in report.misses if not isinstance(miss, Nearest)]
     assert miss.pattern == pattern
     assert "read from a tensor's data" in miss.reason
 
@@ -114,10 +116,14 @@ def test_patterns_that_match_nothing_are_not_even_traced_on_an_ordinary_layer(mo
         head_dim=8, num_hidden_layers=1, use_cache=False, attn_implementation="eager",
     )  # fmt: skip
     monkeypatch.setattr(
-        unify._Attempt, "prove", lambda self, *_: pytest.fail(f"{self.formula.name} was traced")
+        unify.Attempt, "prove", lambda self, *_: pytest.fail(f"{self.formula.name} was traced")
     )
     with contextlib.ExitStack() as stack, torch.no_grad():
         for at, (function, shapes) in enumerate(UNMATCHED):
             stack.enter_context(registered(function, examples(shapes).copy, name=f"unmatched{at}"))
         report = explain(transformers.Qwen3Model(config), options=INTERPRET)(torch.zeros(2, 5).long())
-    assert not [found for found in (*report.matches, *report.misses) if "unmatched" in found.pattern]
+    assert all(
+        isinstance(found, Nearest)
+        for found in (*report.matches, *report.misses)
+        if "unmatched" in found.pattern
+    )

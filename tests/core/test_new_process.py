@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SERVER = """
 import json, sys, torch, triton, fusion_backend
 from pathlib import Path
@@ -34,6 +36,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_saved_cache_artifacts_leave_nothing_to_compile(tmp_path, device):
     def serve(name, **variables):
         environment = os.environ | {

@@ -19,6 +19,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute, on_tensors
 from fusion_backend.lowerings.mhc.operands import TEMPLATES
 from fusion_backend.matching.by_example.formula import Formula
+from fusion_backend.matching.by_example.signature import Signature
 from fusion_backend.testing import compile_kernels
 
 
@@ -125,10 +126,11 @@ FUNCTIONS = {
 
 
 def as_term(function, inputs):
-    formula = Formula("test", function, lambda: inputs)
+    signature = Signature("test", lambda: inputs)
+    formula = Formula("test", function, signature.examples, signature.labels)
     axes = ix.fresh_axes((3, 5))
     return (
-        tuple(formula.parameters),
+        tuple(formula.parameters.values()),
         axes,
         tm.substitute(formula.terms[0], dict(zip(ix.axes_for((3, 5)), axes, strict=True))),
     )

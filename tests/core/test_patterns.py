@@ -278,16 +278,6 @@ def test_a_replacement_without_a_gradient_gets_the_patterns():
         assert_gradients(SWIGLU["sigmoid"], *(t.requires_grad_() for t in two()), patterns=["mine"])
 
 
-_library = torch.library.Library("test_patterns", "FRAGMENT")  # as in a C++ extension: no version is counted
-_library.define("gate_(Tensor gate, Tensor(a!) up) -> ()")
-torch.library.register_fake("test_patterns::gate_", lambda gate, up: None, lib=_library)
-
-
-@torch.library.impl(_library, "gate_", "CompositeExplicitAutograd")
-def _(gate, up):
-    up.data.mul_(F.silu(gate))
-
-
 def _read_by_a_later_match(g, u):
     up = u.cos()
     activated = F.silu(up)

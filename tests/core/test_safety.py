@@ -18,6 +18,7 @@ VERIFY = INTERPRET | {"fusion.verify": True}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.quick(1)
 def test_right_kernels_pass_and_are_checked_once(dtype, calls):
     function, inputs = torch.compile(layers, backend="fusion", options=VERIFY), mhc_inputs(3, dtype=dtype)
     counts, results = [], []

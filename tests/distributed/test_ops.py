@@ -105,6 +105,7 @@ def check(name, compile_kwargs):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick(11)
 def test_each_rank_runs_the_kernel_on_its_shard(name, ranks):
     launches = ranks.run(check, name, None)
     assert launches[0]

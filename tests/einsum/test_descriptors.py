@@ -62,7 +62,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_that_the_copy_engine_cannot_walk_is_moved_by_pointers(name, device):
+def test_a_layout_that_tma_cannot_walk_is_moved_by_pointers(name, device):
     expr, make, expected = LAYOUTS[name]
     with torch.device(device):
         launch = run(expr, *make(), Tables((TILE,), ()))

@@ -51,6 +51,7 @@ def test_odd_head_sizes(depth, channels, device):
 
 @pytest.mark.parametrize("shape", [(3, 70), (2, 1, 1, 70), (1, 4, 3, 70), (2, 1, 3, 1)])
 @pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.quick(4)
 def test_masks_broadcast_and_a_masked_row_is_zero(shape, additive, device):
     mask = torch.rand(shape, device=device) > 0.4
     mask.view(-1, shape[-1])[0] = False

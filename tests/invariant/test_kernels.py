@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from fusion_backend import ops
 from fusion_backend.lowerings.attention.sdpa import attention
@@ -33,7 +34,8 @@ OTHERS = {
     "sdpa_float32": lambda: sdpa_call(301, 301, depth=64, dtype=torch.float32),
 }
 # Bytes. With a mask as data, both accumulators and the loop over first keys fill a thread's 255 registers.
-SPILLS = {"sdpa_masked": 128, "sdpa_biased": 128, "sdpa_wide": 128, "sdpa_float32": 8}
+MASKED = 128 if triton.__version__.startswith("3.6") else 448  # The tiles are chosen for Triton 3.6.
+SPILLS = {"sdpa_masked": MASKED, "sdpa_biased": MASKED, "sdpa_wide": MASKED, "sdpa_float32": 8}
 
 
 @pytest.mark.parametrize("name", SNAPSHOTS | OTHERS)

@@ -42,6 +42,7 @@ def test_snapshots(name, function, inputs, dynamic):
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("tokens", [5, 128, 1010])
+@pytest.mark.quick(3)
 def test_the_product_uses_tensor_cores_and_no_tf32(tokens, capability):
     [product] = [
         b
@@ -63,6 +64,7 @@ def test_the_product_uses_tensor_cores_and_no_tf32(tokens, capability):
         pytest.param(100, 4, torch.bfloat16, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.quick(1)
 def test_training_compiles_and_fits(capability, n, dtype):
     function = compiled(layers)
 
@@ -78,6 +80,7 @@ def test_training_compiles_and_fits(capability, n, dtype):
 
 
 @pytest.mark.parametrize(("capability", "tokens"), [(89, 1), (89, 64), (90, 1), (90, 64)])
+@pytest.mark.quick(1)
 def test_post_then_pre_for_a_few_tokens_compiles_and_fits(capability, tokens):
     binaries = compile_kernels(compiled(layers), *unfilled(tokens), capability=capability)
     assert "mhc_post_pre_product" in {binary.kernel.name for binary in binaries}

@@ -78,6 +78,7 @@ QUICK = {
     ],
     ids=str,
 )
+@pytest.mark.quick(2)
 def test_every_step_fuses(family, mode, device):
     check(family, *mode, device)
 

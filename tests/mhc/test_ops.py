@@ -30,6 +30,7 @@ def assert_like_reference(op, reference, inputs):
 @pytest.mark.parametrize(
     ("tokens", "n", "hidden"), [((), 4, 32), ((2, 17), 2, 50), ((5,), 8, 9), ((520,), 2, 8)]
 )
+@pytest.mark.quick(2)
 def test_pre(tokens, n, hidden):
     inputs = [
         t.requires_grad_(tokens != (520,) or t.dim() == 2)
@@ -126,6 +127,7 @@ def test_post_names_a_bad_argument(name):
 @pytest.mark.parametrize(
     "name", ["mhc_pre", "mhc_post", "mhc_post_pre", "mhc_pre_backward", "mhc_post_backward"]
 )
+@pytest.mark.quick(2)
 def test_opcheck(name):
     wide = torch.float32
     pre, post = (

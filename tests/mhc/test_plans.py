@@ -69,6 +69,7 @@ def test_rows_and_columns_that_do_not_fill_their_tiles(tokens, n, hidden, calls)
 
 
 @pytest.mark.parametrize(("tokens", "n", "hidden"), [(35, 4, 300), (130, 2, 8), (5, 3, 512)])
+@pytest.mark.quick(2)
 def test_the_mix_comes_first_for_many_tokens(tokens, n, hidden, calls):
     with as_if_long():
         assert check(compiled(both_steps()), tokens, n=n, hidden=hidden) == MIX_FIRST

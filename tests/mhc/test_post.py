@@ -29,6 +29,7 @@ from tests.support.running import INTERPRET, assert_gradients, compiled, gradien
 
 
 @pytest.mark.parametrize("name", ["stack", "cat flat", "streams first"])
+@pytest.mark.quick(1)
 def test_other_arrangements_train_with_any_token_count(name, calls):
     function = (SPELLINGS | STACKED)[name]
     fused = compiled(function, dynamic=True)
@@ -120,6 +121,7 @@ def test_frozen_inputs(flags, calls):
 @pytest.mark.parametrize(
     ("tokens", "n", "hidden"), [(1, 4, 32), (64, 4, 8), (7, 3, 100), (3, 8, 24), (260, 2, 8)]
 )
+@pytest.mark.quick(3)
 def test_post_then_pre_is_one_op(tokens, n, hidden, calls):
     def step(y, post, comb, x, *weights):
         x = post_step(y, x, post, comb)
@@ -144,17 +146,20 @@ def test_post_then_pre_is_one_op(tokens, n, hidden, calls):
         (["mhc_pre"], ["mhc_post"] * 2),
     ],
 )
+@pytest.mark.quick(2)
 def test_layers_train_with_any_pattern_disabled(disabled, patterns, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(3, dtype=torch.float32)]
     assert_gradients(layers, *inputs, patterns=patterns, options={"fusion.disable": disabled})
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.quick(1)
 def test_layers_train_in_bfloat16(dynamic, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(2, 37, hidden=24)]
     assert_gradients(layers, *inputs, patterns=CHAIN, dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_layers_train_under_autocast(calls):
     def function(*inputs):
         with torch.autocast("cpu", torch.bfloat16):

@@ -75,11 +75,12 @@ def test_the_hyper_connections_package(name, dtype, calls):
     assert not {"einsum", "matmul", "normalize"}.intersection(calls)
 
 
-@pytest.mark.parametrize("name", ["per stream", "streams in the batch", "attention residual"])
+@pytest.mark.parametrize("name", ["streams in the batch", "per stream", "attention residual"])
+@pytest.mark.quick(1)
 def test_one_graph_serves_any_batch_and_length_with_no_copy(name, calls):
     function, inputs, _ = RELATIVES[name]
     fused = compiled(function)
-    for tokens in ((3, 7), (6, 9)):
+    for tokens in ((2, 3), (3, 5)):
         given = learned(inputs(*tokens, dtype=torch.float32))
         for dim in {"per stream": (0, 1), "streams in the batch": (0, 1), "attention residual": (1, 2)}[name]:
             torch._dynamo.maybe_mark_dynamic(given[0], dim)

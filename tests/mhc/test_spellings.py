@@ -45,12 +45,14 @@ def test_each_spelling_fuses_whole(name, calls):
     "name", ["norm_first", "tokens_flattened", "never_flattened", "collapse_bmm", "by_transposing"]
 )
 @pytest.mark.parametrize("tokens", [(1, 1), (5, 7)])
+@pytest.mark.quick(4)
 def test_spellings_fuse_with_one_token_and_with_symbolic_sizes(name, tokens, calls):
     assert_fuses(SPELLINGS[name], *mhc_inputs(*tokens), patterns=["mhc_pre"], dynamic=True, **TOLERANCE)
     assert "softmax" not in calls
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.quick(12)
 def test_each_spelling_trains(name, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(3, dtype=torch.float32)]
     function = SPELLINGS[name]
@@ -111,6 +113,7 @@ NORMS = {
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("tokens", [1, 24])
+@pytest.mark.quick(5)
 def test_a_norm_after_the_mix_joins_it(name, tokens, calls):
     joins, norm = NORMS[name]
 

@@ -18,13 +18,14 @@ from tests.support.attention.caches import decode_inputs
 from tests.support.contractions import LONG_SUMS, PER_HEAD
 from tests.support.mhc import post
 from tests.support.mhc import spellings as mhc
+from tests.support.mhc.relatives import RELATIVES
 from tests.support.patterns import registered, rms_norm, swiglu
 from tests.support.properties import programs
 from tests.support.running import INTERPRET, gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
-QUICK_SEEDS, SLOW_SEEDS = 3, 100
+QUICK_SEEDS, SLOW_SEEDS = 2, 100
 
 
 @dataclass
@@ -76,6 +77,13 @@ def post_step(rng):
     )
 
 
+def relative(rng):
+    function, inputs, patterns = RELATIVES[
+        rng.choice(["per stream", "streams in the batch", "bias", "attention residual"])
+    ]
+    return Subject(function, inputs(4, 4, hidden=rng.choice([4, 12]), dtype=torch.float32), patterns)
+
+
 def two_layers(rng):
     pre = mhc.block(normalise=lambda logits: mhc.sinkhorn(logits, 1))
     inputs = mhc.mhc_inputs(4, hidden=rng.choice([4, 40]), dtype=torch.float32)
@@ -112,12 +120,12 @@ def users_pattern(rng):
     )
 
 
-FAMILIES = [pre_step, post_step, two_layers, decoding, contraction, users_pattern]
+FAMILIES = [pre_step, post_step, relative, two_layers, decoding, contraction, users_pattern]
 
 
-def with_seeds(families):
+def with_seeds(families, quick=QUICK_SEEDS):
     cases = [
-        pytest.param(family, seed, marks=[pytest.mark.slow] * (seed >= QUICK_SEEDS))
+        pytest.param(family, seed, marks=[pytest.mark.slow] * (seed >= quick))
         for seed in range(SLOW_SEEDS)
         for family in families
     ]
@@ -179,6 +187,15 @@ def test_respelt_code_still_fuses(family, seed):
     assert collections.Counter(match.pattern for match in report.matches) == collections.Counter(
         subject.patterns
     ), report
+
+
+@with_seeds(FAMILIES, quick=1)
+def test_code_respelt_with_einops_still_fuses(family, seed):
+    rng, subject, program = start(family, seed)
+    for _ in range(rng.randint(2, 4)):
+        assert program.change(programs.respell_with_einops, rng)
+    report = run_beside_eager(subject, program)
+    assert sorted(match.pattern for match in report.matches) == sorted(subject.patterns), report
 
 
 @with_seeds([*FAMILIES, loops])

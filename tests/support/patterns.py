@@ -44,6 +44,16 @@ def rms_norm(x, weight, eps):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
 
 
+_library = torch.library.Library("test_patterns", "FRAGMENT")  # as in a C++ extension: no version is counted
+_library.define("gate_(Tensor gate, Tensor(a!) up) -> ()")
+torch.library.register_fake("test_patterns::gate_", lambda gate, up: None, lib=_library)
+
+
+@torch.library.impl(_library, "gate_", "CompositeExplicitAutograd")
+def _(gate, up):
+    up.data.mul_(F.silu(gate))
+
+
 def by_an_extension(gate, up):
     torch.ops.test_patterns.gate_(gate, up)
     return up

@@ -121,10 +121,17 @@ def with_gradients(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return run
 
 
+def _pooled(result: Any) -> list[Tensor]:
+    """With the smallest gradients as one vector. A scalar's error is a single draw, and eager's may be 0 by chance."""
+    tensors = [result] if isinstance(result, Tensor) else result
+    small = [tensor.float().flatten() for tensor in tensors if tensor.numel() < 16]
+    return [tensor for tensor in tensors if tensor.numel() >= 16] + ([torch.cat(small)] if small else [])
+
+
 def check(function: Callable[..., Any], result: Any, inputs: Sequence[Tensor]) -> None:
     """Against float32, by the norm of the error: at most twice eager's, or a rounding."""
     found = (result, function(*inputs), function(*(tensor.float() for tensor in inputs)))
-    for ours, eager, oracle in zip(*([r] if isinstance(r, Tensor) else r for r in found), strict=True):
+    for ours, eager, oracle in zip(*map(_pooled, found), strict=True):
         error, baseline = (ours - oracle).norm(), (eager - oracle).norm()
         assert error <= 2 * baseline + 2**-8 * oracle.norm(), f"off by {error:.3g}; eager by {baseline:.3g}"
 

@@ -5,10 +5,13 @@ it does not apply; so none needs a condition.
 """
 
 import collections
+import re
 import string
 
+import einops
 import torch
 import torch.nn.functional as F
+from einops.layers.torch import Rearrange
 
 RESPELLINGS = collections.defaultdict(list)  # the same values
 EDITS = collections.defaultdict(list)  # other values, of the same shape and dtype
@@ -69,6 +72,61 @@ def sliced_whole(x):
 def widened_and_back(x):
     assert x.is_floating_point()
     return x.float().to(x.dtype)
+
+
+_TRANSPOSE = Rearrange("... a b -> ... b a")
+
+
+@respelling(RESULT)
+def rearranged_and_back(x):
+    return einops.rearrange(
+        einops.rearrange(x, "... a b -> ... (b a)"), "... (b a) -> ... a b", b=x.shape[-1]
+    )
+
+
+@respelling(RESULT)
+def through_einops_layers(x):
+    return _TRANSPOSE(_TRANSPOSE(x))
+
+
+@respelling(RESULT)
+def packed_and_unpacked(x):
+    return einops.unpack(*einops.pack([x], "* last"), "* last")[0]
+
+
+@respelling("mul")
+def mul_by_einops(a, b):
+    return einops.einsum(a, b, "..., ... -> ...")
+
+
+@respelling("einsum")
+def einsum_by_einops(equation, a, b):
+    return einops.einsum(a, b, " ".join(re.findall(r"\.\.\.|->|[\w,]", equation)))
+
+
+@respelling("matmul", "bmm", "mm")
+def product_by_einops(a, b):
+    return einops.einsum(a, b, "... m k, ... k n -> ... m n")
+
+
+def _by_einops_reduce(name):
+    def by_einops_reduce(x, dim, keepdim=False):
+        axes = list(string.ascii_lowercase[: x.dim()])
+        kept = [axis if at != dim % x.dim() else "1" * keepdim for at, axis in enumerate(axes)]
+        return einops.reduce(x, f"{' '.join(axes)} -> {' '.join(kept)}", name)
+
+    respelling(name)(by_einops_reduce)
+
+
+_by_einops_reduce("sum")
+_by_einops_reduce("mean")
+
+
+@respelling("repeat_interleave")
+def repeat_by_einops(x, repeats, dim):
+    axes = list(string.ascii_lowercase[: x.dim()])
+    repeated = [f"({axis} z)" if at == dim % x.dim() else axis for at, axis in enumerate(axes)]
+    return einops.repeat(x, f"{' '.join(axes)} -> {' '.join(repeated)}", z=repeats)
 
 
 @respelling("add")

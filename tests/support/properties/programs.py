@@ -1,5 +1,6 @@
 """A function as an FX graph that can be changed at random, one call at a time."""
 
+import collections
 import copy
 
 import torch
@@ -110,6 +111,16 @@ def _from_table(table, keeps_values):
 
 
 respell = _from_table(RESPELLINGS, keeps_values=True)
+respell_with_einops = _from_table(
+    collections.defaultdict(
+        list,
+        {
+            name: [f for f in own if "einops" in f.__code__.co_names or "einops" in f.__name__]
+            for name, own in RESPELLINGS.items()
+        },
+    ),
+    keeps_values=True,
+)
 edit_a_call = _from_table(EDITS, keeps_values=False)
 
 
