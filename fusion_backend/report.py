@@ -45,10 +45,10 @@ class Miss:
 
 @dataclass(frozen=True)
 class Break:
-    """A graph break, or a function that ran uncompiled. No block that lies across it, or in it, is seen."""
+    """A graph break, or a function that ran uncompiled or stayed whole. No block across it, or in it, is seen."""
 
     source: str
-    reason: str  # Dynamo's
+    reason: str
 
 
 class RetreatWarning(UserWarning):
@@ -87,6 +87,7 @@ class Findings:
     matches: list[Match] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list, kw_only=True)
 
     def add(self, other: Findings) -> None:
         self.matches += other.matches
@@ -95,6 +96,7 @@ class Findings:
             m for m in (*self.misses, *other.misses) if not (isinstance(m, Nearest) and m.pattern in matched)
         ]
         self.kernels = list(dict.fromkeys([*self.kernels, *other.kernels]))
+        self.breaks = list(dict.fromkeys([*self.breaks, *other.breaks]))
 
 
 @dataclass(repr=False)
@@ -102,7 +104,6 @@ class Report(Findings):
     """What `explain` returns. It prints as a table."""
 
     output: Any = None
-    breaks: list[Break] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = [(_short(match.source), match.pattern, "fused") for match in self.matches]

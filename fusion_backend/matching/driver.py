@@ -36,10 +36,17 @@ def fuse(
     findings = report.Findings()
     at = dynamo.modes_by_node(module.graph, modes)
     bodies = {body: (outer, flows) for node, outer in at.items() for body, flows in dynamo.bodies(node)}
+    readers: set[fx.GraphModule] = set()
     for body, (outer, flows) in bodies.items():
         inner = dataclasses.replace(outer, grad=outer.grad and flows)
         findings.add(fuse(body, options, inner, verifier, before_change))
-    is_opened = open_calls(at)
+        if Trace(body.graph, inner).only_reads_inputs():
+            readers.add(body)
+    for node in at:
+        if (own := dynamo.bodies(node)) and all(body in readers for body, _ in own):
+            dynamo.mark_as_reader(node)
+    is_opened, closed = open_calls(at)
+    findings.breaks += closed
     sharded, refused = _onto_shards(module.graph, options, modes, before_change)
     searches = _Searches(module.graph, options, modes)
     searches.run(verifier, before_change)

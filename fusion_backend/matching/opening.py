@@ -5,7 +5,6 @@ AOTAutograd would trace through them in any case, so Inductor gets the same grap
 
 from __future__ import annotations
 
-import logging
 import operator
 import types
 from typing import Any
@@ -17,8 +16,8 @@ from fusion_backend._torch import calls, context, dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
-
-log = logging.getLogger(__name__)
+from fusion_backend.matching.trace import source_of
+from fusion_backend.report import Break
 
 _LITERALS = (
     int,
@@ -33,9 +32,9 @@ _LITERALS = (
 )
 
 
-def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> bool:
-    """`modes` has a graph's nodes in order. Says whether any was opened."""
-    changed, sizes = False, dict[Expr, fx.Node]()
+def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> tuple[bool, list[Break]]:
+    """`modes` has a graph's nodes in order. Says whether any was opened, and which could not be."""
+    changed, closed, sizes = False, list[Break](), dict[Expr, fx.Node]()
     for node in modes:
         if isinstance(size := example(node), torch.SymInt):
             sizes.setdefault(eager.as_expr(size), node)
@@ -44,7 +43,13 @@ def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> bool:
             try:
                 replacements = opening.written_out()
             except Exception as error:  # It stays as it is, which is always right.
-                log.debug("cannot open %s: %s", node.format_node(), error)
+                cause = (
+                    error if isinstance(error, calls.Impure) else f"tracing it raises {type(error).__name__}"
+                )
+                reason = (
+                    f"Dynamo keeps `{dynamo.target_name(node)}` whole, and no block is sought in it: {cause}."
+                )
+                closed.append(Break(source_of(node), reason))
                 for created in reversed(opening.created):
                     node.graph.erase_node(created)
                 continue
@@ -54,7 +59,7 @@ def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> bool:
             if node not in replacements:
                 node.graph.erase_node(node)
             changed = True
-    return changed
+    return changed, closed
 
 
 def _is_kept_whole(node: fx.Node) -> bool:
@@ -105,6 +110,8 @@ class _Opening:
             size = compute(eager.as_expr(value), lambda symbol: fx.Proxy(self._sizes[symbol], tracer))
             return size.node if isinstance(size, fx.Proxy) else size
         if isinstance(value, torch.Tensor | torch.SymFloat):
+            if id(value) not in self._nodes:
+                raise calls.Impure("it reads a tensor that is not among its arguments")
             return self._nodes[id(value)]
         if not isinstance(value, _LITERALS):
             raise calls.Impure(f"it passes a {type(value).__name__}")

@@ -17,7 +17,7 @@ PRODUCTS = frozenset(
     {"matmul", "mm", "bmm", "mv", "dot", "linear", "addmm", "baddbmm", "addmv", "addbmm", "tensordot", "einsum", SDPA}
 )  # fmt: skip
 SOFTMAXES = frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax", "logsumexp"})
-NORMS = frozenset({"norm", "linalg_vector_norm", "rms_norm", "layer_norm", "var"})
+NORMS = frozenset({"norm", "linalg_vector_norm", "rms_norm", "layer_norm", "var", "std"})
 TOTALS = frozenset({"sum", "mean"})
 SUMS = PRODUCTS | SOFTMAXES | NORMS | TOTALS  # every op whose rule has a sum
 EXPONENTIALS = SOFTMAXES | {"exp", "exp2", "softplus", "log_sigmoid"}

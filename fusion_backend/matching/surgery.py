@@ -16,7 +16,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.lifting.array import MOVES
 from fusion_backend.matching.match import Match, Unfusable
-from fusion_backend.matching.trace import Trace, tensors_of
+from fusion_backend.matching.trace import Trace, reads_storage, tensors_of
 
 _MAY_ALIAS = {"reshape", "reshape_as", "flatten", "contiguous", "to"}
 
@@ -102,8 +102,8 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
         raise ValueError(f"a match cannot replace {value}: it is a view, or it comes before the match")
     if value.is_view and not _is_only_read(value):
         raise Unfusable(
-            f"`{value.name}` ({value.source}) is a slice of a larger result, and it is returned or modified in place. "
-            "Use it in the same graph, or return a copy of it, to fuse."
+            f"`{value.name}` ({value.source}) is a slice of a larger result, and it is returned, or goes to a call "
+            "that may modify it in place or see its strides. Pass on a copy of it to fuse."
         )
     ours, theirs = example(new.node), value.fake
     if not isinstance(ours, torch.Tensor) or _describe(ours) != _describe(theirs):
@@ -138,7 +138,7 @@ def _is_only_read(view: Value) -> bool:
             return False
         for user in node.users:
             operations = trace.operations(user)
-            if trace.is_view(user) and not (operations and operations <= MOVES):  # as_strided, say
+            if reads_storage(user) or (trace.is_view(user) and not (operations and operations <= MOVES)):
                 return False
             if trace.is_view(user) or (operations & _MAY_ALIAS and example(user).dtype == view.dtype):
                 pending.append(user)

@@ -18,7 +18,7 @@ from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching.lifting.array import RULES
+from fusion_backend.matching.lifting.array import MOVES, RULES
 from fusion_backend.report import users_line
 
 log = logging.getLogger(__name__)
@@ -32,25 +32,13 @@ _SPELLINGS = {
     **dict.fromkeys(("float", "half", "bfloat16"), "to"),
 }  # fmt: skip
 
-_GATHERS = {
-    "index",
-    "index_select",
-    "gather",
-}  # An embedding's result should not pass for a view of its table.
-# Where these have a kink or a branch, a decomposition's gradient need not be the op's own.
-_KINKED = {
-    "where",
-    "masked_fill",
-    "abs",
-    "relu",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    "maximum",
-    "minimum",
-    "amax",
-    "amin",
-}
+# A decomposition may not gather: an embedding's result should not pass for a view of its table.
+_GATHERS = {"index", "index_select", "gather"}
+# In training it may have only these. At a kink or a pole, its gradient need not be the op's own.
+_SMOOTH = {
+    "add", "sub", "rsub", "neg", "mul", "square", "sum", "mean", "var", "mm", "bmm", "sigmoid", "tanh", "softplus",
+    "erf", "sin", "cos", "scalar_tensor", "full", "zeros", "ones",
+}  # fmt: skip
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -58,6 +46,11 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [
         t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if dynamo.is_fake(t)
     ]
+
+
+def reads_storage(node: fx.Node) -> bool:
+    """Whether `node` may read the memory that lies between its operand's elements."""
+    return dynamo.target_name(node).startswith("as_strided")
 
 
 def source_of(node: fx.Node) -> str:
@@ -117,9 +110,10 @@ class Trace:
             return recording
         if recording not in self._decomposed:
             found = self._record(node, decomposes=True)
-            refused = _GATHERS | (_KINKED if any(t.requires_grad for t in tensors_of(node)) else set())
+            trains = any(tensor.requires_grad for tensor in tensors_of(node))
+            allowed = ({*MOVES, *_SMOOTH} if trains else RULES.keys()) - _GATHERS
             names = {call.name for call in found.calls} if found else set()
-            self._decomposed[recording] = found if names and names <= RULES.keys() - refused else None
+            self._decomposed[recording] = found if names and names <= allowed else None
         return self._decomposed[recording] or recording
 
     def operations(self, node: fx.Node) -> frozenset[str]:
@@ -170,6 +164,11 @@ class Trace:
             if name and (is_made or all(arg in found or not tensors_of(arg) for arg in read)):
                 found.add(node)
         return found
+
+    def only_reads_inputs(self) -> bool:
+        """Whether the graph leaves its inputs as they are, and reads nothing beside their elements."""
+        inputs = [node for node in self.nodes if node.op == "placeholder"]
+        return not (any(map(self.is_written, inputs)) or any(map(reads_storage, self.nodes)))
 
     def is_input(self, node: fx.Node) -> bool:
         """Whether `node`'s memory comes from outside the graph."""

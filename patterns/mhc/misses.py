@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -61,6 +62,19 @@ def obstacle_to_gates(m: BoundRows) -> str | None:
         f"`{users[0].name}` ({source_of(users[0])}) hides the gates, so they and the mix are left to Inductor. "
         "Write it in plain PyTorch to fuse them."
     )
+
+
+def obstacle_to_mix(m: BoundRows) -> Miss | None:
+    """A call that the kernels lack, between the product and weights that may go on to mix the streams."""
+    reached = m.reach.values
+    for value, call in ((v, u) for v in reached for u in v.users if u.count == v.count and u not in reached):
+        after = prefilter.nearby([call], lambda own: (u for u in own.users if u.count <= own.count))
+        beyond = dataclasses.replace(m.reach, values=after)
+        if beyond.is_cut_short or not beyond.may_weigh_operand() or call.body is not None:
+            continue
+        if call in m.hole.reasons and value in m.hole.small and m.projections_in(m.hole.small[value][1]):
+            return Miss(m.at, f"`{call.name}` ({call.source}) is in the way: {m.hole.reasons[call]}")
+    return None
 
 
 def gates_of(hole: RowHole) -> set[fx.Node]:

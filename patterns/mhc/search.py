@@ -15,8 +15,10 @@ from fusion_backend.skeleton import BoundRows
 def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | Miss]:
     reported: set[Any] = set()  # the nodes of the steps' gates
     taken: set[Any] = set()  # those of their residuals
+    tried: list[BoundRows] = []
 
     def is_open(m: BoundRows) -> bool:
+        tried.append(m)
         return (m.rows.parts == 1 or m.rows.source.node not in taken) and pre.may_be_step(m)
 
     def lower(m: BoundRows) -> Iterator[Match | Miss]:
@@ -37,4 +39,7 @@ def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | M
     near = sorted(
         (own for own in found if isinstance(own, NearMiss)), key=lambda own: "with token" not in own.reason
     )
-    yield from strays or {own.at.node: own for own in near if own.at.node not in reported}.values()
+    blocked = filter(None, (misses.obstacle_to_mix(m) for m in tried if m.rows.source.node not in taken))
+    yield from (
+        strays or {own.at.node: own for own in (*near, *blocked) if own.at.node not in reported}.values()
+    )

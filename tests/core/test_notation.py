@@ -103,7 +103,10 @@ FUNCTIONS = {
         torch.where((x > 0) & ~(y >= 0.5) | (x == y), x, 2.0).masked_fill(y < -1, 3) + y.tril(1) + (x > y) * x
     ),
     "norms": lambda x, y: (
-        F.layer_norm(x, (5,), y[0], y[1]) + x.var(0) + y.norm(dim=1, keepdim=True) + x.logsumexp((0, 1))
+        F.layer_norm(x, (5,), y[0], y[1])
+        + x.var(0) * x.std(0)
+        + y.norm(dim=1, keepdim=True)
+        + x.logsumexp((0, 1))
     ),
     "softmaxes": lambda x, y: x.softmax(0) * y.log_softmax(-1) + x[:1].expand(3, 5).sum(0),
     "products": lambda x, y: (

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from einops.layers.torch import Rearrange, Reduce
 
+from fusion_backend import explain
 from fusion_backend.testing import assert_batch_invariant, assert_fuses, record_launches
 from tests.support.contractions import long_sum_inputs
 from tests.support.mhc.post import post_inputs, post_step
@@ -113,6 +114,13 @@ def test_a_call_that_hides_something_stays_whole(name, calls):
     inputs = [tensor.requires_grad_() for tensor in post_inputs(3, dtype=torch.float32)]
     torch.testing.assert_close(gradients(compiled(function), *inputs), gradients(function, *inputs))
     assert {"mhc_post", hiding.__name__} <= set(calls)
+
+
+def test_a_call_that_stays_whole_is_reported():
+    hiding = whole(in_no_grad)
+    [found] = explain(lambda x: hiding(x), options=INTERPRET)(torch.ones(3)).breaks
+    assert "keeps `in_no_grad` whole" in found.reason
+    assert found.source.startswith(__file__)
 
 
 def test_a_write_to_the_result_is_seen_through_its_views():

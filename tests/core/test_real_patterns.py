@@ -158,6 +158,8 @@ NEAREST = {
         lambda x, w: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6) * w,
     ),
     "lacks the pattern's `add`": (norm, lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)) * w),
+    "calls `slice`, which the pattern does not": (swiglu, lambda g, u: F.silu(g)[1:] * u[1:].cos()),
+    "one of the pattern's results": (lambda g, u: (F.silu(g) * g, F.silu(u) * u), lambda g, u: F.silu(g) * g),
     "other views or casts": (swiglu, lambda g, u: F.silu(g).half() * u),
 }
 

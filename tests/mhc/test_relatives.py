@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hyper_connections import mHCv2
+from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain
 from fusion_backend.testing import (
@@ -14,6 +15,7 @@ from fusion_backend.testing import (
     record_launches,
 )
 from tests.support.mhc import relatives
+from tests.support.mhc.post import post_inputs
 from tests.support.mhc.relatives import (
     RELATIVES,
     STEPS,
@@ -159,12 +161,77 @@ SLICE_USES = {
     "written": lambda both: (both[..., 0, :].mul_(2).sin(), both.sum()),
     "copied and written": lambda both: (lambda mix: mix.contiguous().mul_(2) + mix)(both[..., 0, :]),
     "read by its strides": lambda both: both[..., 0, :].as_strided((8,), (32,)).sin(),
+    "copied by its strides": lambda both: torch.as_strided_copy(both[..., 0, :], (8,), (32,)),
+    "read by its strides in a checkpoint": lambda both: checkpoint(
+        lambda mix: mix.as_strided((8,), (32,)).sin(), both[..., 0, :], use_reentrant=False
+    ),
 }
 
 
 @pytest.mark.parametrize("use", SLICE_USES)
 def test_a_slice_stays_where_a_copy_could_be_told_from_it(use):
     assert_fuses(_sliced(SLICE_USES[use]), *per_stream_inputs(3, dtype=torch.float32), patterns=[], atol=1e-5)
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+class Same(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def _checkpointed(function):
+    return lambda x: checkpoint(function, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("sublayer", [lambda x: Sine.apply(x), _checkpointed(torch.sin)])
+def test_a_sublayer_may_start_with_a_subgraph(sublayer):
+    step = _sliced(lambda both: sublayer(both[..., 0, :]))
+    inputs = learned(per_stream_inputs(3, dtype=torch.float32))
+    assert not assert_gradients(step, *inputs, patterns=["mhc_pre"], atol=1e-5).misses
+
+
+@pytest.mark.parametrize(
+    "sublayer",
+    [
+        _checkpointed(lambda x: x.mul_(2).sin()),
+        lambda x: _checkpointed(lambda y: y[1:])(x).mul_(2).sin(),
+        lambda x: Same.apply(x).mul_(2).sin(),
+    ],
+)
+def test_a_write_in_or_through_a_subgraph_is_seen(sublayer):
+    step = _sliced(lambda both: (sublayer(both[..., 0, :]), both.sum()))
+    with torch.no_grad():
+        assert_fuses(step, *per_stream_inputs(3, dtype=torch.float32), patterns=[], atol=1e-5)
+
+
+def test_a_partial_sum_of_a_step_with_a_bias_is_no_second_step():
+    def step(y, x, post, comb):
+        return comb.mT @ x + post[..., None] * y[..., None, :] + post[..., None] * y[0]
+
+    assert_fuses(step, *post_inputs(3, dtype=torch.float32), patterns=["mhc_post"], atol=1e-5)
+
+
+def _gated(activation):
+    def function(x, w, gain, base):
+        return (activation(F.rms_norm(x, gain.shape, gain, 1e-6) @ w)[..., :1].sigmoid() * x).sum(-2)
+
+    return function
+
+
+def test_a_standard_deviation_of_zero_has_eagers_gradient():
+    x, w, *rest = per_stream_inputs(3, dtype=torch.float32)
+    step = _gated(lambda m: m / (m.std(-1, keepdim=True) + 1))
+    assert_gradients(step, *learned([x, w * 0, *rest]), patterns=["mhc_pre"], atol=1e-5)
 
 
 def _own_weights(x, w, gain, base):
@@ -181,6 +248,12 @@ MISSES = {
     ),
     "custom op": (*RELATIVES["custom op"][:2], "mhc_pre", "hides the gates"),
     "graph break": (*RELATIVES["graph break"][:2], "mhc_pre", "the gates are not in this graph"),
+    "an op that the kernels lack": (
+        _gated(lambda m: m.cumsum(-1)),
+        lambda *t: per_stream_inputs(*t, dtype=torch.float32),
+        "mhc_pre",
+        "`cumsum`",
+    ),
     "a weight for each stream": (_own_weights, per_stream_inputs, "mhc_pre", "varies with stream"),
     "a returned slice": (
         _sliced(SLICE_USES["returned"]),

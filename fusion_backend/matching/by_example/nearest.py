@@ -1,6 +1,7 @@
 """For a user's pattern that matches nothing: the code that is most like it, and where that first differs.
 
-The two are laid side by side as ATen calls, from their results backwards, without their views and casts.
+The two are laid side by side as ATen calls, from their results backwards. Casts, and views that keep all elements,
+are left out.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import dynamo, eager
 from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lifting.array import MOVES
@@ -21,6 +22,11 @@ from fusion_backend.matching.match import Nearest
 
 _MOST_SKIPPED = 2  # calls in a row that only one side has
 _COMMUTING = {"add", "mul", "maximum", "minimum"}
+_REORDERING = {"cat", "stack", "gather", "index", "index_select", "flip"}
+_SEVERAL = (
+    "it has the operations of one of the pattern's results. Each of them must be computed from the same arguments, "
+    "with no write to those in between, and be used."
+)
 _OTHERWISE = "it has the pattern's operations, but other views or casts between them, or other operands."
 
 
@@ -30,6 +36,11 @@ class _Step:
     operands: tuple[_Step | None, ...]  # None for an argument of the pattern, or an input of the graph
     settings: dict[str, Any]
     value: Value | None  # None in the pattern
+
+    @functools.cached_property
+    def calls(self) -> int:
+        """The score of code that is just like it."""
+        return 1 + sum(operand.calls for operand in self.operands if operand)
 
 
 @dataclass(frozen=True)
@@ -57,9 +68,9 @@ def nearest(formula: Formula, graph: Graph) -> Nearest | None:
     compare = _Comparison([formula.examples[at] for at in formula.numbers]).of
     scored = [(compare(wanted, step, 0), step.value) for step in dict.fromkeys(steps.values()) if step]
     best, at = max(scored, key=lambda pair: pair[0].score, default=(_Likeness(), None))
-    if at is None or 2 * best.score < compare(wanted, wanted, 0).score:
+    if at is None or 2 * best.score < wanted.calls:
         return None
-    _, difference = min(best.differences, default=(0, _OTHERWISE))
+    _, difference = min(best.differences, default=(0, _SEVERAL if formula.terms[1:] else _OTHERWISE))
     return Nearest(at, f"it matches nothing. The nearest code ends here, and {difference}")
 
 
@@ -74,17 +85,19 @@ def _steps(
         if tensors and settings.get("dim") is not None:  # counted from the last, whatever the rank
             rank = max(tensors[0].dim(), 1)
             settings["dim"] = [dim % rank - rank for dim in dynamo.leaves(settings["dim"])]
-        is_view = call.name in MOVES and call.name not in (
-            "cat",
-            "stack",
-            "gather",
-            "index",
-            "index_select",
-            "flip",
-        )
-        step = operands[0] if is_view else _Step(call.name.removesuffix("_"), operands, settings, value)
+        name = call.name.removesuffix("_")
+        if name not in MOVES - _REORDERING:
+            step: _Step | None = _Step(name, operands, settings, value)
+        elif operands[0] and _count(dynamo.leaves(call.result)[0]) < _count(tensors[0]):
+            step = _Step("slice", operands[:1], {}, value)
+        else:
+            step = operands[0]
         known |= dict.fromkeys(map(id, dynamo.leaves(call.result)), step)
     return [known.get(id(result)) for result in dynamo.leaves(recording.result)]
+
+
+def _count(tensor: torch.Tensor) -> int:
+    return eager.typical(tensor.numel())
 
 
 def _is_plain(argument: Any) -> bool:
@@ -100,7 +113,7 @@ class _Comparison:
         if wanted is None:
             return _Likeness()
         if found is None:
-            return _Likeness(0.0, ((-1, f"it lacks the pattern's `{wanted.name}`."),))
+            return _Likeness(-0.25, ((-1, f"it lacks the pattern's `{wanted.name}`."),))
         pairs = itertools.permutations(found.operands) if found.name in _COMMUTING else [found.operands]
         below = _best(
             sum((self.of(*pair, 0) for pair in zip(wanted.operands, own, strict=False)), _Likeness())

@@ -63,17 +63,22 @@ class ExpressionSkeleton:
     ) -> Iterator[Match | Miss]:
         static, generalise = graph.assuming_static(but=()), Generaliser[BoundExpression](graph)
         reported: set[Any] = set()
+        found: dict[Any, BoundExpression] = {}  # by node
         for value in graph:
             if not any(derived_prefilter.may_be(form, value) for form in self.forms):
                 continue
             if m := next(filter(when, self._bound(static.value(value.node))), None):
-                m = generalise(m, functools.partial(self._again, m))
-                yield from [Miss(m.value, reason)] if (reason := m.objection()) else lower(m)
+                found[value.node] = generalise(m, functools.partial(self._again, m))
             elif reported.isdisjoint(addend.node for addend in derived_prefilter.addends(value)):
                 if (miss := self._near_miss(static.value(value.node))) is None:
                     continue
                 yield miss
             reported.add(value.node)
+        for m in found.values():
+            if reason := m.objection():
+                yield Miss(m.value, reason)
+            elif not any(found[user].takes_in(m.value) for user in found.keys() & m.value.node.users):
+                yield from lower(m)
 
     def _bound(self, value: Value, order: tuple[int, ...] | None = None) -> Iterator[BoundExpression]:
         for view in self._views(value):
@@ -173,6 +178,11 @@ class BoundExpression:
     def terms(self) -> dict[str, Term]:
         """What each part stands for, by name."""
         return {part.tensor.name: term for part, term in self.bindings.items()}
+
+    def takes_in(self, operand: Value) -> bool:
+        """Whether `operand` is a partial sum of this value, which nothing needs once this is fused."""
+        is_read = any(read.tensor.node is operand.node for read in tm.reads(*self.terms.values()))
+        return not is_read and len(operand.node.users) == 1 and not self.objection()
 
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:

@@ -97,6 +97,12 @@ def _var(call: Call) -> Element:
     return _reduced(call, lambda x, axes: _variance(x, axes, int(correction)))
 
 
+@rule("std")
+def _std(call: Call) -> Element:
+    variance = _var(call)
+    return lambda at: apply("norm_root", variance(at))
+
+
 @rule("linalg_vector_norm", "norm")
 def _vector_norm(call: Call) -> Element:
     order = call.get("ord", call.get("p", 2))
