@@ -83,7 +83,7 @@ MALFORMED = {
     "not `sub`": lambda x, w, f: x[t, h] - w[t, h],
     "not `const`": lambda x, w, f: 2 * x[t, h] + w[t, h],
     "must vary with each": lambda x, w, f: x[t, h] + Sum(r, w[t, h]),
-    "each part once": lambda x, w, f: x[t, h] + w[t] * x[t, h],
+    "each part once": lambda x, w, f: x[t, h] + w[t] * x[t, h] * x[t, h],
     "must run over one Index": lambda x, w, f: x[t, h] + Sum(k, w[t, k] * f[k, h]),
     "the same indices": lambda x, w, f: Either(x[t, h] + w[t], x[t, r] + w[t]),
     "one Group": lambda x, w, f: x[r, h] + w[h],

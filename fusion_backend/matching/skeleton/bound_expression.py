@@ -36,7 +36,10 @@ class ExpressionSkeleton:
         for form in forms:
             addends = language.addends(form)
             parts = [part.tensor for part in set(language.parts(form))]
-            is_squared = any(term.op == "square" for term in tm.walk([form]))
+            products = [language.factors(language.summand(addend)) for addend in addends]
+            is_squared = any(term.op == "square" for term in tm.walk([form])) or any(
+                len(set(factors)) < len(factors) for factors in products
+            )
             is_ambiguous = is_squared or len({part.name for part in parts}) < len(parts)
             if len(addends) < 2 or is_ambiguous or any(part.sums for part in parts):
                 raise ValueError(

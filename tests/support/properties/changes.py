@@ -86,6 +86,7 @@ def rearranged_and_back(x):
 
 @respelling(RESULT)
 def through_einops_layers(x):
+    assert x.dim() >= 2
     return _TRANSPOSE(_TRANSPOSE(x))
 
 
