@@ -234,6 +234,16 @@ def test_a_standard_deviation_of_zero_has_eagers_gradient():
     assert_gradients(step, *learned([x, w * 0, *rest]), patterns=["mhc_pre"], atol=1e-5)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_blocks_may_be_folded_into_the_batch_of_their_logits(dynamic):
+    def step(blocks, query, gain):
+        logits = (F.rms_norm(blocks, gain.shape, gain, 1e-6) @ query).flatten(0, 1).tanh()
+        return (logits.view(blocks.shape[:3]).softmax(0)[..., None] * blocks).sum(0), logits
+
+    inputs = attention_residual_inputs(2, 3, dtype=torch.float32)
+    assert_fuses(step, *inputs, patterns=["mhc_pre"], atol=1e-5, dynamic=dynamic)
+
+
 def _own_weights(x, w, gain, base):
     m = torch.einsum("...nh,nhr->...nr", F.rms_norm(x.float(), gain.shape), w * base[:, None])
     return (m[..., :1].tanh() * x).sum(-2)

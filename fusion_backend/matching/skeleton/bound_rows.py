@@ -298,7 +298,9 @@ class BoundRows:
         def build(builder: Builder) -> dict[Value, Any]:
             outputs = self.inputs.call(op, builder)
             return {
-                to.value: builder.shaped_like(to.value, outputs[at], to.order)
+                to.value: builder.shaped_like(
+                    to.value, outputs[at].flatten(1).T if to.rows_last else outputs[at], to.order
+                )
                 for at, to in enumerate(layouts)
             }
 

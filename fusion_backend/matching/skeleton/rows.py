@@ -78,16 +78,22 @@ class Rows:
                     left //= sizes[-1]
             if left == 1:
                 yield Layout(value, order, ix.fresh_axes(sizes[::-1]), self.row)
+        count, first = self.per_row(value) or 0, next((size for size in value.shape if size != 1), 1)
+        if count > 1 and self.count != 1 and first != count and ix.exact_quotient(first, count) is not None:
+            yield Layout(
+                value, tuple(dims), ix.fresh_axes([count]), self.row, rows_last=True
+            )  # `[n * batch, length]`
 
 
 @dataclass(frozen=True)
 class Layout:
-    """With its dimensions in `order`, `value` is `[rows, *axes]`."""
+    """With its dimensions in `order`, `value` is `[rows, *axes]`, or else `[*axes, rows]`."""
 
     value: Value
     order: tuple[int, ...]
     axes: tuple[Axis, ...]
     row: Expr
+    rows_last: bool = False
 
     @property
     def _sizes(self) -> list[Expr]:
@@ -100,13 +106,23 @@ class Layout:
     def element(self, position: Expr | None = None) -> Term:
         """The read of a row's element at `position`; by default, at `axes`."""
         position = ix.flatten(self.axes, self._sizes) if position is None else position
-        indices = ix.unflatten(self.row * ix.numel(self._sizes) + position, self._shape)
+        flat = (
+            position * self.row.size + self.row
+            if self.rows_last
+            else self.row * ix.numel(self._sizes) + position
+        )
+        indices = ix.unflatten(flat, self._shape)
         return self.value[tuple(indices[self.order.index(dim)] for dim in sorted(self.order))]
 
     def locate(self, element: Term) -> dict[Axis, Expr]:
         """Where in the row a read of `value` is."""
         position = ix.flatten([element.indices[dim] for dim in self.order], self._shape)
-        position = ix.simplify(position - self.row * ix.numel(self._sizes))
+        if self.rows_last:
+            position, row = ix.unflatten(position, [ix.numel(self._sizes), self.row.size])
+            position += (row - self.row) * ix.numel(self._sizes)
+        else:
+            position -= self.row * ix.numel(self._sizes)
+        position = ix.simplify(position)
         if self.row in ix.axes_of(position) or not ix.within(position, 0, ix.numel(self._sizes)):
             raise Unfusable("it mixes different tokens.")
         return dict(zip(self.axes, ix.unflatten(position, self._sizes), strict=True))

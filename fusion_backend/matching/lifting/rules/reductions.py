@@ -89,18 +89,22 @@ RULES.update({op: _plain(op) for op in ("sum", "amax", "amin", "max", "min")})
 RULES.update(mean=lambda call: _reduced(call, _mean), logsumexp=lambda call: _reduced(call, _log_sum_exp))
 
 
-@rule("var")
-def _var(call: Call) -> Element:
+def _correction(call: Call) -> int:
     correction = call.get("correction", int(call.get("unbiased", True)))
     if correction not in (0, 1):
         raise NoRule
-    return _reduced(call, lambda x, axes: _variance(x, axes, int(correction)))
+    return int(correction)
+
+
+@rule("var")
+def _var(call: Call) -> Element:
+    return _reduced(call, functools.partial(_variance, correction=_correction(call)))
 
 
 @rule("std")
 def _std(call: Call) -> Element:
-    variance = _var(call)
-    return lambda at: apply("norm_root", variance(at))
+    correction = _correction(call)
+    return _reduced(call, lambda x, axes: apply("norm_root", _variance(x, axes, correction)))
 
 
 @rule("linalg_vector_norm", "norm")
