@@ -53,6 +53,7 @@ def fuses(function, *inputs, **options):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.quick(12)
 def test_each_block_trains_on_the_tiled_kernels(name):
     function, prepare = BLOCKS[name]
     assert "tiled" in trains(
@@ -61,6 +62,7 @@ def test_each_block_trains_on_the_tiled_kernels(name):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.quick(8)
 def test_each_block_decodes_on_the_split_kernel(name):
     function, prepare = BLOCKS[name]
     assert "split" in names(fuses(function, *prepare(*operands(2, 90, dtype=torch.bfloat16))).kernels)
@@ -218,6 +220,7 @@ def test_nan_in_a_mask_reaches_its_row():
 
 
 @pytest.mark.parametrize("name", ["sinks_joined_on", "sdpa_with_a_padding_mask", "a_finite_mask_as_data"])
+@pytest.mark.quick(2)
 def test_masked_tiles_are_not_read(name):
     """No query sees the first 128 keys of the second sample. NaN there would spread through a product."""
     function, prepare = BLOCKS[name]

@@ -38,6 +38,7 @@ def launched_by(launches):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.quick(4)
 def test_a_relative_fuses(name, calls):
     function, inputs, patterns = RELATIVES[name]
     assert_fuses(function, *inputs(2, 3), patterns=patterns, atol=1e-5)
