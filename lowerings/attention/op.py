@@ -118,7 +118,8 @@ class Attention(TemplateOp, name="attention"):
         """1 for the sizes that take the tiled kernel, else 0."""
         if self.always_splits or self.coefficient is None:
             return ix.ZERO
-        if self.batch_invariant:
+        # Over codes the split kernel rounds a score otherwise than the backward kernels, which reuse its maxima.
+        if self.batch_invariant or (self.trains and self.is_quantised):
             return ix.numel([])
         rows, tokens = self.rows.size, sum(segment.token.size for segment in self.segments)
         many = ix.exceeds(rows, tiles.FEW_QUANTISED_ROWS if self.is_quantised else tiles.FEW_ROWS)

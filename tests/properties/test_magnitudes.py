@@ -60,3 +60,8 @@ def test_what_eager_holds_is_held(block, seed, dtype):
             if runs == RUNS:
                 break
     assert runs
+
+
+def test_a_few_queries_over_codes_keep_their_gradients_at_huge_scores():
+    """The backward pass subtracts the forward pass's maximum, so both must round a score alike."""
+    test_what_eager_holds_is_held(blocks.attention, 5, torch.float32)

@@ -87,7 +87,8 @@ def relative(rng):
 def two_layers(rng):
     pre = mhc.block(normalise=lambda logits: mhc.sinkhorn(logits, 1))
     inputs = mhc.mhc_inputs(4, hidden=rng.choice([4, 40]), dtype=torch.float32)
-    return Subject(lambda *inputs: post.layers(*inputs, pre=pre), inputs, post.CHAIN)
+    streams_among_tokens = frozenset({"stored_with_the_first_axis_last"})  # The steps then fuse apart.
+    return Subject(lambda *inputs: post.layers(*inputs, pre=pre), inputs, post.CHAIN, streams_among_tokens)
 
 
 def decoding(rng):

@@ -63,14 +63,15 @@ class Rows:
     def layouts(self, value: Value) -> Iterator[Layout]:
         """The ways in which `value` might hold its elements row by row, likeliest first."""
         dims = list(range(len(value.shape)))
-        rotations = [tuple(dims[at:] + dims[:at]) for at in dims]
+        stored = memory_order(value.fake)
+        rotations = [tuple(own[at:] + own[:at]) for own in (dims, stored) for at in dims]
         # A run of dimensions in the middle may be a row's too, as in `[batch, width, length]`.
         inner = [
             tuple(dims[:start] + dims[end:] + dims[start:end])
             for start, end in itertools.combinations(dims[1:], 2)
             if ix.numel(value.shape[start:end]) == self.per_row(value)
         ]
-        for order in dict.fromkeys([tuple(memory_order(value.fake)), *rotations, *inner]):
+        for order in dict.fromkeys([tuple(stored), *rotations, *inner]):
             sizes, left = [], self.per_row(value) or 0
             for size in reversed([value.shape[dim] for dim in order]):
                 if left > 1 and size != 1:
