@@ -70,7 +70,7 @@ def test_each_block_decodes_on_the_split_kernel(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["sinks_joined_on", "soft_cap", "sdpa_with_a_padding_mask"])
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_sixteen_bits(name, dtype):
     function, prepare = BLOCKS[name]
     trains(function, *prepare(*operands(100, dtype=dtype)))

@@ -107,6 +107,7 @@ def _offset(tensor):
     ],
     ids=["odd byte", "heads first", "transposed", "sliced", "odd stride", "stride 0"],
 )
+@pytest.mark.quick(3)
 def test_any_view_gives_the_same_values(view, device):
     *tensors, used = decode_inputs(device=device)
     ops.attention(*tensors, used)  # The view comes on the second call.

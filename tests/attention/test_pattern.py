@@ -56,7 +56,7 @@ def test_each_spelling_fuses(name):
 @pytest.mark.parametrize(
     "name", ["expanded_heads_and_a_bias", "bmm_over_flat_heads", "paged", "recent_tokens_joined_on"]
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_one_dynamic_graph_serves_every_batch_and_capacity(name):
     function, prepare = SPELLINGS[name]
     run = compiled(function, dynamic=True)

@@ -43,6 +43,7 @@ def test_a_long_sum_is_one_kernel_in_any_spelling(name):
 
 
 @pytest.mark.parametrize("name", PER_HEAD)
+@pytest.mark.quick(5)
 def test_a_per_head_product_is_one_kernel_in_any_spelling(name):
     assert_one_kernel_on(PER_HEAD[name], *per_head_inputs(6), dynamic=list(PER_HEAD).index(name) % 2 == 0)
 

@@ -102,6 +102,7 @@ def test_symbolic_sizes(device):
 
 
 @pytest.mark.parametrize("by_pattern", [True, False])
+@pytest.mark.quick(1)
 def test_gradients_reach_the_operands_and_a_bias(by_pattern, device):
     def block(q, k, v, bias):
         return sdpa(q, repeated(k, 2), repeated(v, 2), bias)

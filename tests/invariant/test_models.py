@@ -11,6 +11,7 @@ from tools.cases.invariant import llama
 
 
 @pytest.mark.parametrize("name", ["gpt2", "attention_block"])
+@pytest.mark.quick(1)
 def test_a_sample_has_the_same_bits_alone_and_in_a_batch(name, device, left):
     with interpret():
         found = models.digests(name, [1, 2], False, device=device, tiny=True)

@@ -73,6 +73,7 @@ def test_rerouted_with_eager_values_and_gradients(name, device):
 
 
 @pytest.mark.parametrize("name", ["linear", "einsum", "softmaxes", "layer_norm", "rms_norm", "logsumexp"])
+@pytest.mark.quick(3)
 def test_bfloat16_with_eager_strides_and_symbolic_sizes(name, device):
     function, args = (PRODUCTS | REDUCTIONS)[name], inputs(device, torch.bfloat16)
     with record_launches() as launched:

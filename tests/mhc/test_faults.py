@@ -348,6 +348,7 @@ GRADIENT_CASES = {
 
 
 @pytest.mark.parametrize("name", GRADIENT_CASES)
+@pytest.mark.quick(4)
 def test_gradients(name, calls):
     function, flags = GRADIENT_CASES[name]
     assert_gradients(function, *_trainable(*flags), patterns=["mhc_pre"])

@@ -78,7 +78,7 @@ QUICK = {
     ],
     ids=str,
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_every_step_fuses(family, mode, device):
     check(family, *mode, device)
 

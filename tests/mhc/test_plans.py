@@ -64,12 +64,13 @@ def test_one_graph_passes_through_every_plan(calls):
 
 
 @pytest.mark.parametrize(("tokens", "n", "hidden"), [(2, 4, 1100), (1, 3, 7), (5, 8, 24)])
+@pytest.mark.quick(1)
 def test_rows_and_columns_that_do_not_fill_their_tiles(tokens, n, hidden, calls):
     assert check(compiled(both_steps()), tokens, n=n, hidden=hidden)[0] == "mhc_post_pre_product"
 
 
 @pytest.mark.parametrize(("tokens", "n", "hidden"), [(35, 4, 300), (130, 2, 8), (5, 3, 512)])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_the_mix_comes_first_for_many_tokens(tokens, n, hidden, calls):
     with as_if_long():
         assert check(compiled(both_steps()), tokens, n=n, hidden=hidden) == MIX_FIRST

@@ -45,7 +45,7 @@ def test_each_spelling_fuses_whole(name, calls):
     "name", ["norm_first", "tokens_flattened", "never_flattened", "collapse_bmm", "by_transposing"]
 )
 @pytest.mark.parametrize("tokens", [(1, 1), (5, 7)])
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_spellings_fuse_with_one_token_and_with_symbolic_sizes(name, tokens, calls):
     assert_fuses(SPELLINGS[name], *mhc_inputs(*tokens), patterns=["mhc_pre"], dynamic=True, **TOLERANCE)
     assert "softmax" not in calls
