@@ -20,6 +20,8 @@ class Float64(TorchFunctionMode):
     NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.view and isinstance(args[-1], torch.dtype):
+            return func(*args)  # It reads bits, and rounds nothing.
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             func = torch.Tensor.double
         args, kwargs = tree_map_only(

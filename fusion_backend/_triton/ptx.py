@@ -20,6 +20,15 @@ def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndar
     return result
 
 
+def _logic(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Bit `4a + 2b + c` of `table` is the result for those three bits."""
+    result = np.zeros_like(a)
+    for row in range(8):
+        hit = (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        result |= hit * (table >> row & 1)
+    return result
+
+
 def _round_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
     pairs = torch.from_numpy(np.stack([low, high], 1).view(np.float32)).bfloat16()
     return pairs.view(torch.int32).numpy().view(np.uint32).ravel()
@@ -28,6 +37,8 @@ def _round_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.bf16x2.f32": _round_pair,
     "mov.b32": np.copy,
+    "lop3.b32": _logic,
+    "shr.b32": np.right_shift,
     "xor.b32": np.bitwise_xor,
     "tanh.approx.f32": lambda a: np.tanh(a.view(np.float32)).view(np.uint32),
     "prmt.b32": _permute,

@@ -18,7 +18,9 @@ _WITH_AN_INPUT = {"add": "plus", "sub": "minus", "mul": "times", "div": "over"}
 _BY_OP = {
     "add": "total", "sub": "difference", "mul": "scaled", "div": "ratio", "neg": "negated", "exp": "weight",
     "sigmoid": "gate", "rsqrt": "inverse_root", "sqrt": "root", "where": "selected", "index": "position",
-    "cast": "converted", "maximum": "larger", "minimum": "smaller",
+    "cast": "converted", "maximum": "larger", "minimum": "smaller", "bitcast": "reinterpreted",
+    "bitwise_and": "bits", "bitwise_or": "bits", "bitwise_xor": "bits",
+    "shift_left": "shifted", "shift_right": "shifted",
     "sum": "sum", "amax": "max", "peak": "max", "amin": "min",
 }  # fmt: skip
 
@@ -36,6 +38,8 @@ def roles(terms: Sequence[Term]) -> dict[Term, str]:
         while uses[-1] in user:
             uses.append(user[uses[-1]])
         first = next((use.op for use in uses[1:] if use.op not in ("cast", "detach")), "")
+        if read.args and len(read.indices) == 1:
+            return "entries"
         if read.dtype.is_floating_point:
             return _BY_USE.get(first, "operand")
         if any(use.op == "read" for use in uses[1:]):

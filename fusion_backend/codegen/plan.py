@@ -52,6 +52,13 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Reinterpreted(Buffer):
+    """The bytes of the buffer of this name, as another dtype."""
+
+    strides: Strides
+
+
+@dataclass(frozen=True)
 class Descriptor:
     """A view of a buffer that a kernel loads and stores in blocks, which TMA moves.
 
@@ -140,7 +147,19 @@ class Planner:
 
     def strides(self, buffer: Buffer) -> Strides:
         """An input's strides are the caller's. Outputs and workspaces are contiguous."""
+        if isinstance(buffer, Reinterpreted):
+            return buffer.strides
         return self._strides.get(buffer.name) or ix.dense_strides(buffer.shape)
+
+    def reinterpreted(self, buffer: Buffer, dtype: torch.dtype) -> Buffer | None:
+        """As `Tensor.view(dtype)` for a dtype that is no narrower; None unless the layout allows that."""
+        count, strides = dtype.itemsize // buffer.dtype.itemsize, self.strides(buffer)
+        if buffer not in self.aligned or strides[-1:] != (1,):
+            return None
+        *outer, last = (ix.exact_quotient(n, count) for n in (*strides[:-1], buffer.shape[-1]))
+        if last is None or None in outer:
+            return None
+        return Reinterpreted(buffer.name, (*buffer.shape[:-1], last), dtype, (*outer, strides[-1]))
 
     def scalar(self, name: str, value: Expr) -> Expr:
         """`value` if it is static; else a kernel argument `name` that the host computes per call."""

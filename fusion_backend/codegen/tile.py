@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from fusion_backend.codegen import naming, printer
-from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.plan import Buffer, Planner, Reinterpreted
 from fusion_backend.codegen.rolling import Loop, roll
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -91,6 +91,8 @@ class Tile:
     def pointer(self, element: Term) -> str:
         """The address of a buffer's element, in 64 bits unless 32 are certain to do."""
         offset, parts = self._offset(element), [element.tensor.name]
+        if isinstance(element.tensor, Reinterpreted):
+            parts[0] += f".to(tl.pointer_type({printer.TRITON_TYPES[element.dtype]}))"
         for addend in printer.ordered(offset) if offset != 0 else ():
             # Each addend is added to the pointer, so only a product can overflow.
             wide = addend.is_Mul and not ix.within(addend, 0, 2**31)
@@ -236,6 +238,8 @@ class Tile:
         if term.op in tm.REDUCTIONS:
             return self._reduction(term)
         args = [self._value(arg) for arg in term.args]
+        if term.op == "bitcast":
+            return _bitcast(term, args)
         form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."
         for at, arg in enumerate(term.args):
             is_long = arg.op == "const" and arg.dtype == torch.int64 and abs(arg.detail) >= 2**31
@@ -294,7 +298,7 @@ def _magnitude(term: Term) -> float:
 
     It is infinite for any other term, whose variable has the term's own dtype.
     """
-    if term.dtype != torch.int64 or term.op in ("read", "cast") or term.op in tm.REDUCTIONS:
+    if term.dtype != torch.int64 or term.op in ("read", "cast", "shift_left", "shift_right", *tm.REDUCTIONS):
         return math.inf
     if term.op == "const":
         return abs(term.detail)
@@ -308,7 +312,19 @@ def _magnitude(term: Term) -> float:
     args = [_magnitude(arg) for arg in term.args if arg.dtype != torch.bool]
     if term.op in ("mul", "square") and math.inf not in args:
         return args[0] * args[-1]
+    if term.op.startswith("bitwise") and math.inf not in args:
+        return 2 ** int(max(args)).bit_length()
     return sum(args) if term.op in ("add", "sub", "floor_divide") else max(args)
+
+
+def _bitcast(term: Term, args: Sequence[str]) -> str:
+    size, whole = 8 * term.args[0].dtype.itemsize, f"tl.uint{8 * term.dtype.itemsize}"
+    parts = [
+        f"tl.cast({arg}, tl.uint{size}).to({whole})" + f" << {at * size}" * bool(at)
+        for at, arg in enumerate(args)
+    ]
+    bits = args[0] if len(args) == 1 and term.args[0].op != "const" else " | ".join(parts)
+    return f"{_operand(bits)}.to({printer.TRITON_TYPES[term.dtype]}, bitcast=True){_widened(term.dtype)}"
 
 
 def _names(terms: Iterable[Term]) -> Iterator[str]:
@@ -332,7 +348,7 @@ def _outside_brackets(code: str) -> str:
 
 
 def _is_arithmetic(code: str) -> bool:
-    return not re.search(r"[<>=&|]", _outside_brackets(code))
+    return not re.search(r"[<>=&|^]", _outside_brackets(code))
 
 
 def _operand(code: str) -> str:

@@ -95,6 +95,8 @@ class Evaluator:
         args = [self._aligned(arg, axes) for arg in term.args]
         if term.op == "cast":
             return args[0].to(term.dtype).to(wide)
+        if term.op == "bitcast":
+            return torch.stack(torch.broadcast_tensors(*args), -1).view(term.dtype)[..., 0].to(wide)
         result = POINTWISE[term.op].torch(*args)
         if term.op in ("maximum", "minimum") and term.detail != 0.5:
             return torch.where(args[0] == args[1], args[0 if term.detail else 1], result)

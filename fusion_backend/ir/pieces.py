@@ -11,6 +11,7 @@ import torch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.pointwise import on_integers
 from fusion_backend.ir.term import Term
 
 _DIVISIONS = {"floor_divide": ix.floordiv, "remainder": ix.mod}
@@ -90,6 +91,19 @@ def decided(term: Term) -> Term:
     def settle(part: Term) -> Term | None:
         if part.op == "where" and part.args[0].op == "const":
             return tm.cast(part.args[1 if part.args[0].detail else 2], part.dtype)
+        is_constant = part.args and all(
+            arg.op == "const" and not arg.dtype.is_floating_point for arg in part.args
+        )
+        if is_constant and (value := on_integers(part, [arg.detail for arg in part.args])) is not None:
+            return tm.const(value, part.dtype)
+        if part.op == "cast" and part.dtype == torch.int64 and (narrow := part.args[0]).op == "cast":
+            position = narrow.args[0]
+            is_kept = (
+                position.op == "index"
+                and narrow.dtype == torch.int32
+                and ix.within(position.detail, 0, 2**31)
+            )
+            return position if is_kept else None
         if part.op in ("read", "index") and part.args:
             plain = {at: at.term.detail for at in tm.lookups(part.indices) if at.term.op == "index"}
             plain = {at: position for at, position in plain.items() if ix.within(position, 0, at.size)}

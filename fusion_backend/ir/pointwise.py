@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fusion_backend.ir.term import Operand, Term, apply, where
+from fusion_backend.ir.term import COMPARISONS, Operand, Term, apply, where, wrapped
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,12 @@ POINTWISE: dict[str, Pointwise] = {
     # Of integers, by a positive number. Triton's own round towards zero.
     "floor_divide": Pointwise("({0} - ({0} % {1} + {1}) % {1}) // {1}", torch.floor_divide),
     "remainder": Pointwise("({0} % {1} + {1}) % {1}", torch.remainder),
+    "bitwise_and": Pointwise("{0} & {1}", torch.bitwise_and),
+    "bitwise_or": Pointwise("{0} | {1}", torch.bitwise_or),
+    "bitwise_xor": Pointwise("{0} ^ {1}", torch.bitwise_xor),
+    # By less than the number of bits.
+    "shift_left": Pointwise("{0} << {1}", torch.bitwise_left_shift),
+    "shift_right": Pointwise("{0} >> {1}", torch.bitwise_right_shift),
     "lt": Pointwise("{0} < {1}", torch.lt),
     "le": Pointwise("{0} <= {1}", torch.le),
     "gt": Pointwise("{0} > {1}", torch.gt),
@@ -101,3 +108,23 @@ POINTWISE: dict[str, Pointwise] = {
     "logical_not": Pointwise("{0} == 0", torch.logical_not),
     "detach": Pointwise("{0}", torch.detach),
 }
+
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
+    **dict.fromkeys(("cast", "detach"), int),
+    "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
+    "shift_left": lambda a, b: a << b % 64, "shift_right": lambda a, b: a >> b % 64,
+    "floor_divide": operator.floordiv, "remainder": operator.mod, "maximum": max, "minimum": min,
+    "where": lambda condition, a, b: a if condition else b,
+}  # fmt: skip
+
+
+def on_integers(term: Term, args: Sequence[int | None]) -> int | None:
+    """The value of `term` for these values of its arguments, if it is an integer that its dtype is sure to hold."""
+    if term.op == "const":
+        value = int(term.detail) if term.detail % 1 == 0 else None
+    else:
+        value = None if None in args or term.op not in _ON_INTEGERS else _ON_INTEGERS[term.op](*args)
+    if value is None or term.dtype.is_floating_point:
+        return value if value is not None and abs(value) <= 256 and term.dtype.itemsize > 1 else None
+    return bool(value) if term.dtype == torch.bool else wrapped(value, term.dtype)

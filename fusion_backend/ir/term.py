@@ -54,6 +54,7 @@ class Term:
     | `index` | an index expression, used as an integer |
     | `read` | (tensor, indices) |
     | a reduction | the axes that it runs over |
+    | `bitcast` | None. Its arguments are integers, lowest bits first |
     | `maximum`, `minimum` | the first argument's share of the gradient at a tie |
     """
 
@@ -158,8 +159,15 @@ def lookups(indices: Iterable[Expr]) -> list[Lookup]:
 
 
 def const(value: float, dtype: torch.dtype) -> Term:
-    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-    return Term("const", (), dtype, kind(value))
+    """An integer wraps around into `dtype`, as `0xF0` does beside an int8 tensor."""
+    if dtype.is_floating_point or dtype == torch.bool:
+        return Term("const", (), dtype, float(value) if dtype.is_floating_point else bool(value))
+    return Term("const", (), dtype, wrapped(int(value), dtype))
+
+
+def wrapped(value: int, dtype: torch.dtype) -> int:
+    least = torch.iinfo(dtype).min
+    return (value - least) % 256**dtype.itemsize + least
 
 
 def index(expr: Expr) -> Term:

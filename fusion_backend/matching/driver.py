@@ -13,6 +13,7 @@ from fusion_backend._torch import dtensor, dynamo
 from fusion_backend.codegen import binary
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
+from fusion_backend.matching import assignments
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Nearest, Unfusable
 from fusion_backend.matching.opening import open_calls
@@ -48,11 +49,12 @@ def fuse(
     is_opened, closed = open_calls(at)
     findings.breaks += closed
     sharded, refused = _onto_shards(module.graph, options, modes, before_change)
-    searches = _Searches(module.graph, options, modes)
-    searches.run(verifier, before_change)
+    with assignments.returning_their_targets(module.graph):
+        searches = _Searches(module.graph, options, modes)
+        searches.run(verifier, before_change)
+        findings.add(searches.findings())
     if searches.patches or sharded or is_opened:
         module.recompile()
-    findings.add(searches.findings())
     seen = {line for match in findings.matches for line in match.lines} | {m.source for m in findings.misses}
     findings.misses += [miss for miss in refused if miss not in searches.misses]
     findings.misses += [report.Miss(m.pattern, m.source, _LOST) for m in sharded if m.source not in seen]

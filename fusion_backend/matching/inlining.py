@@ -10,7 +10,7 @@ from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import algebra, limits, prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing
@@ -29,8 +29,10 @@ def selects(value: Value) -> bool:
     def choices(term: Term) -> Iterable[Term]:
         return term.args[1:] if term.op == "where" else term.args if term.op == "detach" else ()
 
-    return value.body is not None and all(
-        t.op in ("read", "where", "detach", "const") for t in tm.walk([value.body], choices)
+    return (
+        value.body is not None
+        and not value.operations & prefilter.WRITES
+        and all(t.op in ("read", "where", "detach", "const") for t in tm.walk([value.body], choices))
     )
 
 

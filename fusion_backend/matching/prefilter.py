@@ -23,7 +23,10 @@ SUMS = PRODUCTS | SOFTMAXES | NORMS | TOTALS  # every op whose rule has a sum
 EXPONENTIALS = SOFTMAXES | {"exp", "exp2", "softplus", "log_sigmoid"}
 SCALINGS = frozenset({"mul", "div", "neg", "square", "pow", "reciprocal"})
 _LINEAR = frozenset({"mul", "div", "neg"})
-_FILLS = frozenset(form.format(name) for name in ("zeros", "ones", "full") for form in ("new_{}", "{}_like"))
+WRITES = frozenset({"copy", "fill", "index_put", "index_copy", "slice_scatter", "select_scatter"})
+_FILLS = frozenset(
+    form.format(name) for name in ("zeros", "ones", "full", "empty") for form in ("new_{}", "{}_like")
+)
 # Views, copies, gathers and casts.
 MOVES = frozenset(array.MOVES)
 

@@ -18,6 +18,7 @@ from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, Recording, example
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.matching.assignments import assign
 from fusion_backend.matching.lifting.array import MOVES, RULES
 from fusion_backend.report import users_line
 
@@ -266,7 +267,8 @@ class Trace:
             self._writes[storage].append(self.position[node])
 
     def _can_replay(self, node: fx.Node) -> bool:
-        if not dynamo.is_pytorch_call(node) or dynamo.target_name(node) in _OBSERVERS or not self._fakes:
+        is_known = dynamo.is_pytorch_call(node) or node.target is assign
+        if not is_known or dynamo.target_name(node) in _OBSERVERS or not self._fakes:
             return False
         examples = [example(arg) for arg in node.all_input_nodes]
         values = examples if all(map(dynamo.is_fake, examples)) else dynamo.leaves(examples)
@@ -290,7 +292,7 @@ class Trace:
         """Whether an in-place op is seen only through its result, once later uses of its target use that."""
         target = node.args[0] if node.args else None
         if not isinstance(target, fx.Node) or any(
-            t is not example(target) for t in [*written, example(node)]
+            t is not example(target) for t in [*written * (node.target is not assign), example(node)]
         ):
             return False
         aliases, here = self._aliases[dynamo.storage(written[0])], self.position[node]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.ir import algebra, masks
+from fusion_backend.ir import algebra, codes, masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
@@ -97,7 +97,7 @@ def _expanded(term: Term, token: Axis, element: Axis) -> list[Addend]:
 
 
 def _opened(factor: Term, token: Axis, element: Axis) -> list[Addend]:
-    if codes_of(factor):
+    if codes_of(factor) or (codes.stored(factor) and codes.packing(factor, element).are_fields):
         return [Addend(codes=factor)]
     if factor.op == "cast" and factor.dtype.is_floating_point:
         # Integers may become floats earlier if they are only chosen among, or too wide to wrap around.

@@ -11,6 +11,7 @@ from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.attention import segment
 from fusion_backend.lowerings.attention.op import Attention
@@ -68,7 +69,7 @@ def _check(
 ) -> None:
     arguments.check_tensors(q=q, k=k, v=v, ks=ks, vs=vs, used=used)
     arguments.check_floats(q=q)
-    if k.dtype != v.dtype or k.dtype not in segment.CODES or k.dtype == torch.uint8:
+    if k.dtype != v.dtype or k.dtype not in CODES or k.dtype == torch.uint8:
         raise RuntimeError(
             f"the KV dtype must be int8 or float8, the same for both; k is {k.dtype}, v {v.dtype}"
         )

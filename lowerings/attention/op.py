@@ -11,8 +11,8 @@ import torch
 
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.ir import codes, masks
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
@@ -21,7 +21,6 @@ from fusion_backend.lowerings.attention import normalisation, parts, tiled, tile
 from fusion_backend.lowerings.attention.gradients import Backward
 from fusion_backend.lowerings.attention.masking import Masks, Span
 from fusion_backend.lowerings.attention.segment import (
-    CODES,
     MAX,
     ONE,
     Segment,
@@ -106,7 +105,7 @@ class Attention(TemplateOp, name="attention"):
     @property
     def is_quantised(self) -> bool:
         cached = [product.cached for own in self.segments for product in (*own.keys, own.values)]
-        return any(read.dtype in CODES for read in tm.reads(*cached))
+        return bool(codes.stored(*cached))
 
     @property
     def precision(self) -> str:

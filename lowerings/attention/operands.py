@@ -13,14 +13,15 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_backend.codegen import decoding
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import codes
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import CODES, CacheProduct, Segment, codes_of
+from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, codes_of
 
 # Inside the loop the tokens end at `last`, and so every load stops there. These run down a tile of the cache.
 CACHED = Axis("cached", ix.size_symbol("last"))
@@ -44,7 +45,21 @@ class CachedOperand:
 def are_stored(segment: Segment) -> bool:
     """Whether keys and values need no arithmetic, and fit one warp's registers."""
     widths = [sum(block(product) for product in segment.keys), block(segment.values)]
-    return max(widths) <= 256 and all(_element(p) is not None for p in (*segment.keys, segment.values))
+    return max(widths) <= 256 and all(_element(p) or _are_fields(p) for p in (*segment.keys, segment.values))
+
+
+def in_stored_order(product: CacheProduct, planner: Planner) -> tuple[CacheProduct, Expr]:
+    """`product` with the widest loads and its elements sorted by plane, and the position that each then has.
+
+    A sum over the elements may take them in any order. In this one, decoded codes stay in their registers.
+    """
+    if _element(product):
+        return product, product.axis
+    cached, position = decoding.in_words(product.cached, product.axis, planner), product.axis
+    if block(product) == product.axis.size and (found := codes.packing(cached, product.axis)).within:
+        position = found.planes_first(product.axis)
+    product = dataclasses.replace(product, cached=cached)
+    return product.map(lambda term: tm.substitute(term, {product.axis: position})), position
 
 
 def is_gathered(segment: Segment) -> bool:
@@ -54,9 +69,12 @@ def is_gathered(segment: Segment) -> bool:
 
 
 def width(segment: Segment) -> int:
-    """The elements of one key or value, with those that are not stored as bytes counted twice."""
+    """The elements of one key or value. Packed codes count half, and what is not stored as bytes twice."""
 
     def own(product: CacheProduct) -> int:
+        if _are_fields(product):
+            # Beside a zero point the other side has two pieces, which take the registers.
+            return block(product) // (1 if product.cancels else 2)
         return block(product) * (1 if codes_of(product.cached) else 2)
 
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
@@ -64,8 +82,8 @@ def width(segment: Segment) -> int:
 
 def are_integers(product: CacheProduct) -> bool:
     """Whether the keys can go to the integer tensor cores as they are."""
-    codes = codes_of(product.cached)
-    return codes is not None and codes.dtype == torch.int8 and not product.cancels
+    read = codes_of(product.cached)
+    return read is not None and read.dtype == torch.int8 and not product.cancels
 
 
 def keys(product: CacheProduct, beside: Tile, step: int, variable: str, integers: bool) -> CachedOperand:
@@ -99,7 +117,12 @@ def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
 
     def of_keys(product: CacheProduct) -> torch.dtype:
         query, keys = product.left, _element(product)
-        if query.op == "read" and query.dtype in _HALVES and keys and keys.dtype in (query.dtype, *CODES):
+        if (
+            query.op == "read"
+            and query.dtype in _HALVES
+            and keys
+            and keys.dtype in (query.dtype, *codes.CODES)
+        ):
             return query.dtype
         # A query that has taken the keys' scales may be too small for float16.
         return torch.float32 if product.dtype == torch.float16 and query.op != "read" else product.dtype
@@ -117,19 +140,26 @@ def _element(product: CacheProduct) -> Term | None:
     return codes_of(cached) or (cached if cached.op == "read" and cached.dtype in _HALVES else None)
 
 
-def padded(term: Term, product: CacheProduct, *axes: Axis) -> Term:
-    """`term` with zeros in the lanes past the end of the product's axis, and of `axes`."""
-    if term.op == "read" and term.free >= {product.axis, *axes}:
+def _are_fields(product: CacheProduct) -> bool:
+    """Whether it multiplies bare packed codes, which float16 holds."""
+    return codes.packing(product.cached, product.axis).are_fields
+
+
+def padded(term: Term, product: CacheProduct) -> Term:
+    """`term` with zeros in the lanes past the end of the product's axis."""
+    axis = product.axis
+    if block(product) == axis.size or (term.op == "read" and axis in term.free):
         return term
-    for axis in [product.axis] * (block(product) != product.axis.size) + list(axes):
-        term = _within(term, axis)
-    return term
+    return tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
 
 
 def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits: int) -> CachedOperand:
     """The other side of the product keeps `bits` bits."""
     element = _element(product)
-    dtype = product.dtype if element is None else element.dtype if element.dtype in _HALVES else torch.float16
+    if element is None:
+        dtype = torch.float16 if _are_fields(product) else product.dtype
+    else:
+        dtype = element.dtype if element.dtype in _HALVES else torch.float16
     count = -(-bits // _BITS[dtype])
     if element is not None:
         positions = {f"{variable}_position{at or ''}": position for at, position in enumerate(element.args)}
@@ -137,48 +167,18 @@ def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits
         for name, position in positions.items():
             source.define(position, name)
         return CachedOperand(statements, source.load(element), element.dtype, dtype, count, block(product))
-    return CachedOperand(_computed(product, source, step, variable), "", None, dtype, count, block(product))
-
-
-def _computed(product: CacheProduct, source: Tile, step: int, variable: str) -> str:
-    """Elements that share a scale get a dimension of their own, so that the scale is loaded once."""
-    axis = product.axis
-    digits = pieces.digits([product.cached], [axis])[axis]
-    if len(digits) == 1 or any(block_for(digit.size) != digit.size for digit in digits[1:]):
-        return source.assign(**{variable: padded(product.cached, product, CACHED)})
-    names = [
-        Axis(f"{variable}_token", CACHED.size),
-        *(Axis(f"{variable}_at{n}", d.size) for n, d in enumerate(digits)),
-    ]
-    extents = [
-        step,
-        block(product) // int(ix.numel(d.size for d in digits[1:])),
-        *(int(d.size) for d in digits[1:]),
-    ]
-    tile = source.sibling(dict(zip(names, extents, strict=True)))
-    term = tm.substitute(
-        product.cached, {CACHED: names[0], axis: ix.flatten(names[1:], [d.size for d in digits])}
-    )
-    for own, extent in zip(names, extents, strict=True):
-        term = term if own.size == extent else _within(term, own)
-    lines = [f"{own} = {'start + ' * (own is names[0])}{tile.lanes(own)}" for own in names]
-    shaped = f"{variable} = tl.reshape({variable}, [{step}, {block(product)}])"
-    return "\n".join([*lines, tile.assign(**{variable: term}), shaped])
-
-
-def _within(term: Term, axis: Axis) -> Term:
-    return tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
+    blocks = {CACHED: step, product.axis: block(product)}  # The scores of keys past the end are masked.
+    statements = decoding.decoded(source, variable, product.cached, blocks, dtype, pads_down=variable == "v")
+    return CachedOperand(statements, "", None, dtype, count, block(product))
 
 
 def _paired(values: CacheProduct, source: Tile, planner: Planner, plain: CachedOperand) -> CachedOperand:
     """Bytes as pairs, where the layout allows: shared memory can transpose only 16-bit elements."""
-    codes, channel = codes_of(values.cached), values.axis
-    if codes is None or codes.tensor not in planner.aligned or channel.size % 2:
+    read, channel = codes_of(values.cached), values.axis
+    if read is None or read.tensor not in planner.aligned or channel.size % 2:
         return plain
-    start = tm.substitute(codes, {channel: ix.ZERO})
-    for index, origin, stride in zip(
-        codes.indices, start.indices, planner.strides(codes.tensor), strict=True
-    ):
+    start = tm.substitute(read, {channel: ix.ZERO})
+    for index, origin, stride in zip(read.indices, start.indices, planner.strides(read.tensor), strict=True):
         if stride == 1 and index != 0:
             if ix.simplify(index - origin) != channel or ix.exact_quotient(origin, 2) is None:
                 return plain

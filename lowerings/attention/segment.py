@@ -11,10 +11,10 @@ import torch
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 
-CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 ONE = tm.const(1, torch.float32)
 WIDEST = 576  # elements of one key or value
 

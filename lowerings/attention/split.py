@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -82,6 +82,9 @@ def plan(
     """Launches the kernel where `active` is 1. Runs of `alike_rows` rows share the scanned conditions."""
     row, channel = partials.row, segment.values.axis
     step = tokens_per_step(segment, tile)
+    values, position = operands.in_stored_order(segment.values, planner)
+    keys = tuple(operands.in_stored_order(product, planner)[0] for product in segment.keys)
+    segment = replace(segment, keys=keys, values=values)
     scores = Tile(planner, {row: tile.rows, TOKEN: step})
     in_cache = functools.partial(tm.substitute, mapping={segment.token: CACHED})
     out = scores.sibling({row: tile.rows, channel: operands.block(segment.values)})
@@ -125,7 +128,7 @@ def plan(
         stores=[
             out.write(partials.row_max, "row_max"),
             *(out.write(own, f"sum{i}") for i, own in enumerate(partials.sums)),
-            out.write(partials.accumulator, "accumulator"),
+            out.write(tm.substitute(partials.accumulator, {channel: position}), "accumulator"),
         ],
     )
 

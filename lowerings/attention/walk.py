@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import codes, masks
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
@@ -133,6 +133,8 @@ class Loads:
         convert = f".to({printer.TRITON_TYPES[dtype]})"
         if term.op == "read" and not term.args and term.dtype.itemsize > 1:
             return f"{name} = {block.load(term)}{convert * (term.dtype != dtype)}"
+        if codes.packing(term, columns.axis).within:
+            return decoding.decoded(block.tile, name, term, block.blocks, dtype)
         statements = block.tile.assign(**{name: tm.cast(term, torch.float32)})
         value = f"tl.where({block.mask}, {name}, 0.0)" if block.mask else name
         return f"{statements}\n{name} = tl.broadcast_to({value}, [{self._height}, {columns.block}]){convert}"

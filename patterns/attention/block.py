@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment, tiles
 from fusion_backend.lowerings.attention.op import Attention
-from fusion_backend.lowerings.attention.segment import CODES, WIDEST, CacheProduct, Segment, is_placeholder
+from fusion_backend.lowerings.attention.segment import WIDEST, CacheProduct, Segment, is_placeholder
 from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
@@ -112,7 +112,7 @@ class Block:
             return [axis for axis in axes if axis in free]
 
         channels = [axis for axis in varying(summands) if axis not in varying(scores)]
-        has_codes = any(read.dtype in segment.CODES for read in tm.reads(*summands))
+        has_codes = bool(codes.stored(*summands))
         if not channels or not (has_codes or any(draft.keys for draft in drafts)):
             raise NotAttention
         orders = {}
@@ -182,7 +182,7 @@ class Block:
 
     def _check(self, segments: list[Segment], results: list[Term], caches: list[Axis]) -> None:
         keys, values = (
-            [read for product in products for read in tm.reads(product.cached) if read.dtype in CODES]
+            codes.stored(*(product.cached for product in products))
             for products in ([p for own in segments for p in own.keys], [own.values for own in segments])
         )
         # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
@@ -279,6 +279,8 @@ def _name_inputs(own: Segment, inputs: Inputs) -> None:
         (t.args[1], "key_scales") for t in tm.walk([own.score]) if t.op == "mul" and is_placeholder(t.args[0])
     ]
     for term, name in roles:
-        data = [read for read in tm.reads(term) if read.dtype in CODES or read.dtype.is_floating_point]
-        if data:
-            inputs.parameter(min(data, key=lambda read: read.dtype.itemsize).tensor, name)
+        floats = sorted(
+            (r for r in tm.reads(term) if r.dtype.is_floating_point), key=lambda r: r.dtype.itemsize
+        )
+        if data := codes.stored(term) + floats:
+            inputs.parameter(data[0].tensor, name)

@@ -16,8 +16,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.attention import normalisation
 from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.op import Attention
-from fusion_backend.lowerings.attention.segment import CODES, ONE, product_at, sum_of
-from fusion_backend.matching import prefilter
+from fusion_backend.lowerings.attention.segment import ONE, product_at, sum_of
+from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 
@@ -42,7 +42,7 @@ def check_call(mix: Value) -> None:
     before = prefilter.nearby(
         mix.operands[:3], lambda v: () if v.operations & prefilter.PRODUCTS else v.operands, 24
     )
-    if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(value.dtype in CODES for value in before):
+    if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(map(quantisation.are_codes, before)):
         raise Unfusable(_STAYS)
 
 

@@ -9,20 +9,28 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from fusion_backend.ir import codes
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import CODES
 from fusion_backend.matching import algebra, inlining, limits, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import Lineage, descendants
 from fusion_backend.matching.match import Miss, Unfusable
-from fusion_backend.patterns.attention.region import Candidate, NotAttention, Region, why_unreadable
+from fusion_backend.matching.quantisation import are_codes, decodes
+from fusion_backend.patterns.attention.region import (
+    Candidate,
+    NotAttention,
+    Region,
+    why_unreadable,
+    with_row_results,
+)
 
 
 class Mark(enum.Flag):
     """What a value is made of."""
 
-    CACHED = enum.auto()  # 8-bit codes
+    CACHED = enum.auto()  # quantised codes
     SCORES = enum.auto()  # a product with those
     WEIGHTS = enum.auto()  # an exponential
 
@@ -32,20 +40,20 @@ def _operation_marks(term: Term) -> Mark:
 
 
 def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
-    if value.dtype in CODES or value.dtype == torch.bool:
-        return Mark.CACHED if value.dtype in CODES else Mark(0)
+    if are_codes(value) or value.dtype == torch.bool:
+        return Mark(0) if value.dtype == torch.bool else Mark.CACHED
     if value.operations & {"exp", "exp2"} and kept & (Mark.CACHED | Mark.SCORES) == Mark.CACHED:
         return Mark.CACHED  # a scale that is stored as its exponent
     return kept | Mark.SCORES if summed & (Mark.CACHED | Mark.SCORES) and Mark.WEIGHTS not in summed else kept
 
 
 def may_attend_to_codes(graph: Graph) -> bool:
-    """A prefilter, by names alone: whether 8-bit codes meet an exponential across at most one product."""
-    if not any(value.dtype in CODES for value in graph):
+    """A prefilter, by names alone: whether codes meet an exponential across at most one product."""
+    if not any(map(are_codes, graph)):
         return False
     marks: dict[fx.Node, Mark] = {}
     for value in graph:
-        own = Mark.CACHED if value.dtype in CODES else Mark(0)
+        own = Mark.CACHED if are_codes(value) else Mark(0)
         for operand in value.operands:
             own |= marks.get(operand.node, Mark(0))
         if own and prefilter.contracts(value):
@@ -81,21 +89,31 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
 def _region(lineage: Lineage[Mark], mix: Value, end: Value) -> Region:
     """`end`, which follows from the product `mix` with the values, as one term over the cache's codes."""
     along, products = _along_tokens(mix, lineage)
-    scored = descendants([mix, *products], end)
+    return with_row_results(
+        functools.partial(_written_out, lineage, mix, along, products), mix, products, end
+    )
+
+
+def _written_out(
+    lineage: Lineage[Mark], mix: Value, along: set[Value], products: set[Value], results: list[Value]
+) -> Region:
+    first, *_, last = sorted(results * 2, key=lambda value: value.position)
+    scored = descendants([mix, *products], last)
 
     def must(value: Value) -> bool:
-        if value.dtype in CODES:
-            return inlining.selects(value)
         if inlining.is_pointwise(value):
-            return value.node in scored or Mark.CACHED in lineage[value]
+            return value.node in scored or (Mark.CACHED in lineage[value] and decodes(value))
         return value.node in scored or (value in along and Mark.WEIGHTS in lineage[value])
 
     def may(value: Value) -> bool:
-        return value.dtype not in CODES and (value in along or inlining.is_free(value))
+        return Mark.CACHED not in lineage[value] and (value in along or inlining.is_free(value))
 
-    term, opened = inlining.inlined(end[end.axes], end, must, may)
-    leaves = [read.tensor for read in tm.reads(term)]
-    cache_size = max((value.count for value in leaves if value.dtype in CODES), default=0)
+    terms, inside = {}, set[Value]()
+    for value in results:
+        terms[value], opened = inlining.inlined(value[value.axes], first, must, may)
+        inside |= {value for value in opened if value.node in scored}
+    leaves = [read.tensor for read in tm.reads(*terms.values())]
+    cache_size = max((read.tensor.count for read in codes.stored(*terms.values())), default=0)
     if not cache_size and not any(Mark.CACHED in lineage[value] for value in leaves):
         raise NotAttention
 
@@ -105,7 +123,7 @@ def _region(lineage: Lineage[Mark], mix: Value, end: Value) -> Region:
         )
         return value.node in scored or (dequantised and value.body is None and value.count >= cache_size)
 
-    region = Region({end: term}, {value for value in opened if value.node in scored})
+    region = Region(terms, inside)
     region.check(is_missing)
     if not cache_size:
         raise NotAttention

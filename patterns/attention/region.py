@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from torch import fx
+
+from fusion_backend._torch import dynamo
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import prefilter
-from fusion_backend.matching.graph import Value
+from fusion_backend.matching import inlining, prefilter
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.lineage import descendants
 from fusion_backend.matching.match import Unfusable
+
+_MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
 
 
 class NotAttention(Unfusable):
@@ -77,3 +83,41 @@ def why_unreadable(value: Value) -> str | None:
     recording = value.graph.trace.recording(value.node)
     has_dropout = recording and not recording.repeatable and prefilter.SDPA in value.operations
     return "it has dropout. Set dropout_p=0 to fuse." if has_dropout else None
+
+
+def with_row_results(
+    written_out: Callable[[list[Value]], Region], mix: Value, products: Collection[Value], end: Value
+) -> Region:
+    """The region of `end`, and of whatever else must be had from the scores that `products` compute."""
+    region = written_out([end])
+    others = _row_results(region, mix, products)
+    return written_out([end, *others]) if others else region
+
+
+def _row_results(region: Region, mix: Value, products: Collection[Value]) -> list[Value]:
+    """What else the user takes from the scores, if it is smaller than they are, as a logsumexp is."""
+    if not products:
+        return []
+    [end], size = region.results, min(product.count for product in products)
+    inside, after_mix = set(region.inside), descendants([mix], end)
+    pending = sorted((v for v in inside if v.node not in after_mix), key=lambda value: value.position)
+    for value in pending:
+        users = [_as_value(value.graph, node) for node in value.outside_uses(inside)]
+        known = [user for user in users if user and user.body and not user.operations & prefilter.PRODUCTS]
+        if value.count < size:  # Go on to the end of `max + log(sum)`.
+            scored = descendants(products, max([end, *known], key=lambda v: v.position))
+            known = [u for u in known if inlining.is_pointwise(u) and u.count == value.count]
+            known = [u for u in known if all(source.node in scored for source in u.sources)]
+        if len(known) == len(users) and len(inside) < len(region.inside) + _MOST_FOLLOWED:
+            pending += [user for user in dict.fromkeys(known) if user not in inside]
+            inside |= set(known)
+    return [
+        value for value in pending if value.count < size and not value.is_view and value.outside_uses(inside)
+    ]
+
+
+def _as_value(graph: Graph, node: fx.Node) -> Value | None:
+    """The tensor that `node` computes, or the one of several that is used, as of `max(dim)`."""
+    if isinstance(dynamo.example(node), tuple) and len(used := graph.trace.consumers(node)) == 1:
+        node = used[0]
+    return graph.value(node) if dynamo.is_fake(dynamo.example(node)) else None

@@ -20,10 +20,11 @@ import torch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment
-from fusion_backend.lowerings.attention.segment import CODES, MAX, CacheProduct, is_placeholder
+from fusion_backend.lowerings.attention.segment import MAX, WIDEST, CacheProduct, is_placeholder
 from fusion_backend.matching import algebra
 from fusion_backend.matching.match import Unfusable
 
@@ -175,16 +176,31 @@ class TokenReductions:
                 or any(t.op in tm.REDUCTIONS for t in tm.walk(inner))
             ):
                 raise Unfusable(_NO_SOFTMAX)
-            depth = Axis(f"depth{len(keys) or ''}", ix.numel(axis.size for axis in axes))
-            inner = [tm.substitute(factor, ix.flattened(axes, depth)) for factor in inner]
-            keys.append(split_product(inner, token, depth, term.dtype))
-            return algebra.product([segment.product_at(len(keys) - 1), *outer])
+            whole = Axis("depth", ix.numel(axis.size for axis in axes))
+            inner = [tm.substitute(factor, ix.flattened(axes, whole)) for factor in inner]
+            products = []
+            for start, length in _parts_of_a_key(split_product(inner, token, whole, term.dtype)):
+                depth = Axis(f"depth{len(keys) or ''}", length)
+                own = [pieces.decided(tm.substitute(factor, {whole: start + depth})) for factor in inner]
+                products.append(segment.product_at(len(keys)))
+                keys.append(split_product(own, token, depth, term.dtype))
+            return algebra.product([functools.reduce(operator.add, products), *outer])
 
         [score] = tm.rewrite(algebra.inline([score], expand), _streamlined)
         name = f"segment{len(self.drafts)}_" if self.drafts else ""
         return self.drafts.setdefault(
             (_bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), _bare(score))
         )
+
+
+def _parts_of_a_key(product: CacheProduct) -> list[tuple[Expr, Expr]]:
+    """The start and length of each. A latent is a `cat` of codes and of a shorter part that is not quantised."""
+    size = product.axis.size
+    if ix.is_static(size) and size <= WIDEST:
+        parts = pieces.segments(size, pieces.cat_boundaries(product.cached, product.axis, MOST_SEGMENTS))
+        if len(parts) == 2 and parts[0][1] != parts[1][1]:
+            return parts
+    return [(ix.ZERO, size)]
 
 
 def _settled_test(term: Term) -> Term | None:

@@ -11,17 +11,15 @@ from torch import fx
 
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
-from fusion_backend.lowerings.attention.segment import CODES
-from fusion_backend.matching import algebra, inlining, prefilter
+from fusion_backend.matching import algebra, inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lineage import descendants
 from fusion_backend.matching.match import Miss, Unfusable
-from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable
+from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable, with_row_results
 from fusion_backend.patterns.attention.softmax import MOST_SEGMENTS
 
 _GATHERS = frozenset({"gather", "index", "index_select"})
 _PROJECTIONS = frozenset({"linear", "addmm", "addmv"})
-_MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def _candidate(mix: Value, products: frozenset[fx.Node]) -> Iterator[Candidate |
         return value.operands if is_ours or not value.operations & prefilter.PRODUCTS else []
 
     # Over a quantised cache, the other pattern has given its reason.
-    reports = not any(value.dtype in CODES for value in prefilter.nearby([mix], earlier, 64))
+    reports = not any(map(quantisation.are_codes, prefilter.nearby([mix], earlier, 64)))
     if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
         joins = functools.partial(_normalises, [mix, *map(mix.graph.value, products)])
         yield Candidate(mix, functools.partial(_region, products), joins, False, reports)
@@ -100,10 +98,7 @@ def _normalises(starts: Collection[Value], value: Value) -> bool:
 
 def _region(nodes: frozenset[fx.Node], mix: Value, end: Value) -> Region:
     products = [mix.graph.value(node) for node in nodes]
-    region = _written_out(mix, products, [end])
-    if others := _row_results(region, mix, products):
-        region = _written_out(mix, products, [end, *others])
-    return region
+    return with_row_results(functools.partial(_written_out, mix, products), mix, products, end)
 
 
 def _written_out(mix: Value, products: Collection[Value], results: list[Value]) -> Region:
@@ -192,32 +187,3 @@ def _is_broadcast(value: Value, depth: int = 8) -> bool:
         return is_small or inlining.is_free(source) or _is_broadcast(source, depth - 1)
 
     return depth > 0 and inlining.is_pointwise(value) and all(map(is_cheaper, value.sources))
-
-
-def _row_results(region: Region, mix: Value, products: Collection[Value]) -> list[Value]:
-    """What else the user takes from the scores, if it is smaller than they are, as a logsumexp is."""
-    if not products:
-        return []
-    [end], size = region.results, min(product.count for product in products)
-    inside, after_mix = set(region.inside), descendants([mix], end)
-    pending = sorted((v for v in inside if v.node not in after_mix), key=lambda value: value.position)
-    for value in pending:
-        users = [_as_value(value.graph, node) for node in value.outside_uses(inside)]
-        known = [user for user in users if user and user.body and not user.operations & prefilter.PRODUCTS]
-        if value.count < size:  # Go on to the end of `max + log(sum)`.
-            scored = descendants(products, max([end, *known], key=lambda v: v.position))
-            known = [u for u in known if inlining.is_pointwise(u) and u.count == value.count]
-            known = [u for u in known if all(source.node in scored for source in u.sources)]
-        if len(known) == len(users) and len(inside) < len(region.inside) + _MOST_FOLLOWED:
-            pending += [user for user in dict.fromkeys(known) if user not in inside]
-            inside |= set(known)
-    return [
-        value for value in pending if value.count < size and not value.is_view and value.outside_uses(inside)
-    ]
-
-
-def _as_value(graph: Graph, node: fx.Node) -> Value | None:
-    """The tensor that `node` computes, or the one of several that is used, as of `max(dim)`."""
-    if isinstance(dynamo.example(node), tuple) and len(used := graph.trace.consumers(node)) == 1:
-        node = used[0]
-    return graph.value(node) if dynamo.is_fake(dynamo.example(node)) else None

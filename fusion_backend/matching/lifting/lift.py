@@ -54,7 +54,7 @@ def lift(
             raise NoRule
         return value
 
-    for aten in recording.calls:
+    def run(aten: dynamo.AtenCall) -> None:
         results = [t for t in dynamo.leaves(aten.result) if isinstance(t, torch.Tensor)]
         shapes = [tuple(map(size, t.shape)) for t in results]
         elements: list[Element | None] = [None] * len(results)
@@ -66,6 +66,19 @@ def lift(
             pass
         for result, shape, element in zip(results, shapes, elements, strict=True):
             arrays[id(result)] = element and _array(shape, result.dtype, element, mark)
+
+    views: dict[int, dynamo.AtenCall] = {}  # the call that made each
+    for aten in recording.calls:
+        run(aten)
+        if recording.written and isinstance(part := aten.result, torch.Tensor):
+            base: Any = next(iter(aten.arguments.values()), None)
+            if part is not base and dynamo.is_fake(base) and dynamo.storage(part) == dynamo.storage(base):
+                views[id(part)] = aten
+            # A write to a view changes what it is a view of.
+            while part is base and (view := views.get(id(part))):
+                base = next(iter(view.arguments.values()))
+                run(dynamo.AtenCall(f"{view.name}_scatter", view.arguments | {"src": part}, base))
+                part = base
     return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
 
 

@@ -1,5 +1,5 @@
 """What each ATen op means in index notation. Importing a module here registers its rules."""
 
-from fusion_backend.matching.lifting.rules import arithmetic, attention, reductions, views
+from fusion_backend.matching.lifting.rules import arithmetic, attention, bits, reductions, views, writes
 
-__all__ = ["arithmetic", "attention", "reductions", "views"]
+__all__ = ["arithmetic", "attention", "bits", "reductions", "views", "writes"]

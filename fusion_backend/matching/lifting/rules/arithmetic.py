@@ -52,9 +52,14 @@ def _by_count(op: str) -> Callable[[Call], Element]:
 
     def lift(call: Call) -> Element:
         counts = isinstance(call.other, int) and 0 < call.other < 2**30
-        if not counts or call.result_dtype not in (torch.int32, torch.int64):
+        if (
+            not counts
+            or call.result_dtype.is_floating_point
+            or call.other > torch.iinfo(call.result_dtype).max
+        ):
             raise NoRule
-        return _primitive(op, "x", "other")(call)
+        wide = torch.promote_types(call.result_dtype, torch.int32)  # A byte would overflow on the way.
+        return lambda at: apply(op, call.operand(call.x, at, wide), call.other)
 
     return lift
 
@@ -201,9 +206,8 @@ def _logical(op: str, *names: str) -> Callable[[Call], Element]:
 
 
 RULES.update({op: _comparison(op) for op in tm.COMPARISONS})
-for _kind in ("logical", "bitwise"):
-    RULES.update({f"{_kind}_{op}": _logical(f"logical_{op}", "x", "other") for op in ("and", "or")})
-    RULES[f"{_kind}_not"] = _logical("logical_not", "x")
+RULES.update({op: _logical(op, "x", "other") for op in ("logical_and", "logical_or")})
+RULES["logical_not"] = _logical("logical_not", "x")
 
 
 def _filled(value: Callable[[Call], Any]) -> Callable[[Call], Element]:
@@ -211,7 +215,7 @@ def _filled(value: Callable[[Call], Any]) -> Callable[[Call], Element]:
 
 
 for _form in ("{}", "{}_like", "new_{}"):
-    RULES[_form.format("zeros")] = _filled(lambda call: 0)
+    RULES[_form.format("zeros")] = RULES[_form.format("empty")] = _filled(lambda call: 0)
     RULES[_form.format("ones")] = _filled(lambda call: 1)
     RULES[_form.format("full")] = _filled(lambda call: call.fill_value)
 RULES["scalar_tensor"] = _filled(lambda call: call.x)

@@ -13,6 +13,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, move, replaced
+from fusion_backend.matching.lifting.rules.bits import reinterpreted
 
 
 @move("lift_fresh", "alias", "clone", "contiguous", "expand", "broadcast_to", "expand_as")
@@ -36,7 +37,7 @@ def _convert(call: Call) -> Element:
 )
 def _reshape(call: Call) -> Element:
     if call.x.dtype != call.result_dtype:
-        raise NoRule
+        return reinterpreted(call)
     return lambda at: call.x(ix.reshape(at, call.shape, call.x.shape))
 
 
@@ -55,7 +56,7 @@ def _transpose(call: Call) -> Element:
     return _permuted(call.x, [{a: b, b: a}.get(dim, dim) for dim in range(call.x.rank)])
 
 
-def _from_start(position: Expr, size: Expr) -> Expr:
+def from_start(position: Expr, size: Expr) -> Expr:
     """A position that may count from the end."""
     position = sympy.sympify(position)
     if position.is_nonnegative:
@@ -68,7 +69,7 @@ def _from_start(position: Expr, size: Expr) -> Expr:
 @move("select")
 def _select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
-    position = _from_start(call.index, call.x.shape[dim])
+    position = from_start(call.index, call.x.shape[dim])
     return lambda at: call.x([*at[:dim], position, *at[dim:]])
 
 
@@ -76,7 +77,7 @@ def _select(call: Call) -> Element:
 def _slice(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     size = call.x.shape[dim]
-    start = ix.ZERO if call.shape[dim] == size else _from_start(call.get("start", 0), size)
+    start = ix.ZERO if call.shape[dim] == size else from_start(call.get("start", 0), size)
     if ix.is_static(start):
         start = max(start, ix.ZERO)
     elif not start.is_nonnegative and sympy.expand(start + call.shape[dim] - size) != 0:

@@ -1,0 +1,57 @@
+"""Which values of a graph are quantised codes, or decode them."""
+
+from __future__ import annotations
+
+import torch
+
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir.codes import CODES
+from fusion_backend.matching import inlining, prefilter
+from fusion_backend.matching.graph import Value
+
+_MASKS = frozenset({"bitwise_and", "bitwise_right_shift", "__rshift_", "__irshift_"})
+_DIVISIONS = frozenset({"floor_divide", "remainder", "div"})
+_FARTHEST = 32  # values between stored codes and their last integer form
+
+
+def are_codes(value: Value) -> bool:
+    """Whether `value` has 8-bit codes, or takes bits out of a matrix of wider words."""
+    if value.dtype in CODES or not _is_integer(value) or not value.operations & _MASKS:
+        return value.dtype in CODES
+    return any(
+        source.dtype in (torch.int16, torch.int32) and source.fake.dim() > 1 and not source.is_constant
+        for operand in value.operands
+        for source in prefilter.origins(operand)
+    )
+
+
+def decodes(value: Value) -> bool:
+    """Whether a kernel should compute `value`, which follows pointwise from codes, rather than read it."""
+    if value.body is None or unsupported(value.body):
+        return False
+    if value.body.op == "bitcast" or (value.is_view and value.body.op == "cast"):
+        # A view of stored bytes as another dtype is read in place.
+        return not all(source.is_view or source.body is None for source in prefilter.origins(value))
+    return value.dtype not in CODES or inlining.selects(value) or _unpacks(value)
+
+
+def _unpacks(value: Value) -> bool:
+    """Whether `value` is a step from packed integers to one code for each element."""
+
+    def earlier(step: Value) -> list[Value]:
+        return step.operands if all(map(_is_integer, step.operands)) else []
+
+    steps = prefilter.nearby([value], earlier, _FARTHEST)
+    before = (step for step in steps if earlier(step) and not step.is_constant)
+    return any(step.operations & (_MASKS | _DIVISIONS) for step in before) or (
+        # A shift to the left, before one to the right, extends a sign.
+        bool(earlier(value)) and any(user.operations & _MASKS for user in value.users) and _shifts_left(value)
+    )
+
+
+def _shifts_left(value: Value) -> bool:
+    return bool(value.operations & {"bitwise_left_shift", "__lshift_"})
+
+
+def _is_integer(value: Value) -> bool:
+    return not value.dtype.is_floating_point
