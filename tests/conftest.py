@@ -4,6 +4,7 @@ import gc
 import pytest
 import torch
 
+from fusion_backend._torch import inductor
 from tests.support.running import left_to_inductor
 
 
@@ -59,3 +60,9 @@ def ranks(tmp_path_factory):
     pool = Ranks(tmp_path_factory)
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Runs the fused graph eagerly. Our kernels still run, and no C++ is compiled around them."""
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, *_, **__: module.forward)

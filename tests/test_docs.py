@@ -65,6 +65,14 @@ def attention():
     yield {"quantized_attention", "attention"}
 
 
+@scene("quantisation.md")
+def quantisation():
+    names = yield {}
+    x, packed, scales = torch.randn(2, 64), torch.randint(256, (8, 32), dtype=torch.uint8), torch.rand(8, 2)
+    torch.testing.assert_close(names["linear"](x, packed, scales), x @ names["decoded"](packed, scales).T)
+    yield {"einsum"}
+
+
 class Language(torch.nn.Module):
     def __init__(self):
         super().__init__()

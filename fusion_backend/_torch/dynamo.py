@@ -365,6 +365,29 @@ def guard_value(number: Any) -> None:
     torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
 
+def is_declared(size: Any, ranged: bool = False) -> bool:
+    """Whether the user marked a symbol of `size` as dynamic, so that fixing it is an error.
+
+    If `ranged`, whether they gave it a range. Any guard on it is then an error.
+    """
+    if not isinstance(size, torch.SymInt):
+        return False
+    kinds = torch.fx.experimental.symbolic_shapes
+    return any(
+        kinds.free_symbols(tracked.fake.shape[dim]) & kinds.free_symbols(size)
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        for dim, mark in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ())
+        if mark and not mark.warn_only and (not ranged or isinstance(mark, kinds.StrictMinMaxConstraint))
+    )
+
+
+def is_at_most(size: Any, limit: int) -> bool:
+    """Guards the answer. For a size with a declared range, it is whether all of that range is."""
+    if is_declared(size, ranged=True):
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(size <= limit)
+    return bool(size <= limit)
+
+
 def symbol_as_size(symbol: Any, beside: torch.SymInt) -> tuple[Any, int | None]:
     """A symbol of the same graph as `beside`, as a SymInt, and its value when traced."""
     shapes = beside.node.shape_env

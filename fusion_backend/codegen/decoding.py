@@ -70,6 +70,8 @@ def decoded(
     Without `pads_down`, the rows past the end may hold anything.
     """
     (down, height), (across, width) = blocks.items()
+    if term.op == "cast" and term.dtype == dtype and term.args[0].dtype.is_floating_point:
+        term = term.args[0]  # It is rounded below.
     found = codes.packing(term, across)
     if any(block_for(digit.size) != digit.size for digit in found.digits[1:]):
         found = codes.Packing(term, (across,), ())
@@ -88,7 +90,7 @@ def decoded(
     if dtype == torch.float16 and found.are_fields:
         fields = [*filter(None, map(codes.field_of, planes))]
         return "\n".join([*lines, *_as_halves(tile, name, variables, fields), f"{name} = {whole}"])
-    planes = algebra.inline(planes, _without_conversion) if found.within else planes
+    planes = algebra.inline(planes, _without_conversion)
     lines += _looked_up(tile, name, planes, shape)
     lines += [tile.assign(**dict(zip(variables, planes, strict=True)))]
     mask = tile.mask(own for axis, own in names.items() if pads_down or axis != down)
@@ -177,9 +179,14 @@ def _as_halves(tile: Tile, name: str, variables: Sequence[str], fields: Sequence
 
 
 def _without_conversion(term: Term) -> Term | None:
-    """A field as a float32, in the same way. The instruction that converts an integer is several times slower."""
-    if not term.dtype.is_floating_point or term.op == "const" or (field := codes.field_of(term)) is None:
+    """A code as a float32, in the same way. The instruction that converts an integer is several times slower."""
+    if not term.dtype.is_floating_point or term.op == "const":
         return None
+    if (field := codes.field_of(term)) is None:
+        if term.op != "cast" or term.args[0].dtype not in (torch.int8, torch.uint8):
+            return None
+        bits = tm.cast(term.args[0], torch.int32) + 0x4B400000  # 1.5 · 2²³, where a float32 counts in ones
+        return tm.apply("bitcast", bits, dtype=torch.float32) - 1.5 * 2**23
     moved, field = field.lowered(below=23, by=16)
     bits = tm.apply(
         "bitwise_and", tm.cast(_shifted(field.word, moved), torch.int32), field.mask << field.shift

@@ -50,7 +50,7 @@ class Tile:
     """
 
     def __init__(self, planner: Planner, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> None:
-        self._planner = planner
+        self.planner = planner
         self._blocks = dict(blocks)
         inner = {
             a for t in tm.walk(terms) for a in t.free if re.fullmatch(r"r\d+", a.name) and a not in blocks
@@ -65,7 +65,7 @@ class Tile:
 
     def sibling(self, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> Tile:
         """Another tile of the same kernel. The two never name a variable alike."""
-        tile = Tile(self._planner, blocks, terms)
+        tile = Tile(self.planner, blocks, terms)
         tile._counts, tile.contracts = self._counts, self.contracts
         return tile
 
@@ -150,7 +150,7 @@ class Tile:
         return f"tl.store({pointer}, {code}" + (f", mask={mask})" if mask else ")")
 
     def _offset(self, element: Term) -> Expr:
-        strides = self._planner.strides(element.tensor)
+        strides = self.planner.strides(element.tensor)
         return ix.simplify(sum((i * s for i, s in zip(element.indices, strides, strict=True)), ix.ZERO))
 
     def _block(self, axis: Axis) -> int:

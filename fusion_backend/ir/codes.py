@@ -66,7 +66,7 @@ class Field:
 
 
 def field_of(term: Term) -> Field | None:
-    """`term` as a field of fewer than eight bits, if it is one for every value of its word."""
+    """`term` as a field of fewer than eight bits, if it is one for every value of its word, and within ±256."""
     parts = list(tm.walk([term], lambda t: () if t.op == "read" else t.args))
     words = [part for part in parts if part.op in ("read", "index")]
     if len(words) != 1 or words[0].op != "read" or words[0].dtype not in (torch.int8, torch.uint8, *WORDS):
@@ -79,7 +79,7 @@ def field_of(term: Term) -> Field | None:
         values: dict[Term, int | None] = {word: tm.const(code << low, word.dtype).detail}
         for part in parts:
             values.setdefault(part, on_integers(part, [] if part is word else [values[a] for a in part.args]))
-        if (value := values[term]) is None:
+        if (value := values[term]) is None or abs(value) > 256:
             return None
         table.append(value)
     for shift, width, flipped in itertools.product(range(8), range(1, 8), (False, True)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch import fx
 
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir.codes import CODES
 from fusion_backend.matching import inlining, prefilter
-from fusion_backend.matching.graph import Value
+from fusion_backend.matching.graph import Graph, Value
 
 _MASKS = frozenset({"bitwise_and", "bitwise_right_shift", "__rshift_", "__irshift_"})
 _DIVISIONS = frozenset({"floor_divide", "remainder", "div"})
@@ -25,14 +26,26 @@ def are_codes(value: Value) -> bool:
     )
 
 
+def decoded_values(graph: Graph) -> set[fx.Node]:
+    """By names alone: the codes, and what follows from them with no sum on the way, as a decoded weight does."""
+    decoded, summed = set[fx.Node](), set[fx.Node]()
+    for value in graph if any(map(are_codes, graph)) else ():
+        operands = {operand.node for operand in value.operands}
+        if value.operations & prefilter.SUMS or (operands & summed and not _is_integer(value)):
+            summed.add(value.node)
+        elif are_codes(value) or (operands & decoded and value.dtype != torch.bool):
+            decoded.add(value.node)
+    return decoded
+
+
 def decodes(value: Value) -> bool:
     """Whether a kernel should compute `value`, which follows pointwise from codes, rather than read it."""
     if value.body is None or unsupported(value.body):
         return False
-    if value.body.op == "bitcast" or (value.is_view and value.body.op == "cast"):
-        # A view of stored bytes as another dtype is read in place.
-        return not all(source.is_view or source.body is None for source in prefilter.origins(value))
-    return value.dtype not in CODES or inlining.selects(value) or _unpacks(value)
+    if value.dtype not in CODES or inlining.selects(value) or _unpacks(value):
+        return True
+    # A view of stored bytes as other codes is read in place. One of a gather or a `cat` would need that copy.
+    return value.is_view and not all(own.is_view or own.body is None for own in prefilter.origins(value))
 
 
 def _unpacks(value: Value) -> bool:

@@ -45,7 +45,7 @@ class CachedOperand:
 def are_stored(segment: Segment) -> bool:
     """Whether keys and values need no arithmetic, and fit one warp's registers."""
     widths = [sum(block(product) for product in segment.keys), block(segment.values)]
-    return max(widths) <= 256 and all(_element(p) or _are_fields(p) for p in (*segment.keys, segment.values))
+    return max(widths) <= 256 and all(_element(p) or are_fields(p) for p in (*segment.keys, segment.values))
 
 
 def in_stored_order(product: CacheProduct, planner: Planner) -> tuple[CacheProduct, Expr]:
@@ -72,7 +72,7 @@ def width(segment: Segment) -> int:
     """The elements of one key or value. Packed codes count half, and what is not stored as bytes twice."""
 
     def own(product: CacheProduct) -> int:
-        if _are_fields(product):
+        if are_fields(product):
             # Beside a zero point the other side has two pieces, which take the registers.
             return block(product) // (1 if product.cancels else 2)
         return block(product) * (1 if codes_of(product.cached) else 2)
@@ -140,7 +140,7 @@ def _element(product: CacheProduct) -> Term | None:
     return codes_of(cached) or (cached if cached.op == "read" and cached.dtype in _HALVES else None)
 
 
-def _are_fields(product: CacheProduct) -> bool:
+def are_fields(product: CacheProduct) -> bool:
     """Whether it multiplies bare packed codes, which float16 holds."""
     return codes.packing(product.cached, product.axis).are_fields
 
@@ -157,7 +157,7 @@ def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits
     """The other side of the product keeps `bits` bits."""
     element = _element(product)
     if element is None:
-        dtype = torch.float16 if _are_fields(product) else product.dtype
+        dtype = torch.float16 if are_fields(product) else product.dtype
     else:
         dtype = element.dtype if element.dtype in _HALVES else torch.float16
     count = -(-bits // _BITS[dtype])

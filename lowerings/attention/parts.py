@@ -112,11 +112,13 @@ def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.
     if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
         return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
     if not stored:
-        return tiles.COMPUTED
+        is_latent = op.is_quantised and operands.block(segment.values) > 256
+        return tiles.LATENT if is_latent and planner.device.capability == 90 else tiles.COMPUTED
     if not op.is_quantised:
         return tiles.HALVES
     table = [row.on(planner.device) for row in tiles.STORED]
-    return [tile for tile in table if not tile.integers or all(map(operands.are_integers, segment.keys))]
+    is_short = all(operands.are_integers(keys) or operands.are_fields(keys) for keys in segment.keys)
+    return [tile for tile in table if is_short or not tile.integers]
 
 
 def _variants(

@@ -19,7 +19,14 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.masking import Masks, bound, joined
-from fusion_backend.lowerings.attention.segment import Segment, codes_of, placeholder, product_at
+from fusion_backend.lowerings.attention.operands import are_fields
+from fusion_backend.lowerings.attention.segment import (
+    CacheProduct,
+    Segment,
+    codes_of,
+    placeholder,
+    product_at,
+)
 
 SCANNED_TILES = 32  # one bit each
 FINITE_MASK_BELOW = -1000.0  # a lower bias may be a mask, so the kernel scans it
@@ -89,8 +96,7 @@ class Scan:
 
 def _finite_mask(segment: Segment, score: Term) -> Term | None:
     """Where a large finite mask applies, if the score is monotonic in one product of integer codes."""
-    codes = [codes_of(product.cached) for product in (*segment.keys, segment.values)]
-    if len(codes) != 2 or any(read is None or read.dtype.is_floating_point for read in codes):
+    if len(segment.keys) != 1 or not all(map(_has_small_integers, (*segment.keys, segment.values))):
         return None
     if any(term.op in tm.REDUCTIONS for term in tm.walk([score])):
         return None
@@ -107,6 +113,11 @@ def _finite_mask(segment: Segment, score: Term) -> Term | None:
         score = score.args[path[0]]
     found = [condition for condition in found if segment.token in condition.free]
     return joined("logical_or", found) if found else None
+
+
+def _has_small_integers(product: CacheProduct) -> bool:
+    read = codes_of(product.cached)
+    return not read.dtype.is_floating_point if read else are_fields(product)
 
 
 def _may_be_a_mask(fill: Term, token: Axis) -> bool:

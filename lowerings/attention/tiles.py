@@ -46,6 +46,8 @@ COMPUTED = (
     SplitTile(16, 16, 16384, 4, 3, 3),
     SplitTile(None, 32, 8192, 4, 2, 2),
 )
+# Of those, codes wider than 256 on Hopper. Eight warps hold 32 rows of such sums without spilling.
+LATENT = (COMPUTED[0], SplitTile(None, 32, 32768, 8, 3, 1))
 # For any number of rows, under batch invariance. These fix the order of summation.
 INVARIANT_STORED = SplitTile(None, 16, 4096, 1, 3, 8)
 INVARIANT_COMPUTED = SplitTile(None, 16, 16384, 4, 3, 3)

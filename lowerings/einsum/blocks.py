@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Descriptor, Planner
+from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, extent, shape_of, undetached
@@ -37,11 +39,38 @@ def loaded(block: Block, name: str, product: Product, term: Term) -> str:
         value = f"tl.where({block.mask}, {name}, 0.0)" if block.mask else name
         code = block.tile.assign(**{name: term})
         code += f"\n{name} = tl.broadcast_to({value}, {list(block.blocks.values())}){convert}"
-    if product.tf32 and dtype == torch.float32:
-        rounded = f"(({name}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)"
-        code += "\n# The tensor cores would truncate to TF32. Round to nearest, as cuBLAS does."
-        code += f"\n{name} = tl.where({name} == {name}, {rounded}, {name})"
-    return code
+    return code + _rounding(name, product)
+
+
+def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, k_down: Axis) -> str:
+    """The same for a quantised weight. Its summed axis begins at `first` and has no padding; `k_down` runs down it."""
+    (row, height), (k, depth) = block.blocks.items()
+    is_transposed = bool(
+        ix.is_static(row.size)
+        and row.size % height == 0
+        and not codes.packing(term, k).within
+        and (found := codes.packing(term, row)).within
+        and found.within[0] != found.digits[0]
+    )  # The codes of a word are then in neighbouring rows.
+    across, start, width = k, first, depth
+    if is_transposed:
+        across, start, width = row, ix.simplify(Axis("row_tile", row.size // height) * height), height
+    lane = Axis(f"{name}_lane", width)
+    term = tm.substitute(codes.without_cats(term, across), {k: k_down} | {across: start + lane})
+    term = decoding.in_words(pieces.decided(term), lane, block.tile.planner)
+    blocks = ({k_down: depth} if is_transposed else {row: height}) | {lane: width}
+    code = decoding.decoded(block.tile, name, term, blocks, product.operand_dtype, pads_down=False)
+    return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, product)
+
+
+def _rounding(name: str, product: Product) -> str:
+    if not product.tf32 or product.operand_dtype != torch.float32:
+        return ""
+    rounded = f"(({name}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)"
+    return (
+        "\n# The tensor cores would truncate to TF32. Round to nearest, as cuBLAS does."
+        f"\n{name} = tl.where({name} == {name}, {rounded}, {name})"
+    )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from fusion_backend.lowerings.einsum.product import Product, shape_of
 
 @dataclass(frozen=True)
 class Contraction(TemplateOp, name="einsum"):
-    """Takes `buffers`, each of which has one dimension per index that it is read at."""
+    """Takes `buffers`. But for a quantised weight's, each has one dimension per index that it is read at."""
 
     buffers: tuple[Buffer, ...]
     product: Product
@@ -138,6 +138,7 @@ class Contraction(TemplateOp, name="einsum"):
             right=terms[1],
             axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
             summed=tuple(axis for axis in present if axis not in axes),
+            decodes=False,
         )
         return Contraction(buffers, product, tm.cast(product.total, dtype))(*(t for t, _ in factors))[0]
 

@@ -20,7 +20,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.blocks import Matrices, lanes, loaded
+from fusion_backend.lowerings.einsum.blocks import Matrices, decoded, lanes, loaded
 from fusion_backend.lowerings.einsum.places import place
 from fusion_backend.lowerings.einsum.product import (
     Product,
@@ -67,6 +67,8 @@ def _own_tables(product: Product, device: Device, aligned: bool = True) -> Table
     """Operands that are not `aligned` cannot have descriptors, without which Hopper's tiles spill registers."""
     if product.operand_dtype == torch.float32:
         return tiles.FLOAT
+    if product.decodes:
+        return tiles.DECODED
     if _adds_steps(product):
         return tiles.WIDENED
     return tiles.half(device) if product.is_direct and aligned else tiles.HALF
@@ -101,7 +103,8 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
     rounds = product.tf32 and product.operand_dtype == torch.float32
     staged = converted = 0  # bytes per unit of depth
     for term, width in ((product.left, tiling.rows), (product.right, tiling.columns)):
-        staged += width * max(read.dtype.itemsize for read in tm.reads(term))
+        is_packed = product.decodes and term is product.left
+        staged += width * (1 if is_packed else max(read.dtype.itemsize for read in tm.reads(term)))
         if not is_stored(term) or term.dtype != product.operand_dtype or rounds:
             converted += 2 * width * product.operand_dtype.itemsize
     room = planner.device.shared_memory - _RESERVED
@@ -116,7 +119,8 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
         rows = _own_tables(product, planner.device).whole
         depth = min(row.depth for row in rows)
     else:
-        if len(product.summed) > 1 and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:
+        must_divide = len(product.summed) > 1 or product.decodes
+        if must_divide and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:
             depth = min(depth, int(last) & -int(last))
         while depth > 32 and stages(depth) < min(3, tiling.num_stages):
             depth //= 2
@@ -201,7 +205,11 @@ class _Tiled:
         depth = inner * tiling.depth
         run = tiles.INVARIANT_RUN // tiling.depth if product.invariant else ix.ceildiv(step.size, self.splits)
         x = Block(self.tile, {self.row: tiling.rows, k: tiling.depth})
-        left = self._operand("x", x, (self.top, depth), self.at | ix.flattened(self.loop.inner, k))
+        at = self.at | ix.flattened(self.loop.inner, k)
+        if product.decodes:
+            left = decoded(x, "x", product, tm.substitute(product.left, at), depth, k_down)
+        else:
+            left = self._operand("x", x, (self.top, depth), at)
         indices = {self.row: lanes(self.row, self.top, tiling.rows, down=True)}
         panels: list[dict[str, object]] = []
         stores: list[str] = []
@@ -347,7 +355,9 @@ def _formula(product: Product) -> str:
     def indices(axes: Sequence[Expr]) -> str:
         return ", ".join(axis.name for axis in axes if isinstance(axis, Axis))
 
-    shown = " * ".join(f"{read.tensor.name}[{indices(read.indices)}]" for read in tm.reads(*product.factors))
+    reads = tm.reads(*product.factors[product.decodes :])
+    shown = f"decoded[{indices((*product.batch, *product.rows, *product.summed))}] * " * product.decodes
+    shown += " * ".join(f"{read.tensor.name}[{indices(read.indices)}]" for read in reads)
     return (
         f"total[{indices(product.axes)}] = "
         + f"sum over {indices(product.summed)} of " * bool(product.summed)

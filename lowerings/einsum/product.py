@@ -32,6 +32,7 @@ class Product:
     tf32: bool = False
     invariant: bool = False
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16
+    decodes: bool = False  # `left` is a quantised weight, and the one summed axis has a static size
 
     @property
     def total(self) -> Term:

@@ -61,7 +61,8 @@ def _in_use(sizes: Sizes, tables: Tables, device: Device, invariant: bool) -> Ta
         for row, schedule in _first_fits(sample, tables, device, invariant)
     }
     whole = tuple(row for row in tables.whole if (row, True) in found)
-    return Tables(whole, tuple(row for row in tables.split if (row, False) in found))
+    split = tuple(row for row in tables.split if (row, False) in found)
+    return dataclasses.replace(tables, whole=whole, split=split)
 
 
 def _first_fits(
@@ -75,7 +76,7 @@ def _first_fits(
         count = sizes.tiles(128, 128)
         split = all_of(
             at_least(sizes.depth, tiles.SHORTEST_SPLIT_SUM),
-            at_least(sizes.depth, count * tiles.SUM_PER_SPLIT_TILE),
+            at_least(sizes.depth, count * tables.sum_per_split_tile),
             at_least(device.multiprocessors // 2, count),
         )
 

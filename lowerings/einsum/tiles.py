@@ -41,6 +41,7 @@ class Tiling:
 class Tables:
     whole: tuple[Tiling, ...]  # a program takes the whole sum
     split: tuple[Tiling, ...]
+    sum_per_split_tile: int = 512  # a sum is split if it is this long for every 128 × 128 of the output
 
 
 WHOLE_TABLE = "einsum"  # the entry by which `Tables` override all the rows below
@@ -69,6 +70,18 @@ HALF = Tables(
 )
 # 16-bit operands with a float32 result. A second accumulator takes the registers of the wider tiles.
 WIDENED = Tables(*(tuple(row for row in rows if row.columns <= 128) for rows in (HALF.whole, HALF.split)))
+# A quantised weight, which is the left operand: the columns are the tokens. Decoding keeps the arithmetic units
+# busy, so a sum is split as soon as the weight's rows alone would leave multiprocessors idle.
+DECODED = Tables(
+    whole=(
+        Tiling(128, 128, 64, 8, 3, least_columns=65),
+        Tiling(64, 64, 128, 4, 3, least_columns=17),
+        Tiling(32, 16, 256, 2, 4),
+    ),
+    split=(Tiling(64, 64, 128, 4, 3, least_columns=17, resident=2), Tiling(32, 16, 256, 2, 4, resident=4)),
+    sum_per_split_tile=0,
+)
+SHORTEST_DECODED_STEP = 32
 FLOAT = Tables(
     whole=(
         Tiling(128, 128, 32, 8, 3, least_rows=65, least_fill=51),
@@ -104,7 +117,6 @@ HEADS = 16  # this many heads of a per-head product run together
 LARGEST_HEAD = 2**18  # elements of one head's weight, up to which L2 holds those of a band
 
 SHORTEST_SPLIT_SUM = 2048
-SUM_PER_SPLIT_TILE = 512  # a sum is split if it is this long for every 128 × 128 elements of the output
 SHORTEST_RUN = 256  # summed elements per split
 INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's size
 

@@ -1,6 +1,6 @@
 """Attention.
 
-Keys that are a `cat` make one segment of tokens for each piece. Where `key` or `value` is a hole over 8-bit
+Keys that are a `cat` make one segment of tokens for each piece. Where `key` or `value` is a hole over quantised
 codes, the pattern is called `quantized_attention`.
 
 | module | its job |
@@ -8,6 +8,7 @@ codes, the pattern is called `quantized_attention`.
 | `quantised`, `unquantised` | find the values of the graph that belong to one attention |
 | `softmax` | rewrites the user's maxima and sums over tokens into the skeleton's two sums, less a running maximum |
 | `block` | sorts the axes, and makes the op |
+| `written_out` | reports quantised caches that no kernel can read as they are stored |
 | `library` | says when PyTorch's own kernel is the better choice |
 """
 
@@ -21,7 +22,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Unfusable
 from fusion_backend.matching.symbolic import Generaliser
-from fusion_backend.patterns.attention import library, quantised, unquantised
+from fusion_backend.patterns.attention import library, quantised, unquantised, written_out
 from fusion_backend.patterns.attention.block import Block, longest_block
 from fusion_backend.patterns.attention.region import NotAttention
 from fusion_backend.registry import register_search
@@ -39,21 +40,25 @@ def attention(query: Hole, key: Hole, value: Hole, score: Hole, result: Hole) ->
 
 @register_search("quantized_attention", priority=20)
 def find_quantised_attention(graph: Graph) -> Iterator[Match | Miss]:
+    yield from (misses := list(written_out.misses(graph)))
     if quantised.may_attend_to_codes(graph) and attention.may_be_in(graph):
-        yield from online_softmax_pass(graph, quantised.candidates(graph.assuming_static(but=())))
+        refused = {miss.at.node for miss in misses}
+        found = quantised.candidates(graph.assuming_static(but=()))
+        yield from online_softmax_pass(graph, found, taken=refused)
 
 
 # Last, so that a user's own pattern is tried on the same code first.
 @register_search("attention", priority=-1000, replaceable=True)
 def find_attention(graph: Graph) -> Iterator[Match | Miss]:
     if attention.may_be_in(graph):
-        yield from online_softmax_pass(graph, unquantised.candidates(graph.assuming_static(but=())))
+        yield from online_softmax_pass(
+            graph, unquantised.candidates(graph.assuming_static(but=())), taken=set()
+        )
 
 
-def online_softmax_pass(graph: Graph, candidates: Iterator[Any]) -> Iterator[Match | Miss]:
+def online_softmax_pass(graph: Graph, candidates: Iterator[Any], taken: set[Any]) -> Iterator[Match | Miss]:
     """Binds the skeleton in place of the matcher: users' sums have it only once `softmax` has rewritten them."""
     generalise = Generaliser[Block](graph)
-    taken: set[Any] = set()
     summaries: dict[Any, Any] = {}
     for candidate in candidates:
         if isinstance(candidate, Miss):

@@ -31,7 +31,12 @@ class _Scores:
 
 
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
-    """By names and sizes alone: each product that sums an exponential of other products, and each SDPA."""
+    for mix, products in mixes(graph):
+        yield from _candidate(mix, products)
+
+
+def mixes(graph: Graph) -> Iterator[tuple[Value, frozenset[fx.Node]]]:
+    """By names and sizes alone: each SDPA, and each product that sums an exponential of others, with those."""
     if not any(
         value.operations & prefilter.EXPONENTIALS or prefilter.SDPA in value.operations for value in graph
     ):
@@ -40,13 +45,13 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
     for value in graph:
         if prefilter.fills(value):
             continue
-        before = [states[operand.node] for operand in value.operands if operand.node in states]
-        weights = max((state.weights for state in before), default=0)
-        products = frozenset().union(*(state.products for state in before if state.weights or not weights))
+        known = [states[operand.node] for operand in value.operands if operand.node in states]
+        weights = max((state.weights for state in known), default=0)
+        products = frozenset().union(*(state.products for state in known if state.weights or not weights))
         if prefilter.SDPA in value.operations:
-            yield from _candidate(value, frozenset())
+            yield value, frozenset()
         elif weights and _sums_products(value, weights):
-            yield from _candidate(value, products)
+            yield value, products
         elif not weights and _sums_products(value, 0):
             if not _is_projection(value):
                 added = products if "baddbmm" in value.operations else frozenset()
@@ -76,13 +81,19 @@ def _is_projection(value: Value) -> bool:
     return has_weight or bool(value.operations & _PROJECTIONS)
 
 
-def _candidate(mix: Value, products: frozenset[fx.Node]) -> Iterator[Candidate | Miss]:
+def before(mix: Value, products: frozenset[fx.Node]) -> list[Value]:
+    """`mix` and the values that lead to it, back to the products that make its queries, keys and values."""
+
     def earlier(value: Value) -> list[Value]:
         is_ours = value is mix or value.node in products
         return value.operands if is_ours or not value.operations & prefilter.PRODUCTS else []
 
+    return prefilter.nearby([mix], earlier, 64)
+
+
+def _candidate(mix: Value, products: frozenset[fx.Node]) -> Iterator[Candidate | Miss]:
     # Over a quantised cache, the other pattern has given its reason.
-    reports = not any(map(quantisation.are_codes, prefilter.nearby([mix], earlier, 64)))
+    reports = not any(map(quantisation.are_codes, before(mix, products)))
     if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
         joins = functools.partial(_normalises, [mix, *map(mix.graph.value, products)])
         yield Candidate(mix, functools.partial(_region, products), joins, False, reports)

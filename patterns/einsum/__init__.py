@@ -2,6 +2,7 @@
 
 cuBLAS takes matrices, so PyTorch copies whatever is not one. Saving those copies is the gain; a
 product that has none to save stays with Inductor, but for the per-head ones that we stream faster.
+A quantised weight that is written out in floats is such a copy too.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ import functools
 from collections.abc import Iterator
 
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import prefilter
+from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Graph
-from fusion_backend.patterns.einsum import exclusions, fusing
+from fusion_backend.patterns.einsum import exclusions, fusing, quantised
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import BoundContraction, Group, Hole, Match, Miss, Sum, skeleton
 
@@ -28,11 +29,18 @@ def contraction(left: Hole, right: Hole, epilogue: Hole) -> Term:
 @register_search("einsum", priority=0)
 def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     attention = functools.cache(lambda: exclusions.around_softmaxes(graph))  # Inductor makes SDPA of these.
+    decoded = functools.cache(lambda: quantisation.decoded_values(graph))
 
-    def is_ours(found: BoundContraction) -> bool:
-        value = found.at
-        return not (
-            exclusions.is_linear_layer(value) or prefilter.SDPA in value.operations or value in attention()
-        )
+    def is_ours(m: BoundContraction) -> bool:
+        value = m.at
+        is_quantised = any(operand.node in decoded() for operand in value.operands)
+        is_plain = not is_quantised and exclusions.is_linear_layer(value)
+        return not (is_plain or prefilter.SDPA in value.operations or value in attention())
 
-    return contraction.search(graph, fusing.lower, when=is_ours)
+    def lower(m: BoundContraction) -> Iterator[Match | Miss]:
+        fusion = None if exclusions.is_linear_layer(m.at) else fusing.widest(m)
+        if not (fusion and fusion.reads_float8):
+            fusion = quantised.fusion(m, decoded()) or fusion
+        return fusing.lower(m, fusion)
+
+    return contraction.search(graph, lower, when=is_ours)

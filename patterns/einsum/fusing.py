@@ -31,18 +31,28 @@ from fusion_backend.skeleton import BoundContraction, Match, Miss
 LONGEST_PLAIN_REDUCTION = 8  # Inductor unrolls a multiply-and-sum this short
 
 
-def lower(m: BoundContraction) -> Iterator[Match | Miss]:
-    if (fusion := next(_fusions(m), None)) is None or fusion.is_plain():
+def lower(m: BoundContraction, fusion: Fusion | None) -> Iterator[Match | Miss]:
+    if fusion is None or fusion.is_plain():
         return
     if (reason := fusion.objection()) is None:
-        m.taken.update(fusion.epilogue.values)
+        m.taken.update(m.at.graph.value(value.node) for value in fusion.epilogue.values)
         yield Match(fusion.anchor, fusion.build)
     elif not fusion.spelt_out:
         yield Miss(m.at, reason)
 
 
-def _fusions(m: BoundContraction) -> Iterator[Fusion]:
-    """The ways to fuse the product. The one that takes in most comes first.
+def widest(m: BoundContraction) -> Fusion | None:
+    """The way to fuse the product that takes in most."""
+    bare = m.at.graph.options.batch_invariant
+    for epilogue in epilogues(m):
+        for scales in (False,) if bare else (True, False):
+            if (found := m.factored(epilogue, scales, casts=not bare)) and (own := _fusion(m, found, scales)):
+                return own
+    return None
+
+
+def epilogues(m: BoundContraction) -> Iterator[growing.Epilogue]:
+    """The code after the product that is worth taking in, longest first.
 
     Under batch invariance only the bare product is taken: whether it matches may depend on the batch,
     so its bits must be those of the invariant product that would run otherwise.
@@ -53,11 +63,7 @@ def _fusions(m: BoundContraction) -> Iterator[Fusion]:
     ):
         # Pointwise code that flows into another of Inductor's kernels costs nothing there.
         if reductions(epilogue.end.body) or not any(map(inductor_generates, growing.consumers(epilogue.end))):
-            for scales in (False,) if bare else (True, False):
-                if (found := m.factored(epilogue, scales, casts=not bare)) and (
-                    own := _fusion(m, found, scales)
-                ):
-                    yield own
+            yield epilogue
 
 
 def _fusion(m: BoundContraction, found: Factored, scales: bool) -> Fusion | None:
@@ -114,6 +120,10 @@ class Fusion:
     def spelt_out(self) -> bool:
         return is_spelt_out(self.written)
 
+    @property
+    def reads_float8(self) -> bool:
+        return any(operand.term.dtype in FLOAT8 for operand, _ in self.pairs[0].sides)
+
     @functools.cached_property
     def terms(self) -> list[Term]:
         return [self.hole, *(factor for pair in self.pairs for factor in pair.product.factors)]
@@ -153,7 +163,7 @@ class Fusion:
         if self.spelt_out:
             short = len(product.summed) == 1 and first.count(*product.summed) <= LONGEST_PLAIN_REDUCTION
             return short or product.invariant or not (product.rows and product.columns)
-        if self.epilogue.sums or any(operand.term.dtype in FLOAT8 for operand, _ in first.sides):
+        if self.epilogue.sums or self.reads_float8:
             return False
         return all(map(self._is_plain, self.pairs))
 

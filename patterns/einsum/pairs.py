@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusion_backend._torch import dynamo
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import codes, pieces
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.contraction import Contraction
@@ -16,7 +19,7 @@ from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.skeleton.bound_contraction import TOTAL
-from fusion_backend.matching.traced import points
+from fusion_backend.matching.traced import example_size, points
 from fusion_backend.patterns.einsum.operands import StoredOperand, stored, strides, unscaled
 
 
@@ -43,7 +46,8 @@ class Pair:
         """The contiguous axes whose symbolic size was a multiple of 16. A match guards that it stays one."""
         runs = [axis for operand, _ in self.sides for axis, step in operand.strides.items() if step == 1]
         contiguous = dict.fromkeys((*runs, *self.product.axes[-1:]))
-        return [axis for axis in contiguous if axis.size.is_Symbol and self.count(axis) % ALIGNMENT == 0]
+        found = [axis for axis in contiguous if axis.size.is_Symbol and self.count(axis) % ALIGNMENT == 0]
+        return [a for a in found if not dynamo.is_declared(example_size(self.graph, a.size), ranged=True)]
 
 
 def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
@@ -113,6 +117,11 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs
     )
     names = {stored(pair.right.term): "b", stored(pair.left.term): "a"}
     made = {renamed.total}
+    factors = product.factors
+    if product.decodes:  # Its codes and scales are read at more than plain axes, so no view of them would do.
+        inputs.parameter(max(codes.stored(product.left), key=lambda read: read.tensor.count).tensor, "weight")
+        [factors[0]] = inputs.take(pieces.clamped(tm.substitute(product.left, ours)))
+        made |= set(tm.walk(factors[:1]))
 
     def for_op(term: Term) -> Term | None:
         if term is TOTAL:
@@ -131,6 +140,6 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs
         made.add(element := buffer[tuple(ours[axis] for axis in axes)])
         return element
 
-    left, right, result = algebra.inline([*product.factors, hole], for_op)
+    left, right, result = algebra.inline([*factors, hole], for_op)
     renamed = dataclasses.replace(renamed, left=left, right=right)
     return OpWithInputs(Contraction(inputs.buffers, renamed, result), inputs, geometry)

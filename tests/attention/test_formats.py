@@ -5,30 +5,31 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils._pytree import tree_flatten
 
-from fusion_backend.testing import assert_fuses, record_launches
+from fusion_backend import explain
+from fusion_backend.testing import (
+    assert_batch_invariant,
+    assert_fuses,
+    assert_snapshot,
+    compile_kernels,
+    in_float64,
+    record_launches,
+)
 from tests.support.attention.caches import TOLERANCE
-from tests.support.formats import FORMATS, assert_reads_in_place, in_groups
+from tests.support.formats import (
+    FORMATS,
+    assert_reads_in_place,
+    attention_over,
+    latent_chosen_after_decoding,
+    latent_chosen_before_decoding,
+    latent_inputs,
+    whole_latent,
+)
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
-
-
-def over(name, queries=1, heads=(4, 2), tokens=80, size=64, batch=2, dtype=torch.bfloat16):
-    """A decode step over a cache in this format, and its inputs."""
-    make, decode = FORMATS[name]
-
-    def attend(q, keys, values, used):
-        k, v = (decode(*cache).to(q.dtype) for cache in (keys, values))
-        mask = torch.arange(k.shape[2], device=q.device) < used[:, None, None, None]
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-
-    q = torch.randn(batch, heads[0], queries, size).to(dtype)
-    return (
-        attend,
-        q,
-        *(make((batch, heads[1], tokens, size)) for _ in "kv"),
-        torch.arange(batch) * (tokens - 9) % tokens + 7,
-    )
 
 
 def fuses(function, *inputs, **options):
@@ -39,50 +40,10 @@ def fuses(function, *inputs, **options):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.quick(8)
 def test_each_format_is_read_as_it_is_stored(name):
-    function, q, keys, *rest = over(name)
-    assert_reads_in_place(fuses(function, q, keys, *rest), keys[0])
-
-
-def latent_cache(batch, tokens, width=512, rotary=64, dtype=torch.uint8):
-    """Each row of bytes has fp8 codes, four float32 scales and a part in bfloat16."""
-    parts = [
-        torch.randn(batch, tokens, width).to(torch.float8_e4m3fn),
-        torch.rand(batch, tokens, 4) / 2 + 0.2,
-        torch.randn(batch, tokens, rotary).bfloat16(),
-    ]
-    return torch.cat([part.view(torch.uint8) for part in parts], -1).view(dtype)
-
-
-def latents(rows, width):
-    codes = rows[..., :width].view(torch.float8_e4m3fn).float()
-    scales = rows[..., width : width + 16].view(torch.float32)
-    return torch.cat([in_groups(codes, scales).bfloat16(), rows[..., width + 16 :].view(torch.bfloat16)], -1)
-
-
-def attend_to_latents(q, keys, width, live=None):
-    scores = q @ keys.mT / 24
-    scores = scores.float() if live is None else scores.float().masked_fill(~live[:, None], -math.inf)
-    return scores.softmax(-1).to(q.dtype) @ keys[..., :width], scores.logsumexp(-1)
-
-
-def whole_latent(q, cache, _, width):
-    return attend_to_latents(q, latents(cache, width), width)
-
-
-def latent_chosen_after_decoding(q, cache, chosen, width):
-    keys = latents(cache, width).flatten(0, 1).index_select(0, chosen.clamp(min=0).flatten())
-    return attend_to_latents(q, keys.unflatten(0, chosen.shape), width, chosen >= 0)
-
-
-def latent_chosen_before_decoding(q, cache, chosen, width):
-    return attend_to_latents(q, latents(cache.flatten(0, 1)[chosen], width), width, chosen >= 0)
-
-
-def latent_inputs(heads=4, tokens=48, width=128, rotary=32, batch=2, dtype=torch.uint8):
-    chosen = torch.randint(-8, batch * tokens, (batch, tokens // 2)).clamp(min=-1)
-    q = torch.randn(batch, heads, width + rotary).bfloat16()
-    return q, latent_cache(batch, tokens, width, rotary, dtype), chosen, width
+    function, q, keys, values, used = attention_over(name)
+    assert_reads_in_place(fuses(function, q, keys, values, used), keys, values)
 
 
 @pytest.mark.parametrize(
@@ -95,12 +56,12 @@ def latent_inputs(heads=4, tokens=48, width=128, rotary=32, batch=2, dtype=torch
 )
 def test_a_latent_is_read_in_place_and_gives_its_logsumexp(function, dtype):
     q, cache, *rest = latent_inputs(dtype=dtype)
-    assert_reads_in_place(fuses(function, q, cache, *rest), cache)
+    assert_reads_in_place(fuses(function, q, cache, *rest), (cache,))
 
 
 @pytest.mark.parametrize("spelling", ["assignment", "index_copy_", "integer"])
 def test_the_exact_new_token_written_over_the_decoded_cache(spelling):
-    _, q, keys, values, _ = over("int8")
+    _, q, keys, values, _ = attention_over("int8")
     position, new = torch.tensor([5]), torch.randn(2, 2, 2, 1, 64).bfloat16()
 
     def attend(q, keys, values, new, position):
@@ -114,7 +75,7 @@ def test_the_exact_new_token_written_over_the_decoded_cache(spelling):
                 cache.index_copy_(2, position, exact)
         return F.scaled_dot_product_attention(q, k, v, torch.arange(80)[None] <= position, enable_gqa=True)
 
-    assert_reads_in_place(fuses(attend, q, keys, values, new, position), keys[0], values[0])
+    assert_reads_in_place(fuses(attend, q, keys, values, new, position), keys, values)
 
 
 def test_weights_zeroed_after_the_softmax_where_the_mask_was():
@@ -124,4 +85,134 @@ def test_weights_zeroed_after_the_softmax_where_the_mask_was():
         weights = (q.float() @ k.mT / 8).masked_fill(dead, -math.inf).softmax(-1)
         return weights.masked_fill(dead, 0.0) @ v
 
-    fuses(attend, *over("two_in_a_byte")[1:])
+    fuses(attend, *attention_over("two_in_a_byte")[1:])
+
+
+SOME = [
+    "two_in_a_byte",
+    "with_zero_points",
+    "nvfp4",
+    "eight_in_a_word",
+    "halves_joined",
+    "in_groups_with_offsets",
+]
+
+
+@pytest.mark.parametrize("name", SOME)
+@pytest.mark.quick(1)
+def test_many_queries(name):
+    fuses(*attention_over(name, queries=140, batch=1, tokens=48, size=32))
+
+
+@pytest.mark.parametrize("name", SOME)
+@pytest.mark.quick(1)
+def test_a_head_that_is_no_power_of_two_and_symbolic_sizes(name):
+    fuses(*attention_over(name, heads=(6, 2), size=96, tokens=37, batch=3), dynamic=True)
+
+
+@pytest.mark.parametrize("name", SOME)
+@pytest.mark.quick(1)
+def test_queries_and_scales_get_their_gradients(name):
+    function, q, keys, values, used = attention_over(name, queries=3, size=32, tokens=24, dtype=torch.float32)
+    learned = [cache[1].float().requires_grad_() for cache in (keys, values)]
+
+    def attend(q, key_scales, value_scales):
+        return function(q, (keys[0], key_scales, *keys[2:]), (values[0], value_scales, *values[2:]), used)
+
+    assert_gradients(attend, q.requires_grad_(), *learned, patterns=["quantized_attention"])
+
+
+@pytest.mark.parametrize("name", SOME)
+@pytest.mark.quick(1)
+def test_bits_do_not_depend_on_the_batch(name):
+    function, *inputs = attention_over(name, batch=3, size=32, tokens=40)
+    leaves, layout = tree_flatten(inputs)
+    fast = torch.compile(function, backend="fusion", options=INTERPRET | {"fusion.batch_invariant": True})
+    assert_batch_invariant(lambda *own: fast(*layout.unflatten(own)), *leaves, sizes=(3,))
+
+
+@pytest.mark.parametrize("name", ["two_in_a_byte", "scales_in_the_same_row"])
+@pytest.mark.parametrize("offset", [4, 1])
+@pytest.mark.quick(2)
+def test_a_cache_in_the_rows_of_a_wider_tensor(name, offset):
+    function, q, keys, values, used = attention_over(name)
+    offset += offset % 2 * (name == "scales_in_the_same_row")  # PyTorch views only even bytes as float16.
+    keys, values = ((F.pad(own[0], (offset, 0))[..., offset:], *own[1:]) for own in (keys, values))
+    fuses(function, q, keys, values, used)
+
+
+@pytest.mark.parametrize("name", ["two_in_a_byte", "with_zero_points", "in_groups_with_offsets"])
+@pytest.mark.parametrize("magnitude", [1e-20, 1e15])
+@pytest.mark.quick(2)
+def test_scales_of_any_size_and_nan_past_the_length(name, magnitude):
+    function, q, keys, values, used = attention_over(name)
+    for cache in (keys, values):
+        for part in cache[1 : 2 + (name == "in_groups_with_offsets")]:
+            part *= magnitude
+    q /= magnitude
+    expected = in_float64(function, q, keys, values, used) / magnitude
+    for cache in (keys, values):
+        cache[1][0, :, used[0] :] = math.nan
+    found = compiled(function)(q, keys, values, used) / magnitude
+    torch.testing.assert_close(found.double(), expected, rtol=2e-2, atol=5e-3)
+
+
+def test_packed_codes_under_a_finite_mask_are_skipped_too():
+    def attend(q, keys, values, mask):
+        k, v = (FORMATS["two_in_a_byte"][1](*cache).to(q.dtype) for cache in (keys, values))
+        return (q @ k.mT / 8 + mask).softmax(-1) @ v
+
+    _, q, keys, values, _ = attention_over("two_in_a_byte", heads=(2, 2), tokens=200)
+    [walk, _] = fuses(attend, q, keys, values, torch.where(torch.arange(200) < 70, 0.0, -1e9).to(q.dtype))
+    assert "pending" in walk.kernel.source
+
+
+def test_pages_of_packed_codes():
+    def attend(q, pool, table):
+        k, v = (FORMATS["two_in_a_byte"][1](*pool)[own].flatten(1, 2)[:, None].to(q.dtype) for own in table)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    pool = FORMATS["two_in_a_byte"][0]((12, 16, 64))
+    launched = fuses(attend, torch.randn(2, 4, 1, 64).bfloat16(), pool, torch.randint(12, (2, 2, 5)))
+    assert_reads_in_place(launched, pool)
+
+
+def rotated(k, v, q, matrix):
+    return F.scaled_dot_product_attention(q, k @ matrix, v)
+
+
+def projected(k, _, q, matrix):
+    return (q @ F.linear(k, matrix).mT).softmax(-1) @ F.linear(k, matrix.T)
+
+
+def flexible(k, v, q, _):
+    return flex_attention(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"), [(rotated, "by a matrix"), (projected, "by a matrix"), (flexible, "`flex_attention`")]
+)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_cache_that_must_be_written_out_gets_a_miss(rest, cause):
+    def attend(q, keys, values, matrix):
+        return rest(*(FORMATS["int8"][1](*cache).to(q.dtype) for cache in (keys, values)), q, matrix)
+
+    _, q, keys, values, _ = attention_over("int8", heads=(2, 2), tokens=16, size=16)
+    report = explain(attend, options=INTERPRET)(q, keys, values, torch.randn(16, 16).bfloat16())
+    [reason] = [miss.reason for miss in report.misses if miss.pattern == "quantized_attention"]
+    assert cause in reason
+
+
+@pytest.mark.parametrize("name", ["two_in_a_byte", "nvfp4", "eight_in_a_word", "with_zero_points", "latent"])
+@pytest.mark.quick(1)
+def test_the_kernels_compile_for_hopper_without_spills(name):
+    if name == "latent":
+        case = whole_latent, *latent_inputs(heads=64, tokens=1024, width=512, rotary=64)
+    else:
+        case = attention_over(name, heads=(32, 8), tokens=1024, size=128)
+    assert not any(binary.spilled_bytes for binary in compile_kernels(compiled(case[0]), *case[1:]))
+
+
+@pytest.mark.parametrize("name", ["two_in_a_byte", "nvfp4"])
+def test_snapshot(name):
+    assert_snapshot([fuses(*attention_over(name))[0].kernel], name)

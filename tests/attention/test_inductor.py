@@ -2,12 +2,14 @@
 
 import re
 
+import pytest
 import torch
 
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64, through_inductor
 from tests.support.attention import spellings
 from tests.support.attention.blocks import BLOCKS, learned, operands
 from tests.support.attention.caches import TOLERANCE, assert_attends, decode_inputs
+from tests.support.formats import FORMATS, attention_over, latent_inputs, whole_latent
 from tests.support.running import compiled, gradients
 
 
@@ -59,3 +61,13 @@ def test_inductor_launches_both_passes_and_allocates_no_scores():
     shapes = [shape for module in modules for shape, _ in allocations(module)]
     assert shapes
     assert not any("43, 47" in shape for shape in shapes)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "latent"])
+@pytest.mark.quick(1)
+def test_no_decoded_copy_is_allocated(name):
+    function, *inputs = attention_over(name) if name in FORMATS else (whole_latent, *latent_inputs(tokens=80))
+    with through_inductor() as modules:
+        assert_fuses(function, *inputs, patterns=["quantized_attention"], **TOLERANCE)
+    assert allocations(modules[-1])
+    assert "cpp_fused" not in modules[-1]

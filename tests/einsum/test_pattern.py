@@ -304,3 +304,10 @@ def test_batch_invariance_forbids_a_split_by_the_size_of_the_output():
     options = {"fusion.batch_invariant": True}
     report = assert_fuses(long_sum, *args, patterns=["einsum"], options=options)
     assert [kernel.name for kernel in report.kernels] == ["einsum_tiled"]
+
+
+def test_a_declared_range_of_widths_gets_no_guard_on_its_alignment():
+    a, b = random(3, 16, 32), random(3, 24, 32)
+    for tensor in (a, b):
+        torch._dynamo.mark_dynamic(tensor, 2, min=2, max=512)
+    assert_fuses(lambda a, b: torch.einsum("bmk,bnk->mn", a, b), a, b, patterns=["einsum"])

@@ -34,7 +34,8 @@ RENAMED = {"linalg_vector_norm": "linalg.vector_norm", "log_sigmoid": "nn.functi
 # ATen's inner ops, and those whose rule takes none of the samples: it needs an integer tensor and a number.
 NO_SAMPLES = {
     "_softmax", "_log_softmax", "_to_copy", "_unsafe_view", "lift_fresh", "alias", "detach", "type_as", "index",
-    "floor_divide", "remainder",
+    "floor_divide", "remainder", "alias_scatter", "__lshift_", "__rshift_", "__ilshift_", "__irshift_", "copy",
+    "empty", "empty_like", "new_empty",  # Any value is right.
 }  # fmt: skip
 
 
@@ -47,8 +48,9 @@ def samples_of(op_infos, name, most):
     found = []
     for info in op_infos[RENAMED.get(name, f"nn.functional.{name}" if name in FUNCTIONAL else name)]:
         op = getattr(F, name) if name in FUNCTIONAL else einsum if name == "einsum" else info.op
-        dtypes = [dtype for dtype in (torch.float32, torch.bool) if dtype in info.supported_dtypes("cpu")]
-        for sample in info.sample_inputs("cpu", dtypes[0]) if dtypes else ():
+        tried = [torch.float32] if torch.float32 in info.supported_dtypes("cpu") else [torch.bool, torch.int8]
+        dtypes = [dtype for dtype in tried if dtype in info.supported_dtypes("cpu")]
+        for sample in (sample for dtype in dtypes for sample in info.sample_inputs("cpu", dtype)):
             if not sample.kwargs.get("dropout_p"):
                 found.append((op, (sample.input, *sample.args), sample.kwargs))
     return found[:: -(-len(found) // most)] if most else found

@@ -1,6 +1,11 @@
 """Quantised formats as people store and decode them. Each decodes to a tensor `[..., rows, width]`."""
 
+import math
+
 import torch
+import torch.nn.functional as F
+
+from fusion_backend.ir.codes import CODES
 
 FORMATS = {}
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
@@ -177,8 +182,81 @@ def scales_in_the_same_row(row):
 
 
 def assert_reads_in_place(launched, *stored):
-    """The kernels get the very memory of each tensor in `stored`, not a decoded or gathered copy."""
-    given = {
-        t.untyped_storage().data_ptr() for launch in launched for t in launch.arguments if torch.is_tensor(t)
-    }
-    assert {tensor.untyped_storage().data_ptr() for tensor in stored} <= given
+    """The kernels get the very memory of the first tensor of each tuple, and no codes from anywhere else."""
+
+    def memory(tensors):
+        return {tensor.untyped_storage().data_ptr() for tensor in tensors if torch.is_tensor(tensor)}
+
+    given = [tensor for launch in launched for tensor in launch.arguments if torch.is_tensor(tensor)]
+    assert memory(parts[0] for parts in stored) <= memory(given)
+    assert memory(tensor for tensor in given if tensor.dtype in CODES) <= memory(sum(stored, ()))
+
+
+def linear_over(name, rows=4, outputs=32, width=128, dtype=torch.bfloat16, device="cpu"):
+    """A linear layer with a weight in this format, and its inputs."""
+    make, decode = FORMATS[name]
+
+    def linear(x, weight):
+        return F.linear(x, decode(*weight).to(x.dtype))
+
+    with torch.device(device):
+        return linear, torch.randn(rows, width).to(dtype), make((outputs, width))
+
+
+def attention_over(name, queries=1, heads=(4, 2), tokens=80, size=64, batch=2, dtype=torch.bfloat16):
+    """A decode step over a cache in this format, and its inputs."""
+    make, decode = FORMATS[name]
+
+    def attend(q, keys, values, used):
+        k, v = (decode(*cache).to(q.dtype) for cache in (keys, values))
+        mask = torch.arange(k.shape[2], device=q.device) < used[:, None, None, None]
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    q = torch.randn(batch, heads[0], queries, size).to(dtype)
+    return (
+        attend,
+        q,
+        *(make((batch, heads[1], tokens, size)) for _ in "kv"),
+        torch.arange(batch) * (tokens - 9) % tokens + 7,
+    )
+
+
+def latent_cache(batch, tokens, width=512, rotary=64, dtype=torch.uint8):
+    """Each row of bytes has fp8 codes, four float32 scales and a part in bfloat16."""
+    parts = [
+        torch.randn(batch, tokens, width).to(torch.float8_e4m3fn),
+        torch.rand(batch, tokens, 4) / 2 + 0.2,
+        torch.randn(batch, tokens, rotary).bfloat16(),
+    ]
+    return torch.cat([part.view(torch.uint8) for part in parts], -1).view(dtype)
+
+
+def latents(rows, width):
+    codes = rows[..., :width].view(torch.float8_e4m3fn).float()
+    scales = rows[..., width : width + 16].view(torch.float32)
+    return torch.cat([in_groups(codes, scales).bfloat16(), rows[..., width + 16 :].view(torch.bfloat16)], -1)
+
+
+def attend_to_latents(q, keys, width, live=None):
+    scores = q @ keys.mT / 24
+    scores = scores.float() if live is None else scores.float().masked_fill(~live[:, None], -math.inf)
+    return scores.softmax(-1).to(q.dtype) @ keys[..., :width], scores.logsumexp(-1)
+
+
+def whole_latent(q, cache, _, width):
+    return attend_to_latents(q, latents(cache, width), width)
+
+
+def latent_chosen_after_decoding(q, cache, chosen, width):
+    keys = latents(cache, width).flatten(0, 1).index_select(0, chosen.clamp(min=0).flatten())
+    return attend_to_latents(q, keys.unflatten(0, chosen.shape), width, chosen >= 0)
+
+
+def latent_chosen_before_decoding(q, cache, chosen, width):
+    return attend_to_latents(q, latents(cache.flatten(0, 1)[chosen], width), width, chosen >= 0)
+
+
+def latent_inputs(heads=4, tokens=48, width=128, rotary=32, batch=2, dtype=torch.uint8):
+    chosen = torch.randint(-8, batch * tokens, (batch, tokens // 2)).clamp(min=-1)
+    q = torch.randn(batch, heads, width + rotary).bfloat16()
+    return q, latent_cache(batch, tokens, width, rotary, dtype), chosen, width

@@ -66,7 +66,7 @@ def _slice_scatter(call: Call) -> Element:
 def _written_at(call: Call, dim: int, positions: Array, new: Array) -> Element:
     count = ix.numel(positions.shape)
     is_short = positions.rank == 1 and ix.is_static(count) and count <= _MOST_POSITIONS
-    if not is_short or positions.dtype not in (torch.int32, torch.int64):
+    if not is_short or not call.shape or positions.dtype not in (torch.int32, torch.int64):
         raise NoRule
 
     def element(at: Indices) -> Term:

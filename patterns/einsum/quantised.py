@@ -1,0 +1,126 @@
+"""Products with a quantised weight, which the kernel decodes in registers instead of writing it out."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fusion_backend._torch import dynamo
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import codes, pieces
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import compute
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, allows_tf32, extent
+from fusion_backend.matching import inlining, prefilter, quantisation
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.skeleton.bound_contraction import Factored, is_spelt_out
+from fusion_backend.matching.traced import example_size
+from fusion_backend.patterns.einsum import fusing
+from fusion_backend.patterns.einsum.operands import StoredOperand
+from fusion_backend.patterns.einsum.pairs import Pair
+from fusion_backend.skeleton import BoundContraction
+
+# Above this many rows, decoding the weight once and calling cuBLAS is taken to be faster.
+MOST_ROWS = 64
+
+
+def fusion(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None:
+    """None unless a factor is a weight among the `decoded` values."""
+    if is_spelt_out(m.written) or not any(operand.node in decoded for operand in m.at.operands):
+        return None
+    found = _widest(m, decoded)
+    if found is None or (product := found.pairs[0].product).batch or ix.is_static(product.sizes.depth):
+        return found
+    # A layer's width is symbolic only because everything is, under `dynamic=True`.
+    graph, free = m.at.graph, ix.numel(m.at.shape).free_symbols - product.sizes.depth.free_symbols
+    free |= {symbol for symbol in graph.trace.size_sources if dynamo.is_declared(example_size(graph, symbol))}
+    return _widest(dataclasses.replace(m, at=graph.assuming_static(but=free).value(m.at.node)), decoded)
+
+
+def _widest(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None:
+    for epilogue in fusing.epilogues(m):
+        found = m.factored(epilogue, scales=False, casts=False)
+        if found and found.fits and (pair := _pair(m, found, decoded)):
+            hole, alpha = fusing.without_alpha(found.hole, m.at, m.written)
+            pair = dataclasses.replace(pair, product=dataclasses.replace(pair.product, alpha=alpha))
+            own = Decoding(epilogue, [pair], tm.cast(hole, epilogue.end.dtype), m.written)
+            if epilogue.end is m.at or own.can_take_hole():
+                return own
+    return None
+
+
+def _pair(m: BoundContraction, found: Factored, decoded: Collection[fx.Node]) -> Pair | None:
+    """The weight is the left operand: a tile is then tall in the weight's rows, and narrow in the few tokens."""
+    root = m.at
+    other, weight = sorted(found.factors, key=lambda factor: _is_in(factor, decoded))
+    sources = (source for read in tm.reads(other) for source in prefilter.origins(read.tensor))
+    if not _is_in(weight, decoded) or any(isinstance(s.fake, torch.nn.Parameter) for s in sources):
+        return None  # If the weight is the other factor, these are quantised activations or pixels.
+
+    def decodes(value: Value) -> bool:
+        return value.node in decoded and inlining.is_pointwise(value) and quantisation.decodes(value)
+
+    def is_free(value: Value) -> bool:
+        return value.node not in decoded and inlining.is_free(value)
+
+    k = Axis("k", extent(found.summed))
+    weight, other = (tm.substitute(term, ix.flattened(found.summed, k)) for term in (weight, other))
+    try:
+        weight = pieces.decided(inlining.inlined(weight, root, decodes, is_free)[0])
+    except Unfusable:
+        return None
+    if not codes.stored(weight) or (activation := StoredOperand.of(other)) is None:
+        return None
+    is_invariant = root.graph.options.batch_invariant
+    product = Product(weight, other, found.axes, (k,), m.written.dtype, 1.0, allows_tf32(), is_invariant)
+    product = dataclasses.replace(product, decodes=True)
+    return Pair(root.graph, StoredOperand(weight, {}), activation, product) if product.rows else None
+
+
+def _is_in(factor: Term, values: Collection[fx.Node]) -> bool:
+    return any(read.tensor.node in values for read in tm.reads(factor))
+
+
+@dataclass
+class Decoding(fusing.Fusion):
+    def is_plain(self) -> bool:
+        return False
+
+    def objection(self) -> str | None:
+        [pair] = self.pairs
+        product, graph = pair.product, pair.graph
+        depth = product.sizes.depth
+        if reason := unsupported(*self.terms, self.written):
+            return f"{reason}. Use bfloat16, float16 or float32 to fuse."
+        if stale := [value for value in self.sources if not value.is_available(self.anchor)]:
+            name = min(value.name for value in stale)
+            return f"`{name}` is modified in place after the weight is decoded. Modify it after the product to fuse."
+        if not ix.is_static(depth) or depth % tiles.SHORTEST_DECODED_STEP:
+            return (
+                f"the quantised weight's width is symbolic, or no multiple of {tiles.SHORTEST_DECODED_STEP}. "
+                "Pad it, and keep its shape static, to fuse."
+            )
+        if max(pair.count(*product.rows), pair.count(*product.columns)) >= LONGEST_AXIS:
+            return "an operand has 2³¹ rows or more. Contract it in pieces to fuse."
+        if product.invariant:
+            return None
+        if self.epilogue.end.fake.requires_grad:
+            return "its backward pass needs the quantised weight written out anyway. Nothing needs to change."
+        if dynamo.is_at_most(
+            compute(product.sizes.columns, functools.partial(example_size, graph)), MOST_ROWS
+        ):
+            return None
+        return (
+            f"with more than {MOST_ROWS} rows, the quantised weight is decoded once for cuBLAS. "
+            "Nothing needs to change."
+        )
