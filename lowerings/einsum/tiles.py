@@ -69,7 +69,10 @@ HALF = Tables(
     ),
 )
 # 16-bit operands with a float32 result. A second accumulator takes the registers of the wider tiles.
-WIDENED = Tables(*(tuple(row for row in rows if row.columns <= 128) for rows in (HALF.whole, HALF.split)))
+WIDENED = Tables(
+    whole=tuple(row for row in HALF.whole if row.columns <= 128),
+    split=tuple(row for row in HALF.split if row.columns <= 128),
+)
 # A quantised weight, which is the left operand: the columns are the tokens. Decoding keeps the arithmetic units
 # busy, so a sum is split as soon as the weight's rows alone would leave multiprocessors idle.
 DECODED = Tables(

@@ -40,11 +40,12 @@ def attention(query: Hole, key: Hole, value: Hole, score: Hole, result: Hole) ->
 
 @register_search("quantized_attention", priority=20)
 def find_quantised_attention(graph: Graph) -> Iterator[Match | Miss]:
-    yield from (misses := list(written_out.misses(graph)))
+    misses, taken = {miss.at.node: miss for miss in written_out.misses(graph)}, set[Any]()
     if quantised.may_attend_to_codes(graph) and attention.may_be_in(graph):
-        refused = {miss.at.node for miss in misses}
-        found = quantised.candidates(graph.assuming_static(but=()))
-        yield from online_softmax_pass(graph, found, taken=refused)
+        for found in online_softmax_pass(graph, quantised.candidates(graph.assuming_static(but=())), taken):
+            if isinstance(found, Match) or found.at.node not in misses:
+                yield found
+    yield from (miss for node, miss in misses.items() if node not in taken)
 
 
 # Last, so that a user's own pattern is tried on the same code first.
@@ -57,7 +58,10 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
 
 
 def online_softmax_pass(graph: Graph, candidates: Iterator[Any], taken: set[Any]) -> Iterator[Match | Miss]:
-    """Binds the skeleton in place of the matcher: users' sums have it only once `softmax` has rewritten them."""
+    """Binds the skeleton in place of the matcher: users' sums have it only once `softmax` has rewritten them.
+
+    It adds the nodes of each match to `taken`.
+    """
     generalise = Generaliser[Block](graph)
     summaries: dict[Any, Any] = {}
     for candidate in candidates:

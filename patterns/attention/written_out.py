@@ -34,15 +34,18 @@ def misses(graph: Graph) -> Iterator[Miss]:
             if results and any(_is_cache(value, decoded) for value in caches):
                 yield Miss(graph.value(results[0]), _FLEX)
     for mix, products in unquantised.mixes(graph):
-        if any(_projects(value, decoded) for value in unquantised.before(mix, products)[1:]):
+        before = (value for value in unquantised.before(mix, products)[1:] if value.node not in products)
+        # Quantised activations are projected too, but are about as large as the result.
+        if any(
+            _is_cache(own, decoded) and own.count > 2 * mix.count for v in before for own in _projected(v)
+        ):
             yield Miss(mix, _PROJECTED)
 
 
-def _projects(value: Value, decoded: Collection[fx.Node]) -> bool:
-    if not value.operations & prefilter.PRODUCTS:
-        return False
+def _projected(value: Value) -> list[Value]:
+    """The operands of `value`, if it is a product with a matrix."""
     has_matrix = any(len(operand.traced_shape) == 2 for operand in value.operands)
-    return has_matrix and any(_is_cache(operand, decoded) for operand in value.operands)
+    return value.operands if has_matrix and value.operations & prefilter.PRODUCTS else []
 
 
 def _is_cache(value: Value, decoded: Collection[fx.Node]) -> bool:
