@@ -197,8 +197,8 @@ def test_a_cache_that_must_be_written_out_gets_a_miss(rest, cause):
     def attend(q, keys, values, matrix):
         return rest(*(FORMATS["int8"][1](*cache).to(q.dtype) for cache in (keys, values)), q, matrix)
 
-    _, q, keys, values, _ = attention_over("int8", heads=(2, 2), tokens=16, size=16)
-    report = explain(attend, options=INTERPRET)(q, keys, values, torch.randn(16, 16).bfloat16())
+    _, q, keys, values, _ = attention_over("int8", heads=(2, 2), tokens=16, size=32)
+    report = explain(attend, options=INTERPRET)(q, keys, values, torch.randn(32, 32).bfloat16())
     [reason] = [miss.reason for miss in report.misses if miss.pattern == "quantized_attention"]
     assert cause in reason
 
