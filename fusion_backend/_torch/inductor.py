@@ -18,7 +18,15 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._sympy import functions as symbolic
 
-from fusion_backend._torch import accumulate, alignment, backward, empty_grids, kernel_table, patching
+from fusion_backend._torch import (
+    accumulate,
+    alignment,
+    backward,
+    empty_grids,
+    kernel_table,
+    ordering,
+    patching,
+)
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
@@ -51,6 +59,8 @@ def compile_graph(
 
     def compile_inner(aten: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         accumulate.fold_additions(aten)
+        if patches.get("deterministic"):
+            ordering.order_additions(aten)
         return compile_aten(aten, *args, **kwargs)
 
     return compile_fx(gm, inputs, inner_compile=compile_inner, config_patches=dict(patches))  # type: ignore[return-value]

@@ -123,5 +123,5 @@ class Matrices:
         return (1,) * len(self.stacked) + tuple(size[:: -1 if self.transposed else 1])
 
     def _position(self, corner: Sequence[Expr], at: Mapping[Axis, Expr]) -> str:
-        position = [*(at[axis] for axis in self.stacked), *corner[:: -1 if self.transposed else 1]]
+        position = [*(at.get(axis, axis) for axis in self.stacked), *corner[:: -1 if self.transposed else 1]]
         return f"[{', '.join(map(printer.expression, position))}]"

@@ -54,7 +54,9 @@ class Contraction(TemplateOp, name="einsum"):
 
     def plan(self, planner: Planner) -> None:
         planner.device = planner.device.overriding(self.overrides)
-        output = kernels.Output(self.out, self._epilogue, self._is_aligned(planner), self.in_place)
+        output = kernels.Output(
+            self.out[self.product.axes], self._epilogue, self._is_aligned(planner), self.in_place
+        )
         kernels.plan(planner, self.product, output)
 
     def _is_aligned(self, planner: Planner) -> bool:

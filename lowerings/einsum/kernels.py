@@ -21,7 +21,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.blocks import Matrices, decoded, lanes, loaded
-from fusion_backend.lowerings.einsum.places import place
+from fusion_backend.lowerings.einsum.places import TilePosition, place
 from fusion_backend.lowerings.einsum.product import (
     Product,
     extent,
@@ -39,10 +39,14 @@ _LARGEST_STORE = 128 * 128  # elements
 
 @dataclass(frozen=True)
 class Output:
-    buffer: Buffer
-    result: Term  # an element, in terms of the product's total, which here is the bare sum
+    element: Term  # of the output, at the product's axes
+    result: Term  # its value, in terms of the product's total, which here is the bare sum
     is_aligned: bool  # whether its contiguous runs all begin and end at multiples of 16 bytes
     in_place: bool  # then the result may read it
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.tensor
 
 
 def plan(planner: Planner, product: Product, output: Output) -> None:
@@ -54,7 +58,7 @@ def plan(planner: Planner, product: Product, output: Output) -> None:
         splits = planner.scalar("splits", sum(schedule.active * schedule.splits for schedule in split))
         partials = planner.workspace("partials", (splits, *output.buffer.shape), torch.float32)
     for schedule in found:
-        _Tiled(planner, product, schedule, output, None if schedule.splits is None else partials).launch()
+        Tiled(planner, product, schedule, output, None if schedule.splits is None else partials).launch()
     if partials is not None:
         _plan_merge(planner, product, partials, output)
 
@@ -142,12 +146,13 @@ def _stored_width(tiling: Tiling, width: int) -> int:
     return width // 2 if tiling.persistent and tiling.rows * width > _LARGEST_STORE else width
 
 
-class _Tiled:
+class Tiled:
     """The kernel of one schedule. With `partials` it stores a split's sums there, and otherwise the result."""
 
     def __init__(
-        self, planner: Planner, product: Product, schedule: Schedule, output: Output, partials: Buffer | None
-    ) -> None:
+        self, planner: Planner, product: Product, schedule: Schedule, output: Output,
+        partials: Buffer | None = None, position: TilePosition | None = None,
+    ) -> None:  # fmt: skip
         self.planner, self.product, self.schedule = planner, product, schedule
         self.output, self.partials = output, partials
         persistent = schedule.tiling.persistent and not _reads_blocks(product, output.result)
@@ -159,12 +164,12 @@ class _Tiled:
         if tiling.descriptors and not tiling.only_right:
             self.left = self._stored(product.left, product.rows, self.loop.inner)
             if partials is None and output.is_aligned and output.buffer.dtype.itemsize == 2:
-                self.target = Matrices.of(planner, output.buffer[product.axes], product.rows, product.columns)
+                self.target = Matrices.of(planner, output.element, product.rows, product.columns)
         persistent &= all((self.left, self.right, self.target))
         self.tiling = dataclasses.replace(tiling, persistent=persistent)
         self.splits = 1 if partials is None else partials.shape[0]
         self.split = ix.ZERO if self.splits == 1 else Axis("split", self.splits)
-        self.place = place(planner, product, output.buffer, tiling, self.splits)
+        self.place = position or place(planner, product, output.buffer, tiling, self.splits)
         self.top, self.lines = self._first_row()
         self.row = Axis("row", product.sizes.rows)
         self.outer = Axis("outer", extent(self.loop.outer))
@@ -230,7 +235,7 @@ class _Tiled:
             k_down: lanes(k_down, depth, tiling.depth, down=True),
         }
         before = _mentioned(indices, summing)
-        count = product.sizes.tiles(tiling.rows, tiling.columns) * (schedule.splits or 1)
+        count = self.place.tiles * (schedule.splits or 1)
         programs = self.place.programs if tiling.persistent else None
         self.planner.launch(
             TEMPLATES / "einsum_product.py.jinja",
@@ -301,7 +306,7 @@ class _Tiled:
             return block.store(tm.substitute(self.partials[(self.split, *product.axes)], at), total)
         code, value = _finished(block, product, self.output.result, at, total)
         if self.target is None:
-            return code + block.store(tm.substitute(self.output.buffer[product.axes], at), value)
+            return code + block.store(tm.substitute(self.output.element, at), value)
         size = (self.tiling.rows, width)
         return code + self.target.store(
             self._described(self.target, size), size, (self.top, start), at, value
@@ -347,13 +352,13 @@ def _plan_merge(planner: Planner, product: Product, partials: Buffer, output: Ou
         width=width,
         wide=not ix.within(element.size, 0, 2**31 - width),
         load=sums.load(tm.substitute(partials[(split, *product.axes)], at)),
-        store=code + merged.store(tm.substitute(output.buffer[product.axes], at), value),
+        store=code + merged.store(tm.substitute(output.element, at), value),
     )
 
 
 def _formula(product: Product) -> str:
     def indices(axes: Sequence[Expr]) -> str:
-        return ", ".join(axis.name for axis in axes if isinstance(axis, Axis))
+        return ", ".join(printer.expression(axis) for axis in axes if axis != 0)
 
     reads = tm.reads(*product.factors[product.decodes :])
     shown = f"decoded[{indices((*product.batch, *product.rows, *product.summed))}] * " * product.decodes

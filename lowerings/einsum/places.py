@@ -12,6 +12,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.product import Product
+from fusion_backend.lowerings.einsum.schedule import Sizes
 from fusion_backend.lowerings.einsum.tiles import Tiling
 
 
@@ -20,11 +21,15 @@ class TilePosition:
     lines: list[str]  # define `split`, `batch` and the two tiles below, from `program`
     row_tile: Expr
     column_tile: Expr
+    tiles: Expr  # how many there are, for each split
     programs: int  # in a persistent grid
 
 
-def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, splits: Expr) -> TilePosition:
-    sizes, programs = product.sizes, planner.device.multiprocessors * tiling.resident
+def place(
+    planner: Planner, product: Product, out: Buffer, tiling: Tiling, splits: Expr, sizes: Sizes | None = None
+) -> TilePosition:
+    """The tiles cover `sizes`, which are the product's unless they are given."""
+    sizes, programs = sizes or product.sizes, planner.device.multiprocessors * tiling.resident
     rows, columns = ix.ceildiv(sizes.rows, tiling.rows), ix.ceildiv(sizes.columns, tiling.columns)
     height = ix.size_symbol("height")
     per_head = _is_per_head(planner, product, out)
@@ -47,7 +52,7 @@ def place(planner: Planner, product: Product, out: Buffer, tiling: Tiling, split
         ix.ZERO if count == 1 else ix.size_symbol(name)
         for name, count in (("row_tile", rows), ("column_tile", columns))
     )
-    return TilePosition(lines, row_tile, column_tile, programs)
+    return TilePosition(lines, row_tile, column_tile, sizes.tiles(tiling.rows, tiling.columns), programs)
 
 
 def _is_per_head(planner: Planner, product: Product, out: Buffer) -> bool:

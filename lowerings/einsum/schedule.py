@@ -89,7 +89,7 @@ def _first_fits(
 
     def candidates(table: tuple[Tiling, ...]) -> Iterator[tuple[tuple[Tiling, Tiling, Expr | None], Expr]]:
         for at, row in enumerate(table, 1):
-            tiling = _clamped(row, sizes, device)
+            tiling = clamped(row, sizes, device)
             parts = splits(tiling) if table is tables.split else None
             yield (
                 (row, tiling, parts),
@@ -114,7 +114,7 @@ def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
     )
 
 
-def _clamped(tiling: Tiling, sizes: Sizes, device: Device) -> Tiling:
+def clamped(tiling: Tiling, sizes: Sizes, device: Device) -> Tiling:
     """`tiling` without the part that would only ever hold padding."""
     rows, columns = covering(tiling.rows, sizes.rows), covering(tiling.columns, sizes.columns)
     if tiling.rows >= _WARPGROUP_ROWS > rows > SMALLEST_BLOCK and device.capability == 90:

@@ -96,7 +96,15 @@ FLOAT = Tables(
         Tiling(16, 32, 32, 2, 4, resident=4),
     ),
 )
-
+# Groups of rows, by the bytes of an element. `least_rows` is of an average group.
+GROUPED = {
+    2: (
+        Tiling(128, 128, 64, 4, 3, least_rows=96, descriptors=True),
+        Tiling(64, 128, 64, 4, 4, least_rows=16, descriptors=True),
+        Tiling(16, 64, 128, 4, 4),
+    ),
+    4: (Tiling(64, 64, 32, 4, 3),),
+}
 
 # In place of `HALF` on Hopper, for operands that are multiplied as they lie in memory. The tuner writes the rows.
 HOPPER = {

@@ -19,7 +19,7 @@ from fusion_backend import arguments
 from fusion_backend.lowerings.attention import sdpa
 from fusion_backend.lowerings.attention.segment import WIDEST
 from fusion_backend.lowerings.einsum import functions as contractions
-from fusion_backend.lowerings.einsum import notation
+from fusion_backend.lowerings.einsum import groups, notation
 from fusion_backend.lowerings.invariant.functions import Dims, converted, softmax, total
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
@@ -78,6 +78,16 @@ def _einsum(equation: str, tensors: Sequence[Tensor], path: Any) -> Any:
         if distinct and left - result and left - result == right - result:
             return contract(equation, *tensors)
     return NotImplemented
+
+
+@substitutes("_grouped_mm")
+def _grouped_mm(x: Tensor, mat2: Tensor, offs: Tensor | None, bias: None, out_dtype: Any) -> Tensor:
+    """PyTorch takes no bias, and no `out_dtype` but that of `x`."""
+    if offs is None:
+        return _matmul(x, mat2=mat2)
+    if x.dim() == 3:
+        return groups.grouped_product(mat2.mT, x.mT, offs).mT
+    return groups.grouped_product(x, mat2, offs) if mat2.dim() == 3 else groups.grouped_sums(x.mT, mat2, offs)
 
 
 @substitutes("sum")

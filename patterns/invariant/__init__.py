@@ -34,6 +34,8 @@ _SETTINGS = {
     "emulate_precision_casts": True,  # Round after each 16-bit op, and contract no product into an addition.
     "pattern_matcher": False,  # It drops pairs of casts and merges products, for some shapes only.
 }
+# So that gradients repeat: no reduction's tile is chosen by timing it, and `_torch/ordering.py` replaces atomics.
+_DEFAULTS = {"deterministic": True}
 _INTERPRETER_SETTINGS = {"cpp.simdlen": 1}  # A CPU's vector `exp` differs from the scalar one.
 # Inductor turns a division by a constant into a product, and a constant power into products and roots.
 _SPECIALISED = {"div": "other", "pow": "exponent"}
@@ -44,7 +46,7 @@ def settings(given: Mapping[str, Any], options: Options) -> dict[str, Any]:
     for key, value in _SETTINGS.items():
         if given.get(key, value) != value:
             raise ValueError(f"fusion.batch_invariant needs Inductor's {key} to be {value}; drop that option")
-    return {**(_INTERPRETER_SETTINGS if options.interpret else {}), **given, **_SETTINGS}
+    return {**_DEFAULTS, **(_INTERPRETER_SETTINGS if options.interpret else {}), **given, **_SETTINGS}
 
 
 def warn(findings: Findings) -> None:
