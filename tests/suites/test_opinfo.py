@@ -35,6 +35,7 @@ RENAMED = {"linalg_vector_norm": "linalg.vector_norm", "log_sigmoid": "nn.functi
 NO_SAMPLES = {
     "_softmax", "_log_softmax", "_to_copy", "_unsafe_view", "lift_fresh", "alias", "detach", "type_as", "index",
     "floor_divide", "remainder", "alias_scatter", "__lshift_", "__rshift_", "__ilshift_", "__irshift_", "copy",
+    "_grouped_mm",
     "empty", "empty_like", "new_empty",  # Any value is right.
 }  # fmt: skip
 
