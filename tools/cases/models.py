@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,16 +12,22 @@ import torch
 from torch import Tensor
 
 from tools.cases import Case
-from tools.cases.invariant import cache_tensors, llama, step
+from tools.cases.invariant import INVARIANT, cache_tensors, llama, step
 
 TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 8192, "use_cache": False, "pad_token_id": None}
 V4 = {"n_routed_experts": 8, "layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["moe"] * 2}
+QWEN3 = {
+    "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 6144,
+    "vocab_size": 151936,
+}  # fmt: skip
 NO_DROPOUT = dict.fromkeys(("attention_probs_dropout_prob", "hidden_dropout_prob"), 0.0)
 EAGER = {"attn_implementation": "eager"}
 # The class of the model, and what differs from its configuration's defaults.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "v4": ("DeepseekV4ForCausalLM", TWO_LAYERS | V4),
     "gpt-oss": ("GptOssForCausalLM", TWO_LAYERS | {"num_local_experts": 8}),
+    "qwen3": ("Qwen3ForCausalLM", TWO_LAYERS | QWEN3),
+    "qwen3-moe": ("Qwen3MoeForCausalLM", TWO_LAYERS),
     "gemma2": ("Gemma2ForCausalLM", TWO_LAYERS | EAGER),
     "gpt2": ("GPT2LMHeadModel", TWO_LAYERS | EAGER | {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}),
     "bert": ("BertForMaskedLM", TWO_LAYERS | EAGER | NO_DROPOUT | {"pad_token_id": 0}),
@@ -109,6 +116,9 @@ def cases() -> Iterator[Case]:
     ):
         yield _case(name, batch, tokens)
         yield _case(name, batch, tokens, trains=True)
+    for name in ("qwen3", "qwen3-moe"):
+        case = _case(name, 4, 2048, trains=True)
+        yield dataclasses.replace(case, name=f"model/{name}/invariant_training", options=INVARIANT)
     for batch, used, capacity in ((1, 8192, 32768), (16, 4096, 4200)):
         inputs = functools.partial(_decode_inputs, batch, used, capacity)
         yield Case(
