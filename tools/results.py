@@ -8,6 +8,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from tools import targets
+
 Results = Mapping[str, Mapping[str, Any]]
 
 
@@ -19,6 +21,7 @@ def failures(results: Results) -> list[str]:
             for who, entry in case["contenders"].items()
             if "error" in entry
         ]
+        found += targets.lost(name, _times(case) | ({"floor": case["floor"]} if case.get("floor") else {}))
     return found
 
 
@@ -71,16 +74,16 @@ def chart(results: Results, path: Path) -> None:
             (times[who] / times["fusion"], at) for at, times in enumerate(timed.values()) if who in times
         ]
         axes.scatter(*zip(*points, strict=True), label=who, zorder=3)
-    axes.scatter(
-        [results[n]["floor"] / t["fusion"] for n, t in timed.items()],
-        range(len(timed)),
-        marker="|",
-        color="black",
-        label="floor",
-    )
+    floors = [
+        (results[name]["floor"] / times["fusion"], at) for at, (name, times) in enumerate(timed.items())
+    ]
+    if floors := [point for point in floors if point[0]]:  # A whole model has none.
+        axes.scatter(*zip(*floors, strict=True), marker="|", color="black", label="floor")
     axes.axvline(1, color="grey")
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
+    if axes.get_xlim()[1] < 10:
+        axes.xaxis.set_minor_formatter("{x:g}×")
     axes.set_yticks(range(len(timed)), list(timed))
     axes.invert_yaxis()
     axes.grid(alpha=0.3)

@@ -1,0 +1,42 @@
+"""The speed targets that are met on Hopper. The benchmark fails when one is lost."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterator, Mapping
+
+_RELATIVES = ("hyper", "manifold", "attention_residual")
+# A pattern of cases, a contender or the floor, and the most that our time may be as a multiple of that one's.
+TARGETS = (
+    ("model/v4/prefill", "inductor", 1 / 1.9),
+    ("model/v4/training", "inductor", 1 / 1.4),
+    ("model/gpt-oss/prefill", "inductor", 1 / 3.5),
+    ("model/llama/decode1", "inductor", 1 / 2.4),
+    ("model/llama/decode16", "inductor", 1 / 3),
+    ("attention/padded", "inductor", 1 / 2),
+    ("attention/32x8192", "floor", 1.15),
+    ("attention/1x131072", "floor", 1.15),
+    ("mhc_pre/1x*", "inductor", 1 / 6),
+    ("mhc_pre/128x4096", "inductor", 1 / 6),
+    ("mhc_post/8192x4096", "floor", 1.1),
+    ("mhc_training/*", "inductor", 1 / 3),
+    ("einsum/bhr/*", "inductor", 1 / 1.05),
+    ("matmul_persistent/*x4096x4096", "inductor", 1.05),
+    ("invariant/llama/*", "inductor", 1.03),
+    ("einsum/bmk/*", "DeepGEMM", 1.0),
+    ("attention/*", "flex", 1.0),
+    ("attention/*/training", "inductor", 1.0),
+    ("attention/wide", "flex", 1 / 2),
+    ("attention/wide/training", "inductor", 1 / 2.5),
+    ("attention/plain", "cudnn", 1.05),
+    *((f"relatives/{name}", "inductor", 1 / 3) for name in _RELATIVES),
+    *((f"relatives/{name}/training", "inductor", 1 / 2.5) for name in _RELATIVES),
+)
+
+
+def lost(case: str, times: Mapping[str, float]) -> Iterator[str]:
+    """A line for each target of `case` that `times` miss. One whose contender did not run is passed over."""
+    for pattern, other, most in TARGETS:
+        is_timed = fnmatch.fnmatch(case, pattern) and "fusion" in times and other in times
+        if is_timed and (ratio := times["fusion"] / times[other]) > most:
+            yield f"{case}: our time is {ratio:.2f} times that of {other}, and the target is {most:.2f}"
