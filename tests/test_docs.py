@@ -18,6 +18,7 @@ import fusion_backend
 from fusion_backend import listening
 from fusion_backend.testing import interpret
 from tests.support.attention.caches import assert_attends, decode_inputs
+from tests.support.heads import head_inputs
 from tests.support.mhc.module import Model
 from tests.support.mhc.post import post_inputs
 from tests.support.ranks import mesh
@@ -95,6 +96,13 @@ def einsum():
     names = yield {"a": a, "b": b, "d": d, "x": torch.randn(3, 2, 16), "w": torch.randn(2, 5, 16)}
     torch.testing.assert_close(names["accumulate"](a, b, -d), torch.zeros(4, 5), atol=1e-4, rtol=0)
     yield {"einsum"}
+
+
+@scene("log-probabilities.md")
+def log_probabilities():
+    names = yield {}
+    assert (names["score"](*head_inputs())[1] > 0).all()
+    yield {"linear_log_softmax"}
 
 
 @scene("skeletons.md")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FAMILIES = r"fusion_backend\.(patterns|lowerings)\.(mhc|attention|einsum|invariant)"
+FAMILIES = r"fusion_backend\.(patterns|lowerings)\.(mhc|attention|einsum|invariant|linear_log_softmax)"
 PRIVATE = r"torch(\.\w+)*\._[a-zA-Z]|triton\.(?!testing|tools\.tensor_descriptor|__version__)"
 
 # Source in the folder may not name a module that the expression matches.

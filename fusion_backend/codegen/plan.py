@@ -30,6 +30,7 @@ from fusion_backend.ir.index import Expr
 
 Strides = tuple[Expr, ...]
 
+_LOWERINGS = Path(__file__).parents[1] / "lowerings"  # A template may import macros as "family/file.jinja".
 _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
@@ -231,7 +232,7 @@ def _templates(folder: Path) -> jinja2.Environment:
         return printer.expression(value) if isinstance(value, sympy.Expr) else value
 
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.FileSystemLoader([folder, _LOWERINGS]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

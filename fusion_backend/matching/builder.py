@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,15 +43,19 @@ class Builder(fx.proxy.GraphAppendingTracer):
             return tensor.to(value.dtype) * self._make(torch.ones, (), dtype=value.dtype)
         return tensor
 
-    def tensor(self, term: Term, axes: Sequence[Expr]) -> Any:
-        """The tensor whose element at `axes` is `term`: a view of one of the graph's wherever possible."""
+    def tensor(self, term: Term, axes: Sequence[Expr], placeholders: Mapping[Any, Any] | None = None) -> Any:
+        """The tensor whose element at `axes` is `term`: a view of one of the graph's wherever possible.
+
+        `placeholders` has a tensor for whatever else than the graph's values it reads.
+        """
+        given = placeholders or {}
 
         def expand(part: Term) -> Term | None:
             stale = isinstance(part.tensor, Value) and not part.tensor.is_available(self.at)
             return algebra.opened(part) if stale else None
 
         [term] = algebra.inline([term], expand)
-        return self.evaluator(self.value, self._symbol)(term, axes)
+        return self.evaluator(lambda t: given[t] if t in given else self.value(t), self._symbol)(term, axes)
 
     def evaluator(self, tensor: Callable[[Any], Any], symbol: Callable[[Expr], Any]) -> Evaluator:
         return Evaluator(tensor, symbol, self._make)

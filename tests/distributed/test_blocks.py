@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fusion_backend import explain
 from fusion_backend.testing import record_launches
 from tests.support.attention.caches import decode_inputs
+from tests.support.heads import head_inputs, log_probs
 from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
 from tests.support.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
 from tests.support.patterns import registered, swiglu
@@ -108,6 +109,10 @@ def frozen_input(x, w, scale, base):
     return pre_step(x, w + doubled, scale, base)
 
 
+def head():
+    return head_inputs((4, 3), words=20, trains=True)
+
+
 # The function, its inputs, their placements, and the matches or else the words of the miss.
 CASES = {
     "sequence parallel": (sequence_parallel, with_mlp, [S0, R, R, R, S1, S0], ["mhc_pre", "mhc_post"]),
@@ -135,6 +140,8 @@ MORE = {
         "other ranks" if OLD else ["mhc_post"],
     ),
     "updated first": (updated_first, caches(9), [S1, S2, S2, S2, S2], ["quantized_attention"]),
+    "head by batch": (log_probs, head, [S0, R, S0], ["linear_log_softmax"]),
+    "head by word": (log_probs, head, [R, S0, R], "other ranks"),
     "frozen input": (frozen_input, streams(4), [S0], ["mhc_pre"]),
     "checkpointed": (checkpointed, posts(4), [S0] * 4, ["mhc_post"]),
     **{

@@ -31,6 +31,7 @@ FUNCTIONAL = {
     "softplus",
 }  # fmt: skip
 RENAMED = {"linalg_vector_norm": "linalg.vector_norm", "log_sigmoid": "nn.functional.logsigmoid"}
+RENAMED |= dict.fromkeys(prefilter.LOSSES, "nn.functional.nll_loss")
 # ATen's inner ops, and those whose rule takes none of the samples: it needs an integer tensor and a number.
 NO_SAMPLES = {
     "_softmax", "_log_softmax", "_to_copy", "_unsafe_view", "lift_fresh", "alias", "detach", "type_as", "index",

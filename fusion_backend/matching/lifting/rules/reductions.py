@@ -14,7 +14,17 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term, apply, reduce
-from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, fresh, rule
+from fusion_backend.matching.lifting.array import (
+    RULES,
+    Array,
+    Call,
+    Element,
+    Indices,
+    NoRule,
+    fresh,
+    replaced,
+    rule,
+)
 
 # Gives a reduction's value from the element that it runs over and its axes.
 Fold = Callable[[Term, Sequence[Expr]], Term]
@@ -139,6 +149,34 @@ def _log_softmax(call: Call) -> Element:
         return _input(call, at) - row_max - apply("log", total)
 
     return element
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def _nll_loss(call: Call) -> list[Element | None]:
+    """The loss, and the total weight of the targets that count. `reduction` is 0 for none, 1 for mean, 2 for sum."""
+    x, dim = call.x, min(call.x.rank - 1, 1)
+    shape = replaced(x.shape, dim)
+
+    def weighted(at: Indices, factor: Callable[[Expr], Term]) -> Term:
+        target = tm.cast(call.target(at or [ix.ZERO]), torch.int64)
+        is_ignored = apply("eq", target, call.operand(call.ignore_index, at, torch.int64))
+        label = tm.Lookup(tm.where(is_ignored, 0, target), x.shape[dim])
+        term = factor(label) if call.weight is None else factor(label) * call.weight([label])
+        return tm.where(is_ignored, 0.0, term)
+
+    def loss(at: Indices) -> Term:
+        return weighted(at, lambda label: -x([*at[:dim], label, *at[dim:]]))
+
+    def total_weight(at: Indices) -> Term:
+        axes = fresh(shape, at)
+        return reduce("sum", axes, weighted(axes, lambda label: tm.const(1, x.dtype)))
+
+    def reduced(at: Indices) -> Term:
+        axes = fresh(shape, at)
+        total = reduce("sum", axes, loss(axes))
+        return total / total_weight(at) if call.reduction == 1 else total
+
+    return [reduced, total_weight] if call.reduction else [loss, None]
 
 
 def _normalised(centre: bool) -> Callable[[Call], Element]:

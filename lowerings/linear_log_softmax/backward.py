@@ -1,0 +1,145 @@
+"""The gradients of a head's inputs. One term gives a logit's gradient from the logit and its token's statistics.
+
+Over stored logits that term is pointwise code for Inductor. Otherwise it is the epilogue of a contraction that
+computes the logits again, one slab of words at a time. No two programs add to one element.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusion_backend.ir import gradient
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.einsum.contraction import Contraction
+from fusion_backend.lowerings.einsum.product import Product
+from fusion_backend.lowerings.linear_log_softmax import tiles
+from fusion_backend.lowerings.linear_log_softmax.head import Head, Tensors, element, shift_for
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Where gradients come from. Elsewhere they are zero, and must not meet a logit that is not finite."""
+
+    statistics: frozenset[str]
+    skips_tokens: bool  # whether the user may have sliced some tokens off
+
+
+def gradients(
+    head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, grad: Tensor, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """By the names in `wanted`."""
+    tensors = {**tensors, **_per_token(head, flow, tensors, statistics, grad)}
+    if head.depth is not None:
+        return _by_slabs(head, flow, tensors, wanted)
+    terms, tensors = _of_reads(head, flow, wanted), _with_labels(head, tensors)
+    buffers = [read.tensor for read in tm.reads(head.source, *terms.values())]
+    evaluate = on_tensors(buffers, [tensors[buffer.name] for buffer in buffers])
+    return {
+        read.tensor.name: _summed(head, evaluate(term, [head.token, head.word]), read).to(read.dtype)
+        for read, term in terms.items()
+    }
+
+
+def _per_token(head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, grad: Tensor) -> Tensors:
+    """The vectors that `_of_reads` reads."""
+    values = dict(zip(head.statistics, statistics, strict=True))
+    grads = dict(zip(head.statistics, grad, strict=True))
+    share = grads["log_total"]
+    if "mean" in flow.statistics:
+        share = share + grads["mean"] * (1 - values["mean"])
+    if head.labels:  # A label that is no word spoils the gradients too.
+        labels = tensors["labels"]
+        share = share.masked_fill(((labels < 0) | (labels >= int(head.word.size))).any(0), torch.nan)
+    found = {"row_max": values["max"], "log_total": values["log_total"], "share": share}
+    return found | {f"grad_{name}": own for name, own in grads.items()} | {"used": (grad != 0).any(0)}
+
+
+def _with_labels(head: Head, tensors: Tensors) -> Tensors:
+    return {**tensors, **{f"label{at}": tensors["labels"][at].int() for at in range(head.labels)}}
+
+
+def _of_reads(head: Head, flow: Flow, wanted: Collection[str]) -> dict[Term, Term]:
+    """For each wanted read of the logit's, what one token and one word add to its gradient."""
+
+    def vector(name: str, dtype: torch.dtype = torch.float32) -> Term:
+        return element(name, dtype, head.token)
+
+    logit = head.logit_from(head.source)
+    shifted, share = logit - shift_for(vector("row_max")), vector("share")
+    if "mean" in flow.statistics:
+        share = share + vector("grad_mean") * shifted
+    seed = tm.apply("exp", shifted - vector("log_total")) * share
+    for at in range(head.labels):
+        is_label = tm.apply("eq", tm.index(head.word), vector(f"label{at}", torch.int32))
+        seed = seed + tm.where(is_label, vector(f"grad_chosen{at}"), 0.0)
+    for at, weight in enumerate(head.weights):
+        seed = seed + vector(f"grad_sum{at}") * weight if f"sum{at}" in flow.statistics else seed
+    found = gradient.of_reads([(logit, seed, ())], lambda read: read.tensor.name in wanted, None)
+    used = vector("used", torch.bool)
+    return {read: tm.where(used, term, 0.0) if flow.skips_tokens else term for read, term in found.items()}
+
+
+def _summed(head: Head, grad: Tensor, read: Term) -> Tensor:
+    """`grad[token, word]`, summed over the axes that `read` lacks."""
+    dims = [dim for dim, axis in enumerate([head.token, head.word]) if axis not in read.free]
+    return grad.sum(dims, dtype=torch.float32) if dims else grad
+
+
+def _by_slabs(head: Head, flow: Flow, tensors: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
+    wanted = {*wanted, head.source.tensor.name} if {"hidden", "weight"} & {*wanted} else wanted
+    totals: dict[str, Tensor] = {}
+    pieces: dict[str, list[Tensor]] = {}
+    for start in range(0, int(head.word.size), tiles.SLAB):
+        slab, own = head.slab(tensors, start, tiles.SLAB)
+        terms, own = _of_reads(slab, flow, wanted), _with_labels(slab, own)
+        # A bias has the term of the product itself, so the two share one contraction.
+        computed = functools.cache(functools.partial(_recomputed, slab, own))
+        for read, term in terms.items():
+            is_of_product = read.tensor.name == "bias" or term is terms.get(slab.source)
+            grad, name = computed(term, head.dtype if is_of_product else torch.float32), read.tensor.name
+            if read is slab.source:
+                if "weight" in wanted:
+                    pieces.setdefault("weight", []).append(grad.T @ own["hidden"])
+                if "hidden" in wanted:
+                    totals["hidden"] = _plus_product(slab, totals.get("hidden"), grad, own["weight"])
+            elif slab.word in read.free:
+                pieces.setdefault(name, []).append(_summed(slab, grad, read))
+            else:
+                totals[name] = totals.get(name, 0) + _summed(slab, grad, read)
+    found = totals | {name: torch.cat(own) for name, own in pieces.items()}
+    return {name: grad.to(tensors[name].dtype) for name, grad in found.items()}
+
+
+def _recomputed(head: Head, tensors: Tensors, term: Term, dtype: torch.dtype) -> Tensor:
+    """`term` for every token and word, with the sums of the forward pass."""
+    assert head.depth is not None
+    hidden, weight = head.operands
+    product = _product(head, hidden, weight, (head.token, head.word), head.depth)
+    [result] = tm.rewrite([term], {head.source: product.total}.get)
+    return _contracted(product, tm.cast(result, dtype), tensors)
+
+
+def _plus_product(head: Head, earlier: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
+    """`earlier + grad @ weight`, in float32."""
+    assert head.depth is not None
+    axes, left = (head.token, head.depth), element("grad", head.dtype, head.token, head.word)
+    product = _product(head, left, head.operands[1], axes, head.word)
+    result = product.total if earlier is None else product.total + element("earlier", torch.float32, *axes)
+    return _contracted(product, result, {"grad": grad, "weight": weight, "earlier": earlier})
+
+
+def _product(head: Head, left: Term, right: Term, axes: tuple[Axis, Axis], summed: Axis) -> Product:
+    return Product(left, right, axes, (summed,), head.dtype, tf32=head.tf32, invariant=head.invariant)
+
+
+def _contracted(product: Product, result: Term, tensors: Tensors) -> Tensor:
+    buffers = tuple(read.tensor for read in tm.reads(*product.factors, result) if read is not product.total)
+    return Contraction(buffers, product, result)(*(tensors[buffer.name] for buffer in buffers))[0]

@@ -1,0 +1,27 @@
+"""Sizes of the head's tiles and slabs."""
+
+from __future__ import annotations
+
+from fusion_backend.codegen.device import Device
+from fusion_backend.lowerings.einsum.tiles import Tiling
+
+MOST_KEPT_BYTES = 8 * 2**30  # of logits. Training computes larger ones again in the backward pass.
+SLAB = 8192  # words whose logits, or their gradients, are in memory at once
+FEW_TOKENS = 256  # whose logits are too small to cut into slabs
+
+MOST_WORDS = 2**20
+MOST_LABELS = 8  # for each token
+
+CHUNK = 8192  # stored logits of one token that a program summarises
+FEWEST_ELEMENTS = 1024  # per program, where rows are short
+ELEMENTS_PER_WARP = 2048
+MERGED_ELEMENTS = 8192  # summaries that a merging program loads at once
+
+BAND = 16  # this many rows of tiles run together, so that they share the weight in L2
+_HOPPER = Tiling(128, 256, 64, num_warps=8, num_stages=3, descriptors=True)
+_OTHERS = Tiling(128, 128, 32, num_warps=8, num_stages=3)
+
+
+def product(device: Device, itemsize: int) -> Tiling:
+    """The tile of the kernel that multiplies and summarises."""
+    return _HOPPER if device.capability == 90 and itemsize == 2 else _OTHERS

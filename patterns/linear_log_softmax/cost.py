@@ -1,0 +1,35 @@
+"""When a head is worth fusing: only where that is certain to save much memory.
+
+Inductor's head takes little longer than its products, and these kernels have not been timed against it.
+"""
+
+from __future__ import annotations
+
+from fusion_backend.codegen.device import Device
+from fusion_backend.lowerings.linear_log_softmax.head import Head
+from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_KEPT_BYTES
+
+NARROWEST = 16384  # words
+NARROWEST_INVARIANT = 1024
+FEWEST_BYTES = 2**30  # of logits, in inference
+DEEPEST = (
+    2048  # of a product that is taken from cuBLAS. The deeper it is, the less its logits cost beside it.
+)
+
+
+def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | None:
+    """Why the head is left to Inductor. Under batch invariance, the number of tokens plays no part."""
+    words, narrowest = int(head.word.size), NARROWEST_INVARIANT if head.invariant else NARROWEST
+    if words < narrowest:
+        return f"its rows have {words} logits, and fusing starts at {narrowest}. Nothing needs to change."
+    if head.invariant:  # The invariant `log_softmax` would store all its results.
+        return None
+    is_shallow = head.depth is None or head.depth.size <= DEEPEST
+    fewest = FEWEST_BYTES if is_shallow and device.capability == 90 and not trains else MOST_KEPT_BYTES
+    if (size := tokens * words * head.dtype.itemsize) <= fewest:
+        return f"its logits take {size >> 20} MiB, and fusing starts above {fewest >> 20}. Nothing needs to change."
+    if head.depth is None:
+        return "its logits are stored in any case. Use a plain linear layer, and do not return them, to fuse."
+    if head.dtype.itemsize > 2 or head.depth.size % 8:
+        return "cuBLAS multiplies it faster. Use 16 bits, and a hidden size that 8 divides, to fuse."
+    return None

@@ -1,0 +1,168 @@
+"""Makes an op of each softmax over a product: sorts the values after it, and describes the head."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from fusion_backend.codegen.device import describe
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.linear_log_softmax import op, tiles
+from fusion_backend.lowerings.linear_log_softmax.backward import Flow
+from fusion_backend.matching import algebra
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.lineage import descendants
+from fusion_backend.matching.match import Unfusable
+from fusion_backend.patterns.linear_log_softmax import cost
+from fusion_backend.patterns.linear_log_softmax.labels import Labels
+from fusion_backend.patterns.linear_log_softmax.logit import Logit
+from fusion_backend.patterns.linear_log_softmax.readers import Readers
+from fusion_backend.patterns.linear_log_softmax.region import Region
+
+
+def fusions(product: Value) -> tuple[list[Fusion], list[str]]:
+    """Those of the product's softmaxes that fuse, and why the others do not."""
+    found: list[Fusion] = []
+    reasons: list[str] = []
+    for dim in _word_dimensions(product):
+        region = Region(product, dim)
+        for logits in region.logits:
+            try:
+                found.append(Fusion(region, logits, {value for other in found for value in other.results}))
+            except Unfusable as reason:
+                reasons.append(str(reason))
+    return found, reasons
+
+
+def again(found: list[Fusion], graph: Graph) -> list[Fusion] | None:
+    """The same, with more symbolic sizes."""
+    others, _ = fusions(graph.value(found[0].region.product.node))
+    return others if [own.outline for own in others] == [own.outline for own in found] else None
+
+
+def _word_dimensions(product: Value) -> list[int]:
+    """Those, last first, along which one factor varies and that factor with no other."""
+    sums = algebra.reductions(product.body)
+    if len(sums) != 1 or sums[0].args[0].op != "mul":
+        return []
+    left, right = (algebra.peel(factor).free - set(sums[0].detail) for factor in sums[0].args[0].args)
+    dims = [dim for dim, axis in enumerate(product.axes) if {axis} in (left, right) and not left & right]
+    return [dim for dim in reversed(dims) if ix.is_static(product.shape[dim])]
+
+
+class Fusion:
+    """One softmax of `logits`. The results in `taken` belong to another. Raises `Unfusable`."""
+
+    def __init__(self, region: Region, logits: Value, taken: Collection[Value]) -> None:
+        self.region, self.logits = region, logits
+        nodes = descendants([logits], region.values[-1])
+        self._after = [value for value in region.values if value.node in nodes and value is not logits]
+        self.readers = Readers(logits, region.wide[logits], set(self._after))
+        self.results: dict[Value, Term] = {}
+        is_needed = self._sort(taken) or bool(taken)
+        self.at = min(self.results, key=lambda value: value.position)
+        self._read = {read.tensor for read in tm.reads(*self.results.values())}
+        self.labels = Labels({c: own for c, own in self.readers.choices.items() if own in self._read})
+        self._sums = {weight: buffer for weight, buffer in self.readers.sums.items() if buffer in self._read}
+        self.logit = Logit(region, logits, self.at, is_needed, list(self._sums))
+        self.head = self.logit.head(self.labels.count, self.readers.mean in self._read)
+        self._check()
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """What must not change when sizes become symbolic."""
+        return [value.node for value in self.results], self.head.depth, self.head.statistics
+
+    @property
+    def trains(self) -> bool:
+        return any(value.fake.requires_grad for value in self.results)
+
+    def _sort(self, taken: Collection[Value]) -> bool:
+        """Finds the results, last first. Says whether other code still needs the product."""
+        region, reasons = self.region, list[Unfusable]()
+        users = {user for value in region.wide for user in value.users}
+        # One such as `zeros_like` takes only a shape or a dtype.
+        inside = [user for user in users if user.body and not _reads_any(user, region.wide)] + [*taken]
+        for value in reversed(self._after):
+            if not value.outside_uses(inside, self.results) or value in region.origin:
+                inside.append(value)
+            elif value in region.wide:
+                raise next(iter(reasons), Unfusable(_why_needed(value)))
+            elif self._is_result(value) and value not in taken:
+                try:
+                    self.results[value] = self._expressed(value)
+                    inside.append(value)
+                except Unfusable as reason:
+                    reasons.append(reason)
+        if not any(read.tensor == self.readers.log_total for read in tm.reads(*self.results.values())):
+            raise next(iter(reasons), Unfusable(_why_needed(self.logits)))
+        return any(value.outside_uses([*inside, *region.wide], self.results) for value in region.wide)
+
+    def _is_result(self, value: Value) -> bool:
+        """It reads logits, or it may subtract a logsumexp from one, which `readers` does as `log_softmax` would."""
+        sources = [source for source in value.sources if source in self._after]
+        is_difference = value.body is not None and value.body.op == "sub" and len(sources) == 2
+        is_replaceable = value.is_slice or not value.is_view
+        return is_replaceable and (is_difference or _reads_any(value, self.region.wide))
+
+    def _expressed(self, value: Value) -> Term:
+        term = self.readers.express(value)
+        if any(read.tensor in self.region.wide for read in tm.reads(term, *self.readers.sums)):
+            raise Unfusable("it mixes its logits with others of the same product. Use one softmax to fuse.")
+        return term
+
+    def _check(self) -> None:
+        head, source, device = self.head, self.logit.source, self.at.fake.device
+        if head.word.size > tiles.MOST_WORDS:
+            raise Unfusable(f"its rows have more than {tiles.MOST_WORDS} logits. Use fewer to fuse.")
+        if device.type == "cpu" and self.at.graph.options.interpret:
+            return
+        if head.depth is None and source.fake.stride(self.region.wide[source]) != 1:
+            raise Unfusable("its logits are stored, and a token's lie apart. Put the words last to fuse.")
+        tokens = self.logits.count // int(head.word.size)
+        if reason := cost.objection(head, tokens, self.trains, describe(device)):
+            raise Unfusable(reason)
+
+    def build(self, builder: Builder) -> dict[Value, Any]:
+        head, readers = self.head, self.readers
+        tensors = self.logit.tensors(builder)
+        tensors = tensors if self.trains else {name: tensor.detach() for name, tensor in tensors.items()}
+        tensors |= {"labels": self.labels.table(builder, readers.max.shape[0])} if head.labels else {}
+        names = {own: own.name for own in (readers.max, readers.log_total, readers.mean) if own in self._read}
+        names |= {buffer: f"sum{at}" for at, buffer in enumerate(self._sums.values())}
+        names |= {buffer: f"chosen{at}" for buffer, at in self.labels.first.items()}
+        trained = tm.reads(*(term for value, term in self.results.items() if value.fake.requires_grad))
+        skips = any(value.is_slice for value in self._after if value in self.region.wide)
+        flow = Flow(frozenset(names[read.tensor] for read in trained if read.tensor in names), skips)
+        keeps = self.trains and head.depth is not None and self._fits_in_memory()
+        statistics = op.statistics(head, tensors, flow, keeps, describe(self.at.fake.device))
+        placeholders = {}
+        for buffer, name in names.items():
+            first, count = head.statistics.index(name), int(ix.numel(buffer.shape[:-1]))
+            placeholders[buffer] = statistics[first : first + count].view([*map(builder.size, buffer.shape)])
+        return {
+            value: builder.tensor(term, value.axes, placeholders).clone(memory_format=torch.contiguous_format)
+            for value, term in self.results.items()
+        }
+
+    def _fits_in_memory(self) -> bool:
+        """With symbolic sizes, a yes adds a guard. Slabs serve any size, so a no adds none."""
+        most = tiles.MOST_KEPT_BYTES // self.head.dtype.itemsize
+        return self.logits.count <= most and bool(self.logits.fake.numel() <= most)
+
+
+def _reads_any(value: Value, others: Collection[Value]) -> bool:
+    """At any version."""
+    return not {source.node for source in value.sources}.isdisjoint(other.node for other in others)
+
+
+def _why_needed(value: Value) -> str:
+    return (
+        f"other code needs all of `{value.name}` ({value.source}), so the softmax is written in any case. "
+        "Take only chosen words, the logsumexp, the entropy or a loss from it to fuse."
+    )

@@ -1,0 +1,145 @@
+"""The hole between the product and the softmax, and the tensors that it and the product read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusion_backend.arguments import FLOATS
+from fusion_backend.codegen.naming import POINTER, roles
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.einsum.product import allows_tf32
+from fusion_backend.lowerings.linear_log_softmax.head import PRODUCT, Head, element
+from fusion_backend.matching import algebra, prefilter
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.skeleton.row_hole import may_be_one_sample
+from fusion_backend.patterns.linear_log_softmax.readers import opened
+from fusion_backend.patterns.linear_log_softmax.region import Region
+
+# The ops that the kernels compute with the same bits as Inductor does.
+_SAME_BITS = frozenset(
+    {"add", "sub", "mul", "div", "neg", "tanh", "where", "masked_fill", "clamp", "clamp_min", "clamp_max"}
+)
+
+
+class Logit:
+    """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`."""
+
+    def __init__(
+        self, region: Region, logits: Value, at: Value, is_needed: bool, weights: Sequence[Term]
+    ) -> None:
+        self._region, self._invariant = region, at.graph.options.batch_invariant
+        hole = [own for own in region.origin if region.product.position < own.position <= logits.position]
+        # What the kernels start from. Under batch invariance, Inductor keeps a hole that they might round otherwise.
+        self.source = logits if self._invariant and not all(map(_has_same_bits, hole)) else region.product
+        dim = region.wide[logits]
+        self._rows = [axis for own, axis in enumerate(logits.axes) if own != dim and axis != 0]
+        self._count = ix.numel(axis.size for axis in self._rows)
+        self._token = Axis("token", self._count if ix.is_static(self._count) else ix.size_symbol("tokens"))
+        self._word = Axis("word", logits.shape[dim])
+        self._inputs: dict[str, tuple[Term, list[Axis]]] = {}  # each with the op's axes for it
+        logit = logits[(*logits.axes[:dim], self._word, *logits.axes[dim + 1 :])]
+        [term] = algebra.inline([logit], self._expand)
+        [read, *others] = [read for read in tm.reads(term) if read.tensor is self.source]
+        if others or not read.free >= {*self._rows, self._word}:
+            raise Unfusable("it mixes several logits before the softmax. Do that before the product to fuse.")
+        if reason := unsupported(term, *weights) if read.dtype in FLOATS else f"its logits are {read.dtype}":
+            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
+        self._logit, *self._weights = self._carried([term, *weights], read)
+        autocast = dict(at.graph.trace.modes[at.node].autocast).get(at.fake.device.type) or read.dtype
+        has_large_input = any(len(axes) == 2 for _, axes in self._inputs.values())
+        is_stored = is_needed or has_large_input or self.source is not region.product
+        self._depth = None if is_stored or autocast != read.dtype else self._operands(read)
+        if self._depth is None:
+            self._inputs["logits"] = read, [self._token, self._word]
+
+    def head(self, labels: int, has_mean: bool) -> Head:
+        return Head(
+            self._token, self._word, self._depth, "bias" in self._inputs, self.source.dtype, self._logit,
+            labels, has_mean, tuple(self._weights), self._invariant, self._invariant and allows_tf32(),
+        )  # fmt: skip
+
+    def tensors(self, builder: Builder) -> dict[str, Any]:
+        def tensor(term: Term, axes: list[Axis]) -> Any:
+            if term.op in ("cast", "detach"):  # The evaluator would take a whole weight through float32.
+                inner = tensor(term.args[0], axes)
+                return inner.detach() if term.op == "detach" else inner.to(term.dtype)
+            if axes[:1] != [self._token]:
+                return builder.tensor(term, axes)
+            shape = [builder.size(self._count), *(int(axis.size) for axis in axes[1:])]
+            return builder.tensor(term, [*self._rows, *axes[1:]]).reshape(shape)
+
+        return {name: tensor(term, axes) for name, (term, axes) in self._inputs.items()}
+
+    def _expand(self, term: Term) -> Term | None:
+        """Under batch invariance a logit gets the bits that Inductor would give it. Otherwise it is not rounded."""
+        value = term.tensor
+        if value in self._region.origin and value is not self.source:
+            return opened(term, self._invariant)
+        if isinstance(value, Value) and value is not self.source:
+            source = algebra.peel(term)
+            body = algebra.opened(source)
+            return body if body and body.op == "const" else None if source is term else source
+        if term.op == "cast" and not self._invariant and algebra.is_skippable(term):
+            return term.args[0] if any(read.tensor in self._region.wide for read in tm.reads(term)) else None
+        divisor = term.args[1].detail if term.op == "div" and term.args[1].op == "const" else 0
+        if self.source.fake.is_cuda and 1e-30 < abs(divisor) < 1e30:  # As PyTorch and Inductor do on a GPU.
+            return term.args[0] * (1 / divisor)
+        return None
+
+    def _carried(self, terms: list[Term], product: Term) -> list[Term]:
+        """`terms` for the op. Each largest part that owes nothing to the product becomes an input."""
+        names = roles(terms)
+
+        def as_input(term: Term) -> Term | None:
+            if term is product:
+                return PRODUCT
+            reads = tm.reads(term)
+            if isinstance(term.tensor, Buffer) or product in reads or not (reads or term.free):
+                return None
+            axes = [self._token] * bool(term.free - {self._word}) + [self._word] * (self._word in term.free)
+            name = f"{names[reads[0]] if reads else 'position'}{len(self._inputs)}{POINTER}"
+            self._inputs[name] = term, axes
+            return element(name, term.dtype, *axes)
+
+        return algebra.inline(terms, as_input)
+
+    def _operands(self, read: Term) -> Axis | None:
+        """Notes the operands of a plain linear layer, and returns its summed axis. None for any other product."""
+        body = algebra.opened(read)
+        assert body is not None
+        total, *bias = body.args if body.op == "add" else [body]
+        if total.op != "sum" or len(total.detail) > 1 or not ix.is_static(total.detail[0].size):
+            return None
+        depth = Axis("depth", total.detail[0].size)
+        factors = (tm.substitute(factor, {total.detail[0]: depth}) for factor in total.args[0].args)
+        hidden, weight = sorted(map(_without_views, factors), key=lambda factor: self._word in factor.free)
+        found = {"hidden": (hidden, [self._token, depth]), "weight": (weight, [self._word, depth])}
+        found |= {"bias": (_without_views(bias[0]), [self._word])} if bias else {}
+        if any(term.dtype != read.dtype for term, _ in found.values()):
+            return None
+        if bias and bias[0].free - {self._word}:
+            return None
+        if any(may_be_one_sample(own.tensor) for own in tm.reads(weight)):
+            raise Unfusable("its weight has a dimension of 1, which may be the batch. Squeeze that to fuse.")
+        self._inputs |= found
+        return depth
+
+
+def _has_same_bits(value: Value) -> bool:
+    """Compilers differ on whether a 16-bit op rounds a float32 tensor of no dimensions before it uses it."""
+    narrows = any(not own.shape and own.dtype.itemsize > value.dtype.itemsize for own in value.operands)
+    return prefilter.only(value, _SAME_BITS) and not narrows
+
+
+def _without_views(term: Term) -> Term:
+    if term.op in ("cast", "detach"):
+        return tm.rebuild(term, [_without_views(term.args[0])])
+    return algebra.peel(term, lambda cast: False)
