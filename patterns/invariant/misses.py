@@ -12,7 +12,7 @@ from fusion_backend._torch.dynamo import AtenCall
 from fusion_backend.arguments import FLOATS
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, sums_integers
 
-# Besides pointwise ops and views: those that make, move, pick or compare elements, and untagged pointwise ones.
+# Besides pointwise ops and views: those that make, move, pick, compare or count, and untagged pointwise ones.
 _EXACT = frozenset(
     """
     arange empty empty_like empty_permuted empty_strided eye fill full full_like linspace new_empty
@@ -23,6 +23,7 @@ _EXACT = frozenset(
     _unsafe_index embedding gather index index_copy index_fill index_put _index_put_impl index_select
     masked_fill masked_scatter masked_select scatter select_scatter slice_scatter take
     all amax amin aminmax any argmax argmin bucketize count_nonzero cummax cummin equal isin max min nonzero
+    histc nonzero_static _unique2 unique_consecutive unique_dim
     searchsorted max_pool2d_with_indices _assert_async _assert_tensor_metadata
     celu complex elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu
     log_sigmoid_forward mish polar _prelu_kernel rsub softplus softshrink threshold mse_loss nll_loss_forward
@@ -40,13 +41,11 @@ def objection(call: AtenCall) -> str | None:
     if _has_tag(name, torch.Tag.nondeterministic_seeded) and not _draws_nothing(call):
         return f"{name} draws random numbers by position in the batch. Call eval(), or pass the noise in."
     if needs_substitute(name, given):
-        odd = [
-            t.dtype for t in tensors if (t.is_floating_point() or t.is_complex()) and t.dtype not in FLOATS
-        ]
+        odd = [t.dtype for t in tensors if _rounds(t) and t.dtype not in FLOATS]
         if odd and name not in ("sort", "topk"):
             return f"{name} has no invariant kernel for {odd[0]}. Use bfloat16, float16 or float32."
         return None
-    if not any(t.is_floating_point() or t.is_complex() for t in tensors) or _is_exact(call):
+    if not any(map(_rounds, tensors)) or _is_exact(call):
         return None
     summed = tensors if name.removesuffix("_") in SUBSTITUTES else tensors[:1]
     if any(isinstance(size, int) and size == 0 for t in summed for size in t.shape):
@@ -59,13 +58,19 @@ def _draws_nothing(call: AtenCall) -> bool:
 
 
 def _is_exact(call: AtenCall) -> bool:
-    if any(call.arguments.get(key) for key in ("accumulate", "reduce", "reduction")):
+    name, given = call.name.removesuffix("_"), call.arguments
+    if name in ("scatter_reduce", "index_reduce"):
+        return given["reduce"] in ("amax", "amin")
+    if name in ("cumsum", "cumprod", "prod"):  # Each element takes the result's type first.
+        return not any(map(_rounds, dynamo.leaves(call.result)))
+    if any(given.get(key) for key in ("accumulate", "reduce", "reduction")):
         return False
-    name = call.name.removesuffix("_")
     views = any(op.is_view for op in _overloads(name)) or _has_tag(call.name, torch.Tag.inplace_view)
-    return (
-        name in _EXACT or views or sums_integers(name, call.arguments) or _has_tag(name, torch.Tag.pointwise)
-    )
+    return name in _EXACT or views or sums_integers(name, given) or _has_tag(name, torch.Tag.pointwise)
+
+
+def _rounds(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _has_tag(name: str, tag: torch.Tag) -> bool:

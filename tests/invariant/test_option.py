@@ -157,6 +157,16 @@ def test_pointwise_code_and_indexing_are_no_miss(device):
     assert not explained(block, *inputs(device)).misses
 
 
+def test_counts_extremes_and_integer_scans_are_no_miss(device):
+    def block(x, w):
+        experts = x.argmax(-1).flatten()
+        counts = torch.histc(experts.float(), bins=24, min=0, max=23)
+        largest = w[0].scatter_reduce(0, experts, x[..., 0].flatten(), "amax")
+        return counts.cumsum(0, dtype=torch.int32), counts.prod(dtype=torch.int64), largest, x.unique()
+
+    assert not explained(block, *inputs(device)).misses
+
+
 def test_a_divisor_is_a_constant_of_the_graph(device):
     """Inductor multiplies by a constant's reciprocal, and divides by a variable: other bits."""
     graphs = torch._dynamo.utils.counters["stats"]
@@ -217,6 +227,8 @@ opaque.register_fake(torch.empty_like)
 
 MISSES = {
     "cumsum": lambda x, w: [x.cumsum(dim) for dim in (1, 2)],
+    "prod": lambda x, w: x.argmax(-1).prod(-1, dtype=torch.float32),
+    "scatter_reduce": lambda x, w: w.scatter_reduce(1, w.argmax(1, keepdim=True), w, "sum"),
     "convolution": lambda x, w: F.conv1d(x, w[:, :5, None]),
     "index_put": lambda x, w: x.index_put([w[0, :3].argmax()[None]], x[:1], accumulate=True),
     "rand_like": lambda x, w: torch.rand_like(x),
