@@ -1,6 +1,8 @@
 # `make demo` and `make test` install what they need into $(VENV). TORCH=2.11.0 pins PyTorch.
+# TRANSFORMERS chooses the release that the tests run on.
 PYTHON ?= python3
 TORCH ?=
+TRANSFORMERS ?= 5.17.0
 VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN = $(VENV)/bin
 
@@ -10,6 +12,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/installed
+	$(BIN)/pip install --quiet transformers==$(TRANSFORMERS)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
@@ -22,5 +25,5 @@ bench: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH)) --editable ".[test,tools,lint]"
+	$(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH)) transformers==$(TRANSFORMERS) --editable ".[test,tools,lint]"
 	touch $@

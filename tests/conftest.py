@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 
 import pytest
@@ -50,6 +51,13 @@ def calls():
     """The calls that remain after fusion. Tests that take this skip Inductor's slow C++ compile."""
     with left_to_inductor(run_eagerly=True) as names:
         yield names
+
+
+@pytest.fixture
+def left(device):
+    """On a CPU, runs what is left to Inductor eagerly, which saves compiling it to C++."""
+    with left_to_inductor(run_eagerly=True) if device == "cpu" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

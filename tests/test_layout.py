@@ -57,7 +57,7 @@ def test_a_layer_keeps_to_those_below_it(folder, expression):
 
 
 def test_only_the_public_functions_name_a_family():
-    files = [file for file in (ROOT / "fusion_backend").rglob("*.py") if file.name not in ("ops.py", "hf.py")]
+    files = [file for file in (ROOT / "fusion_backend").rglob("*.py") if file.name != "ops.py"]
     assert not offenders(
         [file for file in files if not re.search("/(patterns|lowerings)/", str(file))], FAMILIES
     )

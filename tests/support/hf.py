@@ -1,0 +1,55 @@
+"""Small `transformers` models and this package's caches for them, on every supported release."""
+
+import inspect
+
+import torch
+import transformers
+
+from fusion_backend import hf
+from tests.support.attention.models import GROUPED, small_model
+
+FORMATS = ["int8", "fp8", "int4"]
+CACHES = [*FORMATS, "Int8Cache"]
+WINDOW = 12
+# The newest releases call `past_key_values` `cache`.
+KEYWORD = (
+    "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+)
+
+
+def model_of(name, device="cpu", **settings):
+    """A frozen model that never ends its text. gpt-oss and Gemma 2 have one layer with a window and one without."""
+    settings = {"use_cache": True, "eos_token_id": None, "pad_token_id": 0} | settings
+    settings |= {"sliding_window": None if name == "llama" else WINDOW}
+    return small_model(name, device, **settings).eval().requires_grad_(False)
+
+
+def qwen3(device="cpu", **settings):
+    config = transformers.Qwen3Config(
+        vocab_size=64, hidden_size=32, num_attention_heads=4, head_dim=16, num_hidden_layers=1,
+        initializer_range=0.1, pad_token_id=0, **GROUPED, **settings,
+    )  # fmt: skip
+    return transformers.Qwen3ForCausalLM(config).to(device).eval()
+
+
+def cache_of(kind, model, length):
+    if kind == "Int8Cache":
+        return hf.Int8Cache(model.config, length)
+    if kind == "StaticCache":
+        return transformers.StaticCache(model.config, length)
+    return hf.QuantizedCache(model.config, length, format=kind)
+
+
+def over(cache):
+    """The keyword argument that passes `cache`."""
+    return {KEYWORD: cache}
+
+
+def logits_over(cache, model, tokens, chunks):
+    """The logits of `tokens`, fed in pieces of the lengths `chunks`."""
+    return torch.cat([model(piece, **over(cache)).logits for piece in tokens.split(chunks, 1)], 1)
+
+
+def greedy(model, prompt, count, cache=None, **options):
+    options = {"attention_mask": torch.ones_like(prompt)} | ({} if cache is None else over(cache)) | options
+    return model.generate(prompt, max_new_tokens=count, do_sample=False, **options)
