@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from fusion_backend import listening, registry, versions
 from fusion_backend import options as fusion_options
 from fusion_backend._torch import dynamo
 from fusion_backend.options import Options
-from fusion_backend.report import Break, Report, warn_once
+from fusion_backend.report import Break, Report, definition_of, warn_once
 
 _NO_GRAPH = (
     "Dynamo made no graph of it, so it ran uncompiled. It is disabled or skipped, or has no tensor operation."
@@ -29,7 +28,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Fuses the registered patterns and gives the rest to Inductor. `backend="fusion"` names this."""
-    ours, settings = _configure(mode, options)
+    ours, settings = configure(mode, options)
 
     from fusion_backend.compilation import Compilation
 
@@ -40,7 +39,7 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
     """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once and reports on it."""
     if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", backend):
         raise ValueError(f"explain reports on the fusion backend, not on backend={named!r}")
-    _configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+    configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
 
     def run(*args: Any, **kwargs: Any) -> Report:
         graphs: list[fx.GraphModule] = []
@@ -54,18 +53,14 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
             compiled = torch.compile(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
             report.output = compiled(*args, **kwargs)
         if not (graphs or report.breaks):
-            report.breaks.append(Break(_definition(model), _NO_GRAPH))
+            report.breaks.append(Break(definition_of(model), _NO_GRAPH))
         return report
 
     return run
 
 
-def _definition(model: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown:0"
-
-
-def _configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+def configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    """Our options and Inductor's configuration, both checked."""
     versions.check()  # before the imports that an untested version may break
 
     from fusion_backend._torch import inductor

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import linecache
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,12 @@ def users_line(stack: Sequence[tuple[str, Any]]) -> str:
     """The `file:line` of the innermost frame outside PyTorch and einops."""
     theirs = [(file, line) for file, line in stack if not _LIBRARIES.search(file)] or stack
     return "{}:{}".format(*theirs[-1]) if theirs else "unknown:0"
+
+
+def definition_of(model: Callable[..., Any]) -> str:
+    """The `file:line` of a function, or of a module's `forward`."""
+    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown:0"
 
 
 def _listing(sources: Iterable[str]) -> dict[str, list[tuple[int, str]]]:

@@ -66,6 +66,11 @@ def forget_skips() -> None:
                 eval_frame.reset_code(code)
 
 
+def described(error: Exception, code: types.CodeType) -> tuple[list[tuple[str, int]], str]:
+    """The user's stack and the reason, of a break in `code` that `fullgraph=True` made an error."""
+    return _stack(error, code), _summary(error)
+
+
 def _is_our_backend(compiler: Any) -> bool:
     while name := next((name for name in _WRAPPERS if hasattr(compiler, name)), None):
         compiler = getattr(compiler, name)
