@@ -50,18 +50,11 @@ def readme():
 
 @scene("attention.md")
 def attention():
-    from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
-
     q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16)
-    inputs = {"input_ids": torch.ones(1, 2, dtype=torch.int64), "max_new_tokens": 2}
-    names = yield dict(zip(("q", "k", "v", "ks", "vs", "used"), tensors, strict=True)) | {
-        "model": llama("cpu"),
-        "inputs": inputs,
-    }
+    names = yield dict(zip(("q", "k", "v", "ks", "vs", "used"), tensors, strict=True))
     assert_attends(names["out"], *tensors)
     heads_first = [t.transpose(1, 2) for t in (k, v, ks[..., None], vs[..., None])]
     assert names["decode"](q[:, :, None], *heads_first, used).isfinite().all()
-    assert names["cache"].get_seq_length() == 3
     assert names["attend"](*torch.randn(3, 1, 2, 20, 16), torch.randn(2)).isfinite().all()
     yield {"quantized_attention", "attention"}
 
@@ -72,6 +65,17 @@ def quantisation():
     x, packed, scales = torch.randn(2, 64), torch.randint(256, (8, 32), dtype=torch.uint8), torch.rand(8, 2)
     torch.testing.assert_close(names["linear"](x, packed, scales), x @ names["decoded"](packed, scales).T)
     yield {"einsum"}
+
+
+@scene("transformers.md")
+def transformers():
+    from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
+
+    ids = torch.tensor([[0, 1]])
+    inputs = {"input_ids": ids, "attention_mask": ids, "max_new_tokens": 1}
+    names = yield {"model": llama("cpu"), "inputs": inputs}
+    assert names["cache"].get_seq_length() == 2
+    yield {"quantized_attention"}
 
 
 class Language(torch.nn.Module):
@@ -86,7 +90,10 @@ class Language(torch.nn.Module):
 
 @scene("batch-invariance.md")
 def batch_invariance():
-    yield {"model": Language().requires_grad_(False), "ids": torch.randint(8, (2, 3))}
+    from tests.support.attention.llama import llama
+
+    model, ids = Language().requires_grad_(False), torch.randint(8, (2, 3))
+    yield {"language_model": llama("cpu"), "model": model, "ids": ids}
     yield set()
 
 
