@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import warnings
 from collections.abc import Callable
@@ -38,6 +39,10 @@ def compile(model: Model, **compile_kwargs: Any) -> Model:
             forward = part.forward.__wrapped__ if isinstance(part.forward, Forward) else part.forward
             part.forward = Forward(forward, compile_kwargs)
     model.get_compiled_call = _AlreadyCompiled(model)
+    # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
+    vars(model).pop("_optimize_model_for_decode", None)
+    if model.forward.is_invariant:
+        model._optimize_model_for_decode = contextlib.nullcontext
     return model
 
 
@@ -47,10 +52,9 @@ class Forward:
     def __init__(self, forward: Callable[..., Any], compile_kwargs: dict[str, Any]) -> None:
         self.__wrapped__, self._compile_kwargs = forward, compile_kwargs  # `generate` reads the signature.
         ours, inductors = compiler.configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
-        complain, settings = (
-            _warn if ours.batch_invariant else None,
-            compile_kwargs | {"backend": compiler.backend},
-        )
+        self.is_invariant = ours.batch_invariant
+        complain = _warn if self.is_invariant else None
+        settings = compile_kwargs | {"backend": compiler.backend}
         self._as_asked = self._without_cuda_graphs = Compiler(complain, **settings)
         self._has_cuda_graphs = bool(inductors.get(_CUDA_GRAPHS))
         if self._has_cuda_graphs:

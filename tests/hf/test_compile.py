@@ -208,6 +208,17 @@ def test_no_cuda_graph_allocates_a_cache(settings, runs):
     ]
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.GenerationMixin, "_optimize_model_for_decode"),
+    reason="this release never switches",
+)
+def test_under_invariance_decoding_keeps_the_trainers_experts():
+    model = model_of("gpt_oss", "meta", experts_implementation="grouped_mm")
+    for options, expected in [(INVARIANT, "grouped_mm"), ({}, "batched_mm")]:
+        with hf.compile(model, options=options)._optimize_model_for_decode():
+            assert model.config._experts_implementation == expected
+
+
 def test_bad_arguments_are_named_at_once():
     with pytest.raises(TypeError, match="PreTrainedModel, not a Linear"):
         hf.compile(torch.nn.Linear(1, 1))

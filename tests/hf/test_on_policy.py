@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import Qwen3MoeForCausalLM
 
 from examples.on_policy import sample, score, step
 from fusion_backend import hf, ops
@@ -10,15 +11,17 @@ from tests.support.hf import model_of, qwen3
 
 pytestmark = [pytest.mark.usefixtures("left"), pytest.mark.filterwarnings("error:.*not batch invariant")]
 ON_A_GPU = pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
     "qwen3": qwen3,
     "qwen3_in_bfloat16": lambda device: qwen3(device).bfloat16(),
+    "qwen3_moe": lambda device: qwen3(device, Qwen3MoeForCausalLM, **EXPERTS).bfloat16(),
     "llama": lambda device: model_of("llama", device, num_hidden_layers=1),
     "llama_spelt_out": lambda device: model_of(
         "llama", device, num_hidden_layers=1, attn_implementation="eager"
     ),
     "gemma2": lambda device: model_of("gemma2", device),
-    "gpt_oss": lambda device: model_of("gpt_oss", device),
+    "gpt_oss": lambda device: model_of("gpt_oss", device, experts_implementation="grouped_mm").bfloat16(),
 }
 
 

@@ -24,12 +24,12 @@ def model_of(name, device="cpu", **settings):
     return small_model(name, device, **settings).eval().requires_grad_(False)
 
 
-def qwen3(device="cpu", **settings):
-    config = transformers.Qwen3Config(
+def qwen3(device="cpu", kind=transformers.Qwen3ForCausalLM, **settings):
+    config = kind.config_class(
         vocab_size=64, hidden_size=32, num_attention_heads=4, head_dim=16, num_hidden_layers=1,
         initializer_range=0.1, pad_token_id=0, **GROUPED, **settings,
     )  # fmt: skip
-    return transformers.Qwen3ForCausalLM(config).to(device).eval()
+    return kind(config).to(device).eval()
 
 
 def cache_of(kind, model, length):
