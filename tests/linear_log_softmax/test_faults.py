@@ -340,8 +340,8 @@ def _chosen_by_a_result(x, w, y):
 
 # With the number of fused heads.
 RELATIVES = {
-    _returned: 1, _with_the_best_word: 1, _two_temperatures: 2, _input_overwritten: 1, _labels_overwritten: 0,
-    _logits_overwritten: 0, _detached_total: 1, _detached_probabilities: 0, _detached_logits: 1, _chained: 2,
+    _returned: 1, _with_the_best_word: 1, _two_temperatures: 2, _input_overwritten: 1, _labels_overwritten: 1,
+    _logits_overwritten: 1, _detached_total: 1, _detached_probabilities: 0, _detached_logits: 1, _chained: 2,
     _over_tokens: 0, _over_everything: 0, _another_tokens_total: 1, _gathered_along_tokens: 0, _the_largest: 0,
     _own_maximum: 0, _best_words: 1, _mask_for_each_token: 1, _low_rank_update: 1, _learned_class_weights: 0,
     _fixed_words: 1, _negative_indices: 1, _masked_tokens: 1, _distribution: 1, _chosen_by_a_result: 1,
