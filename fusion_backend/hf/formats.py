@@ -54,7 +54,7 @@ class Nibbles:
             raise ValueError(f"format='int4' packs pairs of channels, and this model's heads have {size}")
         groups = states.unflatten(-1, (-1, math.gcd(size, self.group)))
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-        step, low = ((high - low) / 15).clamp(min=_TINY).bfloat16(), low.bfloat16()
+        step, low = _to_bfloat16(((high - low) / 15).clamp(min=_TINY)), _to_bfloat16(low)
         codes = ((groups - low) / step).round().clamp(0, 15).to(torch.uint8).flatten(-2)
         return codes[..., 0::2] | codes[..., 1::2] << 4, torch.cat([step, low], -2).squeeze(-1)
 
@@ -62,6 +62,13 @@ class Nibbles:
         step, low = scales[..., None].float().chunk(2, -2)
         unpacked = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
         return (unpacked.unflatten(-1, (step.shape[-2], -1)) * step + low).flatten(-2)
+
+
+def _to_bfloat16(x: Tensor) -> Tensor:
+    """`x.bfloat16()`. Inductor would skip that rounding, and then choose codes for other scales than are stored."""
+    bits = x.view(torch.int32)
+    rounded = ((bits + 0x7FFF + (bits & 0x10000).sign()) & -0x10000).view(torch.float32)  # ties to even
+    return torch.where(x.isnan(), x, rounded).bfloat16()
 
 
 FORMATS: dict[str, Format] = {

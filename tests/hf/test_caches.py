@@ -32,6 +32,14 @@ def test_a_format_does_not_hide_what_is_not_finite(format, value):
     assert CODECS[format].decode(*CODECS[format].encode(states)).isfinite()[:, 5].tolist() == [False, True]
 
 
+@pytest.mark.slow
+def test_inductor_chooses_int4_codes_for_the_scales_that_are_stored():
+    states = torch.randn(50, 64) + 30
+    eager = CODECS["int4"].encode(states)
+    assert all(map(torch.equal, torch.compile(CODECS["int4"].encode)(states), eager))
+    assert torch.equal(eager[1][:, 2:], states.view(50, 2, 32).amin(-1).bfloat16())
+
+
 @pytest.mark.parametrize(("format", "size"), [("int8", 68), ("fp8", 68), ("int4", 40)])
 def test_the_bytes_of_a_head_of_64(format, size):
     assert sum(part.nbytes for part in CODECS[format].encode(torch.randn(64))) == size
