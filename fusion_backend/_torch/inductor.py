@@ -26,6 +26,7 @@ from fusion_backend._torch import (
     kernel_table,
     ordering,
     patching,
+    saving,
 )
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen.device import describe
@@ -59,6 +60,8 @@ def compile_graph(
 
     def compile_inner(aten: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         accumulate.fold_additions(aten)
+        if not kwargs.get("is_backward"):
+            saving.copy_returned_results(aten)
         if patches.get("deterministic"):
             ordering.order_additions(aten)
         return compile_aten(aten, *args, **kwargs)

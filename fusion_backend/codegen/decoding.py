@@ -87,7 +87,8 @@ def decoded(
     planes = [tm.substitute(plane, names) for plane in found.planes]
     variables = [f"{name}_plane{at}" for at in range(len(planes))] if found.within else [name]
     whole = _assembled(variables, found) + f".reshape({height}, {width})" * (len(found.digits) > 1)
-    if dtype == torch.float16 and found.are_fields:
+    is_whole = all(plane.free >= set(names.values()) for plane in planes)  # Else it must be broadcast.
+    if dtype == torch.float16 and found.are_fields and is_whole:
         fields = [*filter(None, map(codes.field_of, planes))]
         return "\n".join([*lines, *_as_halves(tile, name, variables, fields), f"{name} = {whole}"])
     planes = algebra.inline(planes, _without_conversion)

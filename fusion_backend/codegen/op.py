@@ -41,6 +41,8 @@ class TemplateOp(abc.ABC):
     """
 
     name: ClassVar[str]
+    # Whether the PyTorch op that it stands for saves its result too, so that no caller may overwrite that.
+    saves_as_eager_does: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:

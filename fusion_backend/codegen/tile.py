@@ -242,10 +242,7 @@ class Tile:
             return _bitcast(term, args)
         form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."
         for at, arg in enumerate(term.args):
-            is_long = arg.op == "const" and arg.dtype == torch.int64 and abs(arg.detail) >= 2**31
-            if is_long or (
-                arg.op == "const" and ("libdevice" in form or all(a.op == "const" for a in term.args))
-            ):
+            if arg.op == "const" and _needs_its_type(arg, term, form):
                 kind = torch.float32 if arg.dtype.is_floating_point else arg.dtype
                 args[at] = f"tl.full([], {args[at]}, {printer.TRITON_TYPES[kind]})"
         if term.dtype == torch.int64 and max(map(_magnitude, term.args)) < _INT32_END <= _magnitude(term):
@@ -254,6 +251,7 @@ class Tile:
             form = "tl.fma({0}, {1}, 0.0)" if all(arg.dtype.is_floating_point for arg in term.args) else form
         if not term.dtype.is_floating_point:
             form = form.replace(", tl.PropagateNan.ALL", "")
+            form = "0 - {0}" if term.op == "neg" else form  # An unsigned type has no -1.
         if term.op == "add" and re.fullmatch(r"-\d+", args[1]):
             form, args[1] = POINTWISE["sub"].triton, args[1][1:]
         if term.op == "cast":
@@ -315,6 +313,17 @@ def _magnitude(term: Term) -> float:
     if term.op.startswith("bitwise") and math.inf not in args:
         return 2 ** int(max(args)).bit_length()
     return sum(args) if term.op in ("add", "sub", "floor_divide") else max(args)
+
+
+def _needs_its_type(number: Term, user: Term, form: str) -> bool:
+    """Whether Triton would give a bare literal another type than the number's own, or none."""
+    if "libdevice" in form or all(arg.op == "const" for arg in user.args):
+        return True
+    if number.dtype.is_floating_point or number.dtype == torch.bool:
+        return False
+    # An operator takes a literal in its other operand's type. A function takes it as int32, which wraps later.
+    is_widened = number.dtype.itemsize < 4 and form.startswith("tl.")
+    return is_widened or abs(number.detail) > min(torch.iinfo(number.dtype).max, _INT32_END - 1)
 
 
 def _bitcast(term: Term, args: Sequence[str]) -> str:

@@ -192,6 +192,8 @@ def apply(op: str, *operands: Operand, dtype: torch.dtype | None = None, detail:
     """A pointwise operation. Numbers take the type of the terms beside them."""
     values = operands[1:] if op == "where" else operands
     dtypes = [operand.dtype for operand in values if isinstance(operand, Term)]
+    if len(set(dtypes)) > 1:  # PyTorch promotes no float8.
+        dtypes = [torch.float16 if own.is_floating_point and own.itemsize == 1 else own for own in dtypes]
     common = functools.reduce(torch.promote_types, dtypes) if dtypes else dtype or torch.float32
     args = tuple(operand if isinstance(operand, Term) else const(operand, common) for operand in operands)
     if op == "mul" and args[0] is args[1]:

@@ -295,6 +295,8 @@ class Trace:
             t is not example(target) for t in [*written * (node.target is not assign), example(node)]
         ):
             return False
+        if _may_overlap_itself(example(target)):  # A write to one element would change others.
+            return False
         aliases, here = self._aliases[dynamo.storage(written[0])], self.position[node]
         same = [alias for alias in aliases if example(alias) is example(target)]
         others = [alias for alias in aliases if alias not in same]
@@ -331,6 +333,18 @@ class Trace:
                 if isinstance(size, torch.SymInt) and eager.as_expr(size).is_Symbol:
                     sources.setdefault(eager.as_expr(size), (node, dim))
         return sources
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share their memory, as after `expand` or `unfold`."""
+    span = 0
+    for stride, size in sorted(
+        zip(map(eager.typical, tensor.stride()), map(eager.typical, tensor.shape), strict=True)
+    ):
+        if size > 1 and stride <= span:
+            return True
+        span += stride * max(size - 1, 0)
+    return False
 
 
 def _input_ids(node: fx.Node) -> list[int]:

@@ -138,6 +138,7 @@ class Softmax(TemplateOp, name="softmax"):
     rows: RowLayout
     dtype: torch.dtype
     log: bool
+    saves_as_eager_does = True
 
     @property
     def inputs(self) -> Sequence[Buffer]:

@@ -39,8 +39,12 @@ def check_call(mix: Value) -> None:
         return
     sources = [prefilter.origins(operand) for operand in mix.operands[1:3]]
     is_copied = any(own[0].count > source.count for own in sources for source in own)
-    before = prefilter.nearby(
-        mix.operands[:3], lambda v: () if v.operations & prefilter.PRODUCTS else v.operands, 24
+    before = (
+        value
+        for operand in mix.operands[:3]
+        for value in prefilter.nearby(
+            [operand], lambda v: () if v.operations & prefilter.PRODUCTS else v.operands, 24
+        )
     )
     if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(map(quantisation.are_codes, before)):
         raise Unfusable(_STAYS)

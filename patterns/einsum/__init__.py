@@ -39,8 +39,9 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
 
     def lower(m: BoundContraction) -> Iterator[Match | Miss]:
         fusion = None if exclusions.is_linear_layer(m.at) else fusing.widest(m)
-        if not (fusion and fusion.reads_float8):
-            fusion = quantised.fusion(m, decoded()) or fusion
+        decoding = None if fusion and fusion.reads_float8 else quantised.fusion(m, decoded())
+        if decoding and (fusion is None or fusion.is_plain() or decoding.objection() is None):
+            fusion = decoding
         return fusing.lower(m, fusion)
 
     return contraction.search(graph, lower, when=is_ours)

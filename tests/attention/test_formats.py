@@ -78,6 +78,27 @@ def test_the_exact_new_token_written_over_the_decoded_cache(spelling):
     assert_reads_in_place(fuses(attend, q, keys, values, new, position), keys, values)
 
 
+def test_a_write_to_one_of_the_heads_that_share_a_cache_reaches_them_all():
+    def attend(q, keys, values, new):
+        k, v = ((codes * scale).to(q.dtype).expand(-1, 4, -1, -1) for codes, scale in (keys, values))
+        k[:, 0, 5] = v[:, 0, 5] = new
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    _, q, keys, values, _ = attention_over("int8", heads=(4, 1), tokens=16, dtype=torch.float32)
+    inputs = q, keys, values, torch.randn(64) * 9
+    torch.testing.assert_close(compiled(attend)(*inputs), attend(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_a_long_way_to_the_queries_does_not_hide_the_codes():
+    def attend(q, keys, values):
+        k, v = (FORMATS["two_in_a_byte"][1](*cache).to(q.dtype)[:, :, :12] for cache in (keys, values))
+        for _ in range(3):
+            q = q.roll(1, -1).mul(0.7) + q.flip(-1).mul(0.6)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    fuses(attend, *attention_over("two_in_a_byte", heads=(2, 2), queries=12, tokens=16, size=32)[1:4])
+
+
 def test_weights_zeroed_after_the_softmax_where_the_mask_was():
     def attend(q, keys, values, used):
         k, v = (FORMATS["two_in_a_byte"][1](*cache).repeat_interleave(2, 1) for cache in (keys, values))

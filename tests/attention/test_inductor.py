@@ -5,7 +5,13 @@ import re
 import pytest
 import torch
 
-from fusion_backend.testing import assert_accurate, assert_fuses, in_float64, through_inductor
+from fusion_backend.testing import (
+    assert_accurate,
+    assert_fuses,
+    in_float64,
+    record_launches,
+    through_inductor,
+)
 from tests.support.attention import spellings
 from tests.support.attention.blocks import BLOCKS, learned, operands
 from tests.support.attention.caches import TOLERANCE, assert_attends, decode_inputs
@@ -61,6 +67,33 @@ def test_inductor_launches_both_passes_and_allocates_no_scores():
     shapes = [shape for module in modules for shape, _ in allocations(module)]
     assert shapes
     assert not any("43, 47" in shape for shape in shapes)
+
+
+def causal(q, k, v):
+    return (q @ k.mT).masked_fill(torch.ones(16, 16).triu(1) > 0, -torch.inf).softmax(-1) @ v
+
+
+def assigned_then_changed(q, k, v):
+    out = torch.empty_like(q)
+    out[:] = causal(q, k, v)
+    out[:, 0] += q[:, 0]
+    return out
+
+
+def changed_in_part(q, k, v):
+    out = causal(q, k, v)
+    out[:, 0] += q[:, 0]
+    return out
+
+
+@pytest.mark.parametrize("function", [causal, assigned_then_changed, changed_in_part])
+def test_the_result_may_be_overwritten_before_the_backward_pass(function):
+    inputs = [torch.randn(1, 2, 16, 16, requires_grad=True) for _ in range(3)]
+    with record_launches() as launched:
+        actual = gradients(lambda *own: compiled(function)(*own).mul_(3), *inputs)
+    assert launched
+    expected = gradients(lambda *own: function(*own) * 3, *inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "latent"])

@@ -28,11 +28,6 @@ pytestmark = pytest.mark.usefixtures("calls")
 INDUCTOR = inductor.compile_graph  # which `calls` replaces
 
 
-@swiglu_op.register_fake
-def _(gate, up):
-    return gate.new_empty(torch.broadcast_shapes(gate.shape, up.shape))
-
-
 def fuses(function, *args, count=1, **kwargs):
     return assert_fuses(function, *args, patterns=["mine"] * count, rtol=1e-5, atol=1e-6, **kwargs)
 

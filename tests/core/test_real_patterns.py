@@ -116,6 +116,49 @@ def test_a_pure_custom_op(calls):
     assert calls.count("swiglu") == 1
 
 
+def test_a_pattern_on_bits():
+    def unpacked(packed, scale):
+        return ((~packed >> 4) & 7) * scale
+
+    def inputs():
+        return torch.randint(256, (4, 8), dtype=torch.uint8), torch.randn(4, 8)
+
+    with registered(unpacked, inputs):
+        assert_fuses(lambda p, s: unpacked(p, s).cos(), *inputs(), patterns=["mine"], atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "patterns"), [(torch.float8_e4m3fn, ["mine"]), (torch.float8_e5m2, [])])
+def test_bytes_viewed_as_another_float_do_not_match(dtype, patterns):
+    def scaled(codes, scale, dtype=torch.float8_e4m3fn):
+        return codes.view(dtype).float() * scale
+
+    def inputs():
+        return torch.randint(100, (4, 8), dtype=torch.uint8), torch.randn(4, 8)
+
+    with registered(lambda c, s: scaled(c, s), inputs):
+        assert_fuses(lambda c, s: scaled(c, s, dtype), *inputs(), patterns=patterns, rtol=1e-6)
+
+
+def test_an_argument_that_was_upcast_from_float8():
+    gate, up = two()
+    with registered(swiglu):
+        assert_fuses(
+            lambda g, u: swiglu(g.float(), u), gate.to(torch.float8_e4m3fn), up, patterns=["mine"], rtol=1e-6
+        )
+
+
+@pytest.mark.parametrize("count", [1, 2, 6])
+def test_a_pattern_that_writes_at_any_number_of_positions(count):
+    def written(cache, positions, new):
+        return cache.index_copy(0, positions, new.tanh())
+
+    def inputs(count=3):
+        return torch.randn(9, 8), torch.randperm(9)[:count], torch.randn(count, 8)
+
+    with registered(written, inputs):
+        assert_fuses(written, *inputs(count), patterns=["mine"], atol=1e-6)
+
+
 def weighted(blocks, weights):
     return (torch.stack(blocks) * weights.softmax(0)[:, None, None]).sum(0)
 

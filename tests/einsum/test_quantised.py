@@ -181,6 +181,45 @@ def test_snapshot():
     assert_snapshot([launch.kernel for launch in launched], "quantised_weight")
 
 
+WRAPPING = {
+    "after a clamp": (torch.uint8, lambda x: (x >> 4).clamp(max=12) * 40),
+    "after a choice": (torch.int8, lambda x: torch.where(x > 0, x >> 1, 90) + 100),
+    "in a shift": (torch.int16, lambda x: (x & 15).clamp(min=2) << 13),
+    "the lowest number": (torch.int8, lambda x: (x >> 1) + 128),
+    "the lowest int32": (torch.int32, lambda x: ((x >> 1) + -(2**31)) >> 24),
+    "an unsigned negation": (torch.uint8, lambda x: -(x >> 4)),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPING)
+def test_integers_wrap_in_their_own_type(name):
+    dtype, decode = WRAPPING[name]
+
+    def function(x, packed):
+        return x @ decode(packed).float().T
+
+    inputs = torch.eye(32), words((32, 32), 1, dtype)
+    with record_launches() as launched:
+        assert torch.equal(compiled(function)(*inputs), function(*inputs))
+    assert launched
+
+
+def test_a_plane_of_codes_that_all_rows_share():
+    def function(x, packed):
+        return x @ torch.stack([packed & 15, (packed[:1] >> 4).expand_as(packed)], -1).flatten(1).half().T
+
+    assert_fuses(function, torch.eye(32).half(), words((32, 16), 1), patterns=["einsum"])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_contraction_still_fuses_where_decoding_would_not(trains):
+    def function(a, b, keep):
+        return torch.einsum("bmk,bnk->mn", a * keep, b)
+
+    a, b = (torch.randn(3, 70, 20).requires_grad_(trains) for _ in range(2))
+    assert_fuses(function, a, b, torch.randint(2, a.shape, dtype=torch.uint8), patterns=["einsum"], atol=1e-4)
+
+
 def random_decoding(rng):
     """Integer code on a word: a few masks, shifts, offsets, casts and choices."""
     steps = [
@@ -188,7 +227,8 @@ def random_decoding(rng):
             lambda x, n: x & n, lambda x, n: x & (1 << n % 7 + 1) - 1, lambda x, n: x ^ n, lambda x, n: x | n,
             lambda x, n: x >> n % 9, lambda x, n: x >> n % 40, lambda x, n: x << n % 9, lambda x, n: ~x,
             lambda x, n: x - n, lambda x, n: x // (n + 1), lambda x, n: x % (n + 1),
-            lambda x, n: torch.where(x > n % 9, x - 16, x),
+            lambda x, n: torch.where(x > n % 9, x - 16, x), lambda x, n: torch.where(x > n % 9, x, n),
+            lambda x, n: x.clamp(max=n), lambda x, n: x * n, lambda x, n: -x, lambda x, n: x + 128,
             lambda x, n: x.to((torch.int8, torch.uint8, torch.int16, torch.int32)[n % 4]),
         ])
         for _ in range(rng.randrange(1, 5))

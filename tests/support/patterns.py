@@ -16,6 +16,11 @@ def swiglu_op(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return (F.silu(gate) * up).contiguous()
 
 
+@swiglu_op.register_fake
+def _(gate, up):
+    return gate.new_empty(torch.broadcast_shapes(gate.shape, up.shape))
+
+
 def swiglu(gate, up):
     return F.silu(gate) * up
 

@@ -59,7 +59,7 @@ def _normal(term: Term, args: list[Term]) -> Term:
     op = term.op
     if op == "cast" and algebra.is_exact(term):
         return args[0]
-    if not term.dtype.is_floating_point or op in ("read", "cast", "call", "whole"):
+    if not term.dtype.is_floating_point or op in ("read", "cast", "bitcast", "call", "whole"):
         return (
             tm.rebuild(term, args)
             if op in ("read", "index")

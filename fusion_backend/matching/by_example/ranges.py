@@ -106,6 +106,8 @@ def _apply(term: Term, args: Sequence[torch.Tensor]) -> torch.Tensor:
         return args[0] * math.sqrt(_typical(ix.numel(axis.size for axis in term.detail)))
     if term.op == "where":
         return torch.where(args[0] != 0, args[1], args[2])
+    if term.op.startswith(("bitwise", "shift")):
+        return POINTWISE[term.op].torch(*(arg.long() for arg in args))
     if term.op in POINTWISE:
         return POINTWISE[term.op].torch(*args)
     return args[0] if args else torch.ones((), device="cpu")  # a cast, an extreme, or an op without a rule

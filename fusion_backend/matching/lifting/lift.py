@@ -17,6 +17,9 @@ from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, I
 
 Mark = Callable[[Term, torch.dtype], Term]
 
+# The form of these follows the sizes, so a user's pattern would match only at its example's.
+_KEPT_AS_CALLS = {"index_copy", "index_put", "slice_scatter"}
+
 
 def lift(
     recording: dynamo.Recording,
@@ -107,7 +110,8 @@ def _elements(
     results: list[torch.Tensor],
     opaque: bool,
 ) -> list[Element | None]:
-    if "out" not in arguments and (rule := RULES.get(name.removesuffix("_"))):
+    rule = None if opaque and name in _KEPT_AS_CALLS else RULES.get(name.removesuffix("_"))
+    if rule and "out" not in arguments:
         call = Call(**arguments)
         call.x = next(iter(arguments.values()))
         call.arrays = [value for value in arguments.values() if isinstance(value, Array)]
