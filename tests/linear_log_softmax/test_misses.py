@@ -71,7 +71,7 @@ def searched(function=heads.log_probs, capability=90, batch_invariant=False, **s
         ]
 
 
-@pytest.mark.parametrize(("changes", "reason"), COSTS, ids=str)
+@pytest.mark.parametrize(("changes", "reason"), COSTS)
 def test_only_a_large_saving_is_taken(changes, reason):
     [found] = searched(**changes)
     assert reason in found.reason if reason else not hasattr(found, "reason")
