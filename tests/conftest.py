@@ -34,6 +34,15 @@ def pytest_collection_finish():
     torch.set_num_threads(1)  # The workers already fill the cores.
 
 
+def pytest_configure():
+    """Python maps and unmaps memory whenever its stack crosses the end of a 16 KB chunk, as compilers do all the time.
+
+    A huge frame under each test gets a chunk with room for all the calls above it.
+    """
+    run = pytest.Function.runtest
+    run.__code__ = run.__code__.replace(co_stacksize=2**18)
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()

@@ -251,7 +251,8 @@ class Tile:
             form = "tl.fma({0}, {1}, 0.0)" if all(arg.dtype.is_floating_point for arg in term.args) else form
         if not term.dtype.is_floating_point:
             form = form.replace(", tl.PropagateNan.ALL", "")
-            form = "0 - {0}" if term.op == "neg" else form  # An unsigned type has no -1.
+        if term.op == "neg" and term.dtype == torch.uint8:  # It has no -1.
+            form = "0 - {0}"
         if term.op == "add" and re.fullmatch(r"-\d+", args[1]):
             form, args[1] = POINTWISE["sub"].triton, args[1][1:]
         if term.op == "cast":

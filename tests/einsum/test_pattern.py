@@ -38,6 +38,7 @@ def assert_one_kernel_on(function, *args, **compile_kwargs):
 
 
 @pytest.mark.parametrize("name", LONG_SUMS)
+@pytest.mark.quick(4)
 def test_a_long_sum_is_one_kernel_in_any_spelling(name):
     assert_one_kernel_on(LONG_SUMS[name], *long_sum_inputs(), dynamic=list(LONG_SUMS).index(name) % 2 == 1)
 

@@ -74,6 +74,7 @@ def test_masks_broadcast_and_a_masked_row_is_zero(shape, additive, device):
     ids=["2d", "3d", "5d", "broadcast", "strided", "heads_tiled"],
 )
 @pytest.mark.parametrize("by_pattern", [True, False])
+@pytest.mark.quick(4)
 def test_ranks_and_layouts(function, by_pattern, device):
     assert "tiled" in check(function, *operands(device), by_pattern=by_pattern)
 

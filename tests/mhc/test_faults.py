@@ -273,10 +273,20 @@ def test_a_write_to_a_parameter_after_the_product(calls):
 def test_a_write_through_a_view_of_an_intermediate(calls):
     def writes(logits):
         c = logits.exp()
-        c[..., 0] = 0.5
+        c[..., 0].fill_(0.5)
         return sinkhorn(c)
 
     assert "modified in place" in fuses(block(normalise=writes), *mhc_inputs(3)).misses[0].reason
+
+
+def test_an_assignment_among_the_gates_is_fused(calls):
+    def assigns(logits):
+        c = logits.exp()
+        c[..., 0] = 0.5
+        return sinkhorn(c, 2)
+
+    assert not fuses(block(normalise=assigns), *mhc_inputs(3)).misses
+    assert "setitem" not in calls
 
 
 def test_results_keep_their_aliasing(calls):

@@ -46,6 +46,7 @@ def test_a_relative_fuses(name, calls):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.quick(6)
 def test_a_relative_trains(name):
     function, inputs, patterns = RELATIVES[name]
     with record_launches() as launches:
@@ -63,6 +64,7 @@ PACKAGE = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", PACKAGE)
+@pytest.mark.quick(3)
 def test_the_hyper_connections_package(name, dtype, calls):
     """float32 trains, and bfloat16 infers."""
     kind, shape = PACKAGE[name]
@@ -284,6 +286,7 @@ def test_a_miss_names_the_obstacle(name):
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("streams in the batch", {}), ("attention residual", {"n": 8})])
+@pytest.mark.quick(1)
 def test_the_kernels_compile_without_spills(name, sizes):
     function, inputs, _ = RELATIVES[name]
     fused, given = compiled(function, dynamic=False), learned(inputs(2, 512, hidden=4096, **sizes))

@@ -33,6 +33,7 @@ REDUCTIONS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.quick(18)
 def test_each_spelling_fuses_whole(name, calls):
     with record_launches() as launched:
         report = assert_fuses(SPELLINGS[name], *mhc_inputs(2, 3), patterns=["mhc_pre"], **TOLERANCE)
