@@ -92,8 +92,7 @@ def test_a_write_to_one_of_the_heads_that_share_a_cache_reaches_them_all():
 def test_a_long_way_to_the_queries_does_not_hide_the_codes():
     def attend(q, keys, values):
         k, v = (FORMATS["two_in_a_byte"][1](*cache).to(q.dtype)[:, :, :12] for cache in (keys, values))
-        for _ in range(3):
-            q = q.roll(1, -1).mul(0.7) + q.flip(-1).mul(0.6)
+        q = torch.cat([(part * 2).tanh() for part in q.split(1, -1)], -1)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     fuses(attend, *attention_over("two_in_a_byte", heads=(2, 2), queries=12, tokens=16, size=32)[1:4])

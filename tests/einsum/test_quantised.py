@@ -204,20 +204,19 @@ def test_integers_wrap_in_their_own_type(name):
     assert launched
 
 
-def test_a_plane_of_codes_that_all_rows_share():
+def test_one_byte_that_serves_a_whole_row():
     def function(x, packed):
-        return x @ torch.stack([packed & 15, (packed[:1] >> 4).expand_as(packed)], -1).flatten(1).half().T
+        return x @ nibbles(packed.expand(32, 32)).half().T
 
-    assert_fuses(function, torch.eye(32).half(), words((32, 16), 1), patterns=["einsum"])
+    assert_fuses(function, torch.eye(64).half(), words((32, 1), 1), patterns=["einsum"])
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_contraction_still_fuses_where_decoding_would_not(trains):
-    def function(a, b, keep):
-        return torch.einsum("bmk,bnk->mn", a * keep, b)
+def test_a_contraction_still_fuses_where_decoding_would_not():
+    def function(x, codes):
+        return torch.einsum("bhr,hdr->bhd", x, codes * 0.1)
 
-    a, b = (torch.randn(3, 70, 20).requires_grad_(trains) for _ in range(2))
-    assert_fuses(function, a, b, torch.randint(2, a.shape, dtype=torch.uint8), patterns=["einsum"], atol=1e-4)
+    inputs = torch.randn(70, 4, 20), words((4, 16, 20), 1, torch.int8)
+    assert_fuses(function, *inputs, patterns=["einsum"], atol=1e-4)
 
 
 def random_decoding(rng):
