@@ -1,6 +1,10 @@
 import collections
 import contextlib
 import gc
+import os
+
+# Inductor's vectorised C++ takes twice as long to compile, and the tests' tensors are tiny.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 import pytest
 import torch

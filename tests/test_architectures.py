@@ -90,7 +90,7 @@ CASES = {
         for gpu in GPUS
     ],
 )
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_the_kernels_compile_and_fit(name, capability):
     function, inputs, options = CASES[name][0]()
     compiled = torch.compile(function, backend="fusion", options=INTERPRET | options)

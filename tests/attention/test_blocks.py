@@ -53,7 +53,7 @@ def fuses(function, *inputs, **options):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-@pytest.mark.quick(12)
+@pytest.mark.quick(8)
 def test_each_block_trains_on_the_tiled_kernels(name):
     function, prepare = BLOCKS[name]
     assert "tiled" in trains(
@@ -70,7 +70,7 @@ def test_each_block_decodes_on_the_split_kernel(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["sinks_joined_on", "soft_cap", "sdpa_with_a_padding_mask"])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_sixteen_bits(name, dtype):
     function, prepare = BLOCKS[name]
     trains(function, *prepare(*operands(100, dtype=dtype)))
@@ -220,7 +220,7 @@ def test_nan_in_a_mask_reaches_its_row():
 
 
 @pytest.mark.parametrize("name", ["sinks_joined_on", "sdpa_with_a_padding_mask", "a_finite_mask_as_data"])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_masked_tiles_are_not_read(name):
     """No query sees the first 128 keys of the second sample. NaN there would spread through a product."""
     function, prepare = BLOCKS[name]
@@ -372,7 +372,7 @@ def test_snapshots(name):
     ("name", "size", "capability"),
     [("a_finite_mask_as_data", 64, 90), ("soft_cap", 256, 89), ("causal", 128, 80), ("causal", 64, 100)],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_the_kernels_compile_with_no_atomics(name, size, capability):
     for binary in compile_kernels(_real_size(name, size), capability=capability):
         assert "atom." not in binary.ptx

@@ -125,7 +125,7 @@ def test_many_queries(name):
 
 
 @pytest.mark.parametrize("name", SOME)
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_a_head_that_is_no_power_of_two_and_symbolic_sizes(name):
     fuses(*attention_over(name, heads=(6, 2), size=96, tokens=37, batch=3), dynamic=True)
 

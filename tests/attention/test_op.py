@@ -183,6 +183,7 @@ def test_snapshot():
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.quick(2)
 def test_it_compiles_for_each_gpu_with_pipelined_loads(capability):
     split, _ = compile_kernels(ops.attention, *decode_inputs(heads=(16, 8), size=128), capability=capability)
     assert "mma.sync" in split.ptx

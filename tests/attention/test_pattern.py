@@ -56,7 +56,7 @@ def test_each_spelling_fuses(name):
 @pytest.mark.parametrize(
     "name", ["expanded_heads_and_a_bias", "bmm_over_flat_heads", "paged", "recent_tokens_joined_on"]
 )
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_every_batch_and_capacity(name):
     function, prepare = SPELLINGS[name]
     run = compiled(function, dynamic=True)
@@ -105,7 +105,7 @@ def test_snapshots(name):
         ("zero_points", 100),
     ],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_the_kernels_compile(name, capability):
     function, prepare = SPELLINGS[name]
     inputs = prepare(*decode_inputs(capacity=1024, heads=(16, 8), size=128))
@@ -381,6 +381,7 @@ def test_the_length_may_change_after_the_mask_is_made():
     ],
     ids=["plain", "sdpa", "detach", "checkpoint"],
 )
+@pytest.mark.quick(2)
 def test_gradients(function):
     def gradients(function):
         torch.manual_seed(0)

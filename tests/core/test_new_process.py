@@ -42,7 +42,6 @@ def test_saved_cache_artifacts_leave_nothing_to_compile(tmp_path, device):
         environment = os.environ | {
             "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name),
             "TRITON_CACHE_DIR": str(tmp_path / name / "triton"),
-            "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing the CPU would take longer than all the rest.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # so that the script sees Triton compile
             "PYTHONPATH": str(Path(__file__).parents[2]),
         }

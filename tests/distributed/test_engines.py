@@ -68,6 +68,7 @@ def test_ddp_keeps_every_block_and_its_buckets(inductor, ranks):
 
 
 @pytest.mark.parametrize("inductor", INDUCTOR)
+@pytest.mark.slow
 def test_fsdp2(inductor, ranks):
     for matches, kernels, graphs in ranks.run(train, with_fsdp, {}, inductor):
         assert matches == sorted(["mhc_pre", "mhc_post"] * graphs)

@@ -39,6 +39,7 @@ def per_head(x, w):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.quick(2)
 def test_kernels_fit_the_gpu_and_use_its_tensor_cores(capability):
     def calls():
         ops.einsum(
@@ -136,6 +137,7 @@ def test_every_tile_stays_inside_its_tensors(row):
 
 
 @pytest.mark.parametrize("search", list(searches()), ids=lambda search: search.name)
+@pytest.mark.quick(14)
 def test_a_row_is_tuned_on_cases_that_take_it(search, monkeypatch):
     monkeypatch.setattr("tools.cases.einsum.random", lambda *shape, device: empty(*shape))
     marked = dataclasses.replace(search.row.stored, num_stages=1)

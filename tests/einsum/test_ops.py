@@ -32,6 +32,7 @@ def strided(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.quick(20)
 def test_random_contractions_agree_with_float64(seed):
     rng = random.Random(seed)
     letters = rng.sample("abcdeXYZ", rng.randint(1, 5))

@@ -38,7 +38,7 @@ def assert_one_kernel_on(function, *args, **compile_kwargs):
 
 
 @pytest.mark.parametrize("name", LONG_SUMS)
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_a_long_sum_is_one_kernel_in_any_spelling(name):
     assert_one_kernel_on(LONG_SUMS[name], *long_sum_inputs(), dynamic=list(LONG_SUMS).index(name) % 2 == 1)
 
@@ -278,7 +278,7 @@ TRAINED = {
 
 
 @pytest.mark.parametrize("name", TRAINED)
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_gradients(name):
     args = [t.requires_grad_() for t in (*per_head_inputs(dtype=torch.float32), torch.randn(3, 6))]
     report = explain(TRAINED[name], options=INTERPRET)(*args)

@@ -39,6 +39,7 @@ def repeated(t, times):
 @pytest.mark.parametrize(("queries", "kernels"), [(1, {"tiled", "tiled_merge"}), (70, {"tiled"})])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.quick(4)
 def test_prefill_and_decode(queries, kernels, dtype, causal, device):
     args = operands(device, queries, 270, dtype=dtype, heads=(2, 1))
     assert set(check(lambda *a: sdpa(*a, is_causal=causal, scale=0.3, enable_gqa=True), *args)) == kernels
@@ -51,7 +52,7 @@ def test_odd_head_sizes(depth, channels, device):
 
 @pytest.mark.parametrize("shape", [(3, 70), (2, 1, 1, 70), (1, 4, 3, 70), (2, 1, 3, 1)])
 @pytest.mark.parametrize("additive", [False, True])
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_masks_broadcast_and_a_masked_row_is_zero(shape, additive, device):
     mask = torch.rand(shape, device=device) > 0.4
     mask.view(-1, shape[-1])[0] = False
@@ -114,6 +115,7 @@ def test_gradients_reach_the_operands_and_a_bias(by_pattern, device):
 
 
 @pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 16), (torch.bfloat16, 128)])
+@pytest.mark.quick(1)
 def test_a_token_has_the_same_bits_from_prefill_and_decode(dtype, depth, device):
     length = 530 if dtype == torch.bfloat16 or device == "cuda" else 270
     q, k, v = (t[:1] for t in operands(device, length, 600, depth, dtype=dtype, heads=(1, 1)))

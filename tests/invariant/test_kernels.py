@@ -39,7 +39,7 @@ SPILLS = {"sdpa_masked": MASKED, "sdpa_biased": MASKED, "sdpa_wide": MASKED, "sd
 
 
 @pytest.mark.parametrize("name", SNAPSHOTS | OTHERS)
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 def test_kernels_compile_without_spills_or_tf32(name):
     binaries = compile_kernels(*(SNAPSHOTS | OTHERS)[name]())
     assert not any(".tf32" in binary.ptx or "atom." in binary.ptx for binary in binaries)

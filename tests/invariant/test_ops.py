@@ -39,6 +39,7 @@ def check(ours, theirs, x, *args, **kwargs):
 @both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.quick(9)
 def test_any_dimension_of_odd_sizes(ours, theirs, dtype, dim, device):
     check(ours, theirs, torch.randn(3, 7, 100, device=device).to(dtype), dim)
 

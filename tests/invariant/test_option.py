@@ -184,7 +184,7 @@ def test_ties_in_topk_go_to_the_first(device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_a_transformer_layer_has_the_same_bits_in_any_batch(dynamic, device):
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True, device=device)
     with warnings.catch_warnings(), torch.no_grad():

@@ -129,6 +129,7 @@ def test_reduction_arguments(count, mean, calls):
 # A match is silently lost
 
 
+@pytest.mark.slow
 def test_new_token_counts_fuse_and_need_no_recompile():
     with through_inductor() as modules:
         function = compiled(pre_step)
@@ -139,6 +140,7 @@ def test_new_token_counts_fuse_and_need_no_recompile():
     assert all("mhc_pre_finish" in module and "cpp_fused" not in module for module in modules)
 
 
+@pytest.mark.slow
 def test_another_width_recompiles_a_dynamic_graph(calls):
     function = compiled(pre_step, dynamic=True)
     for n, hidden in [(4, 32), (4, 48), (3, 32)]:

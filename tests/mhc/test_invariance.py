@@ -17,6 +17,7 @@ OPTIONS = INTERPRET | {"fusion.batch_invariant": True}
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick(4)
 def test_one_sample_fuses_as_four_do(name):
     function, patterns, inputs = CASES[name]
     batched, shared = inputs()

@@ -64,7 +64,7 @@ def test_the_product_uses_tensor_cores_and_no_tf32(tokens, capability):
         pytest.param(100, 4, torch.bfloat16, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_training_compiles_and_fits(capability, n, dtype):
     function = compiled(layers)
 
@@ -80,7 +80,7 @@ def test_training_compiles_and_fits(capability, n, dtype):
 
 
 @pytest.mark.parametrize(("capability", "tokens"), [(89, 1), (89, 64), (90, 1), (90, 64)])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_post_then_pre_for_a_few_tokens_compiles_and_fits(capability, tokens):
     binaries = compile_kernels(compiled(layers), *unfilled(tokens), capability=capability)
     assert "mhc_post_pre_product" in {binary.kernel.name for binary in binaries}
@@ -88,6 +88,7 @@ def test_post_then_pre_for_a_few_tokens_compiles_and_fits(capability, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 513, 2049, 8192])
+@pytest.mark.quick(2)
 def test_the_workspace_is_small(tokens):
     inputs = unfilled(tokens, hidden=1280)
     with record_launches(run=False) as launched:

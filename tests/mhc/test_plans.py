@@ -64,7 +64,7 @@ def test_one_graph_passes_through_every_plan(calls):
 
 
 @pytest.mark.parametrize(("tokens", "n", "hidden"), [(2, 4, 1100), (1, 3, 7), (5, 8, 24)])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_rows_and_columns_that_do_not_fill_their_tiles(tokens, n, hidden, calls):
     assert check(compiled(both_steps()), tokens, n=n, hidden=hidden)[0] == "mhc_post_pre_product"
 
@@ -82,6 +82,7 @@ def test_the_mix_comes_first_through_strides_and_inductor():
     assert all(name in modules[0] for name in MIX_FIRST)
 
 
+@pytest.mark.slow
 def test_the_mix_comes_first_in_training(calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(21, hidden=24)]
     with as_if_long(), record_launches() as launched:
@@ -97,6 +98,7 @@ def _softmax_mix(x, w, scale, base):
 @pytest.mark.parametrize(
     ("pre", "sizes"), [(pre_step, {"n": 5}), (pre_step, {"dtype": torch.float32}), (_softmax_mix, {})]
 )
+@pytest.mark.quick(1)
 def test_what_the_first_kernel_cannot_hold_runs_apart(pre, sizes, calls):
     with as_if_long():
         assert check(compiled(both_steps(pre)), 6, pre, **sizes)[0] == "mhc_post"

@@ -40,6 +40,7 @@ def test_other_arrangements_train_with_any_token_count(name, calls):
 
 
 @pytest.mark.parametrize("name", SPELLINGS | OTHERS)
+@pytest.mark.quick(12)
 def test_each_spelling_fuses_whole(name, calls):
     with record_launches() as launched:
         assert_fuses((SPELLINGS | OTHERS)[name], *post_inputs(2, 3), patterns=["mhc_post"], **TOLERANCE)
@@ -121,7 +122,7 @@ def test_frozen_inputs(flags, calls):
 @pytest.mark.parametrize(
     ("tokens", "n", "hidden"), [(1, 4, 32), (64, 4, 8), (7, 3, 100), (3, 8, 24), (260, 2, 8)]
 )
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_post_then_pre_is_one_op(tokens, n, hidden, calls):
     def step(y, post, comb, x, *weights):
         x = post_step(y, x, post, comb)
@@ -146,14 +147,14 @@ def test_post_then_pre_is_one_op(tokens, n, hidden, calls):
         (["mhc_pre"], ["mhc_post"] * 2),
     ],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_layers_train_with_any_pattern_disabled(disabled, patterns, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(3, dtype=torch.float32)]
     assert_gradients(layers, *inputs, patterns=patterns, options={"fusion.disable": disabled})
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_layers_train_in_bfloat16(dynamic, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(2, 37, hidden=24)]
     assert_gradients(layers, *inputs, patterns=CHAIN, dynamic=dynamic)
@@ -212,6 +213,7 @@ def test_identical_layers_share_their_kernels(calls):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.quick(1)
 def test_the_residuals_two_gradients_are_added_in_the_kernel(checkpointed):
     def layer(*inputs):
         return layers(*inputs, count=1, sublayer=lambda y: y)

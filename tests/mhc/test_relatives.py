@@ -38,7 +38,7 @@ def launched_by(launches):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_a_relative_fuses(name, calls):
     function, inputs, patterns = RELATIVES[name]
     assert_fuses(function, *inputs(2, 3), patterns=patterns, atol=1e-5)
@@ -46,7 +46,7 @@ def test_a_relative_fuses(name, calls):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
-@pytest.mark.quick(6)
+@pytest.mark.quick(4)
 def test_a_relative_trains(name):
     function, inputs, patterns = RELATIVES[name]
     with record_launches() as launches:
@@ -81,7 +81,7 @@ def test_the_hyper_connections_package(name, dtype, calls):
 
 
 @pytest.mark.parametrize("name", ["streams in the batch", "per stream", "attention residual"])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_one_graph_serves_any_batch_and_length_with_no_copy(name, calls):
     function, inputs, _ = RELATIVES[name]
     fused = compiled(function)
@@ -96,11 +96,13 @@ def test_one_graph_serves_any_batch_and_length_with_no_copy(name, calls):
 
 
 @pytest.mark.parametrize(("n", "hidden", "tokens"), [(2, 5, 1), (3, 100, 7), (8, 24, 2)])
+@pytest.mark.quick(1)
 def test_odd_sizes_per_stream(n, hidden, tokens):
     assert_gradients(per_stream, *learned(per_stream_inputs(tokens, n=n, hidden=hidden)), patterns=STEPS)
 
 
 @pytest.mark.parametrize(("n", "hidden"), [(2, 5), (9, 2100), (16, 24)])
+@pytest.mark.quick(1)
 def test_odd_sizes_of_an_attention_residual(n, hidden, monkeypatch):
     monkeypatch.setattr("fusion_backend.lowerings.mhc.tiles.ONE_PASS_SHARES", 2)  # Each has several tokens.
     inputs = learned(attention_residual_inputs(1, 3, n=n, hidden=hidden, dtype=torch.float32))
@@ -119,6 +121,7 @@ def test_a_norm_joins_an_attention_residual_over_a_list(calls):
 
 
 @pytest.mark.parametrize("frozen", [0, 1, 4])
+@pytest.mark.quick(1)
 def test_a_frozen_input_of_a_step_with_a_bias(frozen):
     function, inputs, patterns = RELATIVES["bias"]
     given = [tensor.requires_grad_(at != frozen) for at, tensor in enumerate(inputs(3, dtype=torch.float32))]
@@ -238,6 +241,7 @@ def test_a_standard_deviation_of_zero_has_eagers_gradient():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.quick(1)
 def test_the_blocks_may_be_folded_into_the_batch_of_their_logits(dynamic):
     def step(blocks, query, gain):
         logits = (F.rms_norm(blocks, gain.shape, gain, 1e-6) @ query).flatten(0, 1).tanh()
@@ -286,7 +290,7 @@ def test_a_miss_names_the_obstacle(name):
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("streams in the batch", {}), ("attention residual", {"n": 8})])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_the_kernels_compile_without_spills(name, sizes):
     function, inputs, _ = RELATIVES[name]
     fused, given = compiled(function, dynamic=False), learned(inputs(2, 512, hidden=4096, **sizes))

@@ -33,7 +33,7 @@ REDUCTIONS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.quick(18)
+@pytest.mark.quick(12)
 def test_each_spelling_fuses_whole(name, calls):
     with record_launches() as launched:
         report = assert_fuses(SPELLINGS[name], *mhc_inputs(2, 3), patterns=["mhc_pre"], **TOLERANCE)
@@ -46,14 +46,14 @@ def test_each_spelling_fuses_whole(name, calls):
     "name", ["norm_first", "tokens_flattened", "never_flattened", "collapse_bmm", "by_transposing"]
 )
 @pytest.mark.parametrize("tokens", [(1, 1), (5, 7)])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_spellings_fuse_with_one_token_and_with_symbolic_sizes(name, tokens, calls):
     assert_fuses(SPELLINGS[name], *mhc_inputs(*tokens), patterns=["mhc_pre"], dynamic=True, **TOLERANCE)
     assert "softmax" not in calls
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.quick(12)
+@pytest.mark.quick(6)
 def test_each_spelling_trains(name, calls):
     inputs = [t.requires_grad_() for t in mhc_inputs(3, dtype=torch.float32)]
     function = SPELLINGS[name]
@@ -78,6 +78,7 @@ def hyper_connection(family, hidden=32):
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.quick(2)
 def test_transformers_modules_fuse_unedited(family, dynamic, calls):
     x = mhc_inputs(2, 5)[0]
     with torch.no_grad():
@@ -114,7 +115,7 @@ NORMS = {
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("tokens", [1, 24])
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 def test_a_norm_after_the_mix_joins_it(name, tokens, calls):
     joins, norm = NORMS[name]
 

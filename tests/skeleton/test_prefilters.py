@@ -38,6 +38,7 @@ POST = post.SPELLINGS | post.OTHERS | POST_STEPS
 
 
 @pytest.mark.parametrize("name", POST)
+@pytest.mark.quick(12)
 def test_post_steps(name, monkeypatch):
     tokens = (3,) if name in POST_STEPS else (2, 3)
     assert_loses_nothing("mhc_post", monkeypatch, POST[name], *post.post_inputs(*tokens, dtype=torch.float32))
@@ -50,6 +51,7 @@ ENDINGS += [(torch.exp, f) for f in spellings.COLLAPSES.values() if f is not ABS
 
 
 @pytest.mark.parametrize(("name", "ending"), list(zip(spellings.LOGITS, itertools.cycle(ENDINGS))))
+@pytest.mark.quick(10)
 def test_pre_steps(name, ending, monkeypatch):
     step = spellings.block(spellings.LOGITS[name], *ending)
     assert_loses_nothing("mhc_pre", monkeypatch, step, *spellings.mhc_inputs(2, 3))
@@ -63,6 +65,7 @@ CONTRACTIONS |= {
 
 
 @pytest.mark.parametrize("name", CONTRACTIONS)
+@pytest.mark.quick(12)
 def test_contractions(name, monkeypatch):
     function, inputs = CONTRACTIONS[name]
     assert_loses_nothing("einsum", monkeypatch, function, *inputs())

@@ -70,7 +70,7 @@ def outcome(model, forward, data, training):
 
 @pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_it_equals_eager(name, training, calls):
     (model, data), reports = model_and_input(name), []
 

@@ -47,10 +47,7 @@ def left_to_inductor(run_eagerly=False):
 def in_new_process(function, *args, cache):
     """`function(*args)` in a fresh Python whose compiler caches are in the folder `cache`. Values travel as JSON."""
     script = f"import json, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*{args!r})))"
-    environment = os.environ | {
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
-        "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing the CPU would take longer than all the rest.
-    }
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}
     root = Path(__file__).parents[2]
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True
