@@ -108,7 +108,7 @@ class Builder(fx.proxy.GraphAppendingTracer):
                 + " to fuse."
             )
         trace = self._trace
-        if self.modes.grad and trace.trains and trace.version(value.node, trace.nodes[-1]) != value.version:
+        if self.modes.grad and trace.trains and value.is_overwritten:
             # The backward pass may need it as it is now, and Inductor drops a copy of a graph's input.
             if trace.is_input(value.node):
                 raise Unfusable(

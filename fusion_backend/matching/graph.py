@@ -140,6 +140,12 @@ class Value(Computed):
         return self.node.op in ("placeholder", "get_attr")
 
     @property
+    def is_overwritten(self) -> bool:
+        """Whether later code of the graph writes to its memory."""
+        trace = self.graph.trace
+        return trace.version(self.node, trace.nodes[-1]) != self.version
+
+    @property
     def is_constant(self) -> bool:
         """Whether it is computed from no input's data, as `torch.ones_like(x) * 2` is."""
         return self.node in self.graph.trace.constants

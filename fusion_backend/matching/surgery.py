@@ -115,14 +115,12 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
         new = new.detach()
     order = memory_order(theirs)
     borrowed = dynamo.storage(ours) in {dynamo.storage(t) for node in builder.used for t in tensors_of(node)}
-    # The backward pass may need `new` as it is now.
-    trace = value.graph.trace
-    is_overwritten = ours.requires_grad and trace.version(value.node, trace.nodes[-1]) != value.version
     if value.is_view:
         # Whatever `view` of the slice was possible is also possible of a dense tensor in its order.
         new = new.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
     is_shared = borrowed and dynamo.storage(ours) not in builder.given_up
-    if is_shared or is_overwritten or (not value.is_view and _steps(ours) != _steps(theirs)):
+    must_last = ours.requires_grad and value.is_overwritten  # The backward pass may need it as it is now.
+    if is_shared or must_last or (not value.is_view and _steps(ours) != _steps(theirs)):
         new = new.permute(order).clone(memory_format=torch.contiguous_format)
         new = new.permute([order.index(dim) for dim in sorted(order)])
     return new
