@@ -7,7 +7,7 @@ from transformers import Qwen3MoeForCausalLM
 from examples.on_policy import sample, score, step
 from fusion_backend import hf, ops
 from fusion_backend.testing import interpret
-from tests.support.hf import model_of, qwen3
+from tests.support.hf import model_of, qwen3, score_packed
 
 pytestmark = [pytest.mark.usefixtures("left"), pytest.mark.filterwarnings("error:.*not batch invariant")]
 ON_A_GPU = pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow
@@ -34,13 +34,6 @@ def prompts_of(lengths, device):
     return [torch.randint(1, 64, (length,), device=device) for length in lengths]
 
 
-def score_packed(model, prompts, answers):
-    rows = [torch.cat(pair) for pair in zip(prompts, answers, strict=True)]
-    positions = torch.cat([torch.arange(len(row), device=row.device) for row in rows])
-    logits = model.train()(torch.cat(rows)[None], position_ids=positions[None], use_cache=False).logits[0]
-    return torch.stack([row[-answers.shape[1] - 1 : -1] for row in logits.split([*map(len, rows)])]).float()
-
-
 @ON_A_GPU
 @pytest.mark.parametrize(
     ("name", "lengths", "cache"),
@@ -54,7 +47,7 @@ def test_left_padded_sampling_equals_right_padded_and_packed_training(name, leng
     model, prompts = invariant(MODELS[name](device)), prompts_of(lengths, device)
     model.generation_config.cache_implementation = cache
     answers, logits = sample(model, prompts, 3)
-    for scoring in [score] + [score_packed] * (name != "gpt_oss"):  # It does not look for packed sequences.
+    for scoring in (score, score_packed):
         with interpret():
             trained = ops.log_softmax(scoring(model, prompts, answers), -1)
             assert trained.requires_grad

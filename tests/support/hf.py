@@ -53,3 +53,22 @@ def logits_over(cache, model, tokens, chunks):
 def greedy(model, prompt, count, cache=None, **options):
     options = {"attention_mask": torch.ones_like(prompt)} | ({} if cache is None else over(cache)) | options
     return model.generate(prompt, max_new_tokens=count, do_sample=False, **options)
+
+
+def score_packed(model, prompts, answers):
+    """The logits behind each token of `answers`, from a training pass over all sequences in one row."""
+    rows = [torch.cat(pair) for pair in zip(prompts, answers, strict=True)]
+    positions = torch.cat([torch.arange(len(row), device=row.device) for row in rows])
+    masks = _packed_masks(model, positions) if model.config.model_type == "gpt_oss" else None
+    logits = model.train()(torch.cat(rows)[None], masks, positions[None], use_cache=False).logits[0]
+    return torch.stack([row[-answers.shape[1] - 1 : -1] for row in logits.split([*map(len, rows)])]).float()
+
+
+def _packed_masks(model, positions):
+    """gpt-oss does not look for packed sequences, so it gets a 4-D mask for each kind of layer."""
+    places = torch.arange(len(positions), device=positions.device)
+    back = places[:, None] - places
+    full = (back >= 0) & (back <= positions[:, None])
+    live = {"full_attention": full, "sliding_attention": full & (back < model.config.sliding_window)}
+    lowest = torch.finfo(model.dtype).min
+    return {kind: torch.where(own, 0.0, lowest).to(model.dtype)[None, None] for kind, own in live.items()}

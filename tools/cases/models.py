@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tools.cases import Case
+from tools.cases import Case, Contender
 from tools.cases.invariant import INVARIANT, cache_tensors, llama, step
 
 TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 8192, "use_cache": False, "pad_token_id": None}
@@ -104,6 +104,13 @@ def _decode_inputs(batch: int, used: int, capacity: int) -> list[Any]:
     return [own, ids, torch.tensor(used, device="cuda"), cache_tensors(own, batch, capacity)]
 
 
+def _invariant(case: Case) -> Case:
+    """`case` under batch invariance, with our time without the option as a contender."""
+    folder, _, name = case.name.rpartition("/")
+    others = {"no option": Contender(case.contenders()["fusion"].make)}
+    return dataclasses.replace(case, name=f"{folder}/invariant_{name}", options=INVARIANT, others=others)
+
+
 def cases() -> Iterator[Case]:
     yield _case("v4", 2, 2048)
     yield _case("v4", 2, 1024, trains=True)
@@ -117,10 +124,12 @@ def cases() -> Iterator[Case]:
         yield _case(name, batch, tokens)
         yield _case(name, batch, tokens, trains=True)
     for name in ("qwen3", "qwen3-moe"):
-        case = _case(name, 4, 2048, trains=True)
-        yield dataclasses.replace(case, name=f"model/{name}/invariant_training", options=INVARIANT)
+        yield _invariant(_case(name, 4, 2048))
+        yield _invariant(_case(name, 4, 2048, trains=True))
+    yield _invariant(_case("gpt-oss", 1, 4096))
     for batch, used, capacity in ((1, 8192, 32768), (16, 4096, 4200)):
         inputs = functools.partial(_decode_inputs, batch, used, capacity)
-        yield Case(
+        case = Case(
             f"model/llama/decode{batch}", step, inputs, functools.partial(check, step), 0, is_captured=False
         )
+        yield from (case, _invariant(case))
