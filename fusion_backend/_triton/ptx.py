@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_WARP = 32
+
 
 def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
     """Each nibble of `selector` picks one of eight bytes. Its top bit spreads that byte's sign instead."""
@@ -34,9 +36,21 @@ def _round_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
     return pairs.view(torch.int32).numpy().view(np.uint32).ravel()
 
 
+def _signed_field(word: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
+    return ((word << 32 - start - length).view(np.int32) >> (32 - length).view(np.int32)).view(np.uint32)
+
+
+def _shuffle(value: np.ndarray, lane: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    """Among all the lanes of a warp."""
+    return value[np.arange(value.size) // _WARP * _WARP + lane % _WARP]
+
+
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.bf16x2.f32": _round_pair,
     "mov.b32": np.copy,
+    "mov.u32": np.copy,
+    "bfe.s32": _signed_field,
+    "shfl.sync.idx.b32": _shuffle,
     "lop3.b32": _logic,
     "shr.b32": np.right_shift,
     "xor.b32": np.bitwise_xor,
@@ -52,7 +66,7 @@ def run(
     """One result per dtype. Each `pack` elements of an argument or a result fill whole 32-bit registers."""
     arguments = np.broadcast_arrays(*arguments)
     shape, size = arguments[0].shape, arguments[0].size
-    groups = -(-size // pack)
+    groups = -(-size // (pack * _WARP)) * _WARP  # one for each thread
     widths = [pack * np.dtype(dtype).itemsize // 4 for dtype in dtypes]
     words = [w for a in arguments for w in np.resize(a, (groups, pack)).view(np.uint32).T]
     if constraints.split(",") != ["=r"] * sum(widths) + ["r"] * len(words):
@@ -60,6 +74,7 @@ def run(
             f"the constraints {constraints!r} do not describe {pack} elements in 32-bit registers"
         )
     registers = {f"${at}": word.copy() for at, word in enumerate(words, sum(widths))}
+    registers["%laneid"] = np.arange(groups, dtype=np.uint32) % _WARP
 
     def operand(text: str) -> np.ndarray:
         return (

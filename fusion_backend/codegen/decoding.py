@@ -6,11 +6,12 @@ A word is loaded once, however many codes it holds, and so is a scale that a gro
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import naming, printer
+from fusion_backend.codegen import naming, printer, tables
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import algebra, codes
@@ -19,8 +20,6 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import Field
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-
-_LARGEST_TABLE = 256  # entries
 
 
 def in_words(term: Term, axis: Axis, planner: Planner) -> Term:
@@ -61,95 +60,114 @@ def _joined(bitcast: Term, planner: Planner) -> Term | None:
     return view[(*outer, ix.floordiv(last, count))]
 
 
+@dataclass(frozen=True)
+class Decoded:
+    """A block of an operand as planes, one for each code that a word holds."""
+
+    statements: str  # that leave each plane in its variable
+    planes: tuple[str, ...]
+    extents: Mapping[Axis, int]  # of the digits of a position across the block
+    within: tuple[Axis, ...]  # the digits that choose a plane
+
+    def joined(self, height: int, variables: Sequence[str] = ()) -> str:
+        """The code for the planes, or for `variables` as wide, as one block in order. No data moves."""
+        variables = variables or self.planes
+        if not self.within:
+            return variables[0]
+        while half := len(variables) // 2:
+            variables = [
+                f"tl.join({a}, {b})" for a, b in zip(variables[:half], variables[half:], strict=True)
+            ]
+        dims = [*(digit for digit in self.extents if digit not in self.within), *self.within]
+        code, order = variables[0], [1 + dims.index(digit) for digit in self.extents]
+        if order != sorted(order):
+            code += f".reshape{(height, *(self.extents[digit] for digit in dims))}.permute{(0, *order)}"
+        return f"{code}.reshape({height}, {math.prod(self.extents.values())})"
+
+
 def decoded(
     beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool = True
 ) -> str:
-    """Statements that leave a block of `term` in `name`, as `dtype`. Its padding is zero, or a bare code.
+    """Statements that leave a block of `term` in `name`. The arguments are those of `in_planes`."""
+    found = in_planes(beside, name, term, blocks, dtype, pads_down)
+    return found.statements + f"\n{name} = {found.joined(next(iter(blocks.values())))}" * bool(found.within)
+
+
+def in_planes(
+    beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool
+) -> Decoded:
+    """A block of `term` as `dtype`. Its padding is zero, or a bare code.
 
     `blocks` has the axis that runs down, which the template defines, and then the one across, counted from 0.
     Without `pads_down`, the rows past the end may hold anything.
+
+    Triton decodes in the tensor cores' own layout only if every input is a block that is loaded from memory.
+    A scalar or a mask makes the decoded block go through shared memory.
     """
     (down, height), (across, width) = blocks.items()
     if term.op == "cast" and term.dtype == dtype and term.args[0].dtype.is_floating_point:
         term = term.args[0]  # It is rounded below.
     found = codes.packing(term, across)
-    if any(block_for(digit.size) != digit.size for digit in found.digits[1:]):
-        found = codes.Packing(term, (across,), ())
     first, *others = found.digits
+    if any(block_for(d.size) != d.size for d in others) or (first in found.within and width != across.size):
+        found, first, others = codes.Packing(term, (across,), ()), across, []
     extents = {first: width // int(ix.numel(d.size for d in others))} | {d: int(d.size) for d in others}
     kept = {digit: extent for digit, extent in extents.items() if digit not in found.within}
-    names = {down: down if len(kept) == 1 else Axis(f"{name}_down", down.size)}
-    names |= {digit: Axis(f"{name}_at{at}", digit.size) for at, digit in enumerate(kept)}
-    shape = [height, *kept.values()]
-    tile = beside.sibling(dict(zip(names.values(), shape, strict=True)))
-    lines = [f"{names[down]} = tl.reshape({down}, {[height] + [1] * len(kept)})"] * (names[down] != down)
-    lines += [f"{names[digit]} = {tile.lanes(names[digit])}" for digit in kept]
-    planes = [tm.substitute(plane, names) for plane in found.planes]
+    word = Axis(f"{name}_word", ix.numel(digit.size for digit in kept))
+    shape = [height, math.prod(kept.values())]
+    tile = beside.sibling({down: height, word: shape[1]})
+    lines = [f"{word} = {tile.lanes(word)}"]
+    planes = [tm.substitute(plane, ix.flattened([*kept], word)) for plane in found.planes]
     variables = [f"{name}_plane{at}" for at in range(len(planes))] if found.within else [name]
-    whole = _assembled(variables, found) + f".reshape({height}, {width})" * (len(found.digits) > 1)
-    is_whole = all(plane.free >= set(names.values()) for plane in planes)  # Else it must be broadcast.
+    is_whole = all(plane.free >= {down, word} for plane in planes)  # Else it must be broadcast.
     if dtype == torch.float16 and found.are_fields and is_whole:
-        fields = [*filter(None, map(codes.field_of, planes))]
-        return "\n".join([*lines, *_as_halves(tile, name, variables, fields), f"{name} = {whole}"])
+        lines += _as_halves(tile, name, variables, [*filter(None, map(codes.field_of, planes))])
+        return Decoded("\n".join(lines), tuple(variables), extents, found.within)
+    lines += _shared_reads(tile, name, found.planes, {down: height}, kept, word)
     planes = algebra.inline(planes, _without_conversion)
-    lines += _looked_up(tile, name, planes, shape)
+    lines += tables.looked_up(tile, name, planes, shape)
     lines += [tile.assign(**dict(zip(variables, planes, strict=True)))]
-    mask = tile.mask(own for axis, own in names.items() if pads_down or axis != down)
+    mask = tile.mask([word, down] if pads_down else [word])
     for variable, plane in zip(variables, planes, strict=True):
         value = f"tl.where({mask}, {variable}, 0.0)" if mask else variable
-        value = value if plane.free >= set(names.values()) else f"tl.broadcast_to({value}, {shape})"
-        lines += [f"{variable} = {value}"] * (value != variable)
-    return "\n".join([*lines, f"{name} = {whole}.to({printer.TRITON_TYPES[dtype]})"])
+        value = value if plane.free >= {down, word} else f"tl.broadcast_to({value}, {shape})"
+        lines += [f"{variable} = {value}.to({printer.TRITON_TYPES[dtype]})"]
+    return Decoded("\n".join(lines), tuple(variables), extents, found.within)
 
 
-def _assembled(variables: Sequence[str], found: codes.Packing) -> str:
-    """The code for the planes as one tensor, with its elements in the order of the digits. No data moves."""
-    dims = [digit for digit in found.digits if digit not in found.within]
-    for digit in found.within:
-        for _ in range(int(digit.size).bit_length() - 1):
-            half = len(variables) // 2
-            pairs = zip(variables[:half], variables[half:], strict=True)
-            variables, dims = [f"tl.join({a}, {b})" for a, b in pairs], [*dims, digit]
-    order = sorted(range(len(dims)), key=lambda dim: found.digits.index(dims[dim]))
-    return variables[0] + f".permute{(0, *(dim + 1 for dim in order))}" * (order != sorted(order))
+def _shared_reads(
+    tile: Tile, name: str, planes: Sequence[Term], rows: dict[Axis, int], digits: dict[Axis, int], word: Axis
+) -> list[str]:
+    """Statements that load once what a group of words shares, such as a scale. Tells `tile` where it is."""
+    [(down, height)], width = rows.items(), math.prod(digits.values())
 
+    def outer_digits(read: Term) -> list[Axis]:
+        return [*digits][: max((at for at, digit in enumerate(digits, 1) if digit in read.free), default=0)]
 
-def _looked_up(tile: Tile, name: str, planes: Sequence[Term], shape: list[int]) -> list[str]:
-    """Statements that take the entries of small tables from shared memory. Tells `tile` where they are.
+    def is_shared(term: Term) -> bool:
+        return term.op == "read" and len(outer_digits(term)) < len(digits)
 
-    Triton would pipeline a load of each entry, with a buffer of the block's size for every stage.
-    """
-    reads = [read for read in tm.reads(*planes) if _is_an_entry(read)]
-    entries = {f"{name}_entry{at}": read for at, read in enumerate(reads)}
-    tables = {read.tensor: f"{name}_{naming.stem(read)}" for read in reads}
     lines = []
-    for table, variable in tables.items():
-        lane = Axis(f"{variable}_lane", table.shape[0])
-        row = tile.sibling({lane: block_for(lane.size)})
-        lines += [f"{lane} = {row.lanes(lane)}", row.assign(**{variable: table[lane]})]
-    positions = algebra.inline([read.args[0] for read in reads], _bare_code)
-    lines += [tile.assign(**dict(zip(entries, positions, strict=True)))] * bool(reads)
-    for entry, read in entries.items():
-        flat = f"tl.broadcast_to({entry}, {shape}).to(tl.int32).reshape({math.prod(shape)})"
-        lines += [f"{entry} = tl.gather({tables[read.tensor]}, {flat}, 0).reshape({shape})"]
-        tile.define(read, entry)
+    for at, read in enumerate(filter(is_shared, tm.walk(planes, lambda t: () if is_shared(t) else t.args))):
+        variable, outer = f"{name}_{naming.stem(read)}{at or ''}", outer_digits(read)
+        if outer:
+            group = Axis(f"{variable}_group", ix.numel(digit.size for digit in outer))
+            count, tall = math.prod(digits[digit] for digit in outer), height if down in read.free else 1
+            groups = tile.sibling(rows | {group: count})
+            spread = f"tl.broadcast_to({variable}[:, :, None], [{tall}, {count}, {width // count}])"
+            lines += [
+                f"{group} = {groups.lanes(group)}",
+                groups.assign(**{variable: tm.substitute(read, ix.flattened(outer, group))}),
+                f"{variable} = {spread}.reshape({tall}, {width})",
+            ]
+        elif down not in read.free and not read.args and read.dtype.is_floating_point:
+            lines += [
+                f"{variable} = tl.load({tile.pointer(read)} + tl.zeros([1, 1], tl.int32)).to(tl.float32)"
+            ]
+        else:
+            continue
+        tile.define(tm.substitute(read, ix.flattened([*digits], word)), variable)
     return lines
-
-
-def _is_an_entry(read: Term) -> bool:
-    """Whether `read` looks a code up in a small table of floats."""
-    if len(read.indices) != 1 or not isinstance(read.indices[0], tm.Lookup) or not codes.stored(*read.args):
-        return False
-    [size] = read.tensor.shape
-    return read.dtype.is_floating_point and ix.is_static(size) and size <= _LARGEST_TABLE
-
-
-def _bare_code(term: Term) -> Term | None:
-    """A position that is a field, without the wrapping and clamping that can never apply to it."""
-    field = codes.field_of(term) if term.op == "minimum" else None
-    if field is None or field.flipped or field.offset:
-        return None
-    return tm.apply("bitwise_and", _shifted(field.word, field.shift), field.mask)
 
 
 def _as_halves(tile: Tile, name: str, variables: Sequence[str], fields: Sequence[Field]) -> list[str]:
@@ -160,7 +178,7 @@ def _as_halves(tile: Tile, name: str, variables: Sequence[str], fields: Sequence
     ]
     for variable, field in zip(variables, fields, strict=True):
         skipped, field = field.lowered(below=16, by=16)
-        half = tm.cast(_shifted(field.word, skipped), torch.int16)
+        half = tm.cast(codes.shifted(field.word, skipped), torch.int16)
         word = halves.setdefault(half, f"{name}_words{len(halves) or ''}")
         moved, field = field.lowered(below=10, by=8)
         exponent = (25 - field.shift) << 10
@@ -190,11 +208,7 @@ def _without_conversion(term: Term) -> Term | None:
         return tm.apply("bitcast", bits, dtype=torch.float32) - 1.5 * 2**23
     moved, field = field.lowered(below=23, by=16)
     bits = tm.apply(
-        "bitwise_and", tm.cast(_shifted(field.word, moved), torch.int32), field.mask << field.shift
+        "bitwise_and", tm.cast(codes.shifted(field.word, moved), torch.int32), field.mask << field.shift
     )
     bits = tm.apply("bitwise_xor", bits, (150 - field.shift) << 23 | field.flip << field.shift)
     return tm.apply("bitcast", bits, dtype=torch.float32) - (2.0 ** (23 - field.shift) - field.offset)
-
-
-def _shifted(word: Term, bits: int) -> Term:
-    return tm.apply("shift_right", word, bits) if bits else word

@@ -65,6 +65,10 @@ class Field:
         return moved, replace(self, shift=self.shift - moved)
 
 
+def shifted(word: Term, bits: int) -> Term:
+    return tm.apply("shift_right", word, bits) if bits else word
+
+
 def field_of(term: Term) -> Field | None:
     """`term` as a field of fewer than eight bits, if it is one for every value of its word, and within ±256."""
     parts = list(tm.walk([term], lambda t: () if t.op == "read" else t.args))

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import decoding
+from fusion_backend.codegen import decoding, tables
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, codes_of
 
@@ -40,42 +40,50 @@ class CachedOperand:
     pieces: int  # the other side is split into this many numbers of that dtype
     block: int
     paired: bool = False  # even and odd channels are loaded together
+    planes: tuple[str, ...] = (
+        "",
+    )  # the suffixes of the variables that the values come in, each for its own product
+    joined: str = ""  # the code for the planes' accumulators as one
 
 
 def are_stored(segment: Segment) -> bool:
-    """Whether keys and values need no arithmetic, and fit one warp's registers."""
+    """Whether keys and values need no arithmetic or are packed, and fit one warp's registers."""
     widths = [sum(block(product) for product in segment.keys), block(segment.values)]
-    return max(widths) <= 256 and all(_element(p) or are_fields(p) for p in (*segment.keys, segment.values))
+    return max(widths) <= 256 and all(_element(p) or are_packed(p) for p in (*segment.keys, segment.values))
 
 
-def in_stored_order(product: CacheProduct, planner: Planner) -> tuple[CacheProduct, Expr]:
-    """`product` with the widest loads and its elements sorted by plane, and the position that each then has.
+def in_words(product: CacheProduct, planner: Planner) -> CacheProduct:
+    """`product` with the widest loads."""
+    if _element(product):
+        return product
+    return dataclasses.replace(product, cached=decoding.in_words(product.cached, product.axis, planner))
+
+
+def in_stored_order(product: CacheProduct) -> CacheProduct:
+    """`product` with its elements sorted by plane.
 
     A sum over the elements may take them in any order. In this one, decoded codes stay in their registers.
     """
-    if _element(product):
-        return product, product.axis
-    cached, position = decoding.in_words(product.cached, product.axis, planner), product.axis
-    if block(product) == product.axis.size and (found := codes.packing(cached, product.axis)).within:
-        position = found.planes_first(product.axis)
-    product = dataclasses.replace(product, cached=cached)
-    return product.map(lambda term: tm.substitute(term, {product.axis: position})), position
+    found = codes.packing(product.cached, product.axis)
+    if block(product) != product.axis.size or not found.within:
+        return product
+    return product.map(lambda term: tm.substitute(term, {product.axis: found.planes_first(product.axis)}))
 
 
 def is_gathered(segment: Segment) -> bool:
     """Whether a table in memory says where keys or values are."""
     reads = tm.reads(*(product.cached for product in (*segment.keys, segment.values)))
-    return any(tm.reads(*read.args) for read in reads)
+    return any(tm.reads(*read.args) for read in reads if not tables.is_an_entry(read))
 
 
 def width(segment: Segment) -> int:
-    """The elements of one key or value. Packed codes count half, and what is not stored as bytes twice."""
+    """The elements of one key or value. Bare packed codes count half, and what is not stored as codes twice."""
 
     def own(product: CacheProduct) -> int:
         if are_fields(product):
             # Beside a zero point the other side has two pieces, which take the registers.
             return block(product) // (1 if product.cancels else 2)
-        return block(product) * (1 if codes_of(product.cached) else 2)
+        return block(product) * (1 if codes_of(product.cached) or are_packed(product) else 2)
 
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
 
@@ -98,15 +106,33 @@ def keys(product: CacheProduct, beside: Tile, step: int, variable: str, integers
     return dataclasses.replace(operand, dtype=torch.int8, pieces=4) if integers else operand
 
 
-def values(
-    product: CacheProduct, beside: Tile, step: int, planner: Planner, result: torch.dtype
-) -> CachedOperand:
+def values(product: CacheProduct, beside: Tile, step: int, rows: int, result: torch.dtype) -> CachedOperand:
     """The weights keep the result's precision. Beside codes that is at least float16's, or short lengths fail."""
     bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
-    if product.cached.op == "read" and product.cached.dtype == product.dtype and product.dtype in _HALVES:
-        bits = _BITS[product.dtype]  # The user rounds them so.
     source = beside.sibling({CACHED: step, product.axis: block(product)})
-    return _paired(product, source, planner, _operand(product, source, step, "v", bits))
+    if _dtype(product) == product.dtype and not (codes_of(product.cached) or are_fields(product)):
+        bits = _BITS[product.dtype]  # The user rounds them so.
+    if _element(product):
+        return _paired(product, source, _operand(product, source, step, "v", bits))
+    # Joined, the planes would be a block that Triton cannot load through its pipeline.
+    found = decoding.in_planes(source, "v", *_block(product, step), pads_down=False)
+    planes = tuple(plane.removeprefix("v") for plane in found.planes)
+    joined = found.joined(rows, [f"accumulator{plane}" for plane in planes])
+    dtype, pieces = _dtype(product), -(-bits // _BITS[_dtype(product)])
+    return CachedOperand(found.statements, "", None, dtype, pieces, block(product), False, planes, joined)
+
+
+def are_computed(product: CacheProduct) -> bool:
+    """Whether its elements take arithmetic in float32, which a masked load's zeros could turn into NaN."""
+    return not (_element(product) or are_fields(product))
+
+
+def are_same(keys: CacheProduct, values: CacheProduct) -> bool:
+    """Whether the values are decoded to these very keys, as a latent's are."""
+    if not are_computed(values) or (keys.axis.size, keys.dtype) != (values.axis.size, values.dtype):
+        return False
+    key, value = (tm.cast(tm.substitute(p.cached, {p.axis: values.axis}), p.dtype) for p in (keys, values))
+    return key is value and not codes.packing(values.cached, values.axis).within
 
 
 def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
@@ -145,6 +171,22 @@ def are_fields(product: CacheProduct) -> bool:
     return codes.packing(product.cached, product.axis).are_fields
 
 
+def are_packed(product: CacheProduct) -> bool:
+    """Whether several of its codes share a word, and are multiplied in 16 bits."""
+    return bool(codes.packing(product.cached, product.axis).within) and _dtype(product) in _HALVES
+
+
+def _dtype(product: CacheProduct) -> torch.dtype:
+    """What the split kernel multiplies in."""
+    if (element := _element(product)) is None:
+        return torch.float16 if are_fields(product) else product.dtype
+    return element.dtype if element.dtype in _HALVES else torch.float16
+
+
+def _block(product: CacheProduct, step: int) -> tuple[Term, dict[Axis, int], torch.dtype]:
+    return product.cached, {CACHED: step, product.axis: block(product)}, _dtype(product)
+
+
 def padded(term: Term, product: CacheProduct) -> Term:
     """`term` with zeros in the lanes past the end of the product's axis."""
     axis = product.axis
@@ -155,11 +197,7 @@ def padded(term: Term, product: CacheProduct) -> Term:
 
 def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits: int) -> CachedOperand:
     """The other side of the product keeps `bits` bits."""
-    element = _element(product)
-    if element is None:
-        dtype = torch.float16 if are_fields(product) else product.dtype
-    else:
-        dtype = element.dtype if element.dtype in _HALVES else torch.float16
+    element, dtype = _element(product), _dtype(product)
     count = -(-bits // _BITS[dtype])
     if element is not None:
         positions = {f"{variable}_position{at or ''}": position for at, position in enumerate(element.args)}
@@ -167,14 +205,13 @@ def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits
         for name, position in positions.items():
             source.define(position, name)
         return CachedOperand(statements, source.load(element), element.dtype, dtype, count, block(product))
-    blocks = {CACHED: step, product.axis: block(product)}  # The scores of keys past the end are masked.
-    statements = decoding.decoded(source, variable, product.cached, blocks, dtype, pads_down=variable == "v")
+    statements = decoding.decoded(source, variable, *_block(product, step), pads_down=False)
     return CachedOperand(statements, "", None, dtype, count, block(product))
 
 
-def _paired(values: CacheProduct, source: Tile, planner: Planner, plain: CachedOperand) -> CachedOperand:
+def _paired(values: CacheProduct, source: Tile, plain: CachedOperand) -> CachedOperand:
     """Bytes as pairs, where the layout allows: shared memory can transpose only 16-bit elements."""
-    read, channel = codes_of(values.cached), values.axis
+    read, channel, planner = codes_of(values.cached), values.axis, source.planner
     if read is None or read.tensor not in planner.aligned or channel.size % 2:
         return plain
     start = tm.substitute(read, {channel: ix.ZERO})
@@ -187,4 +224,5 @@ def _paired(values: CacheProduct, source: Tile, planner: Planner, plain: CachedO
     tests = [source.mask(start.free), f"pair < {channel.size // 2}" * (block(values) != channel.size)]
     mask = " & ".join(f"({test})" for test in tests) if all(tests) else tests[0]
     load = f"tl.load(({source.pointer(start)}).to(tl.pointer_type(tl.int16)) + pair, mask={mask}, other=0)"
-    return dataclasses.replace(plain, load=load, paired=True)
+    joined = "tl.interleave(accumulator_even, accumulator_odd)"
+    return dataclasses.replace(plain, load=load, paired=True, planes=("_even", "_odd"), joined=joined)

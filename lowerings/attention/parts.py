@@ -71,7 +71,7 @@ def _has_few_parts(op: Attention, planner: Planner) -> Expr:
     caches = ix.numel(axis.size for axis in op.caches)
     if op.parts or op.batch_invariant or ix.is_static(caches):
         return 0
-    table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.HALVES, *tiles.COMPUTED]
+    table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.PACKED, *tiles.HALVES, *tiles.COMPUTED]
     most = max(tile.programs_per_multiprocessor for tile in table)
     return ix.exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
 
@@ -112,12 +112,16 @@ def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.
     if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
         return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
     if not stored:
-        is_latent = op.is_quantised and operands.block(segment.values) > 256
-        return tiles.LATENT if is_latent and planner.device.capability == 90 else tiles.COMPUTED
+        if not op.is_quantised or operands.block(segment.values) <= 256 or planner.device.capability != 90:
+            return tiles.COMPUTED
+        is_latent = any(operands.are_same(keys, segment.values) for keys in segment.keys)
+        return tiles.LATENT if is_latent and segment.values.dtype.itemsize == 2 else tiles.WIDE
     if not op.is_quantised:
         return tiles.HALVES
     table = [row.on(planner.device) for row in tiles.STORED]
-    is_short = all(operands.are_integers(keys) or operands.are_fields(keys) for keys in segment.keys)
+    if all(map(operands.are_packed, segment.keys)):
+        return [*tiles.PACKED, *(tile for tile in table if not tile.integers)]
+    is_short = all(map(operands.are_integers, segment.keys))
     return [tile for tile in table if is_short or not tile.integers]
 
 

@@ -82,9 +82,8 @@ def plan(
     """Launches the kernel where `active` is 1. Runs of `alike_rows` rows share the scanned conditions."""
     row, channel = partials.row, segment.values.axis
     step = tokens_per_step(segment, tile)
-    values, position = operands.in_stored_order(segment.values, planner)
-    keys = tuple(operands.in_stored_order(product, planner)[0] for product in segment.keys)
-    segment = replace(segment, keys=keys, values=values)
+    keys = tuple(operands.in_stored_order(operands.in_words(product, planner)) for product in segment.keys)
+    segment = replace(segment, keys=keys, values=operands.in_words(segment.values, planner))
     scores = Tile(planner, {row: tile.rows, TOKEN: step})
     in_cache = functools.partial(tm.substitute, mapping={segment.token: CACHED})
     out = scores.sibling({row: tile.rows, channel: operands.block(segment.values)})
@@ -94,6 +93,14 @@ def plan(
     holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
     holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
     holes = {name: tm.substitute(t, {segment.token: TOKEN}) for name, t in holes.items() if t is not ONE}
+    products = [_keys(segment, which, mask, row, tile, step, scores) for which in range(len(keys))]
+    values = operands.values(segment.values.map(in_cache), scores, step, tile.rows, result_dtype)
+    for key, product in zip(keys, products, strict=True):
+        values = (
+            replace(values, statements=f"v = k{product.suffix}")
+            if operands.are_same(key, segment.values)
+            else values
+        )
     block = Axis("block", ix.ceildiv(row.size, tile.rows))
     grid = Grid.over([*partials.caches[:-1], partials.part, *partials.caches[-1:], block])
     planner.launch(
@@ -114,11 +121,14 @@ def plan(
             **{"row_" * (n in by_row) + n: t for n, t in limits.items()}
         ),
         by_row=by_row,
-        keys=[_keys(segment, which, mask, row, tile, step, scores) for which in range(len(segment.keys))],
+        keys=products,
+        keys_first=tile.keys_first,
         merge_waits=tile.merge_waits,
         ballast=tile.ballast and partials.accumulator.tensor.name,
         log2_e=math.log2(math.e),
-        values=operands.values(segment.values.map(in_cache), scores, step, planner, result_dtype),
+        values=values,
+        repeats_last=operands.are_computed(segment.values),
+        in_place=tile.in_place,
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
         holes=scores.assign(**holes),
         has={*holes, *limits},
@@ -128,7 +138,7 @@ def plan(
         stores=[
             out.write(partials.row_max, "row_max"),
             *(out.write(own, f"sum{i}") for i, own in enumerate(partials.sums)),
-            out.write(tm.substitute(partials.accumulator, {channel: position}), "accumulator"),
+            out.write(partials.accumulator, "accumulator"),
         ],
     )
 

@@ -26,6 +26,8 @@ class SplitTile:
     integers: bool = False  # int8 keys are not converted; each query takes four rows of the product instead
     ballast: bool = False  # for one warp: take so many registers that no more than eight programs fit
     merge_waits: bool = True  # the merge is launched at once and waits on the GPU, rather than after the loop
+    keys_first: bool = False  # the keys are the left operand of their product
+    in_place: bool = False  # the tensor cores add to the accumulator, which saves a second one's registers
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class MergeTile:
 
 # Codes that go to the tensor cores as they are stored, up to 256 wide.
 STORED = tuple(Tuned(TABLE, f"{rows}_rows", SplitTile) for rows in ("four", "eight", "sixteen", "many"))
-# The same in 16 bits.
+# Several codes to a word, for as many rows as these take.
+PACKED = (
+    SplitTile(4, 4, 4096, 1, 3, 8, ballast=True, keys_first=True),
+    SplitTile(8, 8, 4096, 1, 3, 8, keys_first=True),
+)
+# 16-bit keys and values.
 HALVES = (
     SplitTile(16, 16, 8192, 1, 3, 4, merge_waits=False),
     SplitTile(None, 64, 16384, 4, 3, 2, merge_waits=False),
@@ -47,7 +54,9 @@ COMPUTED = (
     SplitTile(None, 32, 8192, 4, 2, 2),
 )
 # Of those, codes wider than 256 on Hopper. Eight warps hold 32 rows of such sums without spilling.
-LATENT = (COMPUTED[0], SplitTile(None, 32, 32768, 8, 3, 1))
+WIDE = (COMPUTED[0], SplitTile(None, 32, 32768, 8, 3, 1))
+# The same where one decoded block of 16 bits is both keys and values, which leaves shared memory for 64 queries.
+LATENT = (SplitTile(None, 64, 65536, 8, 3, 1, in_place=True),)
 # For any number of rows, under batch invariance. These fix the order of summation.
 INVARIANT_STORED = SplitTile(None, 16, 4096, 1, 3, 8)
 INVARIANT_COMPUTED = SplitTile(None, 16, 16384, 4, 3, 3)

@@ -59,6 +59,26 @@ def test_a_latent_is_read_in_place_and_gives_its_logsumexp(function, dtype):
     assert_reads_in_place(fuses(function, q, cache, *rest), (cache,))
 
 
+@pytest.mark.parametrize("heads", [3, 70])
+@pytest.mark.quick(1)
+def test_a_wide_latent_is_decoded_once_for_both_products(heads):
+    [walk, _] = fuses(whole_latent, *latent_inputs(heads=heads, tokens=45, width=512, batch=1))
+    assert "v = k0" in walk.kernel.source
+
+
+@pytest.mark.parametrize(("bits", "entries"), [(2, 4), (2, 3), (4, 16), (4, 11), (4, 20), (8, 256)])
+@pytest.mark.quick(2)
+def test_tables_of_any_size_and_zeros_that_decode_to_nan(bits, entries):
+    def attend(q, words, table, divisor):
+        codes = (words[..., None] >> torch.arange(0, 8, bits) & 2**bits - 1).flatten(-2).long()
+        cache = (table[codes.clamp(max=entries - 1)] / divisor).to(q.dtype)
+        return F.scaled_dot_product_attention(q, cache.flip(2), cache)
+
+    words = torch.randint(256, (1, 2, 37, 8 * bits), dtype=torch.uint8)
+    divisor = (torch.rand(1, 2, 37, 4) + 1).repeat_interleave(16, -1)
+    fuses(attend, torch.randn(1, 2, 1, 64).bfloat16(), words, torch.randn(entries), divisor)
+
+
 @pytest.mark.parametrize("spelling", ["assignment", "index_copy_", "integer"])
 def test_the_exact_new_token_written_over_the_decoded_cache(spelling):
     _, q, keys, values, _ = attention_over("int8")
