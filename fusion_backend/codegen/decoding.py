@@ -207,8 +207,6 @@ def _without_conversion(term: Term) -> Term | None:
         bits = tm.cast(term.args[0], torch.int32) + 0x4B400000  # 1.5 · 2²³, where a float32 counts in ones
         return tm.apply("bitcast", bits, dtype=torch.float32) - 1.5 * 2**23
     moved, field = field.lowered(below=23, by=16)
-    bits = tm.apply(
-        "bitwise_and", tm.cast(codes.shifted(field.word, moved), torch.int32), field.mask << field.shift
-    )
-    bits = tm.apply("bitwise_xor", bits, (150 - field.shift) << 23 | field.flip << field.shift)
+    word, exponent = tm.cast(codes.shifted(field.word, moved), torch.int32), (150 - field.shift) << 23
+    bits = tm.apply("mask_and_flip", word, field.mask << field.shift, exponent | field.flip << field.shift)
     return tm.apply("bitcast", bits, dtype=torch.float32) - (2.0 ** (23 - field.shift) - field.offset)

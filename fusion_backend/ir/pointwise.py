@@ -94,6 +94,11 @@ POINTWISE: dict[str, Pointwise] = {
     "bitwise_and": Pointwise("{0} & {1}", torch.bitwise_and),
     "bitwise_or": Pointwise("{0} | {1}", torch.bitwise_or),
     "bitwise_xor": Pointwise("{0} ^ {1}", torch.bitwise_xor),
+    # (a & b) ^ c of int32, in one instruction. The compiler takes two where `b` and `c` are constants.
+    "mask_and_flip": Pointwise(
+        'tl.inline_asm_elementwise("lop3.b32 $0, $1, {1}, {2}, 0x6a;", "=r,r", [{0}], tl.int32, is_pure=True, pack=1)',
+        lambda a, b, c: a & b ^ c,
+    ),
     # By less than the number of bits.
     "shift_left": Pointwise("{0} << {1}", torch.bitwise_left_shift),
     "shift_right": Pointwise("{0} >> {1}", torch.bitwise_right_shift),
