@@ -2,8 +2,11 @@
 
 import fnmatch
 
-from tools import results, targets
-from tools.cases import all_cases
+import pytest
+import torch
+
+from tools import measure, results, targets
+from tools.cases import Case, Contender, all_cases
 
 
 def timed(floor=0.0, **microseconds):
@@ -21,6 +24,18 @@ def test_a_lost_target_is_a_failure():
         "model/v4/prefill",
         "attention/32x8192",
     ]
+
+
+@pytest.mark.parametrize(("ours", "kind"), [(True, "error"), (False, "deviation")])
+def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
+    case = Case("sin", torch.sin, tuple, lambda found, x: torch.testing.assert_close(found, x[0].sin()), 0)
+    contender, inputs = Contender(tuple, ours=ours), [torch.ones(3)]
+    assert not measure.verdict(case, contender, torch.sin, inputs)
+    entry = measure.verdict(case, contender, torch.cos, inputs)
+    found = {"sin": {"contenders": {"it": entry}}}
+    assert "Greatest absolute difference" in entry[kind]
+    assert entry[kind] in results.table(found)
+    assert bool(results.failures(found)) == ours
 
 
 def test_each_target_names_a_case_and_its_contender():

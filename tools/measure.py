@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -124,6 +125,20 @@ def check(case: Case, function: Callable[..., Any], inputs: Sequence[Any]) -> No
         assert all(map(torch.equal, first, _tensors(function(*inputs)))), "the bits change from run to run"
 
 
+def verdict(
+    case: Case, contender: Contender, function: Callable[..., Any], inputs: Sequence[Any]
+) -> dict[str, str]:
+    """How the contender misses the oracle, if it does: an "error" of ours, or a peer's "deviation"."""
+    own = dataclasses.replace(
+        case, check=contender.check or case.check, repeats=case.repeats and contender.ours
+    )
+    try:
+        check(own, function, inputs)
+    except AssertionError as error:
+        return {"error" if contender.ours else "deviation": " ".join(str(error).split())[-1500:]}
+    return {}
+
+
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
     """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
     sets = [make()]
@@ -185,12 +200,9 @@ class Measurement:
             "workspace_bytes": peak - (torch.cuda.memory_allocated() - before),
         }
         del result
-        if contender.ours:
+        if contender.ours or name in self._case.others:
             with self._lock:
-                try:
-                    check(self._case, function, sets[0])
-                except AssertionError as error:  # It is timed all the same.
-                    found["error"] = f"AssertionError: {error}"[-1500:]
+                found |= verdict(self._case, contender, function, sets[0])
                 torch.cuda.empty_cache()
         self._replays[name] = (Replay if self._case.is_captured else Profile)(function, sets)
         torch.cuda.empty_cache()  # Other cases share the GPU.

@@ -32,7 +32,7 @@ def _times(case: Mapping[str, Any]) -> dict[str, float]:
 
 
 def table(results: Results) -> str:
-    """Microseconds per call, then the kernels' shares and the failures."""
+    """The kernels' shares, the peers' deviations and the failures, then microseconds per call."""
     rows, notes = [], []
     for name, case in results.items():
         times = _times(case)
@@ -45,9 +45,10 @@ def table(results: Results) -> str:
             row["workspace MB"] = ours["workspace_bytes"] / 1e6
         rows.append(row)
         notes += [
-            f"{name}, {who}: {entry['kernels']}"
+            f"{name}, {who}: {entry[note]}"
             for who, entry in case["contenders"].items()
-            if "kernels" in entry
+            for note in ("kernels", "deviation")
+            if note in entry
         ]
     gpus = sorted({case["gpu"] for case in results.values() if "gpu" in case})
     body = tabulate(rows, headers="keys", floatfmt=".2f", tablefmt="github")

@@ -20,12 +20,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from tabulate import tabulate
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs as a script
 
+from fusion_backend._torch import inductor
 from fusion_backend.codegen.device import trying
 from tools.cases import Case, Search, all_searches
 from tools.measure import Replay, check, in_turn, input_sets
@@ -51,12 +53,22 @@ def choose(stored: Any, times: Mapping[Any, Sequence[float]]) -> Any:
     return min(scores, key=lambda tile: scores[tile] * (1 - NOISE * (tile == stored)))
 
 
-def _with_tile(search: Search, case: Case, tile: Any) -> Callable[..., Any]:
+def as_eager_call(case: Case, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The case with our kernels launched eagerly, so that they are planned anew for each tile."""
+    if case.op is not None:
+        return case.runs(case.op)
+    torch.compiler.reset()
+    fused = case.contenders()["fusion"].make()
+    with mock.patch.object(inductor, "compile_graph", lambda graph, *_: graph.forward):
+        fused(*inputs)
+    return fused
+
+
+def with_tile(search: Search, call: Callable[..., Any], tile: Any) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
-        assert case.op is not None, f"{case.name} has no `op` to tune"
         # A backward pass on another thread would not see the tile.
         with trying(search.row, tile), torch.autograd.set_multithreading_enabled(False):
-            return case.runs(case.op)(*inputs)
+            return call(*inputs)
 
     return run
 
@@ -64,7 +76,8 @@ def _with_tile(search: Search, case: Case, tile: Any) -> Callable[..., Any]:
 def _measure(search: Search, case: Case, tiles: Sequence[Any], threads: int) -> dict[Any, float | str]:
     """Each tile's microseconds, or why it has none."""
     sets = input_sets(case.inputs, case.moved_bytes)
-    runs = {tile: _with_tile(search, case, tile) for tile in tiles}
+    call = as_eager_call(case, sets[0])
+    runs = {tile: with_tile(search, call, tile) for tile in tiles}
     found: dict[Any, float | str] = {}
 
     def attempt(tile: Any, step: Callable[[Callable[..., Any]], Any]) -> None:

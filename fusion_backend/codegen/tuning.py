@@ -37,6 +37,27 @@ class Tuned(Generic[T]):
         self.file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+@dataclass(frozen=True)
+class Table(Generic[T]):
+    """The rows of `file` whose names begin with `prefix` and a slash, in their order there."""
+
+    file: Path
+    prefix: str
+    kind: type[T]
+
+    @functools.cached_property
+    def rows(self) -> tuple[Tuned[T], ...]:
+        names = (name for name in _table(self.file) if name.startswith(f"{self.prefix}/"))
+        return tuple(Tuned(self.file, name, self.kind) for name in names)
+
+    @property
+    def stored(self) -> tuple[T, ...]:
+        return tuple(row.stored for row in self.rows)
+
+    def on(self, device: Device) -> tuple[T, ...]:
+        return tuple(row.on(device) for row in self.rows)
+
+
 @functools.cache
 def _table(file: Path) -> dict[str, Any]:
     return json.loads(file.read_text())

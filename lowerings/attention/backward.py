@@ -19,6 +19,7 @@ import torch
 
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.tuning import Table
 from fusion_backend.ir import gradient
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -90,11 +91,11 @@ class _Gradients(TermOp):
             results.append(evaluate(tm.cast(total / int(shares), at.dtype), at.indices))
         return results
 
-    def _tile(self, table: Sequence[tiles.WalkTile], planner: Planner) -> tiles.WalkTile:
+    def _tile(self, table: Table[tiles.WalkTile], planner: Planner) -> tiles.WalkTile:
         depth = sum(int(product.axis.size) for product in self.segment.keys)
         width = int(ix.numel(axis.size for axis in self.channels))
         itemsize = max(product.cached.dtype.itemsize for product in (*self.segment.keys, self.segment.values))
-        tile = tiles.choose(table, itemsize, max(depth, width))
+        tile = tiles.choose(table.on(planner.device), itemsize, max(depth, width))
         return tiles.fitted(
             tile,
             depth + width,
@@ -220,9 +221,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
             self._plan(planner, tiles.KEY_GRADIENTS, of_keys=True, of_values=False)
             self._plan(planner, tiles.VALUE_GRADIENTS, of_keys=False, of_values=True)
 
-    def _plan(
-        self, planner: Planner, table: Sequence[tiles.WalkTile], of_keys: bool, of_values: bool
-    ) -> None:
+    def _plan(self, planner: Planner, table: Table[tiles.WalkTile], of_keys: bool, of_values: bool) -> None:
         segment, values = self.segment, self.segment.values.cached
         program = Program(planner, "token", [segment.token], self._tile(table, planner), self.precision)
         walk = Walk(program, self.rows.axes, Masks.of(segment), self.span, self.rows.alike)

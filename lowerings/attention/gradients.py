@@ -208,5 +208,6 @@ def _parts(op: Attention, segment: Segment) -> int:
     keys, width = ix.numel(axis.size for axis in (*op.caches, segment.token)), segment.values.axis.size
     if not ix.is_static(keys, op.rows.size):
         return 4 if ix.is_static(op.rows.alike) and op.rows.alike >= 16 else 1
-    blocks = ix.ceildiv(keys, tiles.choose(tiles.KEY_GRADIENTS, segment.values.dtype.itemsize, width).held)
+    tile = tiles.choose(tiles.KEY_GRADIENTS.stored, segment.values.dtype.itemsize, width)
+    blocks = ix.ceildiv(keys, tile.held)
     return int(max(1, min(tiles.BLOCKS_TO_FILL // blocks, op.rows.size // tiles.FEWEST_ROWS_PER_PART, 16)))

@@ -71,8 +71,8 @@ def _has_few_parts(op: Attention, planner: Planner) -> Expr:
     caches = ix.numel(axis.size for axis in op.caches)
     if op.parts or op.batch_invariant or ix.is_static(caches):
         return 0
-    table = [*(row.on(planner.device) for row in tiles.STORED), *tiles.PACKED, *tiles.HALVES, *tiles.COMPUTED]
-    most = max(tile.programs_per_multiprocessor for tile in table)
+    rows = [*tiles.STORED, *tiles.PACKED.rows, *tiles.HALVES.rows, *tiles.COMPUTED.rows]
+    most = max(row.on(planner.device).programs_per_multiprocessor for row in rows)
     return ix.exceeds(caches * (FEW_PARTS + 1), most * planner.device.multiprocessors)
 
 
@@ -108,19 +108,21 @@ def _plan_merge(
 
 
 def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.SplitTile]:
-    stored = operands.are_stored(segment)
+    stored, device = operands.are_stored(segment), planner.device
     if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
         return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
     if not stored:
-        if not op.is_quantised or operands.block(segment.values) <= 256 or planner.device.capability != 90:
-            return tiles.COMPUTED
+        if not op.is_quantised or operands.block(segment.values) <= 256 or device.capability != 90:
+            return tiles.COMPUTED.on(device)
         is_latent = any(operands.are_same(keys, segment.values) for keys in segment.keys)
-        return tiles.LATENT if is_latent and segment.values.dtype.itemsize == 2 else tiles.WIDE
+        if is_latent and segment.values.dtype.itemsize == 2:
+            return tiles.LATENT.on(device)
+        return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
     if not op.is_quantised:
-        return tiles.HALVES
-    table = [row.on(planner.device) for row in tiles.STORED]
+        return tiles.HALVES.on(device)
+    table = [row.on(device) for row in tiles.STORED]
     if all(map(operands.are_packed, segment.keys)):
-        return [*tiles.PACKED, *(tile for tile in table if not tile.integers)]
+        return [*tiles.PACKED.on(device), *(tile for tile in table if not tile.integers)]
     is_short = all(map(operands.are_integers, segment.keys))
     return [tile for tile in table if is_short or not tile.integers]
 

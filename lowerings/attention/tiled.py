@@ -128,7 +128,8 @@ def _tile(op: Attention, planner: Planner) -> tiles.WalkTile:
     itemsize = max(dtype.itemsize for segment in op.segments for dtype in operands.tiled_dtypes(segment))
     depth = max(sum(int(product.axis.size) for product in segment.keys) for segment in op.segments)
     width = int(ix.numel(axis.size for axis in op.channels))
-    tile = tiles.choose(tiles.INVARIANT if op.batch_invariant else tiles.FORWARD, itemsize, max(depth, width))
+    table = tiles.INVARIANT if op.batch_invariant else tiles.FORWARD.on(planner.device)
+    tile = tiles.choose(table, itemsize, max(depth, width))
     shared = not op.batch_invariant and all(_values_are_keys(op, segment) for segment in op.segments)
     walked = depth + (0 if shared else min(width, tile.channels + 64))
     return tiles.fitted(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusion_backend.codegen.device import Device
-from fusion_backend.codegen.tuning import Tuned
+from fusion_backend.codegen.tuning import Table, Tuned
 
 TABLE = Path(__file__).with_suffix(".json")
 
@@ -38,25 +38,12 @@ class MergeTile:
 
 # Codes that go to the tensor cores as they are stored, up to 256 wide.
 STORED = tuple(Tuned(TABLE, f"{rows}_rows", SplitTile) for rows in ("four", "eight", "sixteen", "many"))
-# Several codes to a word, for as many rows as these take.
-PACKED = (
-    SplitTile(4, 4, 4096, 1, 3, 8, ballast=True, keys_first=True),
-    SplitTile(8, 8, 4096, 1, 3, 8, keys_first=True),
-)
-# 16-bit keys and values.
-HALVES = (
-    SplitTile(16, 16, 8192, 1, 3, 4, merge_waits=False),
-    SplitTile(None, 64, 16384, 4, 3, 2, merge_waits=False),
-)
-# The others: wider, or computed element by element.
-COMPUTED = (
-    SplitTile(16, 16, 16384, 4, 3, 3),
-    SplitTile(None, 32, 8192, 4, 2, 2),
-)
-# Of those, codes wider than 256 on Hopper. Eight warps hold 32 rows of such sums without spilling.
-WIDE = (COMPUTED[0], SplitTile(None, 32, 32768, 8, 3, 1))
+PACKED = Table(TABLE, "packed", SplitTile)  # several codes to a word, for few rows. More take those above.
+HALVES = Table(TABLE, "halves", SplitTile)  # 16-bit keys and values
+COMPUTED = Table(TABLE, "computed", SplitTile)  # the others: wider, or computed element by element
+WIDE = Table(TABLE, "wide", SplitTile)  # of those, codes wider than 256 on Hopper, for many rows
 # The same where one decoded block of 16 bits is both keys and values, which leaves shared memory for 64 queries.
-LATENT = (SplitTile(None, 64, 65536, 8, 3, 1, in_place=True),)
+LATENT = Table(TABLE, "latent", SplitTile)
 # For any number of rows, under batch invariance. These fix the order of summation.
 INVARIANT_STORED = SplitTile(None, 16, 4096, 1, 3, 8)
 INVARIANT_COMPUTED = SplitTile(None, 16, 16384, 4, 3, 3)
@@ -93,33 +80,10 @@ class WalkTile:
     channels: int = 512  # of the values, that one program sums
 
 
-FORWARD = (
-    WalkTile(2, 64, 64, 64, 4, 3),
-    WalkTile(2, 128, 128, 64, 8, 3),
-    WalkTile(2, 256, 128, 64, 8, 2),
-    WalkTile(2, 576, 64, 64, 8, 2),
-    WalkTile(4, 64, 64, 32, 4, 2),
-    WalkTile(4, 128, 64, 32, 8, 2),
-    WalkTile(4, 576, 16, 16, 8, 1),
-)
-QUERY_GRADIENTS = (
-    WalkTile(2, 64, 64, 64, 4, 3),
-    WalkTile(2, 128, 128, 64, 8, 3),
-    WalkTile(2, 256, 128, 32, 8, 3),
-    WalkTile(2, 576, 64, 32, 8, 1),
-    WalkTile(4, 64, 64, 32, 4, 2),
-    WalkTile(4, 576, 16, 16, 8, 1),
-)
-# With no channels, the values' gradients get a kernel of their own.
-KEY_GRADIENTS = (
-    WalkTile(2, 64, 64, 64, 4, 3),
-    WalkTile(2, 128, 64, 32, 4, 3),
-    WalkTile(2, 256, 128, 32, 8, 3, channels=0),
-    WalkTile(2, 576, 64, 32, 8, 1, channels=0),
-    WalkTile(4, 64, 64, 16, 4, 2),
-    WalkTile(4, 576, 16, 16, 8, 1),
-)
-VALUE_GRADIENTS = (WalkTile(2, 256, 128, 32, 8, 3), WalkTile(2, 576, 64, 32, 8, 2))
+FORWARD = Table(TABLE, "forward", WalkTile)
+QUERY_GRADIENTS = Table(TABLE, "query_gradients", WalkTile)
+KEY_GRADIENTS = Table(TABLE, "key_gradients", WalkTile)
+VALUE_GRADIENTS = Table(TABLE, "value_gradients", WalkTile)  # for where the tile above has no channels
 BLOCKS_TO_FILL = 256  # With fewer blocks of keys in all, several programs share each.
 FEWEST_ROWS_PER_PART = 2048
 

@@ -91,7 +91,7 @@ class GroupedProduct(_OverGroups, name="grouped_product"):
         product = self._product(self.x[row, k], weight[Axis("group", self.groups), k, n], (_IN_GROUP, n), k)
         is_in_a_group = tm.apply("lt", tm.index(Axis("run", self.groups + 1)), self.groups)
         result = tm.cast(tm.where(is_in_a_group, product.total, 0.0), self.dtype)
-        table = tiles.GROUPED[self.dtype.itemsize]
+        table = tiles.GROUPED[self.dtype.itemsize].on(planner.device)
         fits = ((tiling, at_least(self.rows, tiling.least_rows * self.groups)) for tiling in table)
         for tiling, active in first_fitting(fits):
             tiling = clamped(tiling, product.sizes, planner.device)
@@ -157,7 +157,8 @@ class GroupedSums(_OverGroups, name="grouped_sums"):
         [out], row = self.outputs, Axis("begin", self.rows) + _IN_GROUP
         _, k, n = axes = tuple(map(Axis, ("group", "i", "n"), out.shape))
         product = self._product(self.x[row, k], self.inputs[1][row, n], axes, _IN_GROUP)
-        tiling = clamped(tiles.GROUPED[self.dtype.itemsize][0], product.sizes, planner.device)
+        largest = tiles.GROUPED[self.dtype.itemsize].on(planner.device)[0]
+        tiling = clamped(largest, product.sizes, planner.device)
         position = place(planner, product, out, tiling, 1)
         group = "batch" if self.groups > 1 else "tl.cast(0, tl.int32)"
         lines = [

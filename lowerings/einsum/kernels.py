@@ -70,9 +70,9 @@ def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables
 def _own_tables(product: Product, device: Device, aligned: bool = True) -> Tables:
     """Operands that are not `aligned` cannot have descriptors, without which Hopper's tiles spill registers."""
     if product.operand_dtype == torch.float32:
-        return tiles.FLOAT
+        return tiles.float32(device)
     if product.decodes:
-        return tiles.DECODED
+        return tiles.decoded(device)
     if _adds_steps(product):
         return tiles.WIDENED
     return tiles.half(device) if product.is_direct and aligned else tiles.HALF

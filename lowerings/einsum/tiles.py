@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusion_backend.codegen.device import Device
-from fusion_backend.codegen.tuning import Tuned
+from fusion_backend.codegen.tuning import Table, Tuned
+
+TABLE = Path(__file__).with_suffix(".json")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Tables:
 
 WHOLE_TABLE = "einsum"  # the entry by which `Tables` override all the rows below
 
-# 16-bit operands, summed in the tensor cores' own accumulator.
+# 16-bit operands, summed in the tensor cores' own accumulator. These need no descriptors, and fit any GPU.
 HALF = Tables(
     whole=(
         Tiling(128, 256, 64, 8, 4, least_rows=65, least_columns=256, least_depth=1024, least_fill=85),
@@ -75,40 +77,15 @@ WIDENED = Tables(
 )
 # A quantised weight, which is the left operand: the columns are the tokens. Decoding keeps the arithmetic units
 # busy, so a sum is split as soon as the weight's rows alone would leave multiprocessors idle.
-DECODED = Tables(
-    whole=(
-        Tiling(128, 128, 64, 8, 3, least_columns=65),
-        Tiling(64, 64, 128, 4, 3, least_columns=17),
-        Tiling(32, 16, 256, 2, 4),
-    ),
-    split=(Tiling(64, 64, 128, 4, 3, least_columns=17, resident=2), Tiling(32, 16, 256, 2, 4, resident=4)),
-    sum_per_split_tile=0,
-)
+DECODED = Table(TABLE, "decoded/whole", Tiling), Table(TABLE, "decoded/split", Tiling)
 SHORTEST_DECODED_STEP = 32
-FLOAT = Tables(
-    whole=(
-        Tiling(128, 128, 32, 8, 3, least_rows=65, least_fill=51),
-        Tiling(64, 64, 32, 4, 3, least_rows=33, least_fill=51),
-        Tiling(16, 32, 32, 2, 4),
-    ),
-    split=(
-        Tiling(64, 64, 32, 4, 3, least_rows=33, resident=2),
-        Tiling(16, 32, 32, 2, 4, resident=4),
-    ),
-)
+FLOAT = Table(TABLE, "float32/whole", Tiling), Table(TABLE, "float32/split", Tiling)
 # Groups of rows, by the bytes of an element. `least_rows` is of an average group.
-GROUPED = {
-    2: (
-        Tiling(128, 128, 64, 4, 3, least_rows=96, descriptors=True),
-        Tiling(64, 128, 64, 4, 4, least_rows=16, descriptors=True),
-        Tiling(16, 64, 128, 4, 4),
-    ),
-    4: (Tiling(64, 64, 32, 4, 3),),
-}
+GROUPED = {size: Table(TABLE, f"grouped/{8 * size}_bits", Tiling) for size in (2, 4)}
 
 # In place of `HALF` on Hopper, for operands that are multiplied as they lie in memory. The tuner writes the rows.
 HOPPER = {
-    name: Tuned(Path(__file__).with_name("tiles.json"), name, Tiling)
+    name: Tuned(TABLE, name, Tiling)
     for name in (
         "short/128x64",
         # The smallest tile that needs only one wave.
@@ -133,6 +110,16 @@ INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's 
 
 MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64
+
+
+def decoded(device: Device) -> Tables:
+    whole, split = DECODED
+    return Tables(whole.on(device), split.on(device), sum_per_split_tile=0)
+
+
+def float32(device: Device) -> Tables:
+    whole, split = FLOAT
+    return Tables(whole.on(device), split.on(device))
 
 
 def half(device: Device) -> Tables:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.tuning import Tuned
 from fusion_backend.lowerings.einsum.tiles import Tiling
 
 MOST_KEPT_BYTES = 8 * 2**30  # of logits. Training computes larger ones again in the backward pass.
@@ -18,10 +21,10 @@ ELEMENTS_PER_WARP = 2048
 MERGED_ELEMENTS = 8192  # summaries that a merging program loads at once
 
 BAND = 16  # this many rows of tiles run together, so that they share the weight in L2
-_HOPPER = Tiling(128, 256, 64, num_warps=8, num_stages=3, descriptors=True)
+HOPPER = Tuned(Path(__file__).with_suffix(".json"), "product", Tiling)
 _OTHERS = Tiling(128, 128, 32, num_warps=8, num_stages=3)
 
 
 def product(device: Device, itemsize: int) -> Tiling:
     """The tile of the kernel that multiplies and summarises."""
-    return _HOPPER if device.capability == 90 and itemsize == 2 else _OTHERS
+    return HOPPER.on(device) if device.capability == 90 and itemsize == 2 else _OTHERS

@@ -12,9 +12,11 @@ from fusion_backend.codegen.tuning import Tuned
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.testing import compile_kernels, interpret, record_launches, through_inductor
 from tests.support.mhc.post import post_inputs, post_step
-from tests.support.running import compiled
+from tests.support.running import INTERPRET, compiled
 from tools import tune
 from tools.cases import Search, all_searches
+
+SEARCHES = all_searches()
 
 
 def test_a_tile_on_trial_reaches_the_plan_and_leaves_no_trace():
@@ -61,13 +63,46 @@ def test_the_stored_tile_yields_only_to_a_clear_gain(times, kept):
     assert tune.choose("stored", times) == kept
 
 
-def test_every_search_names_a_row_its_fields_and_cases_that_can_be_tuned():
-    searches = all_searches()
-    assert searches
-    for search in searches.values():
+def test_every_row_of_every_table_has_a_search():
+    files = tiles.POST.file.parent.parent.glob("*/tiles.json")
+    assert set(SEARCHES) == {
+        f"{file.parent.name}/{row}" for file in files for row in json.loads(file.read_text())
+    }
+    for search in SEARCHES.values():
         assert len(tune.candidates(search, 1)) == 2, search.name
-        assert search.cases
-        assert all(case.op for case in search.cases), search.name
+
+
+class WithoutGpu(torch.overrides.TorchFunctionMode):
+    """Makes the cases' tensors on the CPU. Random floats stay unwritten, so real sizes cost nothing."""
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        kwargs = {
+            name: value for name, value in (kwargs or {}).items() if (name, value) != ("device", "cuda")
+        }
+        return (torch.empty if function in (torch.rand, torch.randn) else function)(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("search", "case"),
+    [pytest.param(s, case, id=f"{name}-{case.name}") for name, s in SEARCHES.items() for case in s.cases],
+)
+@pytest.mark.quick(5)
+def test_the_cases_of_a_search_take_its_row(search, case):
+    case = dataclasses.replace(case, options=case.options | INTERPRET)
+    with WithoutGpu():
+        inputs = case.inputs()
+
+    def launches(tile):
+        with record_launches(run=False) as launched:
+            tune.with_tile(search, call, tile)(*inputs)
+        return [(launch.kernel, launch.grid) for launch in launched]
+
+    with interpret():
+        with record_launches(run=False):
+            call = tune.as_eager_call(case, inputs)
+        stored, *others = tune.candidates(search, 8)
+        before = launches(stored)
+        assert any(launches(tile) != before for tile in others)
 
 
 @pytest.mark.parametrize("capability", [80, 90])

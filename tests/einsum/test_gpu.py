@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fusion_backend import explain, ops
+from fusion_backend.codegen.device import GPUS
 from fusion_backend.lowerings.einsum import tiles
 from fusion_backend.lowerings.einsum.product import allows_tf32
 from fusion_backend.lowerings.einsum.tiles import Tables
@@ -60,7 +61,7 @@ def test_per_head_products(expr, tokens):
         (tiles.HALF, torch.bfloat16, torch.bfloat16),
         (tiles.HALF, torch.float16, torch.float16),
         (tiles.WIDENED, torch.bfloat16, torch.float32),
-        (tiles.FLOAT, torch.float32, torch.float32),
+        (tiles.float32(GPUS[90]), torch.float32, torch.float32),
     ],
 )
 @pytest.mark.parametrize("kind", ["whole", "split"])

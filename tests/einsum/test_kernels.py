@@ -1,6 +1,5 @@
 """The kernels at their real sizes, compiled for GPUs that are not there; and the cost model's choices."""
 
-import dataclasses
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ from fusion_backend.options import Options
 from fusion_backend.patterns.einsum import find_contractions
 from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
 from tests.support.contractions import pinned
-from tools.cases.einsum import searches
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -136,20 +134,9 @@ def test_every_tile_stays_inside_its_tensors(row):
     torch.testing.assert_close(result, a.float() @ b.float())
 
 
-@pytest.mark.parametrize("search", list(searches()), ids=lambda search: search.name)
-@pytest.mark.quick(14)
-def test_a_row_is_tuned_on_cases_that_take_it(search, monkeypatch):
-    monkeypatch.setattr("tools.cases.einsum.random", lambda *shape, device: empty(*shape))
-    marked = dataclasses.replace(search.row.stored, num_stages=1)
-    for case in search.cases:
-        with trying(search.row, marked), interpret(), record_launches(run=False) as launched:
-            case.op(*case.inputs())
-        assert launched[0].kernel.num_stages == 1, case.name
-
-
 def test_bands_cover_every_tile():
     a, b = torch.randn(2, 16 * (tiles.BAND + 3), 4), torch.randn(2, 4, 40)
-    result = pinned("hmk,hkn->hmn", a, b, Tables(tiles.FLOAT.whole[-1:], ()))(a, b)
+    result = pinned("hmk,hkn->hmn", a, b, Tables(tiles.FLOAT[0].stored[-1:], ()))(a, b)
     torch.testing.assert_close(result, a @ b)
 
 

@@ -19,7 +19,8 @@ class Contender:
 
     make: Callable[[], Callable[..., Any]]
     inputs: Callable[[], Sequence[Any]] | None = None  # if they differ from the case's
-    ours: bool = False  # then its values are checked, and that its bits repeat
+    ours: bool = False  # then a wrong value fails the run, and so do bits that change from call to call
+    check: Callable[[Any, Sequence[Any]], None] | None = None  # if it differs from the case's
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Search:
-    """What the tuner tries for one row of a tile table, and the cases that it judges by. Each has an `op`."""
+    """What the tuner tries for one row of a tile table, and the cases that it judges by."""
 
     row: Tuned[Any]
     choices: Mapping[str, Sequence[Any]]  # for some of the tile's fields; the others stay as they are

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fusion_backend import ops
 from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.functions import attention_reference
+from tools import peers
 from tools.cases import Case, Contender, Search
 
 QUERY_HEADS, HEADS, SIZE = 16, 8, 128
@@ -24,6 +25,7 @@ SHAPES = (
     (2, 6053, 6053),
     (1, 131072, 131072),
     (32, 8192, 8192),
+    (12, 20011, 20011),
     (1, 2048, 2048),
     (1, 2048, 131072),
 )
@@ -65,11 +67,37 @@ def unquantised(sequences: int, length: int, _: int) -> list[Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
 
 
+def paged(sequences: int, length: int, _: int) -> list[Tensor]:
+    count = sequences * -(-length // peers.XQA_PAGE)
+    k, v = (
+        torch.randn(count, peers.XQA_PAGE, HEADS, SIZE, device="cuda").to(torch.float8_e4m3fn) for _ in "kv"
+    )
+    q = torch.randn(sequences, QUERY_HEADS, SIZE, device="cuda", dtype=torch.bfloat16)
+    pages = torch.arange(count, device="cuda", dtype=torch.int32).view(sequences, -1)
+    return [q, k, v, pages, pages.new_full((sequences,), length)]
+
+
 def check(result: Tensor, inputs: Sequence[Tensor]) -> None:
     q, k, v, ks, vs, used = inputs[:6]
     exact = attention_reference(q.double(), k, v, ks, vs, used, SIZE**-0.5)
     torch.testing.assert_close(result.double(), exact, rtol=1e-2, atol=1e-3)
     assert (result - exact).norm() < 4e-3 * exact.norm()  # Long sequences average to little more than `atol`.
+
+
+def _check_pages(result: Tensor, inputs: Sequence[Tensor]) -> None:
+    q, *caches, _, used = inputs
+    _check_unscaled(result, q, [cache.view(len(q), -1, HEADS, SIZE) for cache in caches], used)
+
+
+def _check_halves(result: Tensor, inputs: Sequence[Tensor]) -> None:
+    q, *caches = (tensor.transpose(1, 2) for tensor in inputs)
+    used = torch.full((len(q),), caches[0].shape[1], device=q.device)
+    _check_unscaled(result[:, :, 0], q[:, 0], caches, used)
+
+
+def _check_unscaled(result: Tensor, q: Tensor, caches: Sequence[Tensor], used: Tensor) -> None:
+    ones = torch.ones(caches[0].shape[:3], device=q.device)
+    check(result, [q, *caches, ones, ones, used])
 
 
 def _sdpa(backend: SDPBackend) -> Callable[..., Any]:
@@ -83,7 +111,7 @@ def _sdpa(backend: SDPBackend) -> Callable[..., Any]:
 def cases() -> Iterator[Case]:
     for shape in SHAPES:
         sequences, length, capacity = shape
-        inputs, peers = functools.partial(decode_inputs, *shape), functools.partial(unquantised, *shape)
+        inputs, halves = functools.partial(decode_inputs, *shape), functools.partial(unquantised, *shape)
         yield Case(
             f"attention/{sequences}x{length}" + f"_of_{capacity}" * (capacity != length),
             decode,
@@ -97,8 +125,13 @@ def cases() -> Iterator[Case]:
                     ours=True,
                 ),
                 "op": Contender(lambda: ops.attention, ours=True),
-                "cudnn (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), peers),
-                "flash (bf16 cache)": Contender(functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), peers),
+                "cudnn (bf16 cache)": Contender(
+                    functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), halves, check=_check_halves
+                ),
+                "flash (bf16 cache)": Contender(
+                    functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), halves, check=_check_halves
+                ),
+                "XQA (fp8 cache)": Contender(peers.xqa, functools.partial(paged, *shape), check=_check_pages),
             },
             op=ops.attention,
         )

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusion_backend.lowerings.attention import tiles
 from fusion_backend.testing import assert_accurate, in_float64
-from tools.cases import Case, Contender
+from tools.cases import Case, Contender, Search
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,14 @@ class Block:
     sinks: bool = False
     window: int | None = None
     cap: float | None = None
+    dtype: torch.dtype = torch.bfloat16
 
     def inputs(self) -> list[Tensor]:
         counts = (self.heads, self.cache_heads, self.cache_heads)
         shapes = [(self.batch, heads, self.tokens, self.size) for heads in counts] + [
             (self.heads,)
         ] * self.sinks
-        return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+        return [torch.randn(shape, device="cuda", dtype=self.dtype) for shape in shapes]
 
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key > query - self.window) if self.window else key <= query
@@ -56,13 +58,13 @@ class Block:
         if cap:
             settings["score_mod"] = lambda score, *_: torch.tanh(score / cap) * cap
         if self.size > 256:  # Its own tiles do not fit in shared memory.
-            tiles = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
+            backward = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
             settings["kernel_options"] = {
                 "BLOCK_M": 64,
                 "BLOCK_N": 32,
                 "num_stages": 1,
                 "num_warps": 8,
-                **tiles,
+                **backward,
             }
 
         def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Any:
@@ -81,7 +83,9 @@ class Block:
 
     @property
     def moved_bytes(self) -> int:
-        return 4 * self.batch * (self.heads + self.cache_heads) * self.tokens * self.size
+        return (
+            2 * self.dtype.itemsize * self.batch * (self.heads + self.cache_heads) * self.tokens * self.size
+        )
 
 
 BLOCKS = {
@@ -147,21 +151,46 @@ def _flex(block: Block, runs: Callable[..., Any]) -> Callable[..., Any]:
     return runs(block.flex())
 
 
+def _case(name: str, block: Block, trains: bool) -> Case:
+    runs: Callable[..., Any] = with_gradients if trains else lambda run: run
+    others = {"flex": Contender(functools.partial(_flex, block, runs))}
+    if name == "plain":
+        others["cudnn"] = Contender(functools.partial(runs, library))
+    return Case(
+        f"attention/{name}{'/training' * trains}",
+        block.__call__,
+        block.inputs,
+        functools.partial(check, runs(block)),
+        moved_bytes=block.moved_bytes * (3 if trains else 1),
+        flops=int(block.flops * (3.5 if trains else 1)),
+        others=others,
+        runs=runs,
+    )
+
+
 def cases() -> Iterator[Case]:
-    for name, block in BLOCKS.items():
-        for suffix, runs, work in (("", lambda run: run, 1.0), ("/training", with_gradients, 3.5)):
-            others = {"flex": Contender(functools.partial(_flex, block, runs))}
-            if name == "plain":
-                others["cudnn"] = Contender(functools.partial(runs, library))
-            yield Case(
-                f"attention/{name}{suffix}",
-                block.__call__,
-                block.inputs,
-                functools.partial(check, runs(block)),
-                moved_bytes=block.moved_bytes * (3 if suffix else 1),
-                flops=int(block.flops * work),
-                others=others,
-                runs=runs,
-            )
+    yield from (_case(name, block, trains) for name, block in BLOCKS.items() for trains in (False, True))
     check_padded = functools.partial(check, padded)
     yield Case("attention/padded", padded, padded_inputs, check_padded, PADDED.moved_bytes, PADDED.flops)
+
+
+def searches() -> Iterator[Search]:
+    """Each row is judged at its width, with all earlier keys and with a window. Sinks keep the library's kernel out."""
+    choices = {
+        "held": (16, 32, 64, 128),
+        "step": (16, 32, 64, 128),
+        "num_warps": (4, 8),
+        "num_stages": (1, 2, 3, 4),
+    }
+    for table in (tiles.FORWARD, tiles.QUERY_GRADIENTS, tiles.KEY_GRADIENTS, tiles.VALUE_GRADIENTS):
+        for row in table.rows:
+            size, dtype = (
+                min(row.stored.widest, 512),
+                {2: torch.bfloat16, 4: torch.float32}[row.stored.itemsize],
+            )
+            blocks = {
+                name: Block(1, 32, 8, 2048, size, sinks=True, window=window, dtype=dtype)
+                for name, window in (("causal", None), ("window", 128))
+            }
+            trains = table is not tiles.FORWARD
+            yield Search(row, choices, [_case(name, block, trains) for name, block in blocks.items()])

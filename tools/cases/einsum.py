@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 
 from fusion_backend import ops
 from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.lowerings.einsum.groups import grouped_product
+from tools import peers
 from tools.cases import Case, Contender, Search
 
 EXPRESSIONS = {"bmk": "bmk,bnk->mn", "bhr": "bhr,hdr->bhd", "bhd": "bhd,hdr->bhr", "matmul": "mk,kn->mn"}
 LONG_SUMS = ((128, 384, 128), (256, 256, 256), (384, 128, 384))  # m, n, k
 HEADS, LATENT, HEAD = 128, 512, 128
-LINEARS = [(tokens, 4096, 4096) for tokens in (1, 16, 128, 512, 4096)] + [
+# At 1100 and 2200 tokens, the last wave of tiles is mostly empty.
+LINEARS = [(tokens, 4096, 4096) for tokens in (1, 16, 128, 512, 1100, 2200, 4096)] + [
     (1, 14336, 4096),
     (4096, 14336, 4096),
 ]
@@ -34,8 +38,25 @@ def per_head_inputs(expr: str, tokens: int, device: str = "cuda") -> list[torch.
     return [x, random(HEADS, HEAD, LATENT + 128, device=device)[:, :, :LATENT]]
 
 
-def linear_inputs(tokens: int, width: int, outputs: int, device: str = "cuda") -> list[torch.Tensor]:
-    return [random(tokens, width, device=device), random(outputs, width, device=device).T]
+def linear_inputs(
+    tokens: int, width: int, outputs: int, device: str = "cuda", dtype: torch.dtype = torch.bfloat16
+) -> list[torch.Tensor]:
+    x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, outputs))
+    return [x, weight.T]
+
+
+def expert_inputs(tokens: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    """For Qwen3-MoE's up projection, with about `tokens` for each of 128 experts."""
+    x, weight = (torch.randn(128, rows, 2048, device="cuda", dtype=dtype) for rows in (tokens, 1536))
+    ends = torch.randint(128, (128 * tokens,), device="cuda").bincount(minlength=128).cumsum(0)
+    return [x.flatten(0, 1), weight.mT, ends.int()]
+
+
+def _check_experts(result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+    x, weight, ends = inputs
+    groups = zip(x.float().tensor_split(ends[:-1].tolist()), weight.float(), strict=True)
+    found = difference(result, torch.cat([rows @ own for rows, own in groups]))
+    assert found < 1e-5, f"the difference from float32 is {found:.3g}"
 
 
 def difference(x: torch.Tensor, y: torch.Tensor) -> float:
@@ -52,19 +73,6 @@ def _check(expr: str, dtype: torch.dtype, bound: float) -> Callable[[Any, Sequen
     return check
 
 
-def _deep_gemm(expr: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    import deep_gemm
-
-    def call(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        left, right, result = expr.replace("->", ",").split(",")
-        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
-        out = a.new_empty([sizes[label] for label in result])
-        deep_gemm.einsum(expr, a, b, out)
-        return out
-
-    return call
-
-
 def _einsum_case(name: str, expr: str, inputs: Any, check: Any, elements: int, flops: int) -> Case:
     return Case(
         f"einsum/{name}",
@@ -75,7 +83,7 @@ def _einsum_case(name: str, expr: str, inputs: Any, check: Any, elements: int, f
         flops=flops,
         others={
             "ops.einsum": Contender(lambda: functools.partial(ops.einsum, expr), ours=True),
-            "DeepGEMM": Contender(functools.partial(_deep_gemm, expr)),
+            "DeepGEMM": Contender(functools.partial(peers.deep_gemm_einsum, expr)),
         },
         op=functools.partial(ops.einsum, expr),
     )
@@ -103,13 +111,27 @@ def _per_head_case(expr: str, tokens: int) -> Case:
     )
 
 
-def _linear_case(tokens: int, width: int, outputs: int) -> Case:
+def _experts_case(tokens: int, dtype: torch.dtype) -> Case:
     return Case(
-        f"matmul_persistent/{tokens}x{width}x{outputs}",
+        f"invariant/experts/{tokens}",
+        lambda x, weight, ends: torch._grouped_mm(x, weight, ends),
+        functools.partial(expert_inputs, tokens, dtype),
+        _check_experts,
+        moved_bytes=dtype.itemsize * 128 * (tokens * (2048 + 1536) + 2048 * 1536),
+        flops=2 * 128 * tokens * 2048 * 1536,
+        options={"fusion.batch_invariant": True},
+        op=grouped_product,
+    )
+
+
+def _linear_case(tokens: int, width: int, outputs: int, dtype: torch.dtype = torch.bfloat16) -> Case:
+    is_wide = dtype == torch.float32
+    return Case(
+        f"matmul_persistent/{'float32/' * is_wide}{tokens}x{width}x{outputs}",
         lambda a, b: a @ b,
-        functools.partial(linear_inputs, tokens, width, outputs),
-        _check("mk,kn->mn", torch.float32, 1e-5),
-        moved_bytes=2 * (tokens * (width + outputs) + width * outputs),
+        functools.partial(linear_inputs, tokens, width, outputs, dtype=dtype),
+        _check("mk,kn->mn", torch.float64, 1e-12) if is_wide else _check("mk,kn->mn", torch.float32, 1e-5),
+        moved_bytes=dtype.itemsize * (tokens * (width + outputs) + width * outputs),
         flops=2 * tokens * width * outputs,
         options={"fusion.batch_invariant": True},
         others={"ops.matmul_persistent": Contender(lambda: ops.matmul_persistent, ours=True)},
@@ -121,10 +143,28 @@ def cases() -> Iterator[Case]:
     yield from (_long_sum_case(b, *shape) for b in (129, 4096) for shape in LONG_SUMS)
     for expr in (EXPRESSIONS["bhr"], EXPRESSIONS["bhd"]):
         yield from (_per_head_case(expr, tokens) for tokens in (128, 4096))
+    yield _long_sum_case(5000, 192, 320, 128)
     yield from (_linear_case(*shape) for shape in LINEARS)
+    yield _linear_case(512, 256, 1024, torch.float32)
+    yield from (_experts_case(tokens, torch.bfloat16) for tokens in (4, 512))
 
 
 def searches() -> Iterator[Search]:
+    yield from _hopper_searches()
+    choices = {"depth": (32, 64, 128), "num_warps": (2, 4, 8), "num_stages": (2, 3, 4)}
+    rows = [row for table in tiles.FLOAT for row in table.rows]
+    shapes = [(2048, 2048, 2048), (512, 256, 1024), (16, 1024, 4096), (128, 16384, 128), (16, 16384, 128)]
+    for row, shape in zip(rows, shapes, strict=True):
+        case = _linear_case(*shape, torch.float32)
+        if "split" in row.name:  # An invariant product would not be split.
+            case = dataclasses.replace(case, op=functools.partial(ops.einsum, "mk,kn->mn"))
+        yield Search(row, choices, [case])
+    for size, dtype in ((2, torch.bfloat16), (4, torch.float32)):
+        for row in tiles.GROUPED[size].rows:
+            yield Search(row, choices, [_experts_case(4 * row.stored.least_rows or 4, dtype)])
+
+
+def _hopper_searches() -> Iterator[Search]:
     """For each row of the Hopper table, cases that take it. Its rows and columns are part of that choice."""
     bhr, bhd, linear = EXPRESSIONS["bhr"], EXPRESSIONS["bhd"], _linear_case
     judges = {

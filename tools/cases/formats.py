@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusion_backend.lowerings.attention import tiles as attention_tiles
+from fusion_backend.lowerings.einsum import tiles as einsum_tiles
 from fusion_backend.testing import in_float64
-from tools.cases import Case
+from tools.cases import Case, Search
+from tools.cases.invariant import INVARIANT
 
-QUERY_HEADS, HEADS, SIZE = 16, 8, 128
+HEADS, SIZE = (16, 8), 128  # the heads of the queries and of the cache
+LENGTH = 8192
 LATENT_HEADS, LATENT, ROTARY = 64, 512, 64
 ROW_BYTES = LATENT + 4 * 4 + 2 * ROTARY  # float8 codes, four float32 scales and a bfloat16 part
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -34,6 +39,7 @@ def _from_words(words: Tensor) -> Tensor:
 
 # How to decode codes, scales and a table; the bits of a code; and the dtype of its word.
 FORMATS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int, torch.dtype]] = {
+    "bfloat16": (lambda c, *_: c, 16, torch.bfloat16),
     "int8": (lambda c, s, _: _scaled(c, s), 8, torch.int8),
     "int4": (lambda c, s, _: _scaled(_nibbles(c).float() - 8, s), 4, torch.uint8),
     "int32_words": (lambda c, s, _: _scaled(_from_words(c) - 8, s), 4, torch.int32),
@@ -46,6 +52,7 @@ def stored(name: str, shape: Sequence[int], group: int, device: str) -> list[Ten
     _, bits, word = FORMATS[name]
     *outer, width = shape
     codes = torch.randint(256, (*outer, width * bits // 8), dtype=torch.uint8, device=device).view(word)
+    codes = codes.normal_() if word.is_floating_point else codes
     scales = (torch.rand(*outer, width // group, device=device) + 0.5) * 2.0 ** (2 - bits)
     if name == "mxfp4":
         scales = (scales.log2() + 127).to(torch.uint8)
@@ -63,11 +70,11 @@ def attend(name: str, q: Tensor, used: Tensor, *cache: Tensor) -> Tensor:
 
 
 def attention_inputs(
-    name: str, group: int, sequences: int, length: int, device: str = "cuda"
+    name: str, group: int, heads: Sequence[int], sequences: int, size: int, device: str = "cuda"
 ) -> list[Tensor]:
-    q = torch.randn(sequences, QUERY_HEADS, 1, SIZE, device=device, dtype=torch.bfloat16)
-    cache = [part for _ in "kv" for part in stored(name, (sequences, HEADS, length, SIZE), group, device)]
-    return [q, torch.full((sequences,), length, device=device), *cache]
+    q = torch.randn(sequences, heads[0], 1, size, device=device, dtype=torch.bfloat16)
+    cache = [part for _ in "kv" for part in stored(name, (sequences, heads[1], LENGTH, size), group, device)]
+    return [q, torch.full((sequences,), LENGTH, device=device), *cache]
 
 
 def attend_to_latents(q: Tensor, rows: Tensor, chosen: Tensor | None = None) -> Tensor:
@@ -79,17 +86,12 @@ def attend_to_latents(q: Tensor, rows: Tensor, chosen: Tensor | None = None) -> 
 
 
 def latent_inputs(sequences: int, length: int, chosen: int, device: str = "cuda") -> list[Tensor]:
-    with torch.device(device):
-        codes = torch.randn(sequences, length, LATENT).to(torch.float8_e4m3fn)
-        parts = (
-            codes,
-            torch.rand(sequences, length, 4) + 0.5,
-            torch.randn(sequences, length, ROTARY).bfloat16(),
-        )
-        q = torch.randn(sequences, LATENT_HEADS, LATENT + ROTARY).bfloat16()
-        places = (
-            torch.rand(sequences, length).argsort()[:, :chosen] + length * torch.arange(sequences)[:, None]
-        )
+    codes, rotary = (torch.randn(sequences, length, width, device=device) for width in (LATENT, ROTARY))
+    scales = torch.rand(sequences, length, 4, device=device) + 0.5
+    parts = codes.to(torch.float8_e4m3fn), scales, rotary.bfloat16()
+    q = torch.randn(sequences, LATENT_HEADS, LATENT + ROTARY, device=device).bfloat16()
+    starts = length * torch.arange(sequences, device=device)[:, None]
+    places = starts + torch.rand(sequences, length, device=device).argsort()[:, :chosen]
     return [q, torch.cat([part.view(torch.uint8) for part in parts], -1), *[places] * bool(chosen)]
 
 
@@ -97,8 +99,8 @@ def linear(name: str, x: Tensor, *weight: Tensor) -> Tensor:
     return F.linear(x, FORMATS[name][0](*weight).to(x.dtype))
 
 
-def linear_inputs(name: str, group: int, rows: int, device: str = "cuda") -> list[Tensor]:
-    return [torch.randn(rows, 4096, device=device).bfloat16(), *stored(name, (14336, 4096), group, device)]
+def linear_inputs(name: str, group: int, rows: int, outputs: int, device: str = "cuda") -> list[Tensor]:
+    return [torch.randn(rows, 4096, device=device).bfloat16(), *stored(name, (outputs, 4096), group, device)]
 
 
 def _case(name: str, function: Any, inputs: Callable[[], Sequence[Any]], moved_bytes: int) -> Case:
@@ -110,23 +112,75 @@ def _case(name: str, function: Any, inputs: Callable[[], Sequence[Any]], moved_b
     return Case(f"formats/{name}", function, inputs, check, moved_bytes)
 
 
+def _cache_case(
+    name: str, group: int = SIZE, heads: Sequence[int] = HEADS, sequences: int = 32, size: int = SIZE
+) -> Case:
+    inputs = functools.partial(attention_inputs, name, group, heads, sequences, size)
+    moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
+    return _case(f"{name}_{sequences}x{LENGTH}", functools.partial(attend, name), inputs, moved)
+
+
+def _latent_case(name: str, length: int, chosen: int) -> Case:
+    inputs = functools.partial(latent_inputs, 32, length, chosen)
+    return _case(name, attend_to_latents, inputs, math.prod([32, chosen or length, ROW_BYTES]))
+
+
+def _weight_case(name: str, rows: int, outputs: int = 14336) -> Case:
+    inputs = functools.partial(linear_inputs, name, WEIGHT_GROUPS[name], rows, outputs)
+    moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
+    return _case(f"{name}_weight_{rows}", functools.partial(linear, name), inputs, moved)
+
+
+WEIGHT_GROUPS = {"int8": 4096, "int4": 128}
+LATENTS = [_latent_case("latent", LENGTH, 0), _latent_case("chosen_latent", 32768, 2048)]
+
+
 def cases() -> Iterator[Case]:
-    caches = [
-        ("int4", SIZE, 1),
-        ("int4", SIZE, 32),
-        ("int32_words", SIZE, 32),
-        ("nvfp4", 16, 32),
-        ("mxfp4", 32, 32),
-    ]
-    for name, group, sequences in caches:
-        inputs = functools.partial(attention_inputs, name, group, sequences, 8192)
-        moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
-        yield _case(f"{name}_{sequences}x8192", functools.partial(attend, name), inputs, moved)
-    for name, length, chosen in (("latent", 8192, 0), ("chosen_latent", 32768, 2048)):
-        inputs = functools.partial(latent_inputs, 32, length, chosen)
-        yield _case(name, attend_to_latents, inputs, math.prod([32, chosen or length, ROW_BYTES]))
-    for name, group in (("int8", 4096), ("int4", 128)):
-        for rows in (1, 16, 64, 256):
-            inputs = functools.partial(linear_inputs, name, group, rows)
-            moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
-            yield _case(f"{name}_weight_{rows}", functools.partial(linear, name), inputs, moved)
+    yield _cache_case("int4", sequences=1)
+    for name, group in (("int4", SIZE), ("int32_words", SIZE), ("nvfp4", 16), ("mxfp4", 32)):
+        yield _cache_case(name, group)
+    yield from LATENTS
+    yield from (_weight_case(name, rows) for name in WEIGHT_GROUPS for rows in (1, 16, 64, 256))
+
+
+def searches() -> Iterator[Search]:
+    yield from _cache_searches()
+    whole, split = einsum_tiles.DECODED
+    choices = {
+        "rows": (16, 32, 64, 128),
+        "depth": (64, 128, 256, 512),
+        "num_warps": (1, 2, 4, 8),
+        "num_stages": (3, 4, 6),
+    }
+    for row in whole.rows:
+        judges = [_weight_case(name, row.stored.columns) for name in WEIGHT_GROUPS]
+        # Without batch invariance, the most rows would go to cuBLAS.
+        yield Search(row, choices, [dataclasses.replace(case, options=INVARIANT) for case in judges])
+    for row in split.rows:
+        judges = [_weight_case(name, row.stored.columns, outputs=4096) for name in WEIGHT_GROUPS]
+        yield Search(row, choices | {"resident": (2, 4, 8)}, judges)
+
+
+def _cache_searches() -> Iterator[Search]:
+    tiles, many = attention_tiles, (64, 1)
+    judges = {
+        tiles.STORED[1]: [_cache_case("int8", heads=(64, 8))],
+        tiles.STORED[2]: [_cache_case("int8", heads=(64, 4))],
+        tiles.STORED[3]: [_cache_case("int8", heads=many)],
+        tiles.PACKED.rows[0]: [_cache_case("int4"), _cache_case("nvfp4", 16)],
+        tiles.PACKED.rows[1]: [_cache_case("int4", heads=(64, 8)), _cache_case("nvfp4", 16, (64, 8))],
+        tiles.HALVES.rows[0]: [_cache_case("bfloat16", sequences=sequences) for sequences in (1, 16)],
+        tiles.HALVES.rows[1]: [_cache_case("bfloat16", heads=many)],
+        tiles.COMPUTED.rows[0]: [_cache_case("int8", 32)],
+        tiles.COMPUTED.rows[1]: [_cache_case("int8", 32, many)],
+        tiles.WIDE.rows[0]: [_cache_case("int8", heads=many, size=512)],
+        tiles.LATENT.rows[0]: LATENTS,
+    }
+    for row, own in judges.items():
+        tile = row.stored
+        choices: dict[str, Sequence[Any]] = {
+            "elements": (tile.elements // 2, tile.elements, 2 * tile.elements),
+            "num_stages": (2, 3, 4),
+            "programs_per_multiprocessor": (4, 8, 12) if tile.num_warps == 1 else (1, 2, 3),
+        }
+        yield Search(row, choices | ({"keys_first": (False, True)} if tile.keys_first else {}), own)

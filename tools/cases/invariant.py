@@ -133,6 +133,11 @@ def searches() -> Iterator[Search]:
         "strided_bytes": (32, 64),
     }
     yield Search(tiles.SUM, shapes, named("mean/dim0", "mean/dim1", "mean/dim2"))
+    short = [
+        _reduction_case(f"log_softmax/{length}", (8192, length), torch.log_softmax, ops.log_softmax, 1)
+        for length in (256, 4096)
+    ]
+    yield Search(tiles.SOFTMAX, shapes, short)
     ahead = {
         "elements_per_warp": (1024, 2048),
         "prefetch_bytes": [megabytes << 20 for megabytes in range(6, 15)],

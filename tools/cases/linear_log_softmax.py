@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusion_backend.lowerings.linear_log_softmax import tiles
 from fusion_backend.testing import assert_accurate
-from tools.cases import Case
+from tools import peers
+from tools.cases import Case, Contender, Search
 from tools.cases.invariant import INVARIANT
 
 DEPTH, WORDS = 2048, 151936
@@ -30,6 +32,12 @@ def loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 def with_gradients(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Computes both gradients. Returns that of the hidden states."""
     return lambda x, weight, labels: torch.autograd.grad(function(x, weight, labels), [x, weight])[0]
+
+
+PEERS = {
+    "Liger": Contender(lambda: with_gradients(peers.liger_loss())),
+    "cut-cross-entropy": Contender(lambda: with_gradients(peers.cut_cross_entropy_loss())),
+}
 
 
 def _inputs(tokens: int, trains: bool) -> list[Tensor]:
@@ -57,6 +65,7 @@ def _case(tokens: int, trains: bool, invariant: bool = False) -> Case:
         moved_bytes=2 * (tokens + WORDS) * DEPTH * (2 if trains else 1),
         flops=2 * tokens * DEPTH * WORDS * (3 if trains else 1),
         options=INVARIANT if invariant else {},
+        others=PEERS if trains and not invariant else {},
         runs=runs,
         is_captured=False,
     )
@@ -67,3 +76,8 @@ def cases() -> Iterator[Case]:
         yield _case(8192, trains=False, invariant=invariant)
         yield _case(8192, trains=True, invariant=invariant)
     yield _case(65536, trains=True)
+
+
+def searches() -> Iterator[Search]:
+    choices = {"columns": (128, 256), "depth": (64, 128), "num_warps": (4, 8), "num_stages": (3, 4)}
+    yield Search(tiles.HOPPER, choices, [_case(8192, trains=False)])

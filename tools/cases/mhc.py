@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from fusion_backend import ops
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.functions import post_reference, post_step, pre_reference, pre_step
 from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.testing import assert_accurate, in_float64
+from tools import peers
 from tools.cases import Case, Contender, Search
 
 STREAMS, ROWS = 4, 24
@@ -68,6 +70,12 @@ def check_post_then_pre(result: Sequence[torch.Tensor], inputs: Sequence[torch.T
     check_pre(result[1:], [result[0], *inputs[4:]])
 
 
+def then_norm(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """With the norm that follows the mix in the `transformers` models."""
+    *first, mixed = post_then_pre(*inputs[:-1])
+    return *first, F.rms_norm(mixed.float(), mixed.shape[-1:], eps=1e-6).to(mixed.dtype) * inputs[-1]
+
+
 def layer(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Pre and post, with the sublayer's input as a result and its output as an argument."""
     post_mix, comb, mixed = pre(x, *rest[:3])
@@ -106,17 +114,10 @@ def _dynamic(hidden: int) -> Callable[..., Any]:
     return compiled
 
 
-def _deep_gemm() -> Callable[..., Any]:
-    """Only the norm and the product, in TF32: a lower bound on any pipeline built on it."""
-    import deep_gemm
-
-    def run(x: torch.Tensor, weight: torch.Tensor, *_: torch.Tensor) -> Any:
-        splits = max(1, min(132 // -(-len(x) // 64), weight.shape[1] // 256))
-        product, squares = weight.new_empty(splits, len(x), ROWS), weight.new_empty(splits, len(x))
-        deep_gemm.tf32_hc_prenorm_gemm(x.flatten(1), weight, product, squares, splits)
-        return product, squares
-
-    return run
+def _check_sums(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+    x, weight = inputs[0].flatten(1).double(), inputs[1].double()
+    for splits, exact in zip(result, (x @ weight.T, x.square().sum(1)), strict=True):
+        torch.testing.assert_close(splits.double().sum(0), exact, rtol=1e-5, atol=1e-5)
 
 
 def pre_op(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -152,16 +153,22 @@ def pre_case(tokens: int, hidden: int) -> Case:
         moved_bytes=tokens * ((STREAMS + 1) * hidden * 2 + 20 * 4) + ROWS * STREAMS * hidden * 4,
         others={
             "dynamic": Contender(functools.partial(_dynamic, hidden), ours=True),
-            "deep_gemm (product only)": Contender(_deep_gemm),
+            "deep_gemm (product only)": Contender(peers.deep_gemm_product, check=_check_sums),
+            "FlashInfer": Contender(peers.flashinfer_pre),
         },
         op=pre_op,
     )
 
 
 def post_case(tokens: int, hidden: int) -> Case:
-    inputs = functools.partial(post_inputs, tokens, hidden)
     return Case(
-        f"mhc_post/{tokens}x{hidden}", post, inputs, check_post, tokens * hidden * 18, op=ops.mhc_post
+        f"mhc_post/{tokens}x{hidden}",
+        post,
+        functools.partial(post_inputs, tokens, hidden),
+        check_post,
+        moved_bytes=tokens * hidden * 18,
+        others={"FlashInfer": Contender(peers.flashinfer_post)},
+        op=ops.mhc_post,
     )
 
 
@@ -172,9 +179,24 @@ def post_pre_case(tokens: int, hidden: int) -> Case:
         lambda: post_inputs(tokens, hidden) + pre_inputs(1, hidden)[1:],
         check_post_then_pre,
         moved_bytes=hidden * (tokens * 20 + ROWS * STREAMS * 4),
-        others={"apart": Contender(_apart, ours=True)},
+        others={
+            "apart": Contender(_apart, ours=True),
+            "FlashInfer": Contender(peers.flashinfer_post_then_pre),
+        },
         op=post_then_pre_op,
     )
+
+
+def then_norm_case(tokens: int, hidden: int) -> Case:
+    plain = post_pre_case(tokens, hidden)
+
+    def check(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        assert_accurate(result, then_norm(*inputs), in_float64(then_norm, *inputs))
+
+    def inputs() -> list[torch.Tensor]:
+        return [*plain.inputs(), torch.randn(hidden, device="cuda", dtype=torch.bfloat16)]
+
+    return Case(f"{plain.name}/norm", then_norm, inputs, check, plain.moved_bytes)
 
 
 def training_case(tokens: int, hidden: int) -> Case:
@@ -192,7 +214,8 @@ def training_case(tokens: int, hidden: int) -> Case:
 def cases() -> Iterator[Case]:
     yield from (pre_case(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 128, 1010, 8192))
     yield from (post_case(tokens, 4096) for tokens in (1, 8192))
-    yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 8192))
+    yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 1024, 8192))
+    yield from (then_norm_case(tokens, 4096) for tokens in (1024, 8192))
     yield training_case(8192, 4096)
 
 

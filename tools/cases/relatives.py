@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tools.cases import Case
+from fusion_backend.lowerings.mhc import tiles
+from tools.cases import Case, Search
 from tools.cases.mhc import pre
 
 BATCH, TOKENS, HIDDEN, STREAMS, BLOCKS = 2, 4096, 4096, 4, 8
@@ -178,3 +179,10 @@ def cases() -> Iterator[Case]:
         for suffix, runs, passes in (("", lambda run: run, 1.0), ("/training", with_gradients, 2.5)):
             checked = functools.partial(check, runs(function))
             yield Case(f"relatives/{name}{suffix}", function, inputs, checked, int(moved * passes), runs=runs)
+
+
+def searches() -> Iterator[Search]:
+    forward, training = (case for case in cases() if "attention_residual" in case.name)
+    choices = {"elements": (4096, 8192, 16384, 32768), "num_warps": (4, 8, 16)}
+    yield Search(tiles.ONE_PASS, choices, [forward])
+    yield Search(tiles.ONE_PASS_GRADIENT, choices, [training])
