@@ -39,7 +39,8 @@ def loaded(block: Block, name: str, product: Product, term: Term) -> str:
         value = f"tl.where({block.mask}, {name}, 0.0)" if block.mask else name
         code = block.tile.assign(**{name: term})
         code += f"\n{name} = tl.broadcast_to({value}, {list(block.blocks.values())}){convert}"
-    return code + _rounding(name, product)
+    is_widened = any(read.dtype.itemsize < dtype.itemsize for read in tm.reads(term))
+    return code + _rounding(name, product) + _in_order(name, product) * is_widened
 
 
 def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, k_down: Axis) -> str:
@@ -60,7 +61,7 @@ def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, 
     term = decoding.in_words(pieces.decided(term), lane, block.tile.planner)
     blocks = ({k_down: depth} if is_transposed else {row: height}) | {lane: width}
     code = decoding.decoded(block.tile, name, term, blocks, product.operand_dtype, pads_down=False)
-    return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, product)
+    return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, product) + _in_order(name, product)
 
 
 def _rounding(name: str, product: Product) -> str:
@@ -71,6 +72,18 @@ def _rounding(name: str, product: Product) -> str:
         "\n# The tensor cores would truncate to TF32. Round to nearest, as cuBLAS does."
         f"\n{name} = tl.where({name} == {name}, {rounded}, {name})"
     )
+
+
+def _in_order(name: str, product: Product) -> str:
+    """Keeps the order of summation of an operand that is stored narrower than it is multiplied.
+
+    To load such an operand in wide words, Triton deals its elements to the tensor cores' instructions in another
+    order, but only in some tiles. It does not look for the load past a reduction, even of one element.
+    """
+    hidden = (
+        f"\n{name} = tl.sum({name}[None, :, :], 0)  # Hides the load, so that every tile adds in one order."
+    )
+    return hidden * product.invariant
 
 
 @dataclass(frozen=True)

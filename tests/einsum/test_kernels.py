@@ -1,6 +1,5 @@
 """The kernels at their real sizes, compiled for GPUs that are not there; and the cost model's choices."""
 
-
 import pytest
 import torch
 

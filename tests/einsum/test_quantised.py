@@ -1,13 +1,15 @@
 """Products with a quantised weight read its codes, in any format."""
 
+import functools
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from fusion_backend import explain
+from fusion_backend import explain, ops
 from fusion_backend.testing import (
     assert_batch_invariant,
     assert_fuses,
@@ -155,6 +157,26 @@ def test_under_batch_invariance_any_number_of_rows_is_ours():
     fuses(function, x, weight, options=INVARIANT)
     fast = torch.compile(lambda x: function(x, weight), backend="fusion", options=INTERPRET | INVARIANT)
     assert_batch_invariant(fast, x, sizes=(2, 70))
+
+
+@pytest.mark.parametrize("capability", [90, 89, 100])
+@pytest.mark.parametrize("name", ["nvfp4", "int8", "in_groups_with_offsets", "float8"])
+@pytest.mark.quick(1)
+def test_under_batch_invariance_every_tile_takes_its_elements_in_order(name, capability):
+    """Each instruction of the tensor cores does, if a thread holds runs of two. The interpreter always does."""
+    for rows in (2, 200):
+        if name == "float8":
+            function, weight = (
+                functools.partial(ops.einsum, "mk,nk->mn"),
+                torch.zeros(1024, 1024, dtype=torch.float8_e4m3fn),
+            )
+            x = torch.zeros(rows, 1024, dtype=weight.dtype)
+        else:
+            function, x, weight = linear_over(name, rows, outputs=1024, width=1024)
+        fast = torch.compile(function, backend="fusion", dynamic=False, options=INTERPRET | INVARIANT)
+        [binary] = compile_kernels(fast, x, weight, capability=capability)
+        assert "mma" in binary.ptx
+        assert set(re.findall(r"kWidth = (\d+)", binary.ttgir)) <= {"2"}
 
 
 def test_under_batch_invariance_rows_and_scales_get_their_gradients():
