@@ -115,7 +115,7 @@ def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.
         if not op.is_quantised or operands.block(segment.values) <= 256 or device.capability != 90:
             return tiles.COMPUTED.on(device)
         is_latent = any(operands.are_same(keys, segment.values) for keys in segment.keys)
-        if is_latent and segment.values.dtype.itemsize == 2:
+        if is_latent and segment.values.dtype.itemsize == 2 and segment.values.axis.size <= 512:
             return tiles.LATENT.on(device)
         return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
     if not op.is_quantised:
