@@ -179,8 +179,8 @@ class Measurement:
             try:
                 own = input_sets(contender.inputs, self._case.moved_bytes) if contender.inputs else sets
                 self._results[name] = self._prepare(name, contender, own)
-            except ImportError:
-                continue
+            except ImportError as error:
+                self._results[name] = {"absent": str(error)}
             except Exception as error:
                 self._results[name] = {"error": f"{type(error).__name__}: {error}"[-1500:]}
 

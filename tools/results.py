@@ -50,6 +50,8 @@ def table(results: Results) -> str:
             for note in ("kernels", "deviation")
             if note in entry
         ]
+    entries = (pair for case in results.values() for pair in case["contenders"].items())
+    notes += sorted({f"{who} is left out: {entry['absent']}" for who, entry in entries if "absent" in entry})
     gpus = sorted({case["gpu"] for case in results.values() if "gpu" in case})
     body = tabulate(rows, headers="keys", floatfmt=".2f", tablefmt="github")
     return "\n".join(

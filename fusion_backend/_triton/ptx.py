@@ -41,7 +41,7 @@ def _signed_field(word: np.ndarray, start: np.ndarray, length: np.ndarray) -> np
 
 
 def _shuffle(value: np.ndarray, lane: np.ndarray, *_: np.ndarray) -> np.ndarray:
-    """Among all the lanes of a warp."""
+    """Each thread gets the `value` of the thread in its warp that `lane` names."""
     return value[np.arange(value.size) // _WARP * _WARP + lane % _WARP]
 
 

@@ -107,10 +107,8 @@ def in_planes(
     (down, height), (across, width) = blocks.items()
     if term.op == "cast" and term.dtype == dtype and term.args[0].dtype.is_floating_point:
         term = term.args[0]  # It is rounded below.
-    found = codes.packing(term, across)
+    found = _usable_packing(term, across, width)
     first, *others = found.digits
-    if any(block_for(d.size) != d.size for d in others) or (first in found.within and width != across.size):
-        found, first, others = codes.Packing(term, (across,), ()), across, []
     extents = {first: width // int(ix.numel(d.size for d in others))} | {d: int(d.size) for d in others}
     kept = {digit: extent for digit, extent in extents.items() if digit not in found.within}
     word = Axis(f"{name}_word", ix.numel(digit.size for digit in kept))
@@ -135,6 +133,24 @@ def in_planes(
     return Decoded("\n".join(lines), tuple(variables), extents, found.within)
 
 
+def bytes_beside_codes(term: Term, down: Axis, across: Axis) -> int:
+    """What a block of `term` loads for each of its elements, apart from codes: scales that its words do not share."""
+    found = _usable_packing(term, across, block_for(across.size))
+    innermost = [digit for digit in found.digits if digit not in found.within][-1:]
+    reads = [r for r in tm.reads(*found.planes) if r.free >= {down, *innermost} and not tables.is_an_entry(r)]
+    word = max((read.dtype.itemsize for read in codes.stored(*found.planes) if read in reads), default=0)
+    return math.ceil((sum(read.dtype.itemsize for read in reads) - word) / len(found.planes))
+
+
+def _usable_packing(term: Term, across: Axis, width: int) -> codes.Packing:
+    """The packing of `term`, or a single plane where its digits do not make up a block that is `width` wide."""
+    found = codes.packing(term, across)
+    first, *others = found.digits
+    if any(block_for(d.size) != d.size for d in others) or (first in found.within and width != across.size):
+        return codes.Packing(term, (across,), ())
+    return found
+
+
 def _shared_reads(
     tile: Tile, name: str, planes: Sequence[Term], rows: dict[Axis, int], digits: dict[Axis, int], word: Axis
 ) -> list[str]:
@@ -148,8 +164,8 @@ def _shared_reads(
         return term.op == "read" and len(outer_digits(term)) < len(digits)
 
     lines = []
-    for at, read in enumerate(filter(is_shared, tm.walk(planes, lambda t: () if is_shared(t) else t.args))):
-        variable, outer = f"{name}_{naming.stem(read)}{at or ''}", outer_digits(read)
+    for read in filter(is_shared, tm.walk(planes, lambda t: () if is_shared(t) else t.args)):
+        variable, outer = tile.variable(f"{name}_{naming.stem(read)}"), outer_digits(read)
         if outer:
             group = Axis(f"{variable}_group", ix.numel(digit.size for digit in outer))
             count, tall = math.prod(digits[digit] for digit in outer), height if down in read.free else 1

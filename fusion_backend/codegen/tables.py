@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import torch
 
-from fusion_backend.codegen import naming
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import index as ix
@@ -25,10 +24,10 @@ def looked_up(tile: Tile, name: str, terms: Sequence[Term], shape: list[int]) ->
     """Statements that find the entries that `terms` read, in blocks of `shape`. Tells `tile` where they are."""
     reads = [read for read in tm.reads(*terms) if is_an_entry(read)]
     lines = []
-    for at, table in enumerate(dict.fromkeys(read.tensor for read in reads)):
+    for table in dict.fromkeys(read.tensor for read in reads):
         own = [read for read in reads if read.tensor is table]
-        variable = f"{name}_{naming.stem(own[0])}{at or ''}"
-        entries = {f"{variable}_{place}": read for place, read in enumerate(own)}
+        variable = tile.variable(f"{name}_table")
+        entries = {tile.variable(f"{name}_entry"): read for read in own}
         lines += (_shuffled if table.shape[0] <= _MOST_SHUFFLED else _gathered)(
             tile, variable, entries, shape
         )
@@ -66,8 +65,9 @@ def _shuffled(tile: Tile, variable: str, entries: dict[str, Term], shape: list[i
     asm += [f"shfl.sync.idx.b32 $0, {held[0]}, $1, 31, -1;"]
     pieces = [" ".join(asm[at : at + 3]) for at in range(0, len(asm), 3)]
     return [
-        f"{variable} = [{load} for place in {places}]",
-        f"# Lane i picks entry i % {size}, and hands it to the lanes whose code is i. 0xca is a ? b : c.",
+        f"{variable} = [\n    {load}\n    for place in {places}\n]",
+        f"# Lane i of a warp picks entry i % {size} (0xca is a ? b : c), and a code names the lane to read.",
+        f"# So only a code's lowest {size.bit_length() - 1} bits count, and the others need no mask.",
         f"{variable}_shuffle: tl.constexpr = (",
         *(
             f'    "{"{" * (at == 0)} {piece}{" }" * (at == len(pieces) - 1)}"'
@@ -86,7 +86,7 @@ def _shuffled(tile: Tile, variable: str, entries: dict[str, Term], shape: list[i
 
 
 def _gathered(tile: Tile, variable: str, entries: dict[str, Term], shape: list[int]) -> list[str]:
-    """Through shared memory."""
+    """Each lookup reads a copy of the table in shared memory."""
     table = next(iter(entries.values())).tensor
     lane = Axis(f"{variable}_lane", table.shape[0])
     row = tile.sibling({lane: block_for(lane.size)})

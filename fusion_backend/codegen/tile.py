@@ -114,6 +114,11 @@ class Tile:
         options = f", mask={mask}, other={other}" if mask else ""
         return f"tl.load({pointer}{options}" + (', eviction_policy="evict_first")' if once else ")")
 
+    def variable(self, stem: str) -> str:
+        """A name that nothing else in the kernel has."""
+        self._counts[stem] += 1
+        return f"{stem}_{self._counts[stem]}"
+
     def define(self, term: Term, variable: str) -> None:
         """Tells the tile that the template holds `term` in `variable`."""
         self._known[term] = variable
@@ -203,15 +208,11 @@ class Tile:
         if code.isidentifier() or (inline and term.op != "read" and len(code) <= _INLINE_WIDTH):
             self._known[term] = code
             return []
-        self._known[term] = target or self._variable(naming.stem(term))
+        self._known[term] = target or self.variable(naming.stem(term))
         return [f"{self._known[term]} = {code}"]
 
-    def _variable(self, stem: str) -> str:
-        self._counts[stem] += 1
-        return f"{stem}_{self._counts[stem]}"
-
     def _loop(self, loop: Loop, uses: Mapping[Term, int]) -> list[str]:
-        states = {carried: self._variable(naming.stem(carried.updated)) for carried in loop.carried}
+        states = {carried: self.variable(naming.stem(carried.updated)) for carried in loop.carried}
         lines = [f"{state} = {self._value(carried.initial)}" for carried, state in states.items()]
         outside = {carried.initial: self._known[carried.initial] for carried in states}
         self._known |= {carried.initial: state for carried, state in states.items()}

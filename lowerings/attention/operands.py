@@ -40,16 +40,16 @@ class CachedOperand:
     pieces: int  # the other side is split into this many numbers of that dtype
     block: int
     paired: bool = False  # even and odd channels are loaded together
-    planes: tuple[str, ...] = (
-        "",
-    )  # the suffixes of the variables that the values come in, each for its own product
+    planes: tuple[str, ...] = ("",)  # suffixes of the values' variables; each has a product of its own
     joined: str = ""  # the code for the planes' accumulators as one
+    repeats_last: bool = False  # rows past the end must repeat the last token, because nothing masks them
 
 
-def are_stored(segment: Segment) -> bool:
-    """Whether keys and values need no arithmetic or are packed, and fit one warp's registers."""
+def fit_one_warp(segment: Segment) -> bool:
+    """Whether keys and values need no arithmetic or are packed, and are narrow enough for one warp's registers."""
     widths = [sum(block(product) for product in segment.keys), block(segment.values)]
-    return max(widths) <= 256 and all(_element(p) or are_packed(p) for p in (*segment.keys, segment.values))
+    products = (*segment.keys, segment.values)
+    return max(widths) <= 256 and all(_element(p) or are_packed(p, segment.token) for p in products)
 
 
 def in_words(product: CacheProduct, planner: Planner) -> CacheProduct:
@@ -77,13 +77,15 @@ def is_gathered(segment: Segment) -> bool:
 
 
 def width(segment: Segment) -> int:
-    """The elements of one key or value. Bare packed codes count half, and what is not stored as codes twice."""
+    """The elements of one key or value, weighted by their room: bare packed codes count half, and floats twice."""
 
     def own(product: CacheProduct) -> int:
         if are_fields(product):
             # Beside a zero point the other side has two pieces, which take the registers.
             return block(product) // (1 if product.cancels else 2)
-        return block(product) * (1 if codes_of(product.cached) or are_packed(product) else 2)
+        if codes_of(product.cached) or are_packed(product, segment.token):
+            return block(product)
+        return block(product) * max(2, _bytes_beside_codes(product, segment.token) // 2)
 
     return block_for(max(sum(map(own, segment.keys)), own(segment.values)))
 
@@ -94,7 +96,9 @@ def are_integers(product: CacheProduct) -> bool:
     return read is not None and read.dtype == torch.int8 and not product.cancels
 
 
-def keys(product: CacheProduct, beside: Tile, step: int, variable: str, integers: bool) -> CachedOperand:
+def keys(
+    product: CacheProduct, beside: Tile, step: int, variable: str, integers: bool, are_values: bool
+) -> CachedOperand:
     """The query is rounded no further than the user rounds it, or than it is stored.
 
     With `integers` it is cut into bytes instead, which keep 29 bits below its largest element.
@@ -102,7 +106,7 @@ def keys(product: CacheProduct, beside: Tile, step: int, variable: str, integers
     stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
     source = beside.sibling({CACHED: step, product.axis: block(product)})
     bits = stored if product.cancels else min(stored, _BITS[product.dtype])
-    operand = _operand(product, source, step, variable, bits)
+    operand = _operand(product, source, step, variable, bits, pads=are_values)
     return dataclasses.replace(operand, dtype=torch.int8, pieces=4) if integers else operand
 
 
@@ -114,25 +118,34 @@ def values(product: CacheProduct, beside: Tile, step: int, rows: int, result: to
         bits = _BITS[product.dtype]  # The user rounds them so.
     if _element(product):
         return _paired(product, source, _operand(product, source, step, "v", bits))
-    # Joined, the planes would be a block that Triton cannot load through its pipeline.
-    found = decoding.in_planes(source, "v", *_block(product, step), pads_down=False)
+    # A masked load's zeros may decode to NaN. A mask for that would cost packed codes more than their decoding.
+    repeats_last = are_packed(product, CACHED) and not are_fields(product)
+    # The planes stay apart: joined, they would be a block that Triton cannot load through its pipeline.
+    found = decoding.in_planes(source, "v", *_block(product, step), pads_down=not repeats_last)
     planes = tuple(plane.removeprefix("v") for plane in found.planes)
     joined = found.joined(rows, [f"accumulator{plane}" for plane in planes])
     dtype, pieces = _dtype(product), -(-bits // _BITS[_dtype(product)])
-    return CachedOperand(found.statements, "", None, dtype, pieces, block(product), False, planes, joined)
+    return CachedOperand(
+        found.statements,
+        "",
+        None,
+        dtype,
+        pieces,
+        block(product),
+        planes=planes,
+        joined=joined,
+        repeats_last=repeats_last,
+    )
 
 
-def are_computed(product: CacheProduct) -> bool:
-    """Whether its elements take arithmetic in float32, which a masked load's zeros could turn into NaN."""
-    return not (_element(product) or are_fields(product))
-
-
-def are_same(keys: CacheProduct, values: CacheProduct) -> bool:
-    """Whether the values are decoded to these very keys, as a latent's are."""
-    if not are_computed(values) or (keys.axis.size, keys.dtype) != (values.axis.size, values.dtype):
+def are_same(keys: CacheProduct, values: CacheProduct, token: Axis) -> bool:
+    """Whether the values are decoded to these very keys in 16 bits, as a latent's are, from little but codes."""
+    if _element(values) or (keys.axis.size, keys.dtype) != (values.axis.size, values.dtype):
+        return False
+    if values.dtype not in _HALVES or codes.packing(values.cached, values.axis).within:
         return False
     key, value = (tm.cast(tm.substitute(p.cached, {p.axis: values.axis}), p.dtype) for p in (keys, values))
-    return key is value and not codes.packing(values.cached, values.axis).within
+    return key is value and not _bytes_beside_codes(values, token)
 
 
 def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
@@ -171,9 +184,14 @@ def are_fields(product: CacheProduct) -> bool:
     return codes.packing(product.cached, product.axis).are_fields
 
 
-def are_packed(product: CacheProduct) -> bool:
-    """Whether several of its codes share a word, and are multiplied in 16 bits."""
-    return bool(codes.packing(product.cached, product.axis).within) and _dtype(product) in _HALVES
+def are_packed(product: CacheProduct, token: Axis) -> bool:
+    """Whether several of its codes share a word and their scales, and are multiplied in 16 bits."""
+    share_words = bool(codes.packing(product.cached, product.axis).within)
+    return share_words and _dtype(product) in _HALVES and not _bytes_beside_codes(product, token)
+
+
+def _bytes_beside_codes(product: CacheProduct, token: Axis) -> int:
+    return decoding.bytes_beside_codes(product.cached, token, product.axis)
 
 
 def _dtype(product: CacheProduct) -> torch.dtype:
@@ -195,8 +213,10 @@ def padded(term: Term, product: CacheProduct) -> Term:
     return tm.where(tm.apply("lt", tm.index(axis), tm.index(axis.size)), term, 0.0)
 
 
-def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits: int) -> CachedOperand:
-    """The other side of the product keeps `bits` bits."""
+def _operand(
+    product: CacheProduct, source: Tile, step: int, variable: str, bits: int, pads: bool = False
+) -> CachedOperand:
+    """The other side of the product keeps `bits` bits. With `pads`, decoded rows past the end are zeros."""
     element, dtype = _element(product), _dtype(product)
     count = -(-bits // _BITS[dtype])
     if element is not None:
@@ -205,7 +225,7 @@ def _operand(product: CacheProduct, source: Tile, step: int, variable: str, bits
         for name, position in positions.items():
             source.define(position, name)
         return CachedOperand(statements, source.load(element), element.dtype, dtype, count, block(product))
-    statements = decoding.decoded(source, variable, *_block(product, step), pads_down=False)
+    statements = decoding.decoded(source, variable, *_block(product, step), pads_down=pads)
     return CachedOperand(statements, "", None, dtype, count, block(product))
 
 

@@ -108,20 +108,20 @@ def _plan_merge(
 
 
 def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.SplitTile]:
-    stored, device = operands.are_stored(segment), planner.device
+    is_narrow, device = operands.fit_one_warp(segment), planner.device
     if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
-        return [tiles.INVARIANT_STORED if stored else tiles.INVARIANT_COMPUTED]
-    if not stored:
+        return [tiles.INVARIANT_STORED if is_narrow else tiles.INVARIANT_COMPUTED]
+    if not is_narrow:
         if not op.is_quantised or operands.block(segment.values) <= 256 or device.capability != 90:
             return tiles.COMPUTED.on(device)
-        is_latent = any(operands.are_same(keys, segment.values) for keys in segment.keys)
-        if is_latent and segment.values.dtype.itemsize == 2 and segment.values.axis.size <= 512:
+        is_latent = any(operands.are_same(keys, segment.values, segment.token) for keys in segment.keys)
+        if is_latent and segment.values.axis.size <= 512:
             return tiles.LATENT.on(device)
         return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
     if not op.is_quantised:
         return tiles.HALVES.on(device)
     table = [row.on(device) for row in tiles.STORED]
-    if all(map(operands.are_packed, segment.keys)):
+    if all(operands.are_packed(keys, segment.token) for keys in segment.keys):
         return [*tiles.PACKED.on(device), *(tile for tile in table if not tile.integers)]
     is_short = all(map(operands.are_integers, segment.keys))
     return [tile for tile in table if is_short or not tile.integers]

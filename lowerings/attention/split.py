@@ -93,14 +93,13 @@ def plan(
     holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
     holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
     holes = {name: tm.substitute(t, {segment.token: TOKEN}) for name, t in holes.items() if t is not ONE}
-    products = [_keys(segment, which, mask, row, tile, step, scores) for which in range(len(keys))]
+    shared = next(
+        (at for at, key in enumerate(keys) if operands.are_same(key, segment.values, segment.token)), None
+    )
+    products = [_keys(segment, at, mask, row, tile, step, scores, at == shared) for at in range(len(keys))]
     values = operands.values(segment.values.map(in_cache), scores, step, tile.rows, result_dtype)
-    for key, product in zip(keys, products, strict=True):
-        values = (
-            replace(values, statements=f"v = k{product.suffix}")
-            if operands.are_same(key, segment.values)
-            else values
-        )
+    if shared is not None:
+        values = replace(values, statements=f"v = k{products[shared].suffix}")
     block = Axis("block", ix.ceildiv(row.size, tile.rows))
     grid = Grid.over([*partials.caches[:-1], partials.part, *partials.caches[-1:], block])
     planner.launch(
@@ -127,7 +126,6 @@ def plan(
         ballast=tile.ballast and partials.accumulator.tensor.name,
         log2_e=math.log2(math.e),
         values=values,
-        repeats_last=operands.are_computed(segment.values),
         in_place=tile.in_place,
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
         holes=scores.assign(**holes),
@@ -144,8 +142,9 @@ def plan(
 
 
 def _keys(
-    segment: Segment, which: int, mask: Mask, row: Axis, tile: tiles.SplitTile, step: int, scores: Tile
-) -> Keys:
+    segment: Segment, which: int, mask: Mask, row: Axis, tile: tiles.SplitTile, step: int, scores: Tile,
+    are_values: bool,
+) -> Keys:  # fmt: skip
     """Also tells `scores` where this product is, and the sums over its query alone."""
     product = segment.keys[which].map(functools.partial(tm.substitute, mapping={segment.token: CACHED}))
     suffix, depth = str(which) * (len(segment.keys) > 1), {product.axis: operands.block(product)}
@@ -154,7 +153,7 @@ def _keys(
     for name, term in (named | {f"product{suffix}": product_at(which)}).items():
         scores.define(term, name)
     integers = tile.integers and operands.are_integers(product) and not totals
-    operand = operands.keys(product, scores, step, f"k{suffix}", integers)
+    operand = operands.keys(product, scores, step, f"k{suffix}", integers, are_values)
     own, height = (Axis("own_row", row.size), tile.rows * operand.pieces) if integers else (row, tile.rows)
     named[f"q{suffix}"] = query = tm.substitute(operands.padded(product.left, product), {row: own})
     source = scores.sibling({own: height} | depth)

@@ -38,7 +38,8 @@ class MergeTile:
 
 # Codes that go to the tensor cores as they are stored, up to 256 wide.
 STORED = tuple(Tuned(TABLE, f"{rows}_rows", SplitTile) for rows in ("four", "eight", "sixteen", "many"))
-PACKED = Table(TABLE, "packed", SplitTile)  # several codes to a word, for few rows. More take those above.
+# Several codes to a word. More rows than these take go to `STORED`.
+PACKED = Table(TABLE, "packed", SplitTile)
 HALVES = Table(TABLE, "halves", SplitTile)  # 16-bit keys and values
 COMPUTED = Table(TABLE, "computed", SplitTile)  # the others: wider, or computed element by element
 WIDE = Table(TABLE, "wide", SplitTile)  # of those, codes wider than 256 on Hopper, for many rows
@@ -83,7 +84,8 @@ class WalkTile:
 FORWARD = Table(TABLE, "forward", WalkTile)
 QUERY_GRADIENTS = Table(TABLE, "query_gradients", WalkTile)
 KEY_GRADIENTS = Table(TABLE, "key_gradients", WalkTile)
-VALUE_GRADIENTS = Table(TABLE, "value_gradients", WalkTile)  # for where the tile above has no channels
+# Where the keys' tile has 0 channels, the values' gradients get a kernel of their own.
+VALUE_GRADIENTS = Table(TABLE, "value_gradients", WalkTile)
 BLOCKS_TO_FILL = 256  # With fewer blocks of keys in all, several programs share each.
 FEWEST_ROWS_PER_PART = 2048
 

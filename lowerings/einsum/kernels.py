@@ -120,8 +120,7 @@ def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
 
     depth = tiling.depth
     if product.invariant and _adds_steps(product):  # Here the length of a step is part of the order.
-        rows = _own_tables(product, planner.device).whole
-        depth = min(row.depth for row in rows)
+        depth = tiles.INVARIANT_STEP[product.operand_dtype.itemsize]
     else:
         must_divide = len(product.summed) > 1 or product.decodes
         if must_divide and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:

@@ -107,6 +107,8 @@ LARGEST_HEAD = 2**18  # elements of one head's weight, up to which L2 holds thos
 SHORTEST_SPLIT_SUM = 2048
 SHORTEST_RUN = 256  # summed elements per split
 INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's size
+# Summed elements per step of an invariant float32 result, by the bytes of an operand's element.
+INVARIANT_STEP = {2: 64, 4: 32}
 
 MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64

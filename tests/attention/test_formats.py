@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_flatten
 
 from fusion_backend import explain
+from fusion_backend.codegen.device import GPUS
 from fusion_backend.testing import (
     assert_batch_invariant,
     assert_fuses,
@@ -26,6 +27,7 @@ from tests.support.formats import (
     latent_chosen_before_decoding,
     latent_inputs,
     whole_latent,
+    words,
 )
 from tests.support.running import INTERPRET, assert_gradients, compiled
 
@@ -195,6 +197,49 @@ def test_scales_of_any_size_and_nan_past_the_length(name, magnitude):
         cache[1][0, :, used[0] :] = math.nan
     found = compiled(function)(q, keys, values, used) / magnitude
     torch.testing.assert_close(found.double(), expected, rtol=2e-2, atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_infinity_in_the_last_value_stays_one(dtype):
+    def attend(q, keys, values):
+        k, v = (FORMATS["fp8_in_groups"][1](*cache).to(q.dtype) for cache in (keys, values))
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    _, q, keys, values, _ = attention_over("fp8_in_groups", heads=(2, 2), tokens=37, dtype=dtype)
+    values[1][:, :, -1, 0] = math.inf
+    fuses(attend, q, keys, values)
+
+
+def scaled_by_channel_and_block(bits, queries):
+    """As KIVI stores keys: no two codes of a word share a scale."""
+
+    def attend(q, *caches):
+        k, v = (
+            (packed[..., None] >> torch.arange(0, 8, bits) & 2**bits - 1).flatten(-2)
+            * scale.repeat_interleave(32, 2)
+            + offset.repeat_interleave(32, 2)
+            for packed, scale, offset in caches
+        )
+        return F.scaled_dot_product_attention(q, k.to(q.dtype), v.to(q.dtype), enable_gqa=True)
+
+    caches = [(words((1, 1, 2048, 128), 8 // bits), *torch.rand(2, 1, 1, 64, 128)) for _ in "kv"]
+    return attend, torch.randn(1, queries, 1, 128).bfloat16(), *caches
+
+
+@pytest.mark.parametrize(
+    ("make", "capability"),
+    [
+        (lambda: scaled_by_channel_and_block(4, 64), 90),
+        (lambda: scaled_by_channel_and_block(4, 4), 89),
+        (lambda: scaled_by_channel_and_block(2, 4), 90),
+        (lambda: (whole_latent, *latent_inputs(heads=64, tokens=1024, width=384, rotary=64)), 90),
+    ],
+)
+@pytest.mark.quick(1)
+def test_scales_that_are_loaded_for_each_element_fit_in_shared_memory(make, capability):
+    function, *inputs = make()
+    [walk, _] = compile_kernels(compiled(function), *inputs, capability=capability)
+    assert walk.shared_memory <= GPUS[capability].shared_memory
 
 
 def test_packed_codes_under_a_finite_mask_are_skipped_too():

@@ -91,6 +91,16 @@ def test_other_layouts_and_spellings(function, make):
     fuses(function, torch.randn(3, 128).bfloat16(), make(), torch.randn(64).bfloat16())
 
 
+@pytest.mark.parametrize("entries", [16, 17, 32])
+@pytest.mark.quick(2)
+def test_a_table_that_is_also_read_at_a_fixed_place(entries):
+    def linear(x, weight):
+        packed, table = weight
+        return F.linear(x, (table[nibbles(packed).long()] * table[-1]).to(x.dtype))
+
+    fuses(linear, torch.randn(4, 128).bfloat16(), (words((32, 128), 2), torch.randn(entries)))
+
+
 def test_a_weight_at_an_odd_address():
     function, x, (codes, scale) = linear_over("two_in_a_byte")
     shifted = torch.cat([codes.flatten()[:1], codes.flatten()])[1:].view_as(codes)
@@ -163,7 +173,7 @@ def test_under_batch_invariance_any_number_of_rows_is_ours():
 @pytest.mark.parametrize("name", ["nvfp4", "int8", "in_groups_with_offsets", "float8"])
 @pytest.mark.quick(1)
 def test_under_batch_invariance_every_tile_takes_its_elements_in_order(name, capability):
-    """Each instruction of the tensor cores does, if a thread holds runs of two. The interpreter always does."""
+    """A `kWidth` above 2 permutes the sum, which the interpreter cannot show."""
     for rows in (2, 200):
         if name == "float8":
             function, weight = (

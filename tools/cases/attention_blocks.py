@@ -175,7 +175,7 @@ def cases() -> Iterator[Case]:
 
 
 def searches() -> Iterator[Search]:
-    """Each row is judged at its width, with all earlier keys and with a window. Sinks keep the library's kernel out."""
+    """Each row is judged at its width, with all earlier keys and with a window. Without sinks, cuDNN might take it."""
     choices = {
         "held": (16, 32, 64, 128),
         "step": (16, 32, 64, 128),

@@ -155,10 +155,9 @@ def searches() -> Iterator[Search]:
     rows = [row for table in tiles.FLOAT for row in table.rows]
     shapes = [(2048, 2048, 2048), (512, 256, 1024), (16, 1024, 4096), (128, 16384, 128), (16, 16384, 128)]
     for row, shape in zip(rows, shapes, strict=True):
-        case = _linear_case(*shape, torch.float32)
-        if "split" in row.name:  # An invariant product would not be split.
-            case = dataclasses.replace(case, op=functools.partial(ops.einsum, "mk,kn->mn"))
-        yield Search(row, choices, [case])
+        # An invariant product would keep its own depth, and would not be split.
+        plain = functools.partial(ops.einsum, "mk,kn->mn")
+        yield Search(row, choices, [dataclasses.replace(_linear_case(*shape, torch.float32), op=plain)])
     for size, dtype in ((2, torch.bfloat16), (4, torch.float32)):
         for row in tiles.GROUPED[size].rows:
             yield Search(row, choices, [_experts_case(4 * row.stored.least_rows or 4, dtype)])
