@@ -5,13 +5,27 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import sympy
 
 Expr: TypeAlias = Any  # a sympy expression, or an int where one is passed in
 ZERO = sympy.Integer(0)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _cached(function: Function) -> Function:
+    """`lru_cache` for a function that takes lists. Sympy is slow, and a graph repeats its index arithmetic."""
+    cached = functools.lru_cache(maxsize=8192)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return function(*args, **kwargs)
+        return cached(*[tuple(arg) if isinstance(arg, list) else arg for arg in args])
+
+    return cast(Function, call)
 
 
 class Axis(sympy.Symbol):
@@ -20,12 +34,21 @@ class Axis(sympy.Symbol):
     size: Expr
 
     def __new__(cls, name: str, size: Expr) -> Axis:
-        axis = sympy.Symbol.__xnew__(cls, name, integer=True, nonnegative=True)
-        axis.size = sympy.sympify(size)
-        return axis
+        # A subclass adds to the object that it gets, so it cannot share one.
+        return (_shared_axis if cls is Axis else _new_axis)(cls, name, sympy.sympify(size))
 
     def _hashable_content(self) -> tuple[Any, ...]:
         return (*super()._hashable_content(), self.size)
+
+
+def _new_axis(cls: type[Axis], name: str, size: Expr) -> Axis:
+    axis = sympy.Symbol.__xnew__(cls, name, integer=True, nonnegative=True)
+    axis.size = size
+    return axis
+
+
+# Sets and dicts find the same object at once. To compare two equal ones, they must ask sympy.
+_shared_axis = functools.lru_cache(maxsize=8192)(_new_axis)
 
 
 class _Integral(sympy.Function):
@@ -85,6 +108,7 @@ def ceildiv(a: Expr, b: Expr) -> Expr:
     return sympy.Integer(-(-a // b)) if is_static(a, b) else Quotient(a + b - 1, b)
 
 
+@functools.lru_cache(maxsize=8192)
 def axes_of(*indices: Expr) -> frozenset[Axis]:
     return frozenset(s for index in indices for s in index.free_symbols if isinstance(s, Axis))
 
@@ -152,12 +176,14 @@ def bounds(index: Expr) -> tuple[Expr, Expr]:
     return sympy.expand(low), sympy.expand(high)
 
 
+@functools.lru_cache(maxsize=8192)
 def within(index: Expr, start: Expr, end: Expr) -> bool:
     """Whether `start <= index < end` is certain."""
     low, high = bounds(sympy.sympify(index))
     return bool(sympy.expand(low - start).is_nonnegative and sympy.expand(end - 1 - high).is_nonnegative)
 
 
+@functools.lru_cache(maxsize=8192)
 def exact_quotient(a: Expr, b: Expr) -> Expr | None:
     """`a / b` if that is certain to be an integer."""
     quotient = sympy.sympify(a) / b
@@ -227,11 +253,13 @@ def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(numel(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@_cached
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     """The row-major position of an element."""
     return simplify(sum((i * stride for i, stride in zip(indices, dense_strides(shape), strict=True)), ZERO))
 
 
+@_cached
 def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     """The indices of the element at a row-major position."""
     indices = [ZERO] * len(shape)
@@ -239,7 +267,7 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     for dim in reversed(dims[1:]):
         indices[dim], position = mod(position, shape[dim]), floordiv(position, shape[dim])
     if dims:
-        indices[dims[0]] = position
+        indices[dims[0]] = sympy.sympify(position)
     return tuple(indices)
 
 
@@ -248,6 +276,7 @@ def flattened(axes: Sequence[Axis], position: Expr) -> dict[Axis, Expr]:
     return dict(zip(axes, unflatten(position, [axis.size for axis in axes]), strict=True))
 
 
+@_cached
 def reshape(indices: Sequence[Expr], shape: Sequence[Expr], source: Sequence[Expr]) -> tuple[Expr, ...]:
     """The indices into a tensor of shape `source` for `indices` into its reshape to `shape`."""
     if not shape or not source:

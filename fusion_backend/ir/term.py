@@ -75,8 +75,7 @@ class Term:
             term = super().__new__(cls)
             term.op, term.args, term.dtype, term.detail = op, args, dtype, detail
             free = ix.axes_of(*term.indices).union(*(arg.free for arg in args))
-            bound = detail if op in REDUCTIONS else ()
-            term.free = frozenset(a for a in free if a not in bound and not isinstance(a, Lookup))
+            term.free = free.difference(detail if op in REDUCTIONS else lookups(term.indices))
             term._table, term._serial = table, next(_SERIALS)
             table[key] = term
         return term
@@ -155,7 +154,8 @@ class Lookup(Axis):
 
 def lookups(indices: Iterable[Expr]) -> list[Lookup]:
     """The data-dependent indices, in the order of the `args` of the term that has them."""
-    return [axis for axis in ix.by_name(ix.axes_of(*indices)) if isinstance(axis, Lookup)]
+    found = [axis for axis in ix.axes_of(*indices) if isinstance(axis, Lookup)]
+    return found and list(ix.by_name(found))
 
 
 def const(value: float, dtype: torch.dtype) -> Term:
@@ -178,10 +178,16 @@ def index(expr: Expr) -> Term:
 
 
 def read(tensor: Tensor, indices: Sequence[Expr]) -> Term:
-    # In a dimension of size 1 the index is 0, but an axis of that very size stays: kernels mask by it.
-    pairs = zip(map(sympy.sympify, indices), tensor.shape, strict=True)
+    at, found = _normalised(tuple(indices), tuple(tensor.shape))
+    return Term("read", tuple(lookup.term for lookup in found), tensor.dtype, (tensor, at))
+
+
+@functools.lru_cache(maxsize=8192)
+def _normalised(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], list[Lookup]]:
+    """In a dimension of size 1 the index is 0, but an axis of that very size stays: kernels mask by it."""
+    pairs = zip(map(sympy.sympify, indices), shape, strict=True)
     at = tuple(ix.ZERO if n == 1 and not (type(i) is Axis and i.size == 1) else i for i, n in pairs)
-    return Term("read", tuple(lookup.term for lookup in lookups(at)), tensor.dtype, (tensor, at))
+    return at, lookups(at)
 
 
 def cast(term: Term, dtype: torch.dtype) -> Term:
@@ -231,10 +237,11 @@ def walk(
     stack: list[tuple[Term | None, Iterator[Term]]] = [(None, iter(roots))]
     while stack:
         parent, pending = stack[-1]
-        child = next((term for term in pending if term not in seen), None)
-        if child is not None:
-            seen.add(child)
-            stack.append((child, iter(children(child))))
+        for child in pending:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
         else:
             stack.pop()
             if parent is not None:
