@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import context, dynamo, eager
+from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
@@ -16,6 +16,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Scalar, Value
 from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.writer import Writer
 
 _SIZE_FROM_DATA = (
     "one of its sizes is read from a tensor's data, as after `x[mask]` or `x[: int(n)]`. Pass the length as an "
@@ -23,17 +24,14 @@ _SIZE_FROM_DATA = (
 )
 
 
-class Builder(fx.proxy.GraphAppendingTracer):
+class Builder(Writer):
     """Hands out FX proxies. PyTorch calls and template ops applied to them become nodes before `at`."""
 
     def __init__(self, at: Value) -> None:
-        super().__init__(at.node.graph)
-        self.at = at
-        self.created: list[fx.Node] = []
+        self.at, self._trace = at, at.graph.trace
+        super().__init__(at.node, at.node, [at.fake], self._trace.modes[at.node])
         self.used: set[fx.Node] = set()  # the nodes of the old graph that the new code reads
         self.given_up: set[int] = set()  # storages of the old graph that now belong to the new code
-        self._trace = at.graph.trace
-        self.modes = self._trace.modes[at.node]
         self._copies: dict[fx.Node, fx.Node] = {}
 
     def value(self, value: Value) -> Any:
@@ -82,17 +80,6 @@ class Builder(fx.proxy.GraphAppendingTracer):
             self.call(dynamo.set_grad_enabled, enabled)
             self.modes = Modes(enabled, self.modes.autocast)
 
-    def create_node(
-        self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
-    ) -> fx.Node:
-        with self.graph.inserting_before(self.at.node):
-            node = self.graph.create_node(kind, target, args, kwargs, name)
-        self.created.append(node)
-        context.inherit(node, self.at.node)
-        with dynamo.faking([self.at.fake], self.modes):
-            node.meta["example_value"] = dynamo.call_node(node, *fx.node.map_arg((args, kwargs), example))
-        return node
-
     def _as_it_stands(self, value: Value) -> Any:
         if value.has_size_from_data:
             raise Unfusable(_SIZE_FROM_DATA)
@@ -130,13 +117,13 @@ class Builder(fx.proxy.GraphAppendingTracer):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._early)
             if node.op == "get_attr":
                 with self.graph.inserting_before(self.at.node):
-                    self.created.append(self.graph.node_copy(node))
+                    self._copies[node] = self.graph.node_copy(node)
+                self.created.append(self._copies[node])
             else:
                 modes = self.modes
                 self.set_grad_enabled(self._trace.modes[node].grad)
-                copy = self.create_node(node.op, node.target, args, kwargs)
+                self._copies[node] = self.create_node(node.op, node.target, args, kwargs)
                 self.set_grad_enabled(modes.grad)
-            self._copies[node] = self.created[-1] if node.op == "get_attr" else copy
         return self._copies[node]
 
     def _symbol(self, symbol: Expr) -> Any:

@@ -19,7 +19,7 @@ from fusion_backend.matching.match import Match, Miss, Nearest, Unfusable
 from fusion_backend.matching.opening import open_calls
 from fusion_backend.matching.shards import Shards
 from fusion_backend.matching.surgery import Patch, Surgery
-from fusion_backend.matching.trace import Trace, source_of
+from fusion_backend.matching.trace import Trace, run, source_of, tensors_of
 from fusion_backend.options import Options
 from fusion_backend.verify import Verifier
 
@@ -64,13 +64,12 @@ def fuse(
 def planned_kernels(node: fx.Node, modes: dynamo.Modes) -> list[report.Kernel]:
     """Runs the call on fake tensors and collects its plans, so the list is whole whatever is cached."""
     kernels: list[report.Kernel] = []
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), dynamo.example)
-    if fakes := [leaf for leaf in dynamo.leaves((args, kwargs)) if dynamo.is_fake(leaf)]:
+    if fakes := [tensor for arg in node.all_input_nodes for tensor in tensors_of(arg)]:
         with (
             observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)),
             dynamo.faking(fakes, modes),
         ):
-            dynamo.call_node(node, args, kwargs)
+            run(node)
     return kernels
 
 

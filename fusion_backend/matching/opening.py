@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import calls, context, dynamo, eager
+from fusion_backend._torch import calls, dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.matching.trace import source_of
+from fusion_backend.matching.writer import Writer
 from fusion_backend.report import Break
 
 _LITERALS = (
@@ -50,8 +51,7 @@ def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> tuple[bool, list[Break]]:
                     f"Dynamo keeps `{dynamo.target_name(node)}` whole, and no block is sought in it: {cause}."
                 )
                 closed.append(Break(source_of(node), reason))
-                for created in reversed(opening.created):
-                    node.graph.erase_node(created)
+                opening.undo()
                 continue
             for old, new in replacements.items():
                 old.replace_all_uses_with(new)
@@ -68,10 +68,10 @@ def _is_kept_whole(node: fx.Node) -> bool:
     return package not in ("torch", "fusion_backend") and example(node) is not None
 
 
-class _Opening:
+class _Opening(Writer):
     def __init__(self, node: fx.Node, modes: dynamo.Modes, sizes: dict[Expr, fx.Node]) -> None:
-        self.created: list[fx.Node] = []
-        self._node, self._modes, self._sizes = node, modes, sizes
+        super().__init__(node, node, dynamo.leaves([*map(example, [node, *node.all_input_nodes])]), modes)
+        self._node, self._sizes = node, sizes
         self._nodes = {id(example(arg)): arg for arg in node.all_input_nodes}  # by tensor
         self._examples: dict[int, Any] = {}
         self._memories: dict[int, torch.Tensor] = {}
@@ -80,10 +80,10 @@ class _Opening:
         """Adds the new nodes. Returns those that stand for the call, or for the items that are taken of its result."""
         node = self._node
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-        listed, result = calls.of(node.target, args, kwargs, self._modes)  # type: ignore[arg-type]
+        listed, result = calls.of(node.target, args, kwargs, self.modes)  # type: ignore[arg-type]
         results = self._results(node, result)
         for old, tensor in results.items():
-            if (tensor.shape, tensor.stride(), tensor.dtype) != _layout(example(old)):
+            if _layout(tensor) != _layout(example(old)):
                 raise calls.Impure("it does not return what it returned to Dynamo")
             if dynamo.storage(tensor) != dynamo.storage(example(old)):
                 self._memories[dynamo.storage(tensor)] = example(old)
@@ -106,8 +106,7 @@ class _Opening:
     def _argument(self, value: Any) -> Any:
         """A tensor from anywhere but the arguments, or a size that the graph does not have, raises."""
         if isinstance(value, torch.SymInt):
-            tracer = _SizeTracer(self)
-            size = compute(eager.as_expr(value), lambda symbol: fx.Proxy(self._sizes[symbol], tracer))
+            size = compute(eager.as_expr(value), lambda symbol: fx.Proxy(self._sizes[symbol], self))
             return size.node if isinstance(size, fx.Proxy) else size
         if isinstance(value, torch.Tensor | torch.SymFloat):
             if id(value) not in self._nodes:
@@ -118,10 +117,7 @@ class _Opening:
         return value
 
     def _add(self, op: str, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
-        with self._node.graph.inserting_before(self._node):
-            new = self._node.graph.create_node(op, target, args, kwargs)
-        self.created.append(new)
-        context.inherit(new, self._node)
+        new = self.insert(op, target, args, kwargs)
         is_sequence = isinstance(result, tuple | list)
         new.meta["example_value"] = (
             tuple(map(self._example, result)) if is_sequence else self._example(result)
@@ -143,19 +139,6 @@ class _Opening:
                 view = memory.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 self._examples[id(tensor)] = view.requires_grad_(tensor.requires_grad)
         return self._examples.get(id(tensor), tensor)
-
-
-class _SizeTracer(fx.proxy.GraphAppendingTracer):
-    """Turns arithmetic on sizes into nodes."""
-
-    def __init__(self, opening: _Opening) -> None:
-        super().__init__(opening._node.graph)
-        self._opening = opening
-
-    def create_node(
-        self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
-    ) -> fx.Node:
-        return self._opening._add(kind, target, args, kwargs, target(*fx.node.map_arg(args, example)))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

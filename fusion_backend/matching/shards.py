@@ -8,19 +8,20 @@ rewritten on the local tensors, where the ordinary search finds it again at its 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusion_backend._torch import context, dtensor, dynamo, eager
+from fusion_backend._torch import dtensor, dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend._torch.pytree import tree_map
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.trace import Trace, source_of
+from fusion_backend.matching.trace import Trace, run, source_of
+from fusion_backend.matching.writer import Writer
 
 Spread = frozenset[int]  # the dimensions of the mesh along which ranks hold different data
 
@@ -90,7 +91,7 @@ class Shards:
                 continue
             with dynamo.faking(self._fakes, self._modes[node]):
                 try:
-                    found = _run(twin, example) if dynamo.is_pytorch_call(node) else None
+                    found = run(twin) if dynamo.is_pytorch_call(node) else None
                 except Exception:  # A conversion, say. No pattern looks into such a node.
                     found = None
                 twin.meta["example_value"] = dtensor.mapped(plain, example(node)) if found is None else found
@@ -123,7 +124,7 @@ class Shards:
                 raise Unfusable(f"{where} meets the placement {other[0]!r}. Redistribute it first to fuse.")
             if not dtensor.within(own) and getattr(example(own), "requires_grad", False):
                 raise Unfusable(f"{where} mixes DTensors with a plain tensor. Distribute that too to fuse.")
-        found = dtensor.dispatch(lambda: _run(node, example), self._fakes, self._modes[node])
+        found = dtensor.dispatch(lambda: run(node), self._fakes, self._modes[node])
         if _placements(found.result) != _placements(example(node)):
             raise Unfusable(f"{where} cannot be computed shard by shard. Redistribute its operands to fuse.")
         if any(call.op.namespace != "aten" for call in found.calls):
@@ -143,7 +144,7 @@ class Shards:
         """Not if it names a size of the whole tensor."""
         try:
             with dynamo.faking(self._fakes, self._modes[node]), dynamo.without_guards(self._fakes[0]):
-                found = _run(node, lambda arg: dtensor.mapped(dtensor.local, example(arg)))
+                found = run(node, lambda arg: dtensor.mapped(dtensor.local, example(arg)))
         except Exception:
             return False
         return _geometry(found) == _geometry(dtensor.mapped(dtensor.local, example(node)))
@@ -223,7 +224,8 @@ class Shards:
         def learn(value: Any, made: Any) -> None:
             if isinstance(value, list | tuple):
                 for at, item in enumerate(value):
-                    learn(item, writer.element(made, at))
+                    take = "call_function", operator.getitem, (made, at), {}
+                    learn(item, writer.create_node(*take) if isinstance(made, fx.Node) else made[at])
             elif isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
                 known[id(dtensor.local(value))] = made
 
@@ -239,7 +241,7 @@ class Shards:
             )
         return dtensor.mapped(lambda tensor: known[id(dtensor.local(tensor))], found.result)
 
-    def _size(self, size: Any, writer: _Writer) -> Any:
+    def _size(self, size: Any, writer: Writer) -> Any:
         def symbol(expr: Expr) -> fx.Proxy:
             return fx.Proxy(self._symbols[expr], writer)
 
@@ -247,34 +249,8 @@ class Shards:
             return size
         return writer.create_arg(compute(size.node.expr, symbol))
 
-    def _writer(self, before: fx.Node, like: fx.Node) -> _Writer:
-        return _Writer(before, like, lambda: dynamo.faking(self._fakes, self._modes[before]))
-
-
-class _Writer(fx.proxy.GraphAppendingTracer):
-    """Adds nodes, with their examples, just before one node and in the context of another."""
-
-    def __init__(self, before: fx.Node, like: fx.Node, faking: Callable[[], Any]) -> None:
-        super().__init__(before.graph)
-        self._before, self._like, self._faking = before, like, faking
-
-    def create_node(
-        self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
-    ) -> fx.Node:
-        with self.graph.inserting_before(self._before):
-            node = self.graph.create_node(kind, target, tuple(args), dict(kwargs), name)
-        context.inherit(node, self._like)
-        with self._faking():
-            node.meta["example_value"] = _run(node, example)
-        return node
-
-    def element(self, items: Any, at: int) -> Any:
-        is_node = isinstance(items, fx.Node)
-        return self.create_node("call_function", operator.getitem, (items, at), {}) if is_node else items[at]
-
-
-def _run(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
-    return dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), value))
+    def _writer(self, before: fx.Node, like: fx.Node) -> Writer:
+        return Writer(before, like, self._fakes, self._modes[before])
 
 
 def _is_simple(placement: Any) -> bool:

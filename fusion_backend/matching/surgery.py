@@ -52,8 +52,7 @@ class Surgery:
             inside = {node for node in region - builder.used if self._trace.is_pure(node)}
             self._check_place(match.at.node, inside)
         except Exception:
-            for node in reversed(builder.created):
-                node.graph.erase_node(node)
+            builder.undo()
             raise
         _guard_assumptions(builder, region)
         self._replacements |= replacements

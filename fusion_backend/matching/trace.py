@@ -8,7 +8,7 @@ import functools
 import logging
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -47,6 +47,11 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [
         t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if dynamo.is_fake(t)
     ]
+
+
+def run(node: fx.Node, value: Callable[[fx.Node], Any] = example) -> Any:
+    """Makes the call of `node`, on the `value` of each node that it takes."""
+    return dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), value))
 
 
 def reads_storage(node: fx.Node) -> bool:
@@ -279,11 +284,8 @@ class Trace:
             return None
         if dynamo.target_name(node) in ("item", "tolist"):
             return Recording()
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
         try:
-            return dynamo.record(
-                lambda: dynamo.call_node(node, args, kwargs), self._fakes, self.modes[node], RULES, decomposes
-            )
+            return dynamo.record(lambda: run(node), self._fakes, self.modes[node], RULES, decomposes)
         except Exception as error:  # Whatever the node is, Inductor will compile it as it stands.
             log.debug("cannot replay %s: %s", node.format_node(), error)
             return None
@@ -295,7 +297,7 @@ class Trace:
             t is not example(target) for t in [*written * (node.target is not assign), example(node)]
         ):
             return False
-        if _may_overlap_itself(example(target)):  # A write to one element would change others.
+        if may_overlap_itself(example(target)):  # A write to one element would change others.
             return False
         aliases, here = self._aliases[dynamo.storage(written[0])], self.position[node]
         same = [alias for alias in aliases if example(alias) is example(target)]
@@ -335,7 +337,7 @@ class Trace:
         return sources
 
 
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
     """Whether two elements may share their memory, as after `expand` or `unfold`."""
     span = 0
     for stride, size in sorted(

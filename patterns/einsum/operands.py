@@ -14,6 +14,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.trace import run
 from fusion_backend.matching.traced import traced
 
 _FARTHEST = 32  # calls between an operand and the tensor that it is a copy of
@@ -75,11 +76,8 @@ def _hidden_copies(value: Value) -> set[int]:
     node, trace = value.node, value.graph.trace
     if trace.is_element(node) or trace.writes(node):
         return set()
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
     with dynamo.without_guards(value.fake):
-        recording = dynamo.record(
-            lambda: dynamo.call_node(node, args, kwargs), [value.fake], trace.modes[node], whole=()
-        )
+        recording = dynamo.record(lambda: run(node), [value.fake], trace.modes[node], whole=())
     copies = [call for call in recording.calls if call.name in ("clone", "_to_copy")]
     return {dynamo.storage(call.arguments["self"]) for call in copies}
 

@@ -14,14 +14,14 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import Modes, Recording, example
+from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
 from fusion_backend.matching.driver import planned_kernels
 from fusion_backend.matching.surgery import memory_order
-from fusion_backend.matching.trace import Trace, source_of, tensors_of
+from fusion_backend.matching.trace import Trace, run, source_of, tensors_of
 from fusion_backend.options import Options
 from fusion_backend.patterns.invariant.misses import objection
 from fusion_backend.registry import GraphPass, register_graph_pass
@@ -90,7 +90,9 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
         return [], False
     if not all(map(dynamo.is_fake, tensors)):
         return [f"{name} takes a tensor subclass, or runs under torch.func. Pass plain tensors."], False
-    if (recording := _record(node, fakes, modes)) is None:
+    try:
+        recording = dynamo.record(lambda: run(node), fakes, modes, SUBSTITUTES)
+    except Exception:  # A higher-order op, say.
         return [
             f"{name or node.name} runs code whose order of summation is unknown. Write it in plain PyTorch."
         ], False
@@ -113,14 +115,6 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
 def _computes_nothing(node: fx.Node) -> bool:
     bookkeeping = ("item", "tolist", "register_hook", "retain_grad", "requires_grad_", "detach_")
     return dynamo.is_shape_query(node) or Trace.is_element(node) or dynamo.target_name(node) in bookkeeping
-
-
-def _record(node: fx.Node, fakes: Sequence[Any], modes: Modes) -> Recording | None:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-    try:
-        return dynamo.record(lambda: dynamo.call_node(node, args, kwargs), fakes, modes, SUBSTITUTES)
-    except Exception:  # A higher-order op, say.
-        return None
 
 
 def _reroute(node: fx.Node) -> None:

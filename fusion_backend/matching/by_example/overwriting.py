@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import dynamo
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.trace import tensors_of
+from fusion_backend.matching.trace import may_overlap_itself, tensors_of
 
 
 def is_spare(value: Value, at: Value, replaced: Collection[Value], still_read: Collection[Value]) -> bool:
@@ -17,7 +17,7 @@ def is_spare(value: Value, at: Value, replaced: Collection[Value], still_read: C
     `still_read` has the values that new code reads from there on.
     """
     trace, memory = value.graph.trace, dynamo.storage(value.fake)
-    if trace.is_input(value.node) or not trace.trusts(value.node) or _may_repeat_elements(value):
+    if trace.is_input(value.node) or not trace.trusts(value.node) or may_overlap_itself(value.fake):
         return False
     if any(dynamo.storage(other.fake) == memory for other in still_read):
         return False
@@ -40,13 +40,3 @@ def is_spare(value: Value, at: Value, replaced: Collection[Value], still_read: C
 
 def _stream(node: fx.Node) -> object:
     return node.meta.get("custom", {}).get("stream")
-
-
-def _may_repeat_elements(value: Value) -> bool:
-    """As after `expand` or `unfold`."""
-    reach = 0
-    for step, size in sorted(zip(map(eager.typical, value.fake.stride()), value.traced_shape, strict=True)):
-        if size > 1 and step <= reach:
-            return True
-        reach += step * (size - 1)
-    return False
