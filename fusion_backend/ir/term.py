@@ -14,7 +14,7 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -23,6 +23,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 
 Operand: TypeAlias = "Term | float"
+Result = TypeVar("Result")
 
 # `amax` shares its gradient among ties and `max` gives it to the first. `peak` is the maximum
 # that a softmax subtracts: it has no gradient, and may ignore NaN.
@@ -248,6 +249,18 @@ def walk(
                 yield parent
 
 
+def fold(
+    roots: Sequence[Term],
+    combine: Callable[[Term, list[Result]], Result],
+    children: Callable[[Term], Iterable[Term]] = lambda t: t.args,
+) -> list[Result]:
+    """A result for each root, bottom up: `combine` gets each term once, with the results of its children."""
+    done: dict[Term, Result] = {}
+    for term in walk(roots, children):
+        done[term] = combine(term, [done[child] for child in children(term)])
+    return [done[root] for root in roots]
+
+
 def reads(*roots: Term) -> list[Term]:
     return [term for term in walk(roots) if term.op == "read"]
 
@@ -269,12 +282,12 @@ def rebuild(term: Term, args: Sequence[Term], mapping: Mapping[Expr, Expr] | Non
 
 def rewrite(roots: Sequence[Term], rule: Callable[[Term], Term | None]) -> list[Term]:
     """Replaces, bottom up, each term for which `rule` gives another."""
-    done: dict[Term, Term] = {}
-    for term in walk(roots):
-        args = tuple(done[arg] for arg in term.args)
-        current = term if args == term.args else rebuild(term, args)
-        done[term] = rule(current) or current
-    return [done[root] for root in roots]
+
+    def rewritten(term: Term, args: list[Term]) -> Term:
+        current = term if tuple(args) == term.args else rebuild(term, args)
+        return rule(current) or current
+
+    return fold(roots, rewritten)
 
 
 def substitute(root: Term, mapping: Mapping[Axis, Expr]) -> Term:

@@ -77,13 +77,8 @@ def inlined(
 
 def is_computable(value: Value, at: Value) -> bool:
     """Whether `Builder.tensor` can give `value` just before `at`."""
-    pending = [value]
-    for current in pending:
-        if not current.is_available(at):
-            if current.body is None or len(pending) > _FARTHEST:
-                return False
-            pending += [source for source in current.sources if source not in pending]
-    return True
+    needed = prefilter.nearby([value], lambda own: () if own.is_available(at) else own.sources, _FARTHEST)
+    return len(needed) < _FARTHEST and all(own.is_available(at) or own.body for own in needed)
 
 
 def pointwise_epilogue(value: Value, joins: Callable[[Value, Value], bool]) -> list[Value]:

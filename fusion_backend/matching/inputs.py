@@ -97,22 +97,7 @@ class Inputs:
         for read, role in roles(terms).items() if self._by_role else ():
             if isinstance(read.tensor, Value):
                 self.parameter(read.tensor, role, POINTER)
-        done: dict[Term, Term] = {}
-        for term in tm.walk(terms):
-            args = [done[arg] for arg in term.args]
-            if term.op in tm.REDUCTIONS:
-                done[term] = tm.reduce(term.op, map(self.axis, term.detail), args[0])
-            elif term.op in ("read", "index"):
-                found = {
-                    old: tm.Lookup(new, self.size(old.size))
-                    for old, new in zip(tm.lookups(term.indices), args, strict=True)
-                }
-                indices = [self._index(index, found) for index in term.indices]
-                tensor = self.parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
-                done[term] = tm.index(indices[0]) if tensor is None else tm.read(tensor, indices)
-            else:
-                done[term] = tm.rebuild(term, args)
-        return [done[term] for term in terms]
+        return tm.fold(terms, self._carried)
 
     def call(self, op: TemplateOp, builder: Builder) -> Any:
         """Calls `op` on the tensors and sizes that it names."""
@@ -135,6 +120,17 @@ class Inputs:
         """The graph's values and sizes that `call` gives `op`: what tells two of its calls apart."""
         theirs = {ours: own for own, ours in (*self._parameters.items(), *self._symbols.items())}
         return tuple(theirs.get(ours, object()) for ours in (*op.inputs, *op.sizes))
+
+    def _carried(self, term: Term, args: list[Term]) -> Term:
+        if term.op in tm.REDUCTIONS:
+            return tm.reduce(term.op, map(self.axis, term.detail), args[0])
+        if term.op not in ("read", "index"):
+            return tm.rebuild(term, args)
+        pairs = zip(tm.lookups(term.indices), args, strict=True)
+        lookups = {old: tm.Lookup(new, self.size(old.size)) for old, new in pairs}
+        indices = [self._index(index, lookups) for index in term.indices]
+        tensor = self.parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
+        return tm.index(indices[0]) if tensor is None else tm.read(tensor, indices)
 
     def _index(self, index: Expr, lookups: dict[Any, Any]) -> Expr:
         if isinstance(index, Axis):

@@ -7,10 +7,13 @@ with nothing to fuse is hardly lifted at all. They may only rule out what the se
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.lifting import array
+
+Item = TypeVar("Item")
 
 SDPA = "scaled_dot_product_attention"
 PRODUCTS = frozenset(
@@ -34,7 +37,7 @@ MOVES = frozenset(array.MOVES)
 FARTHEST = 256  # values looked at for one question
 
 
-def only(value: Value, operations: frozenset[str]) -> bool:
+def only(value: Value, operations: frozenset[str] = frozenset()) -> bool:
     """Whether `value` is computed, and by nothing but moves and `operations`."""
     return not value.is_input and value.operations - MOVES <= operations
 
@@ -45,8 +48,8 @@ def fills(value: Value) -> bool:
 
 
 def nearby(
-    starts: Iterable[Value], step: Callable[[Value], Iterable[Value]], most: int = FARTHEST
-) -> list[Value]:
+    starts: Iterable[Item], step: Callable[[Item], Iterable[Item]], most: float = FARTHEST
+) -> list[Item]:
     """`starts` and what repeated `step`s reach from them, nearest first, until there are `most`."""
     found = list(dict.fromkeys(starts))
     seen = set(found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,9 @@ from torch import fx
 
 from fusion_backend._torch import context, dynamo, eager
 from fusion_backend._torch.dynamo import example
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.lifting.array import MOVES
 from fusion_backend.matching.match import Match, Unfusable
 from fusion_backend.matching.trace import Trace, reads_storage, tensors_of
 
@@ -136,7 +137,9 @@ def _is_only_read(view: Value) -> bool:
             return False
         for user in node.users:
             operations = trace.operations(user)
-            if reads_storage(user) or (trace.is_view(user) and not (operations and operations <= MOVES)):
+            if reads_storage(user) or (
+                trace.is_view(user) and not (operations and operations <= prefilter.MOVES)
+            ):
                 return False
             if trace.is_view(user) or (operations & _MAY_ALIAS and example(user).dtype == view.dtype):
                 pending.append(user)
@@ -172,9 +175,7 @@ def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
 
 
 def _region(results: Iterable[fx.Node], inputs: set[fx.Node], trace: Trace) -> set[fx.Node]:
-    region, pending = set(results), list(results)
-    while pending:
-        if (node := pending.pop()) not in inputs and trace.is_pure(node):
-            pending += [arg for arg in node.all_input_nodes if arg not in region]
-            region.update(node.all_input_nodes)
-    return region
+    def earlier(node: fx.Node) -> list[fx.Node]:
+        return node.all_input_nodes if node not in inputs and trace.is_pure(node) else []
+
+    return set(prefilter.nearby(results, earlier, math.inf))

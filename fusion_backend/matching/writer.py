@@ -12,7 +12,7 @@ from fusion_backend.matching.trace import run
 
 
 class Writer(fx.proxy.GraphAppendingTracer):
-    """Puts calls, with their examples, just `before` one node. They run in `modes`, on the line and stream of `like`."""
+    """Puts calls and their examples just `before` one node. They run in `modes`, as if on the line of `like`."""
 
     def __init__(self, before: fx.Node, like: fx.Node, fakes: Collection[Any], modes: dynamo.Modes) -> None:
         super().__init__(before.graph)

@@ -176,10 +176,6 @@ class Block:
         self._many_rows = points(self.end.graph, rows) > tiles.FEW_QUANTISED_ROWS
         return op
 
-    @property
-    def _is_quantised(self) -> bool:
-        return self._candidate.is_quantised
-
     def _check(self, segments: list[Segment], results: list[Term], caches: list[Axis]) -> None:
         keys, values = (
             codes.stored(*(product.cached for product in products))
@@ -187,7 +183,7 @@ class Block:
         )
         # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
         is_cache = (keys and values) or any(read.free.intersection(caches) for read in keys + values)
-        if self._is_quantised and not is_cache:
+        if self._candidate.is_quantised and not is_cache:
             raise NotAttention
         widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
         widths += [axis.size for term in tm.walk(results) if term.op in tm.REDUCTIONS for axis in term.detail]
@@ -215,7 +211,7 @@ class Block:
             else:
                 self.op = dataclasses.replace(op, trains=True)
         # Under batch invariance the number of rows may not decide.
-        if obstacle and not self._is_quantised and (self._many_rows or op.batch_invariant):
+        if obstacle and not self._candidate.is_quantised and (self._many_rows or op.batch_invariant):
             raise Unfusable(obstacle)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import fx
@@ -15,7 +16,6 @@ from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, inlining, limits, prefilter
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.lineage import Lineage, descendants
 from fusion_backend.matching.match import Miss, Unfusable
 from fusion_backend.matching.quantisation import are_codes, decodes
 from fusion_backend.patterns.attention.region import (
@@ -26,6 +26,8 @@ from fusion_backend.patterns.attention.region import (
     with_row_results,
 )
 
+_EXPONENTIALS = frozenset({"exp", "exp2"})
+
 
 class Mark(enum.Flag):
     """What a value is made of."""
@@ -35,14 +37,48 @@ class Mark(enum.Flag):
     WEIGHTS = enum.auto()  # an exponential
 
 
-def _operation_marks(term: Term) -> Mark:
-    return Mark.WEIGHTS if term.op in ("exp", "exp2") else Mark(0)
+class Lineage:
+    """The marks that each value takes from what it reads, other than inside a maximum.
+
+    A value without a body keeps the marks of the operands that are no larger than it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._marks: dict[fx.Node, Mark] = {}
+        for value in graph:
+            if value.body is None:
+                nodes = (node for node in value.node.all_input_nodes if node in self._marks)
+                kept = _joined(self._marks[node] for node in nodes if graph.value(node).count <= value.count)
+            else:
+                outside = tm.walk([value.body], lambda t: () if t.op in tm.REDUCTIONS else t.args)
+                kept = _joined(map(self._of, outside))
+            self._marks[value.node] = _value_marks(value, kept, self.within(*_sums(value)))
+
+    def __getitem__(self, value: Value) -> Mark:
+        return self._marks.get(value.node, Mark(0))
+
+    def within(self, *terms: Term) -> Mark:
+        return _joined(map(self._of, tm.walk(terms)))
+
+    def _of(self, term: Term) -> Mark:
+        return (
+            self[term.tensor] if term.op == "read" else Mark.WEIGHTS if term.op in _EXPONENTIALS else Mark(0)
+        )
+
+
+def _joined(marks: Iterable[Mark]) -> Mark:
+    return functools.reduce(operator.or_, marks, Mark(0))
+
+
+def _sums(value: Value) -> list[Term]:
+    return [term for term in algebra.reductions(value.body) if term.op == "sum"]
 
 
 def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:
+    """`summed` has the marks of all that it sums over, and `kept` those of what it reads elsewhere."""
     if are_codes(value) or value.dtype == torch.bool:
         return Mark(0) if value.dtype == torch.bool else Mark.CACHED
-    if value.operations & {"exp", "exp2"} and kept & (Mark.CACHED | Mark.SCORES) == Mark.CACHED:
+    if value.operations & _EXPONENTIALS and kept & (Mark.CACHED | Mark.SCORES) == Mark.CACHED:
         return Mark.CACHED  # a scale that is stored as its exponent
     return kept | Mark.SCORES if summed & (Mark.CACHED | Mark.SCORES) and Mark.WEIGHTS not in summed else kept
 
@@ -71,11 +107,11 @@ def may_attend_to_codes(graph: Graph) -> bool:
 
 
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
-    lineage = Lineage(graph, Mark(0), _operation_marks, _value_marks)
+    lineage = Lineage(graph)
     for value in graph:
-        summed = lineage.summed(value)
+        summed = lineage.within(*_sums(value))
         if value.body is None:
-            cached = [Mark.CACHED in marks for marks in lineage.inputs(value)]
+            cached = [Mark.CACHED in lineage[operand] for operand in value.operands]
             is_sdpa = prefilter.SDPA in value.operations and cached[1:3] == [True, True]
             if (is_sdpa or ("softmax" in value.operations and any(cached))) and (
                 reason := why_unreadable(value)
@@ -86,20 +122,13 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
             yield Candidate(value, region, lambda after: True, True, Mark.CACHED in summed)
 
 
-def _region(lineage: Lineage[Mark], mix: Value, end: Value) -> Region:
+def _region(lineage: Lineage, mix: Value, end: Value) -> Region:
     """`end`, which follows from the product `mix` with the values, as one term over the cache's codes."""
     along, products = _along_tokens(mix, lineage)
-    return with_row_results(
-        functools.partial(_written_out, lineage, mix, along, products), mix, products, end
-    )
+    return with_row_results(functools.partial(_written_out, lineage, along), mix, products, end)
 
 
-def _written_out(
-    lineage: Lineage[Mark], mix: Value, along: set[Value], products: set[Value], results: list[Value]
-) -> Region:
-    first, *_, last = sorted(results * 2, key=lambda value: value.position)
-    scored = descendants([mix, *products], last)
-
+def _written_out(lineage: Lineage, along: set[Value], results: list[Value], scored: set[fx.Node]) -> Region:
     def must(value: Value) -> bool:
         if inlining.is_pointwise(value):
             return value.node in scored or (Mark.CACHED in lineage[value] and decodes(value))
@@ -108,12 +137,9 @@ def _written_out(
     def may(value: Value) -> bool:
         return Mark.CACHED not in lineage[value] and (value in along or inlining.is_free(value))
 
-    terms, inside = {}, set[Value]()
-    for value in results:
-        terms[value], opened = inlining.inlined(value[value.axes], first, must, may)
-        inside |= {value for value in opened if value.node in scored}
-    leaves = [read.tensor for read in tm.reads(*terms.values())]
-    cache_size = max((read.tensor.count for read in codes.stored(*terms.values())), default=0)
+    region = Region.of(results, scored, must, may)
+    leaves = [read.tensor for read in tm.reads(*region.results.values())]
+    cache_size = max((read.tensor.count for read in codes.stored(*region.results.values())), default=0)
     if not cache_size and not any(Mark.CACHED in lineage[value] for value in leaves):
         raise NotAttention
 
@@ -123,20 +149,17 @@ def _written_out(
         )
         return value.node in scored or (dequantised and value.body is None and value.count >= cache_size)
 
-    region = Region(terms, inside)
     region.check(is_missing)
     if not cache_size:
         raise NotAttention
     return region
 
 
-def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[Value]]:
+def _along_tokens(mix: Value, lineage: Lineage) -> tuple[set[Value], set[Value]]:
     """What `mix` reads token by token, back to the cache; and of that, the products with keys."""
     found: set[Value] = set()
     products: set[Value] = set()
-    body = [mix.body] if mix.body else []
-    sums = [t for t in tm.walk(body, lambda t: () if t.op in tm.REDUCTIONS else t.args) if t.op == "sum"]
-    pending, seen = [(total.args[0], total.detail[0], False) for total in sums], set()
+    pending, seen = [(total.args[0], total.detail[0], False) for total in _sums(mix)], set()
     while pending:
         term, token, in_score = step = pending.pop()
         if term.op == "peak":  # The softmax may span more tokens than `mix` does.
@@ -152,9 +175,7 @@ def _along_tokens(mix: Value, lineage: Lineage[Mark]) -> tuple[set[Value], set[V
         value, marks = term.tensor, lineage[term.tensor]
         if inlining.is_pointwise(value):
             follows = in_score or marks & ~Mark.SCORES or inner.op in ("read", "cast", "mul", "div", "where")
-        elif in_score and (
-            Mark.SCORES in marks or (inner.op == "sum" and term.args)
-        ):  # or a piece of a `cat`
+        elif in_score and (Mark.SCORES in marks or (inner.op == "sum" and term.args)):  # or a `cat`'s piece
             follows = True
             products.add(value)
         else:

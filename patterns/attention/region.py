@@ -13,8 +13,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.lineage import descendants
 from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.skeleton.growing import descendants
 
 _MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
 
@@ -29,6 +29,20 @@ class Region:
 
     results: dict[Value, Term]  # the attention's, then any with one element for each query
     inside: set[Value]  # the values in those terms that follow from the scores
+
+    @staticmethod
+    def of(
+        results: list[Value],
+        scored: set[fx.Node],
+        must: Callable[[Value], bool],
+        may: Callable[[Value], bool],
+    ) -> Region:
+        """`scored` has the nodes that follow from the scores. `must` and `may` are those of `inlining.inlined`."""
+        at, terms, inside = min(results, key=lambda value: value.position), {}, set[Value]()
+        for value in results:
+            terms[value], opened = inlining.inlined(value[value.axes], at, must, may)
+            inside |= {own for own in opened if own.node in scored}
+        return Region(terms, inside)
 
     @property
     def at(self) -> Value:
@@ -61,9 +75,7 @@ class Candidate:
     """`mix` may be the product of softmax weights with values."""
 
     mix: Value
-    region: Callable[
-        [Value, Value], Region
-    ]  # from `mix` to an end that follows from it, in any variant of the graph
+    region: Callable[[Value, Value], Region]  # from `mix` to an end after it, in any variant of the graph
     joins: Callable[[Value], bool]  # whether the region may go on to this value after `mix`
     is_quantised: bool
     reports_misses: bool
@@ -86,12 +98,21 @@ def why_unreadable(value: Value) -> str | None:
 
 
 def with_row_results(
-    written_out: Callable[[list[Value]], Region], mix: Value, products: Collection[Value], end: Value
+    written_out: Callable[[list[Value], set[fx.Node]], Region],
+    mix: Value,
+    products: Collection[Value],
+    end: Value,
 ) -> Region:
-    """The region of `end`, and of whatever else must be had from the scores that `products` compute."""
-    region = written_out([end])
-    others = _row_results(region, mix, products)
-    return written_out([end, *others]) if others else region
+    """The region of `end`, and of whatever else must be had from the scores that `products` compute.
+
+    `written_out` gets the results, and the nodes that follow from the scores.
+    """
+
+    def region(*results: Value) -> Region:
+        return written_out([*results], descendants([mix, *products], max(results, key=lambda v: v.position)))
+
+    others = _row_results(alone := region(end), mix, products)
+    return region(end, *others) if others else alone
 
 
 def _row_results(region: Region, mix: Value, products: Collection[Value]) -> list[Value]:

@@ -13,8 +13,8 @@ from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.matching import algebra, inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.lineage import descendants
 from fusion_backend.matching.match import Miss, Unfusable
+from fusion_backend.matching.skeleton.growing import descendants
 from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable, with_row_results
 from fusion_backend.patterns.attention.softmax import MOST_SEGMENTS
 
@@ -32,14 +32,18 @@ class _Scores:
 
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
     for mix, products in mixes(graph):
-        yield from _candidate(mix, products)
+        # Over a quantised cache, the other pattern has given its reason.
+        reports = not any(map(quantisation.are_codes, before(mix, products)))
+        if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
+            joins = functools.partial(_normalises, [mix, *map(graph.value, products)])
+            yield Candidate(mix, functools.partial(_region, products), joins, False, reports)
+        elif reports and (reason := why_unreadable(mix)):
+            yield Miss(mix, reason)
 
 
 def mixes(graph: Graph) -> Iterator[tuple[Value, frozenset[fx.Node]]]:
     """By names and sizes alone: each SDPA, and each product that sums an exponential of others, with those."""
-    if not any(
-        value.operations & prefilter.EXPONENTIALS or prefilter.SDPA in value.operations for value in graph
-    ):
+    if not any(value.operations & (prefilter.EXPONENTIALS | {prefilter.SDPA}) for value in graph):
         return
     states: dict[fx.Node, _Scores] = {}
     for value in graph:
@@ -91,16 +95,6 @@ def before(mix: Value, products: frozenset[fx.Node]) -> list[Value]:
     return prefilter.nearby([mix], earlier, 64)
 
 
-def _candidate(mix: Value, products: frozenset[fx.Node]) -> Iterator[Candidate | Miss]:
-    # Over a quantised cache, the other pattern has given its reason.
-    reports = not any(map(quantisation.are_codes, before(mix, products)))
-    if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
-        joins = functools.partial(_normalises, [mix, *map(mix.graph.value, products)])
-        yield Candidate(mix, functools.partial(_region, products), joins, False, reports)
-    elif reports and (reason := why_unreadable(mix)):
-        yield Miss(mix, reason)
-
-
 def _normalises(starts: Collection[Value], value: Value) -> bool:
     """Whether `value` reads nothing but what follows from the scores. Other code is Inductor's to fuse."""
     scored = descendants(starts, value)
@@ -109,11 +103,10 @@ def _normalises(starts: Collection[Value], value: Value) -> bool:
 
 def _region(nodes: frozenset[fx.Node], mix: Value, end: Value) -> Region:
     products = [mix.graph.value(node) for node in nodes]
-    return with_row_results(functools.partial(_written_out, mix, products), mix, products, end)
+    return with_row_results(functools.partial(_written_out, mix), mix, products, end)
 
 
-def _written_out(mix: Value, products: Collection[Value], results: list[Value]) -> Region:
-    scored = descendants([mix, *products], max(results, key=lambda value: value.position))
+def _written_out(mix: Value, results: list[Value], scored: set[fx.Node]) -> Region:
     multiplied, operands = _operands(mix, scored)
 
     def must(value: Value) -> bool:
@@ -126,18 +119,12 @@ def _written_out(mix: Value, products: Collection[Value], results: list[Value]) 
         scatters = value.fake.requires_grad and value.operations & _GATHERS
         return not scatters and (inlining.is_free(value) or _is_broadcast(value))
 
-    at, terms, inside = min(results, key=lambda value: value.position), {}, set[Value]()
-    for value in results:
-        terms[value], opened = inlining.inlined(value[value.axes], at, must, may)
-        inside |= set(filter(must, opened))
-    region = Region(terms, inside - multiplied)
+    region = Region.of(results, scored, must, may)
     try:
         region.check(lambda value: value.node in scored)
     except Unfusable:
-        leaves = (read.tensor for read in tm.reads(*terms.values()))
-        if any(
-            value.node in scored and any("dropout" in name for name in value.operations) for value in leaves
-        ):
+        leaves = (read.tensor for read in tm.reads(*region.results.values()) if read.tensor.node in scored)
+        if any("dropout" in name for value in leaves for name in value.operations):
             raise Unfusable("it has dropout. Set its probability to 0 to fuse.") from None
         raise
     return region

@@ -23,7 +23,7 @@ def is_linear_layer(value: Value) -> bool:
     if len(operands) != 2 or any(len(source.traced_shape) != 2 for source in prefilter.origins(operands[1])):
         return False
     left, right = (prefilter.origins(operand, prefilter.SCALINGS) for operand in operands)
-    is_stored = all(source.is_input or prefilter.only(source, frozenset()) for source in right)
+    is_stored = all(source.is_input or prefilter.only(source) for source in right)
     if not is_stored or any(source.dtype in FLOAT8 for source in left + right):
         return False
     direct = prefilter.origins(operands[0])

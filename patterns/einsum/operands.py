@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from torch import fx
-
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import example
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.trace import run
 from fusion_backend.matching.traced import traced
@@ -86,15 +85,11 @@ def staged(value: Value, sources: Collection[Value]) -> set[Value]:
     """The `sources` that reach the op of `value` through a copy: the user's, or one inside the op."""
     nodes, hidden = {source.node: source for source in sources}, _hidden_copies(value)
     found = set()
-    for argument in value.node.all_input_nodes:
-        pending = [argument]
-        seen: set[fx.Node] = set()
-        while pending and dynamo.is_fake(example(argument)):
-            if (node := pending.pop()) in nodes:
-                written = dynamo.storage(example(argument)) != dynamo.storage(example(node))
-                if written or dynamo.storage(example(argument)) in hidden:
-                    found.add(nodes[node])
-            elif node not in seen and len(seen) < _FARTHEST:
-                seen.add(node)
-                pending += node.all_input_nodes
+    for argument in (node for node in value.node.all_input_nodes if dynamo.is_fake(example(node))):
+        memory = dynamo.storage(example(argument))
+        for node in prefilter.nearby(
+            [argument], lambda n: () if n in nodes else n.all_input_nodes, _FARTHEST
+        ):
+            if node in nodes and (memory != dynamo.storage(example(node)) or memory in hidden):
+                found.add(nodes[node])
     return found

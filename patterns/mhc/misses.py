@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import fx
@@ -80,9 +80,7 @@ def obstacle_to_mix(m: BoundRows) -> Miss | None:
 def gates_of(hole: RowHole) -> set[fx.Node]:
     """The small values of `hole`, with those that would follow if it had not stopped at its limit."""
     most = max(value.count for value in hole.small) if hole.is_too_large else -1
-    found = prefilter.nearby(
-        hole.small, lambda value: (u for u in value.users if u.count <= most), sys.maxsize
-    )
+    found = prefilter.nearby(hole.small, lambda value: (u for u in value.users if u.count <= most), math.inf)
     return {value.node for value in found}
 
 

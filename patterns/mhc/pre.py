@@ -120,13 +120,10 @@ def _lowered(m: BoundRows) -> Match | Miss:
 
 def has_sinkhorn(result: Term) -> bool:
     """Whether a square matrix is summed along one axis and later along the other."""
-    summed: dict[Term, frozenset[Axis]] = {}
-    for term in tm.walk([result]):
-        summed[term] = frozenset().union(*(summed[arg] for arg in term.args))
-        if (
-            term.op == "sum"
-            and len(term.detail) == 1
-            and [a.size for a in term.free] == [term.detail[0].size]
-        ):
-            summed[term] |= set(term.detail)
-    return len(summed[result]) > 1
+
+    def summed(term: Term, args: list[set[Axis]]) -> set[Axis]:
+        sizes = [axis.size for axis in term.detail] if term.op == "sum" else []
+        is_square = len(sizes) == 1 and sizes == [axis.size for axis in term.free]
+        return set(term.detail if is_square else ()).union(*args)
+
+    return len(tm.fold([result], summed)[0]) > 1

@@ -22,7 +22,7 @@ def mixes(graph: Graph, taken: Collection[Any]) -> Iterator[Match]:
     """`taken` has the nodes of the residuals that have a pre step already."""
 
     def moved(value: Value) -> list[Value]:
-        return prefilter.nearby([value], lambda v: (u for u in v.users if prefilter.only(u, frozenset())))
+        return prefilter.nearby([value], lambda v: (u for u in v.users if prefilter.only(u)))
 
     for _, (streams, layer, *_), _ in graph.calls(MhcPost):
         [*_, read] = tm.reads(algebra.peel(streams[streams.axes]))

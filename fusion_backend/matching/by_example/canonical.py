@@ -20,13 +20,8 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 
 _REAL = torch.float32  # Arithmetic carries no dtype here: only casts that round are part of the meaning.
-_POWERS = {
-    "square": Fraction(2),
-    "sqrt": Fraction(1, 2),
-    "norm_root": Fraction(1, 2),
-    "rsqrt": Fraction(-1, 2),
-}
-_SYNONYMS = {"max": "amax", "min": "amin", "peak": "amax"}
+_POWERS = {"square": 2, "sqrt": 0.5, "norm_root": 0.5, "rsqrt": -0.5}
+SYNONYMS = {"max": "amax", "min": "amin", "peak": "amax"}
 
 
 def canonical(root: Term, gradients: bool) -> Term:
@@ -59,18 +54,16 @@ def _normal(term: Term, args: list[Term]) -> Term:
     op = term.op
     if op == "cast" and algebra.is_exact(term):
         return args[0]
-    if not term.dtype.is_floating_point or op in ("read", "cast", "bitcast", "call", "whole"):
-        return (
-            tm.rebuild(term, args)
-            if op in ("read", "index")
-            else Term(op, tuple(args), term.dtype, term.detail)
-        )
+    if op in ("read", "index"):
+        return tm.rebuild(term, args)
+    if not term.dtype.is_floating_point or op in ("cast", "bitcast", "call", "whole"):
+        return Term(op, tuple(args), term.dtype, term.detail)
     if op == "const":
         return _product(term.detail, [])
     if op in ("mul", "div", "neg"):
         return _product(-1.0 if op == "neg" else 1.0, zip(args, [1, -1 if op == "div" else 1], strict=False))
     if op in _POWERS:
-        return _product(1.0, [(args[0], _POWERS[op])])
+        return _product(1.0, [(args[0], Fraction(_POWERS[op]))])
     if op == "product":
         return _product(term.detail[0], zip(args, term.detail[1], strict=True))
     if op in ("add", "sub", "total"):
@@ -81,8 +74,8 @@ def _normal(term: Term, args: list[Term]) -> Term:
     if op == "sum":
         return _sum(term.detail, args[0])
     if op in tm.REDUCTIONS:
-        return _named(_SYNONYMS.get(op, op), term.detail, args[0])
-    return Term(op, tuple(_sorted(args) if op in ("maximum", "minimum") else args), _REAL)
+        return _named(SYNONYMS.get(op, op), term.detail, args[0])
+    return Term(op, tuple(sorted(args, key=_key) if op in ("maximum", "minimum") else args), _REAL)
 
 
 def _parts(term: Term) -> tuple[float, list[tuple[Term, Fraction]]]:
@@ -133,14 +126,12 @@ def _total(addends: Sequence[Term], flattens: bool = True) -> Term:
             coefficients[rest, scale > 0] = coefficients.get((rest, scale > 0), 0.0) + scale
     if flattens and sum(not _parts(rest)[1] for rest, _ in coefficients) > 1:
         return _total(addends, flattens=False)
+    if not coefficients:
+        return _product(0.0, [])
     found = sorted(coefficients.items(), key=lambda item: (_key(item[0][0]), item[1]))
     lead = next((scale for _, scale in found if scale and math.isfinite(scale)), 1.0)
     args = tuple(_product(scale / lead, [(rest, 1)]) for (rest, _), scale in found)
-    return (
-        _product(lead, [(Term("total", args, _REAL) if len(args) > 1 else args[0], 1)])
-        if args
-        else _product(0.0, [])
-    )
+    return _product(lead, [(Term("total", args, _REAL) if len(args) > 1 else args[0], 1)])
 
 
 def _sum(axes: Sequence[ix.Axis], body: Term) -> Term:
@@ -161,44 +152,27 @@ def _named(op: str, axes: Sequence[ix.Axis], body: Term) -> Term:
     for order in itertools.islice(itertools.permutations(axes), 24):
         own = ix.fresh_axes([axis.size for axis in order], body.free - set(axes))
         options.append(Term(op, (_renamed(body, dict(zip(order, own, strict=True))),), _REAL, own))
-    return _sorted(options)[0]
+    return min(options, key=_key)
 
 
 def _renamed(term: Term, names: dict[ix.Axis, ix.Expr]) -> Term:
-    done: dict[Term, Term] = {}
     moved = tm.substitute(term, names)
-    for part in tm.walk([moved] if moved is not term else []):
-        done[part] = _normal(part, [done[arg] for arg in part.args])
-    return done.get(moved, term)
+    return term if moved is term else tm.fold([moved], _normal)[0]
 
 
 def _rounded(root: Term, digits: int = 8) -> Term:
     """With its numbers rounded, so that `x / 3` is `x * (1 / 3)`."""
 
-    def shorter(term: Term) -> Term | None:
+    def shorter(term: Term, args: list[Term]) -> Term:
         if term.op != "product":
-            return None
-        number = float(f"{term.detail[0]:.{digits}g}")
-        return (
-            term.args[0]
-            if (number, term.detail[1]) == (1, (1,))
-            else Term("product", term.args, _REAL, (number, term.detail[1]))
-        )
+            return (
+                term if term.op in ("read", "index") else Term(term.op, tuple(args), term.dtype, term.detail)
+            )
+        detail = float(f"{term.detail[0]:.{digits}g}"), term.detail[1]
+        return args[0] if detail == (1, (1,)) else Term("product", tuple(args), _REAL, detail)
 
-    done: dict[Term, Term] = {}
-    for term in tm.walk([root]):
-        same = (
-            term
-            if term.op in ("read", "index")
-            else Term(term.op, tuple(done[a] for a in term.args), term.dtype, term.detail)
-        )
-        done[term] = shorter(same) or same
-    return done[root]
+    return tm.fold([root], shorter)[0]
 
 
 def _key(term: Term) -> str:
     return _rounded(term).digest
-
-
-def _sorted(terms: Iterable[Term]) -> list[Term]:
-    return sorted(terms, key=_key)

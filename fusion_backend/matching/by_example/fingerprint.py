@@ -12,18 +12,12 @@ from typing import Any, NamedTuple
 
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
+from fusion_backend.matching.by_example.canonical import SYNONYMS
 
 _PRIME = 2**61 - 1
 _TRANSPARENT = {"cast", "neg", "detach", "sum", "whole"}
 _ROOTS = {"sqrt": 1, "norm_root": 1, "rsqrt": -1}
-_SYNONYMS = {
-    "max": "amax",
-    "min": "amin",
-    "peak": "amax",
-    "sigmoid": "exp",
-    "rsqrt": "sqrt",
-    "norm_root": "sqrt",
-}
+_SYNONYMS = SYNONYMS | {"sigmoid": "exp", "rsqrt": "sqrt", "norm_root": "sqrt"}
 _ARITHMETIC = _TRANSPARENT | {"read", "const", "index", "add", "sub", "mul", "div", "square"}
 
 
@@ -44,20 +38,25 @@ def is_total(term: Term) -> bool:
 
 def occurrences(root: Term) -> collections.Counter[Any]:
     """How often each tensor appears when `root` is written out, with `x²` as `x · x`. Nothing cancels."""
-    done: dict[Term, collections.Counter[Any]] = {}
-    for term in tm.walk([root], _operands):
+
+    def count(term: Term, args: list[collections.Counter[Any]]) -> collections.Counter[Any]:
         own = collections.Counter([term.tensor] if term.op == "read" else [])
-        done[term] = sum((done[arg] for arg in _operands(term) * (1 + (term.op == "square"))), own)
-    return done[root]
+        return sum(args * (1 + (term.op == "square")), own)
+
+    return tm.fold([root], count, _operands)[0]
 
 
 def summed_addends(root: Term, counts: Mapping[Any, int]) -> int:
     """How many of `root`'s addends have a sum in them. `counts` has that number for tensors that it reads."""
-    done: dict[Term, int] = {}
-    for term in tm.walk([root], _operands):
-        args = [counts.get(term.tensor, term.op == "sum"), *(done[arg] for arg in _operands(term))]
-        done[term] = sum(args) if term.op in ("add", "sub") else max(args)
-    return done[root]
+
+    def count(term: Term, args: list[int]) -> int:
+        return (
+            sum(args)
+            if term.op in ("add", "sub")
+            else max([counts.get(term.tensor, term.op == "sum"), *args])
+        )
+
+    return tm.fold([root], count, _operands)[0]
 
 
 class Print(NamedTuple):
@@ -77,11 +76,9 @@ def argument(place: int) -> Print:
 
 def fingerprint(root: Term, prints: Mapping[Any, Print]) -> Print:
     """`prints` has that of each tensor that `root` reads."""
-    done: dict[Term, Print] = {}
-    for term in tm.walk([root], _operands):
-        args = [done[arg] for arg in _operands(term)]
-        done[term] = prints[term.tensor] if term.op == "read" else _combine(term, args)
-    return done[root]
+    return tm.fold(
+        [root], lambda t, args: prints[t.tensor] if t.op == "read" else _combine(t, args), _operands
+    )[0]
 
 
 def _operands(term: Term) -> tuple[Term, ...]:

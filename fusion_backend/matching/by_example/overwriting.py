@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.trace import may_overlap_itself, tensors_of
 
@@ -27,15 +29,10 @@ def is_spare(value: Value, at: Value, replaced: Collection[Value], still_read: C
         return False  # The backward pass may read it.
     if any(_stream(user) != _stream(at.node) for user in users):
         return False  # It may still be running.
-    pending = [user for user in users if trace.position[user] >= at.position]
     gone = {own.node for own in replaced}
-    while pending:
-        if (node := pending.pop()) not in gone:
-            if not trace.is_pure(node):
-                return False
-            gone.add(node)
-            pending += trace.consumers(node)
-    return True
+    later = (user for user in users if trace.position[user] >= at.position)
+    after = prefilter.nearby(later, lambda node: () if node in gone else trace.consumers(node), math.inf)
+    return all(node in gone or trace.is_pure(node) for node in after)
 
 
 def _stream(node: fx.Node) -> object:

@@ -76,7 +76,7 @@ def _may_repeat(value: Value, count: int, steps: int = 8) -> bool:
     if value.count < count or not steps:
         return True
     repeats = (_may_repeat(operand, count, steps - 1) for operand in value.operands)
-    if prefilter.only(value, frozenset()) and not value.operations & {"cat", "stack"}:
+    if prefilter.only(value) and not value.operations & {"cat", "stack"}:
         return any(repeats)  # The others may only lend a shape or a dtype, as in `expand_as`.
     return bool(value.operations & prefilter.SCALINGS) and all(repeats)
 
@@ -107,7 +107,7 @@ class Reach:
         multiples = set(prefilter.nearby([operand], lambda value: filter(_may_scale, value.users)))
 
         def fits(value: Value) -> bool:
-            return value.count <= most or prefilter.only(value, frozenset()) or prefilter.is_summed(value)
+            return value.count <= most or prefilter.only(value) or prefilter.is_summed(value)
 
         def may_join(value: Value) -> bool:
             adds_operand = "add" in value.operations and not multiples.isdisjoint(value.operands)
@@ -134,4 +134,4 @@ def _may_scale(value: Value) -> bool:
     scales = (
         value.operations & (prefilter.SCALINGS | {"rms_norm"}) and not value.operations & prefilter.TOTALS
     )
-    return bool(scales) or prefilter.only(value, frozenset())
+    return bool(scales) or prefilter.only(value)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+
+from torch import fx
 
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import algebra, limits, prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.surgery import memory_order
 
@@ -49,6 +52,18 @@ def consumers(value: Value) -> list[Value]:
     return [
         value.graph.value(node) for node in value.outside_uses([]) if dynamo.is_fake(dynamo.example(node))
     ]
+
+
+def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
+    """The nodes of `values`, and all that is computed from their data up to `until`."""
+    graph = until.graph
+
+    def follows(user: fx.Node) -> bool:
+        if graph.trace.position[user] > until.position or dynamo.is_shape_query(user):
+            return False
+        return not (dynamo.is_fake(dynamo.example(user)) and prefilter.fills(graph.value(user)))
+
+    return set(prefilter.nearby((v.node for v in values), lambda node: filter(follows, node.users), math.inf))
 
 
 @dataclass(frozen=True)
