@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fusion_backend.codegen.tile import unsupported
-from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra, limits, prefilter
@@ -15,7 +14,6 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing
 
-_LONGEST_EPILOGUE = 8
 _FARTHEST = 128  # values looked at for one question
 
 
@@ -79,20 +77,3 @@ def is_computable(value: Value, at: Value) -> bool:
     """Whether `Builder.tensor` can give `value` just before `at`."""
     needed = prefilter.nearby([value], lambda own: () if own.is_available(at) else own.sources, _FARTHEST)
     return len(needed) < _FARTHEST and all(own.is_available(at) or own.body for own in needed)
-
-
-def pointwise_epilogue(value: Value, joins: Callable[[Value, Value], bool]) -> list[Value]:
-    """`value`, then each pointwise value of its size that alone uses the one before, while `joins` both."""
-    values = [value]
-
-    def follows(after: Value) -> bool:
-        fits = (
-            growing.sole_use(values[-1])
-            and is_pointwise(after)
-            and ix.numel(after.shape) == ix.numel(value.shape)
-        )
-        return len(values) < _LONGEST_EPILOGUE and fits and joins(values[-1], after)
-
-    for after in growing.forward(value, growing.consumers, follows):
-        values.append(after)
-    return values

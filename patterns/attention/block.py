@@ -19,28 +19,35 @@ from fusion_backend.lowerings.attention.segment import WIDEST, CacheProduct, Seg
 from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.inlining import pointwise_epilogue
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.skeleton import growing
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import points
 from fusion_backend.patterns.attention import library
 from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
 from fusion_backend.patterns.attention.softmax import DraftSegment, TokenReductions, split_product
 
-_TAIL = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
+_EPILOGUE = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
+_LONGEST_EPILOGUE = 8
 
 
 def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
     """The block around a product with values, with as many of the casts and scales after it as fit."""
+    ends = [candidate.mix]
 
-    def joins(before: Value, after: Value) -> bool:
+    def joins(after: Value) -> bool:
+        if len(ends) == _LONGEST_EPILOGUE or not growing.sole_use(before := ends[-1]) or after.node in taken:
+            return False
         narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= before.dtype.itemsize
-        is_simple = after.body is not None and after.body.op in _TAIL
-        return narrows and after.node not in taken and is_simple and candidate.joins(after)
+        is_simple = after.body and after.body.op in _EPILOGUE and not algebra.reductions(after.body)
+        fits = narrows and is_simple and ix.numel(after.shape) == ix.numel(before.shape)
+        return bool(fits) and candidate.joins(after)
 
+    for end in growing.forward(candidate.mix, growing.consumers, joins):
+        ends.append(end)
     refusals = []
-    for end in reversed(pointwise_epilogue(candidate.mix, joins)):
+    for end in reversed(ends):
         try:
             return Block(candidate, end)
         except NotAttention:
@@ -131,18 +138,13 @@ class Block:
         rows = [axis for axis in axes if axis not in caches + channels]
         results = tm.rewrite([tm.substitute(result, split) for result in reductions.results], meanings.get)
         self._check(segments, results, caches)
-        fixed = [axis.size for axis in caches[1:]] + [
-            all(axis.size.is_polynomial() for axis in caches + rows)
-        ]
-        self._outline = [(axis in caches, axis in rows) for axis in axes], fixed, len(segments)
+        is_polynomial = all(axis.size.is_polynomial() for axis in caches + rows)
+        roles = [(axis in caches, axis in rows) for axis in axes]
+        self._outline = roles, [axis.size for axis in caches[1:]], is_polynomial, len(segments)
 
-        names = dict(
-            zip(caches, ["batch", "head"] if len(caches) == 2 else _numbered("cache", caches), strict=True)
-        )
-        names |= dict(
-            zip(rows + channels, _numbered("rows", rows) + _numbered("channels", channels), strict=True)
-        )
-        renamed = {axis: Axis(names[axis], axis.size) for axis in axes}
+        names = ["batch", "head"] if len(caches) == 2 else _numbered("cache", caches)
+        names += _numbered("rows", rows) + _numbered("channels", channels)
+        renamed = {a: Axis(name, a.size) for a, name in zip(caches + rows + channels, names, strict=True)}
         inputs = self._inputs
         for own in segments:
             _name_inputs(own, inputs)

@@ -66,12 +66,9 @@ class TokenReductions:
         self._maxima: list[set[str]] = []  # the segments that each of the user's maxima spans
         for reduction in filter(self._is_over_tokens, tm.walk(terms)):
             axis = reduction.detail[0]
-            self._boundaries.setdefault(axis.size, set()).update(
-                pieces.cat_boundaries(reduction.args[0], axis, 2 * MOST_SEGMENTS)
-            )
-            if (
-                len(self._boundaries[axis.size]) >= 2 * MOST_SEGMENTS
-            ):  # Single tokens and sinks are no segments.
+            boundaries = self._boundaries.setdefault(axis.size, set())
+            boundaries |= pieces.cat_boundaries(reduction.args[0], axis, 2 * MOST_SEGMENTS)
+            if len(boundaries) >= 2 * MOST_SEGMENTS:  # Single tokens and sinks are no segments.
                 raise Unfusable(_TOO_MANY_SEGMENTS)
         self.results = tm.rewrite(
             terms, lambda part: self._online(part) if self._is_over_tokens(part) else None
@@ -115,11 +112,7 @@ class TokenReductions:
     def _unshifted(self, term: Term, token: Axis) -> tuple[Term, list[Term]]:
         """`term` as a score, and the maxima and sums that are subtracted from it."""
         score, shifts = _as_difference(term), list[Term]()
-        while (
-            score.op == "sub"
-            and token not in score.args[1].free
-            and any(map(is_placeholder, tm.walk(score.args[1:])))
-        ):
+        while score.op == "sub" and token not in score.args[1].free and _has_placeholder(score.args[1]):
             score, shifts = _as_difference(score.args[0]), [score.args[1], *shifts]
         self._shifts |= dict.fromkeys(map(_bare, shifts))
         return score, shifts
@@ -162,7 +155,7 @@ class TokenReductions:
 
     def _draft(self, score: Term, token: Axis) -> DraftSegment:
         """The segment with this score. Its products with the keys become the kernel's."""
-        if any(map(is_placeholder, tm.walk([score]))):
+        if _has_placeholder(score):
             raise Unfusable(_NO_SOFTMAX)
         keys: list[CacheProduct] = []
 
@@ -217,12 +210,9 @@ def _settled_test(term: Term) -> Term | None:
 
 def _is_softmax(term: Term) -> bool:
     """Whether `term` is `exp(x - max) / Σ exp(x - max)`, as the softmax's rule writes it."""
-    if (
-        term.op != "div"
-        or (denominator := term.args[1]).op != "sum"
-        or (summand := denominator.args[0]).op != "exp"
-    ):
+    if term.op != "div" or term.args[1].op != "sum" or term.args[1].args[0].op != "exp":
         return False
+    [summand] = (denominator := term.args[1]).args
     shifted = summand.args[0]
     if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", denominator.detail, shifted.args[0]):
         return False
@@ -260,6 +250,10 @@ def split_product(
     )
 
 
+def _has_placeholder(term: Term) -> bool:
+    return any(map(is_placeholder, tm.walk([term])))
+
+
 def _is_one(term: Term) -> bool:
     return term.op == "const" and term.detail == 1
 
@@ -272,14 +266,14 @@ def _as_difference(term: Term) -> Term:
     """`term` bare, with a negated maximum or sum that it adds as one that it subtracts."""
     term = _bare(term)
     for first, second in itertools.permutations(term.args if term.op == "add" else (), 2):
-        if (negated := _bare(second)).op == "neg" and any(map(is_placeholder, tm.walk([negated]))):
+        if (negated := _bare(second)).op == "neg" and _has_placeholder(negated):
             return first - negated.args[0]
     return term
 
 
 def _streamlined(term: Term) -> Term | None:
     """A step of the score without its rounding, and in the form that is cheapest for each of many scores."""
-    if not any(map(is_placeholder, tm.walk([term]))):
+    if not _has_placeholder(term):
         return None
     parts: Any = term.op, *term.args
     match parts:

@@ -37,9 +37,8 @@ class Labels:
     def table(self, builder: Builder, tokens: Expr) -> Any:
         """A token that nothing chooses for has the label 0."""
         zero = builder.tensor(tm.const(0, torch.int64), [])
-        table = zero.new_zeros(
-            [builder.size(self.count * tokens)]
-        )  # Inductor mistranslates a put into an `expand`.
+        # Inductor mistranslates a put into an `expand`.
+        table = zero.new_zeros([builder.size(self.count * tokens)])
         for choice, buffer in self._choices.items():
             place = tm.index(ix.simplify((self.first[buffer] + choice.which) * tokens + choice.token))
             axes = [*ix.by_name(place.free), ix.ZERO]

@@ -238,9 +238,8 @@ def _is_detached(term: Term) -> bool:
 def _counted(lookup: tm.Lookup) -> Axis:
     """The axis that an index counts along, as the `arange` does in `logits[torch.arange(n), labels]`."""
     position = lookup.term
-    if position.op == "where" and position.args[0] is tm.apply(
-        "lt", position.args[2], 0
-    ):  # Negative ones wrap.
+    # Negative ones wrap.
+    if position.op == "where" and position.args[0] is tm.apply("lt", position.args[2], 0):
         position = position.args[2]
     body = algebra.opened(algebra.peel(position))
     if (

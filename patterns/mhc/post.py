@@ -20,7 +20,7 @@ def is_step(m: BoundExpression) -> bool:
     if "comb" not in m.terms and not (m.view.is_in_order and _gates_its_own_streams(m, stream)):
         return False
     return not (
-        m.value.graph.options.batch_invariant and _may_spread_over_the_batch(m, stream.size * column.size)
+        m.at.graph.options.batch_invariant and _may_spread_over_the_batch(m, stream.size * column.size)
     )
 
 
@@ -30,9 +30,8 @@ def _gates_its_own_streams(m: BoundExpression, stream: Axis) -> bool:
     # After a graph break both are inputs, and where the gate came from cannot be seen.
     if all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source)):
         sizes = zip(source.indices, source.tensor.fake.shape, strict=True)
-        return all(
-            isinstance(size, int) for index, size in sizes if index.has(stream)
-        )  # A symbol may be a length.
+        # A symbol may be a length.
+        return all(isinstance(size, int) for index, size in sizes if index.has(stream))
     starts, position = [read.tensor for read in tm.reads(post)], source.tensor.position
     earlier = prefilter.nearby(starts, lambda value: value.operands if value.position > position else ())
     return any(value.node is source.tensor.node for value in earlier)
@@ -45,7 +44,7 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
     """
     sources = tm.reads(algebra.peel(m.terms["streams"]))
     first = ix.axes_of(*(index for read in sources for index in read.indices[:1]))
-    leads = ix.numel(m.view.sizes[: m.view.order[-2] + 1]) <= m.value.shape[0]
+    leads = ix.numel(m.view.sizes[: m.view.order[-2] + 1]) <= m.at.shape[0]
     if "comb" in m.terms and not (leads or any(axis.name in ("i", "column") for axis in first)):
         return False
     residual = sources[-1].tensor
@@ -56,12 +55,12 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
 
 
 def lower(m: BoundExpression) -> Iterator[Match | Miss]:
-    is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.value.fake.stride(-1)) == 1
+    is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.at.fake.stride(-1)) == 1
     if is_innermost and not any(
-        addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.value)
+        addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.at)
     ):
         yield Miss(
-            m.value,
+            m.at,
             "its streams are innermost in memory, where Inductor's one kernel is faster than ours and the "
             "copy after it. Store the residual as [..., n, H] to fuse.",
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,21 +26,14 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
             )
             fits &= not (post.around or pre.operands.per_stream)
             if fits and all(inlining.is_computable(value, element.tensor) for value in parameters):
-                yield Match(
-                    element.tensor,
-                    functools.partial(_build_post_pre, fused, inputs, parameters, element.tensor, results),
-                )
+                yield _joined(fused, inputs, parameters, element.tensor, results)
 
 
-def _build_post_pre(
-    op: MhcPostPre,
-    inputs: list[Value],
-    parameters: list[Value],
-    residual: Value,
-    results: dict[int, Value],
-    builder: Builder,
-) -> dict[Value, Any]:
-    outputs = op(
-        *map(builder.value, inputs), *(builder.tensor(value[value.axes], value.axes) for value in parameters)
-    )
-    return {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}
+def _joined(
+    op: MhcPostPre, inputs: list[Value], parameters: list[Value], residual: Value, results: dict[int, Value]
+) -> Match:
+    def build(builder: Builder) -> dict[Value, Any]:
+        outputs = op(*map(builder.value, inputs), *(builder.tensor(p[p.axes], p.axes) for p in parameters))
+        return {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}
+
+    return Match(residual, build)

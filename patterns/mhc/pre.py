@@ -47,7 +47,7 @@ def steps(m: BoundRows) -> Iterator[BoundRows]:
         yield m
     while not m.hole.is_too_large and (own := _first_group(m)):
         others = {projection.value for projection in m.hole.projections.values()} - own
-        step = m.without(taken | others) if others else m
+        step = BoundRows(m.skeleton, m.rows, taken | others) if others else m
         if step.is_complete and (
             step.weighted_sums or any(map(has_sinkhorn, step.terms)) or _has_hidden_gates(step)
         ):
@@ -55,15 +55,14 @@ def steps(m: BoundRows) -> Iterator[BoundRows]:
         if not others:
             return
         taken |= own
-        m = m.without(set(taken))
+        m = BoundRows(m.skeleton, m.rows, set(taken))
 
 
 def _first_group(m: BoundRows) -> set[Value]:
     """The products of the first step. A second mix or a second Sinkhorn starts another step."""
     projections, results = m.hole.projections, [term for _, term in m.results]
-    roles = [("mix", mix.weight) for mix in m.weighted_sums] + [
-        ("sinkhorn", t) for t in results if has_sinkhorn(t)
-    ]
+    roles = [("mix", mix.weight) for mix in m.weighted_sums]
+    roles += [("sinkhorn", term) for term in results if has_sinkhorn(term)]
     reads = [(role, set(m.projections_in(term))) for role, term in roles + [("", term) for term in results]]
     group: set[Buffer] = set()
     filled: set[str] = set()
@@ -93,10 +92,8 @@ def _lowered(m: BoundRows) -> Match | Miss:
     if reason := m.objection():
         return Miss(m.at, reason)
     terms = m.for_op(around=True)
-    operands, layouts = (
-        Operands(terms.inputs[0], terms.inputs[1], m.rows.parts > 1),
-        [layout for layout, _ in m.results],
-    )
+    operands = Operands(terms.inputs[0], terms.inputs[1], m.rows.parts > 1)
+    layouts = [layout for layout, _ in m.results]
     gates = tuple(Gate(out.indices[1:], value, out.dtype) for out, value in terms.results)
     mix, after = m.weighted_sums[0].layout if m.weighted_sums else None, None
     trains = any(layout.value.fake.requires_grad for layout in [*layouts, *filter(None, [mix])])

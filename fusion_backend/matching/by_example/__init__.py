@@ -25,11 +25,8 @@ def register_pattern(
     captured from the user's graph. `when` gets the arguments, as fake tensors, and returns True to
     replace, or else False or the reason to report. `name` defaults to the function's.
     """
-    for label, value in (
-        ("example_inputs", example_inputs),
-        ("replacement", replacement),
-        ("when", when or bool),
-    ):
+    functions = {"example_inputs": example_inputs, "replacement": replacement, "when": when or bool}
+    for label, value in functions.items():
         if not callable(value):
             raise TypeError(f"{label} must be callable, not {type(value).__name__}")
 

@@ -107,12 +107,8 @@ class Cuts:
         for inside in queue:
             yield inside
             for value in in_order(inside - {root}):
-                is_outermost = _is_view(value) and value.sources[0] not in inside
-                if (
-                    is_outermost
-                    and (smaller := inside - {value}) not in seen
-                    and len(seen) < limits.MOST_CUTS
-                ):
+                is_outermost, smaller = _is_view(value) and value.sources[0] not in inside, inside - {value}
+                if is_outermost and smaller not in seen and len(seen) < limits.MOST_CUTS:
                     seen.add(smaller)
                     queue.append(smaller)
 

@@ -39,24 +39,23 @@ class Formula:
         self.parameters = {
             at: Buffer(f"argument{at}", tuple(examples[at].shape), examples[at].dtype) for at in self.tensors
         }
-        self.example_arguments, self.example_calls = self._recorded()
+        self.example_calls = self._recorded(examples)
         dynamo.vouch_for_custom_ops(self.example_calls)
         self.terms = self._terms(examples)
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
         self.anchors = self._anchors()
 
-    def _recorded(self) -> tuple[list[Any], dynamo.Recording]:
-        args = self._distinct(self.examples)
+    def _recorded(self, examples: Sequence[Any]) -> dynamo.Recording:
+        args = self._distinct(examples)
         with dynamo.without_guards(args[self.tensors[0]]):
-            return args, dynamo.record(lambda: self.function(*args), args, dynamo.Modes.current(), RULES)
+            return dynamo.record(lambda: self.function(*args), args, dynamo.Modes.current(), RULES)
 
     def _anchors(self) -> list[Anchor]:
         """The largest result, then any that it takes to reach the other arguments."""
         results = [Anchor(self, at) for at in range(len(self.terms))]
         results.sort(key=lambda result: -result.size)
-        if len(results[0].tensors) < len(
-            self.tensors
-        ):  # The search goes backwards, so it meets the last one first.
+        if len(results[0].tensors) < len(self.tensors):
+            # The search goes backwards, so it meets the last one first.
             results.sort(key=lambda result: (-result.size, -result.index))
         found, unreached = [], set(self.tensors)
         for result in results:
@@ -96,31 +95,21 @@ class Formula:
     def variants(self) -> list[Formula]:
         """Itself, and itself with each exponent that it captures at the values that have a form of their own."""
         found = [self]
-        for at in self._exponents():
+        for at in filter(self._is_exponent, self.numbers):
             for exponent in [*(power for power in POWERS if power != 1), _PLAIN_EXPONENT]:
                 if exponent != self.examples[at]:
                     examples = [*self.examples[:at], exponent, *self.examples[at + 1 :]]
                     found.append(Formula(self.name, self.function, examples, self._labels))
         return found
 
-    def _exponents(self) -> list[int]:
-        """The places of the numbers that it raises a tensor to."""
-        args = self.examples
-
-        def is_exponent(at: int) -> bool:
-            changed = [*args[:at], _PLAIN_EXPONENT, *args[at + 1 :]]
-            try:
-                recording = dynamo.record(
-                    lambda: self.function(*changed), args, dynamo.Modes.current(), RULES
-                )
-            except Exception:  # It is a size or an axis, say.
-                return False
-            return any(
-                call.name == "pow" and repr(call.arguments["exponent"]) == repr(_PLAIN_EXPONENT)
-                for call in recording.calls
-            )
-
-        return list(filter(is_exponent, self.numbers))
+    def _is_exponent(self, at: int) -> bool:
+        """Whether it raises a tensor to the number in this place."""
+        try:
+            recording = self._recorded([*self.examples[:at], _PLAIN_EXPONENT, *self.examples[at + 1 :]])
+        except Exception:  # It is a size or an axis, say.
+            return False
+        exponents = (call.arguments["exponent"] for call in recording.calls if call.name == "pow")
+        return repr(_PLAIN_EXPONENT) in map(repr, exponents)
 
     def trace(
         self,

@@ -124,24 +124,17 @@ class _Comparison:
         options = [
             below + _differing(found, f"calls `{found.name}` where the pattern calls `{wanted.name}`.")
         ]
-        for operand in filter(None, found.operands) if skipped < _MOST_SKIPPED else ():
-            options.append(
-                self.of(wanted, operand, skipped + 1)
-                + _differing(found, f"calls `{found.name}`, which the pattern does not.", -0.25)
-            )
-        for operand in filter(None, wanted.operands) if skipped < _MOST_SKIPPED else ():
-            options.append(
-                self.of(operand, found, skipped + 1)
-                + _differing(found, f"lacks the pattern's `{wanted.name}` after it.")
-            )
+        if skipped < _MOST_SKIPPED:
+            extra = _differing(found, f"calls `{found.name}`, which the pattern does not.", -0.25)
+            missing = _differing(found, f"lacks the pattern's `{wanted.name}` after it.")
+            options += [self.of(wanted, own, skipped + 1) + extra for own in found.operands if own]
+            options += [self.of(own, found, skipped + 1) + missing for own in wanted.operands if own]
         return _best(options)
 
     def _settings(self, wanted: _Step, found: _Step) -> _Likeness:
         for name, own in wanted.settings.items():
-            theirs, is_captured = (
-                found.settings.get(name, own),
-                type(own) is not bool and own in self._captured,
-            )
+            theirs = found.settings.get(name, own)
+            is_captured = type(own) is not bool and own in self._captured
             if theirs != own and not is_captured and name not in ("keepdim", "equation", "normalized_shape"):
                 return _differing(
                     found, f"calls `{found.name}` with {name}={theirs}, and the pattern with {own}.", 0.75

@@ -50,21 +50,10 @@ class FormulaSearch:
         arguments, results, first = proof.arguments, proof.results, proof.first
         verdict = True if self.when is None else self.when(*fakes_of(arguments))
         if isinstance(verdict, str) or not verdict:
-            return Miss(
-                first,
-                verdict
-                if verdict and isinstance(verdict, str)
-                else "the pattern's `when` condition is false here.",
-            )
+            reason = verdict if isinstance(verdict, str) else ""
+            return Miss(first, reason or "the pattern's `when` condition is false here.")
 
         def build(builder: Builder) -> dict[Value, Any]:
-            def given(argument: Any) -> Any:
-                return (
-                    argument.view(builder.value(argument.value))
-                    if isinstance(argument, Argument)
-                    else argument
-                )
-
             builder.set_grad_enabled(any(value.fake.requires_grad for value in results))
             later = [
                 value for other in proofs if other.first.position > first.position for value in other.inputs
@@ -73,9 +62,8 @@ class FormulaSearch:
                 is_spare(value, first, results, [*proof.inputs[:at], *proof.inputs[at + 1 :], *later])
                 for at, value in enumerate(proof.inputs)
             ]
-            outputs = call_replacement(
-                builder, proof.formula, self.replacement, [*map(given, arguments)], spare
-            )
+            given = [a.view(builder.value(a.value)) if isinstance(a, Argument) else a for a in arguments]
+            outputs = call_replacement(builder, proof.formula, self.replacement, given, spare)
             return {value: _fitted(builder, value, outputs[at], fit) for value, (at, fit) in results.items()}
 
         return Match(first, build)

@@ -29,10 +29,8 @@ from fusion_backend.matching.lifting.array import MOVES, Array
 log = logging.getLogger(__name__)
 
 _MOST_ORDERS = 24
-_NEAREST, _MOST_PARTNERS = (
-    128,
-    4,
-)  # values that are tried, and taken, as a further result with arguments of its own
+# Values that are tried, and taken, as a further result with arguments of its own.
+_NEAREST, _MOST_PARTNERS = 128, 4
 _GAVE_UP = (
     "the search for its arguments reached its limit here. Give the pattern fewer arguments, or fewer numbers "
     "to capture, to fuse."
@@ -61,13 +59,9 @@ class Argument:
 
     def view(self, tensor: Any) -> Any:
         """The argument, from a tensor or a proxy that stands for `value`."""
-        return (
-            tensor.flatten(0, self.joined)
-            if self.joined
-            else tensor.transpose(-1, -2)
-            if self.transposed
-            else tensor
-        )
+        if self.joined:
+            return tensor.flatten(0, self.joined)
+        return tensor.transpose(-1, -2) if self.transposed else tensor
 
     def _flip(self, items: Sequence[Any]) -> Sequence[Any]:
         return [*items[:-2], items[-1], items[-2]] if self.transposed else items
@@ -133,9 +127,8 @@ class Attempt:
 
     def __init__(self, formula: Formula, claimed: Collection[Value] = ()) -> None:
         self.formula, self._claimed = formula, claimed
-        self.failure: tuple[frozenset[Value], str] | None = (
-            None  # the last root's region, and why it is a miss
-        )
+        # The last root's region, and why it is a miss.
+        self.failure: tuple[frozenset[Value], str] | None = None
         self._cuts = [Cuts(anchor) for anchor in formula.anchors]
         self._further = functools.cache(lambda which, root: list(self._cuts[which].ending_in(root)))
         self._misfits: set[Any] = set()  # signatures for which it fails, or gives another shape
@@ -209,12 +202,8 @@ class Attempt:
         """All the arguments: the tensors, and numbers that the region might stand for."""
         formula, tensors = self.formula, self._tensors(values, way)
         trace = values[0].graph.trace
-        calls = [
-            call
-            for value in in_order(inside)
-            if (recording := trace.recording(value.maker))
-            for call in recording.calls
-        ]
+        recordings = filter(None, (trace.recording(value.maker) for value in in_order(inside)))
+        calls = [call for recording in recordings for call in recording.calls]
         whole = [n for call in calls for n in dynamo.leaves(call.arguments) if type(n) is int]
         written = [t.detail for value in in_order(inside) for t in tm.walk([value.body]) if t.op == "const"]  # type: ignore[list-item]
         derived = [*written, *(1 / n for n in written if n), *(-n for n in written), 1.0, 0.0]

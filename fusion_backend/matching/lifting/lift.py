@@ -40,11 +40,7 @@ def lift(
             return [convert(item) for item in value]
         if type(value) is torch.Tensor and value.numel() == 1:  # a literal
             number = tm.const(dynamo.literal(value), value.dtype)
-            return Array(
-                (sympy.S.One,) * value.dim(),
-                value.dtype,
-                lambda at: number,
-            )
+            return Array((sympy.S.One,) * value.dim(), value.dtype, lambda at: number)
         if isinstance(value, torch.Tensor):
             if (array := arrays.get(id(value))) is None:
                 raise NoRule
@@ -136,11 +132,8 @@ def _opaque(name: str, arguments: dict[str, Any], which: int, dtype: torch.dtype
         axes = fresh(array.shape, [])
         term = array(axes)
         present = tuple(axis for axis in axes if axis in term.free)
-        return Term("whole", (term,), term.dtype, present), (
-            array.shape,
-            array.dtype,
-            [a in present for a in axes],
-        )
+        layout = array.shape, array.dtype, [axis in present for axis in axes]
+        return Term("whole", (term,), term.dtype, present), layout
 
     def element(at: Indices) -> Term:
         tensors = [whole(value) for value in flat if isinstance(value, Array)]

@@ -34,9 +34,8 @@ class Binder:
     axes: dict[Index, Expr]  # gains each summed index when its size is found
     keep: Callable[[Term], bool]
     known: Mapping[str, Term] = field(default_factory=dict)
-    strays: dict[Term, Term] = field(
-        default_factory=dict
-    )  # for a product that would bind, the factor too many
+    # For a product that would bind, the factor too many.
+    strays: dict[Term, Term] = field(default_factory=dict)
 
     def bind(self, form: Term, term: Term) -> Bindings | None:
         forms = sorted(language.addends(form), key=lambda addend: addend.op == "sum")
@@ -93,11 +92,7 @@ class Binder:
             else:
                 first = self.bind_contraction(form, algebra.contraction(term, self.keep))
             rest = self._addends(others, [*terms[:at], *terms[at + 1 :]]) if first and others else {}
-            if (
-                first
-                and rest is not None
-                and all(first[part] is rest[part] for part in first.keys() & rest.keys())
-            ):
+            if first and rest is not None and all(rest.get(part, own) is own for part, own in first.items()):
                 return first | rest
             for index in self.axes.keys() - named:  # Another term may give it another size.
                 del self.axes[index]
@@ -146,9 +141,8 @@ class Binder:
                 shares[part] = []
                 continue
             peeled = (algebra.peel(factor, algebra.is_skippable, self.keep) for factor in factors)
-            if (
-                at := next((i for i, f in enumerate(peeled) if algebra.same_element(f, element)), None)
-            ) is None:
+            at = next((at for at, own in enumerate(peeled) if algebra.same_element(own, element)), None)
+            if at is None:
                 return None
             factors = factors[:at] + factors[at + 1 :]
         strays: list[Term] = []

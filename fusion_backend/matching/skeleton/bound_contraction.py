@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from fusion_backend.ir.pieces import untangled
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.skeleton import derived_prefilter, growing, language
 from fusion_backend.matching.skeleton.growing import Epilogue
 from fusion_backend.matching.skeleton.language import Group, Hole
@@ -37,24 +36,21 @@ class ContractionSkeleton:
             (tuple(i in p.free for p in self.parts), i in form.free): i for i in self.total.args[0].free
         }
         is_plain = all(type(index) is Group and not index.max for index in self.total.args[0].free)
-        if [part.tensor == Hole(part.tensor.name) for part in set(self.parts)] != [
-            True,
-            True,
-        ] or not is_plain:
+        holes = [part.tensor == Hole(part.tensor.name) for part in set(self.parts)]
+        if holes != [True, True] or not is_plain:
             raise ValueError(f"{language.spelt(self.total)} must multiply two Holes over Groups with no max")
         if len(self.groups) < len(self.total.args[0].free):
             raise ValueError(
                 f"nothing in {language.spelt(self.total)} tells two of its Groups apart. Join them"
             )
 
-    def search(
-        self, graph: Graph, when: Callable[[Any], bool], lower: Callable[[Any], Iterable[Match | Miss]]
-    ) -> Iterator[Match | Miss]:
+    def search(self, graph: Graph, when: Callable[[Any], bool]) -> Iterator[BoundContraction]:
         taken: set[Value] = set()
         for value in graph:
             if value not in taken and derived_prefilter.may_be(self.total, value):
                 m = BoundContraction(self, value, taken)
-                yield from lower(m) if when(m) and product_in(value) else ()
+                if when(m) and product_in(value):
+                    yield m
 
 
 @dataclass(frozen=True)
@@ -90,18 +86,14 @@ class BoundContraction:
                 return all(t.op == "sum" and is_spelt_out(t) for t in sums) and value.count < self.at.count
             return value.count <= self.at.count
 
-        return [
-            *growing.epilogues(
-                self.at, lambda value: value not in self.taken and fits(value) and joins(value)
-            )
-        ][::-1]
+        found = growing.epilogues(self.at, lambda v: v not in self.taken and fits(v) and joins(v))
+        return list(found)[::-1]
 
     def factored(self, epilogue: Epilogue, scales: bool = True, casts: bool = True) -> Factored | None:
         """The factors take in the views and copies before the product, and if asked the scales and casts."""
         root, own, element = self.at, self.written, epilogue.element()
-        if len(totals := algebra.reductions(element)) != 1 or not (
-            element and epilogue.end.dtype.is_floating_point
-        ):
+        totals = algebra.reductions(element)
+        if not element or len(totals) != 1 or not epilogue.end.dtype.is_floating_point:
             return None
 
         def opens(value: Value, body: Term) -> bool:

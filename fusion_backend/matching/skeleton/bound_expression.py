@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +19,9 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.inlining import pointwise_epilogue
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Match, Miss, NearMiss
-from fusion_backend.matching.skeleton import derived_prefilter, language
+from fusion_backend.matching.skeleton import derived_prefilter, growing, language
 from fusion_backend.matching.skeleton.binding import Binder, Bindings
 from fusion_backend.matching.skeleton.language import Group, Hole, Index
 from fusion_backend.matching.surgery import memory_order
@@ -37,9 +36,7 @@ class ExpressionSkeleton:
             addends = language.addends(form)
             parts = [part.tensor for part in set(language.parts(form))]
             products = [language.factors(language.summand(addend)) for addend in addends]
-            is_squared = any(term.op == "square" for term in tm.walk([form])) or any(
-                len(set(factors)) < len(factors) for factors in products
-            )
+            is_squared = any(len(set(factors)) < len(factors) for factors in products)
             is_ambiguous = is_squared or len({part.name for part in parts}) < len(parts)
             if len(addends) < 2 or is_ambiguous or any(part.sums for part in parts):
                 raise ValueError(
@@ -61,9 +58,7 @@ class ExpressionSkeleton:
             )
         [self.group] = groups
 
-    def search(
-        self, graph: Graph, when: Callable[[Any], bool], lower: Callable[[Any], Iterable[Match | Miss]]
-    ) -> Iterator[Match | Miss]:
+    def search(self, graph: Graph, when: Callable[[Any], bool]) -> Iterator[BoundExpression | Miss]:
         static, generalise = graph.assuming_static(but=()), Generaliser[BoundExpression](graph)
         reported: set[Any] = set()
         found: dict[Any, BoundExpression] = {}  # by node
@@ -79,9 +74,9 @@ class ExpressionSkeleton:
             reported.add(value.node)
         for m in found.values():
             if reason := m.objection():
-                yield Miss(m.value, reason)
-            elif not any(found[user].takes_in(m.value) for user in found.keys() & m.value.node.users):
-                yield from lower(m)
+                yield Miss(m.at, reason)
+            elif not any(found[user].takes_in(m.at) for user in found.keys() & m.at.node.users):
+                yield m
 
     def _bound(self, value: Value, order: tuple[int, ...] | None = None) -> Iterator[BoundExpression]:
         for view in self._views(value):
@@ -92,7 +87,7 @@ class ExpressionSkeleton:
 
     def _again(self, m: BoundExpression, graph: Graph) -> BoundExpression | None:
         """The same match with more symbolic sizes."""
-        others = self._bound(graph.value(m.value.node), m.view.order)
+        others = self._bound(graph.value(m.at.node), m.view.order)
         return next((other for other in others if other.bindings.keys() == m.bindings.keys()), None)
 
     def _near_miss(self, value: Value) -> Miss | None:
@@ -120,12 +115,10 @@ class ExpressionSkeleton:
             ):
                 token = Axis(self.group.name, ix.numel(sizes[dim] for dim in lead)) if lead else ix.ZERO
                 ours = {self.group: token} | {i: Axis(i.name, sizes[dims[i]]) for i in self.indices}
-                names = ix.flattened([axes[d] for d in lead], token) | {
-                    axes[d]: ours[i] for i, d in dims.items()
-                }
-                yield View(
-                    ours, tm.substitute(body, names), sizes, (*lead, *map(dims.__getitem__, self.indices))
-                )
+                names = ix.flattened([axes[d] for d in lead], token)
+                names |= {axes[dim]: ours[index] for index, dim in dims.items()}
+                order = *lead, *(dims[index] for index in self.indices)
+                yield View(ours, tm.substitute(body, names), sizes, order)
 
 
 @dataclass(frozen=True)
@@ -144,15 +137,12 @@ class View:
 
     def obstacle(self, form: Term) -> str | None:
         """If `form` binds but for a call with no formula, such as dropout, on one of its addends."""
-        for addend in algebra.addends(self.element):
+        addends = algebra.addends(self.element)
+        for addend in addends:
             read = algebra.peel(addend, algebra.is_skippable)
             value = read.tensor
-            if (
-                isinstance(value, Value)
-                and value.body is None
-                and [v.shape for v in value.operands] == [value.shape]
-            ):
-                others = [other for other in algebra.addends(self.element) if other is not addend]
+            if value and value.body is None and [v.shape for v in value.operands] == [value.shape]:
+                others = [other for other in addends if other is not addend]
                 if self.binder().bind(form, sum(others, value.operands[0][read.indices])):
                     return (
                         f"`{value.name}` ({value.source}) is applied to a part of `{language.spelt(form)}`, and the "
@@ -167,15 +157,11 @@ class View:
 
 @dataclass(frozen=True)
 class BoundExpression:
-    value: Value
+    at: Value
     view: View
     axes: dict[Index, Expr]
     bindings: Bindings
     inputs: Inputs = field(default_factory=Inputs)
-
-    @property
-    def at(self) -> Value:
-        return self.value
 
     @functools.cached_property
     def terms(self) -> dict[str, Term]:
@@ -204,19 +190,17 @@ class BoundExpression:
     @functools.cached_property
     def result(self) -> Value:
         """The value, or the cast of it to a narrower float that is its only use."""
-
-        def narrows(before: Value, after: Value) -> bool:
-            if before is not self.value or (body := after.body) is None or body.op != "cast":
-                return False
-            element = algebra.peel(body.args[0], lambda cast: False)
-            in_order = element.tensor is before and algebra.is_reshape(element, after)
-            return in_order and algebra.is_skippable(body) and not algebra.is_exact(body)
-
-        return pointwise_epilogue(self.value, narrows)[-1]
+        for after in growing.consumers(self.at) if growing.sole_use(self.at) else ():
+            body = after.body
+            if body and body.op == "cast" and algebra.is_skippable(body) and not algebra.is_exact(body):
+                element = algebra.peel(body.args[0], lambda cast: False)
+                if element.tensor is self.at and algebra.is_reshape(element, after):
+                    return after
+        return self.at
 
     def objection(self) -> str | None:
         """Why no kernel can compute it."""
-        if others := {self.value.dtype, *(term.dtype for term in self.terms.values())} - set(FLOATS):
+        if others := {self.at.dtype, *(term.dtype for term in self.terms.values())} - set(FLOATS):
             return f"it has {others.pop()} operands. Use bfloat16, float16 or float32 to fuse."
         for part, term in self.bindings.items():
             if isinstance(part.tensor, Hole) and not algebra.may_regroup(term):
@@ -248,4 +232,4 @@ class BoundExpression:
                 out = out.permute([order.index(dim) for dim in sorted(order)])
             return {self.result: builder.shaped_like(self.result, out)}
 
-        return Match(self.value, build)
+        return Match(self.at, build)

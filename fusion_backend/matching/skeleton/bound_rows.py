@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,11 +67,8 @@ class RowSkeleton:
         self.further = further.form if isinstance(further, Optional) else further
         if self.further is not None:
             weights = self._hole_beside(self.further, form.tensor.sums)
-            if (
-                len(columns) != 2
-                or self.further.detail != (columns[0],)
-                or weights.indices != (token, columns[0])
-            ):
+            is_mix = self.further.detail == (columns[0],) and weights.indices == (token, columns[0])
+            if len(columns) != 2 or not is_mix:
                 raise ValueError(
                     f"a further result must sum a hole times {self.operand} over its second index"
                 )
@@ -96,14 +93,12 @@ class RowSkeleton:
             BoundRows(self, own) for m in found if m.may_bind() for own in in_parts(m.rows, self.most_parts)
         ]
 
-    def search(
-        self, graph: Graph, when: Callable[[Any], bool], lower: Callable[[Any], Iterable[Match | Miss]]
-    ) -> Iterator[Match | Miss]:
+    def search(self, graph: Graph, when: Callable[[Any], bool]) -> Iterator[BoundRows | Miss]:
         for m in self.all_rows(graph):
             if not (m.may_bind() and when(m)):
                 continue
             if m.is_complete or (m.hole.is_too_large and m.hole.projections):
-                yield from lower(m)
+                yield m
             elif refused := next((value for value in m.hole.refused if value in m.hole.reasons), None):
                 yield NearMiss(refused, m.hole.reasons[refused])
 
@@ -135,9 +130,6 @@ class BoundRows:
     rows: Rows
     left_alone: Collection[Value] = ()
     inputs: Inputs = dataclasses.field(default_factory=lambda: Inputs(by_role=True))
-
-    def without(self, products: Collection[Value]) -> BoundRows:
-        return BoundRows(self.skeleton, self.rows, products)
 
     @functools.cached_property
     def traced_rows(self) -> int:
@@ -255,11 +247,9 @@ class BoundRows:
             if term.tensor in self.hole.row_inputs:
                 read, axes = self.hole.row_inputs[term.tensor]
                 return inputs.view(term.tensor.name, read, [rows.row, *axes])[(token, *term.indices)]
-            return (
-                sums[token, rows.parts * self.width + term.indices[0]]
-                if term.tensor == self.hole.squares
-                else None
-            )
+            if term.tensor == self.hole.squares:
+                return sums[token, rows.parts * self.width + term.indices[0]]
+            return None
 
         terms = inputs.take(*tm.rewrite(self.terms, renamed))
         live = {term.tensor for term in tm.walk(terms, lambda term: () if term.op == "detach" else term.args)}

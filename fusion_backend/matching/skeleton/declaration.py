@@ -44,18 +44,11 @@ class Skeleton:
         self, graph: Graph, lower: Callable[[Any], Iterable[Match | Miss]], when: Callable[[Any], bool] = bool
     ) -> Iterator[Match | Miss]:
         """What `lower` yields for each block that has the skeleton and passes `when`, and the near misses."""
-
-        def lowered(m: Any) -> Iterator[Match | Miss]:
-            try:
-                yield from lower(m)
-            except Unfusable as reason:
-                yield Miss(m.at, str(reason))
-
         if self.kind is None:
             raise ValueError(
                 "the matcher does not bind a skeleton with an Exp. Write a pass for it, as attention does"
             )
-        return self.kind.search(graph, when, lowered)
+        return _lowered(self.kind.search(graph, when), lower)
 
     def lower(
         self, name: str, *, priority: int = 0, when: Callable[[Any], bool] = bool
@@ -67,6 +60,14 @@ class Skeleton:
             return lower
 
         return register
+
+
+def _lowered(found: Iterable[Any], lower: Callable[[Any], Iterable[Match | Miss]]) -> Iterator[Match | Miss]:
+    for m in found:
+        try:
+            yield from [m] if isinstance(m, Miss) else lower(m)
+        except Unfusable as reason:
+            yield Miss(m.at, str(reason))
 
 
 def _kind(forms: Sequence[Term], further: Sequence[Any], parts: Sequence[Term]) -> Any:

@@ -59,9 +59,7 @@ class RowHole:
     ) -> None:
         self.rows, self._squares, self._product = rows, squares, product
         self._most, self._without = most, without
-        self.squares = Buffer(
-            "squares", (rows.parts,), torch.float32
-        )  # the placeholder of the sums of squares
+        self.squares = Buffer("squares", (rows.parts,), torch.float32)  # the placeholder of those sums
         self.anchor: Value | None = None  # the first product: the fused code will go before it
         self.projections: dict[Buffer, Projection] = {}  # by placeholder
         self.small: dict[Value, tuple[Layout, Term]] = {}

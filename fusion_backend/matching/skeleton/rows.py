@@ -81,9 +81,8 @@ class Rows:
                 yield Layout(value, order, ix.fresh_axes(sizes[::-1]), self.row)
         count, first = self.per_row(value) or 0, next((size for size in value.shape if size != 1), 1)
         if count > 1 and self.count != 1 and first != count and ix.exact_quotient(first, count) is not None:
-            yield Layout(
-                value, tuple(dims), ix.fresh_axes([count]), self.row, rows_last=True
-            )  # `[n * batch, length]`
+            # As in `[n * batch, length]`.
+            yield Layout(value, tuple(dims), ix.fresh_axes([count]), self.row, rows_last=True)
 
 
 @dataclass(frozen=True)
@@ -107,11 +106,9 @@ class Layout:
     def element(self, position: Expr | None = None) -> Term:
         """The read of a row's element at `position`; by default, at `axes`."""
         position = ix.flatten(self.axes, self._sizes) if position is None else position
-        flat = (
-            position * self.row.size + self.row
-            if self.rows_last
-            else self.row * ix.numel(self._sizes) + position
-        )
+        flat = self.row * ix.numel(self._sizes) + position
+        if self.rows_last:
+            flat = position * self.row.size + self.row
         indices = ix.unflatten(flat, self._shape)
         return self.value[tuple(indices[self.order.index(dim)] for dim in sorted(self.order))]
 

@@ -52,13 +52,10 @@ def _by_count(op: str) -> Callable[[Call], Element]:
 
     def lift(call: Call) -> Element:
         counts = isinstance(call.other, int) and 0 < call.other < 2**30
-        if (
-            not counts
-            or call.result_dtype.is_floating_point
-            or call.other > torch.iinfo(call.result_dtype).max
-        ):
+        dtype = call.result_dtype
+        if not counts or dtype.is_floating_point or call.other > torch.iinfo(dtype).max:
             raise NoRule
-        wide = torch.promote_types(call.result_dtype, torch.int32)  # A byte would overflow on the way.
+        wide = torch.promote_types(dtype, torch.int32)  # A byte would overflow on the way.
         return lambda at: apply(op, call.operand(call.x, at, wide), call.other)
 
     return lift

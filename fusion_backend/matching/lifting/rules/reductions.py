@@ -127,28 +127,20 @@ def _vector_norm(call: Call) -> Element:
     raise NoRule
 
 
-@rule("softmax", "_softmax")
-def _softmax(call: Call) -> Element:
-    dims = _dims(call.x, call.dim)
+def _softmax(normalise: Callable[[Term, Term], Term]) -> Callable[[Call], Element]:
+    """`normalise` gets an element less its row's maximum, and the row's sum of the exponentials of those."""
 
-    def element(at: Indices) -> Term:
+    def element(call: Call, at: Indices) -> Term:
+        dims = _dims(call.x, call.dim)
         row_max = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
         total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - row_max)))
-        return apply("exp", _input(call, at) - row_max) / total
+        return normalise(_input(call, at) - row_max, total)
 
-    return element
+    return lambda call: functools.partial(element, call)
 
 
-@rule("log_softmax", "_log_softmax")
-def _log_softmax(call: Call) -> Element:
-    dims = _dims(call.x, call.dim)
-
-    def element(at: Indices) -> Term:
-        row_max = _along(call, dims, at, lambda x, axes: reduce("peak", axes, x))
-        total = _along(call, dims, at, lambda x, axes: reduce("sum", axes, apply("exp", x - row_max)))
-        return _input(call, at) - row_max - apply("log", total)
-
-    return element
+rule("softmax", "_softmax")(_softmax(lambda x, total: apply("exp", x) / total))
+rule("log_softmax", "_log_softmax")(_softmax(lambda x, total: x - apply("log", total)))
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward")

@@ -66,11 +66,14 @@ def from_start(position: Expr, size: Expr) -> Expr:
     raise NoRule
 
 
+def _selected(x: Array, dim: int, position: Expr) -> Element:
+    return lambda at: x([*at[:dim], position, *at[dim:]])
+
+
 @move("select")
 def _select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
-    position = from_start(call.index, call.x.shape[dim])
-    return lambda at: call.x([*at[:dim], position, *at[dim:]])
+    return _selected(call.x, dim, from_start(call.index, call.x.shape[dim]))
 
 
 @move("slice")
@@ -99,12 +102,7 @@ def _split(call: Call) -> list[Element]:
 
 @move("unbind")
 def _unbind(call: Call) -> list[Element]:
-    dim = call.x.dim(call.dim)
-
-    def piece(position: int) -> Element:
-        return lambda at: call.x([*at[:dim], sympy.Integer(position), *at[dim:]])
-
-    return [piece(position) for position in range(len(call.shapes))]
+    return [_selected(call.x, call.x.dim(call.dim), sympy.Integer(at)) for at in range(len(call.shapes))]
 
 
 @move("diagonal")
@@ -156,28 +154,28 @@ def _repeat_interleave(call: Call) -> Element:
 
 @move("cat")
 def _cat(call: Call) -> Element:
+    return joined(call.tensors, int(call.dim) % len(call.shape), call.result_dtype)
+
+
+def joined(pieces: Sequence[Array], dim: int, dtype: torch.dtype) -> Element:
     """A chain of `where`s. Each piece is read at a position that is always inside it."""
-    dim = int(call.dim) % len(call.shape)
-    ends = list(itertools.accumulate(piece.shape[dim] for piece in call.tensors))
+    ends = list(itertools.accumulate(piece.shape[dim] for piece in pieces))
 
     def element(at: Indices) -> Term:
         result = None
-        for piece, end in reversed(list(zip(call.tensors, ends, strict=True))):
+        for piece, end in reversed(list(zip(pieces, ends, strict=True))):
             size = piece.shape[dim]
             position = ix.simplify(at[dim] - end + size)
             if ix.within(position, 0, size):
-                return tm.cast(piece(replaced(at, dim, position)), call.result_dtype)
+                return tm.cast(piece(replaced(at, dim, position)), dtype)
             least, most = ix.bounds(position)
             if sympy.expand(least - size).is_nonnegative or most.is_negative:
                 continue
             low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
             inside = tm.Lookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
-            value = tm.cast(piece(replaced(at, dim, inside)), call.result_dtype)
-            result = (
-                value
-                if result is None
-                else tm.where(tm.apply("lt", tm.index(at[dim]), tm.index(end)), value, result)
-            )
+            value = tm.cast(piece(replaced(at, dim, inside)), dtype)
+            is_inside = tm.apply("lt", tm.index(at[dim]), tm.index(end))
+            result = value if result is None else tm.where(is_inside, value, result)
         assert result is not None
         return result
 
@@ -185,14 +183,14 @@ def _cat(call: Call) -> Element:
 
 
 @move("stack")
-def _stack(call: Call) -> Element | Sequence[Element | None]:
+def _stack(call: Call) -> Element:
     dim = int(call.dim) % len(call.shape)
 
     def unsqueezed(piece: Array) -> Array:
         shape = (*piece.shape[:dim], sympy.Integer(1), *piece.shape[dim:])
         return Array(shape, piece.dtype, lambda at: piece(replaced(at, dim)))
 
-    return _cat(Call(**vars(call) | {"tensors": [*map(unsqueezed, call.tensors)]}))
+    return joined([*map(unsqueezed, call.tensors)], dim, call.result_dtype)
 
 
 def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:

@@ -7,8 +7,8 @@ import torch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
-from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, replaced, rule
-from fusion_backend.matching.lifting.rules.views import from_start
+from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, replaced, rule
+from fusion_backend.matching.lifting.rules.views import from_start, joined
 
 _MOST_POSITIONS = 4  # that are written by index. Each is one more choice.
 
@@ -41,7 +41,7 @@ def _slice_scatter(call: Call) -> Element:
     start = ix.ZERO if count == size else from_start(call.get("start", 0), size)
     if not (ix.within(start, 0, size) or ix.within(start + count - 1, count - 1, size)):
         raise NoRule
-    new = Array(call.src.shape, call.result_dtype, lambda at: tm.cast(call.src(at), call.result_dtype))
+    new = Array(call.src.shape, call.result_dtype, _copy(call))
     if call.step != 1:
         if count * call.step != size:
             raise NoRule
@@ -58,9 +58,7 @@ def _slice_scatter(call: Call) -> Element:
     parts = [old(ix.ZERO, start), new, old(start + count, ix.simplify(size - start - count))]
     if not all(part.shape[dim] == 0 or part.shape[dim].is_positive for part in parts):
         raise NoRule
-    found = RULES["cat"](Call(**vars(call) | {"tensors": [part for part in parts if part.shape[dim] != 0]}))
-    assert callable(found)
-    return found
+    return joined([part for part in parts if part.shape[dim] != 0], dim, call.result_dtype)
 
 
 def _written_at(call: Call, dim: int, positions: Array, new: Array) -> Element:
