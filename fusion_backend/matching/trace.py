@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import dataclasses
 import functools
 import logging
 import operator
@@ -15,7 +16,8 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import Modes, Recording, example
+from fusion_backend._torch.dynamo import AtenCall, Modes, Recording, example
+from fusion_backend._torch.pytree import tree_map
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.assignments import assign
@@ -71,6 +73,7 @@ class Trace:
     before that node, and two reads see the same data only if they see the same version.
 
     Replaying a node is slow. One that might write is replayed at once, and any other when it is asked about.
+    Layers and rounds repeat their calls, so one replay serves all the calls that differ only in their data.
     """
 
     def __init__(self, graph: fx.Graph, modes: Modes, earlier: Trace | None = None) -> None:
@@ -87,6 +90,7 @@ class Trace:
                 self._replays[node] = replay
         # By the replay that each stands for, so that it is made again whenever that is.
         self._decomposed: dict[Recording, Recording | None] = earlier._decomposed if earlier else {}
+        self._shared: dict[Any, tuple[list[int], Recording | None]] = earlier._shared if earlier else {}
         self._named: dict[fx.Node, str] = {}  # calls whose name tells the op, and that it writes nothing
         self._pure: set[fx.Node] = set()
         self._writers: set[fx.Node] = set()
@@ -101,7 +105,8 @@ class Trace:
     def recording(self, node: fx.Node) -> Recording | None:
         """The ATen calls under `node`; None if they do not tell all that it does."""
         if node not in self._replays:
-            self._replays[node] = _input_ids(node), self._record(node)
+            record = self._record_shared if node in self._named else self._record
+            self._replays[node] = _input_ids(node), record(node)
         return self._replays[node][1]
 
     def with_rules(self, node: fx.Node) -> Recording | None:
@@ -290,6 +295,23 @@ class Trace:
             log.debug("cannot replay %s: %s", node.format_node(), error)
             return None
 
+    def _record_shared(self, node: fx.Node) -> Recording | None:
+        """For a call that writes nothing: the replay of the first one like it, with the tensors of this one."""
+        inputs, ids = node.all_input_nodes, _input_ids(node)
+        spelling = repr(
+            fx.node.map_arg((node.args, node.kwargs), lambda arg: f"%{ids.index(id(example(arg)))}")
+        )
+        layouts = map(_layout, [*map(example, inputs), *tensors_of(node)])
+        if (key := (node.target, spelling, self.modes[node], len(ids), *layouts)) not in self._shared:
+            self._shared[key] = ids, self._record(node)
+        theirs, found = self._shared[key]
+        if found is None or theirs == ids:
+            return found
+        ours = dict(zip(theirs, map(example, inputs), strict=True))
+        moved = functools.partial(tree_map, lambda leaf: ours.get(id(leaf), leaf))
+        calls = [AtenCall(call.name, moved(call.arguments), moved(call.result)) for call in found.calls]
+        return dataclasses.replace(found, calls=calls, result=moved(found.result))
+
     def _take_over(self, node: fx.Node, written: list[torch.Tensor]) -> bool:
         """Whether an in-place op is seen only through its result, once later uses of its target use that."""
         target = node.args[0] if node.args else None
@@ -347,6 +369,15 @@ def may_overlap_itself(tensor: torch.Tensor) -> bool:
             return True
         span += stride * max(size - 1, 0)
     return False
+
+
+def _layout(value: Any) -> Any:
+    """All that a replay depends on. A tensor of one element may be read as a number, so it equals no other."""
+    if isinstance(value, torch.SymInt):
+        return eager.as_expr(value)
+    if not dynamo.is_fake(value) or set(shape := tuple(map(eager.as_expr, value.shape))) <= {1}:
+        return object()
+    return shape, tuple(map(eager.as_expr, value.stride())), value.dtype, value.device, value.requires_grad
 
 
 def _input_ids(node: fx.Node) -> list[int]:
