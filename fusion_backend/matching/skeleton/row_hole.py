@@ -126,6 +126,11 @@ class RowHole:
                     return True
                 except Unfusable as reason:
                     self.reasons.setdefault(value, str(reason))
+                # Only a sum can take in a wide value, whatever the layout.
+                if not (
+                    self.is_leaf(value.body) or any(t.op in ("sum", "add") for t in tm.walk([value.body]))
+                ):
+                    break
         return False
 
     def _carries(self, value: Value) -> bool:
