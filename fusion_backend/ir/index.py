@@ -48,7 +48,7 @@ def _new_axis(cls: type[Axis], name: str, size: Expr) -> Axis:
 
 
 # Sets and dicts find the same object at once. To compare two equal ones, they must ask sympy.
-_shared_axis = functools.lru_cache(maxsize=8192)(_new_axis)
+_shared_axis: Callable[..., Axis] = functools.lru_cache(maxsize=8192)(_new_axis)
 
 
 class _Integral(sympy.Function):

@@ -224,8 +224,10 @@ class Shards:
         def learn(value: Any, made: Any) -> None:
             if isinstance(value, list | tuple):
                 for at, item in enumerate(value):
-                    take = "call_function", operator.getitem, (made, at), {}
-                    learn(item, writer.create_node(*take) if isinstance(made, fx.Node) else made[at])
+                    if isinstance(made, fx.Node):
+                        learn(item, writer.create_node("call_function", operator.getitem, (made, at), {}))
+                    else:
+                        learn(item, made[at])
             elif isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
                 known[id(dtensor.local(value))] = made
 

@@ -126,10 +126,8 @@ class RowHole:
                     return True
                 except Unfusable as reason:
                     self.reasons.setdefault(value, str(reason))
-                # Only a sum can take in a wide value, whatever the layout.
-                if not (
-                    self.is_leaf(value.body) or any(t.op in ("sum", "add") for t in tm.walk([value.body]))
-                ):
+                sums = any(term.op in ("sum", "add") for term in tm.walk([value.body]))
+                if not (sums or self.is_leaf(value.body)):  # In any layout, only a sum may read a wide value.
                     break
         return False
 

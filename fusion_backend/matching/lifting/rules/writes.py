@@ -41,7 +41,7 @@ def _slice_scatter(call: Call) -> Element:
     start = ix.ZERO if count == size else from_start(call.get("start", 0), size)
     if not (ix.within(start, 0, size) or ix.within(start + count - 1, count - 1, size)):
         raise NoRule
-    new = Array(call.src.shape, call.result_dtype, _copy(call))
+    new = Array(call.src.shape, call.result_dtype, lambda at: tm.cast(call.src(at), call.result_dtype))
     if call.step != 1:
         if count * call.step != size:
             raise NoRule
