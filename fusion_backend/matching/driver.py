@@ -105,7 +105,9 @@ def _onto_shards(
 @dataclass(eq=False)
 class _Region:
     match: report.Match
-    is_absorbed: bool = False  # A region that takes in earlier ones stands for them in the report.
+    is_absorbed: bool = (
+        False  # by a later region, which stands for it in the report unless it still has kernels
+    )
 
 
 class _Searches:
@@ -136,7 +138,7 @@ class _Searches:
         matches = [
             dataclasses.replace(region.match, kernels=tuple(dict.fromkeys(own)))
             for region, own in kernels.items()
-            if region and not region.is_absorbed
+            if region and (own or not region.is_absorbed)
         ]
         return report.Findings(matches, self.misses, [kernel for own in kernels.values() for kernel in own])
 

@@ -296,3 +296,15 @@ def test_the_kernels_compile_without_spills(name, sizes):
     fused, given = compiled(function, dynamic=False), learned(inputs(2, 512, hidden=4096, **sizes))
     binaries = compile_kernels(lambda: gradients(fused, *given))
     assert {binary.kernel.name: binary.spilled_bytes for binary in binaries if binary.spilled_bytes} == {}
+
+
+def test_a_post_step_stays_in_the_report_when_the_pre_step_takes_its_copy_of_a_gate():
+    def layer(x, weight):
+        logits = F.rms_norm(x.flatten(-2), weight.shape[1:], eps=1e-6) @ weight.T
+        pre, post = logits[..., :4].sigmoid(), logits[..., 4:8].mT.contiguous().mT.sigmoid()
+        comb = logits[..., 8:].unflatten(-1, (4, 4)).softmax(-1)
+        return comb.mT @ x + post[..., None] * (pre[..., None] * x).sum(-2, keepdim=True).sin()
+
+    assert_fuses(
+        layer, torch.randn(2, 3, 4, 16), torch.randn(24, 64), patterns=["mhc_pre", "mhc_post"], atol=1e-5
+    )
