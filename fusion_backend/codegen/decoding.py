@@ -220,7 +220,9 @@ def _without_conversion(term: Term) -> Term | None:
     if (field := codes.field_of(term)) is None:
         if term.op != "cast" or term.args[0].dtype not in (torch.int8, torch.uint8):
             return None
-        bits = tm.cast(term.args[0], torch.int32) + 0x4B400000  # 1.5 · 2²³, where a float32 counts in ones
+        if (byte := term.args[0]).op == "read" and byte.dtype == torch.int8:
+            return tm.apply("biased_byte", byte, dtype=torch.float32) - (2.0**23 + 128)
+        bits = tm.cast(byte, torch.int32) + 0x4B400000  # 1.5 · 2²³, where a float32 counts in ones
         return tm.apply("bitcast", bits, dtype=torch.float32) - 1.5 * 2**23
     moved, field = field.lowered(below=23, by=16)
     word, exponent = tm.cast(codes.shifted(field.word, moved), torch.int32), (150 - field.shift) << 23

@@ -49,7 +49,7 @@ def _shuffled(tile: Tile, variable: str, entries: dict[str, Term], shape: list[i
     table = next(iter(entries.values())).tensor
     size = block_for(table.shape[0])
     places = tuple(min(place, table.shape[0] - 1) for place in range(size))
-    place = Axis("place", table.shape[0])
+    place = Axis(f"{variable}_at", table.shape[0])  # Triton lets a comprehension's variable leak.
     load = f"tl.load({tile.pointer(table[place])} + tl.zeros([1, 1], tl.int32)).to(tl.float32)"
     held, asm = (
         [f"${2 + at}" for at in range(size)],
@@ -65,7 +65,7 @@ def _shuffled(tile: Tile, variable: str, entries: dict[str, Term], shape: list[i
     asm += [f"shfl.sync.idx.b32 $0, {held[0]}, $1, 31, -1;"]
     pieces = [" ".join(asm[at : at + 3]) for at in range(0, len(asm), 3)]
     return [
-        f"{variable} = [\n    {load}\n    for place in {places}\n]",
+        f"{variable} = [\n    {load}\n    for {place} in {places}\n]",
         f"# Lane i of a warp picks entry i % {size} (0xca is a ? b : c), and a code names the lane to read.",
         f"# So only a code's lowest {size.bit_length() - 1} bits count, and the others need no mask.",
         f"{variable}_shuffle: tl.constexpr = (",

@@ -214,6 +214,12 @@ def floordiv(index: Expr, divisor: Expr) -> Expr:
         return whole
     if isinstance(rest, Quotient):
         return whole + floordiv(rest.args[0], rest.args[1] * divisor)
+    for step in addends(rest).values() if is_static(divisor) else ():
+        # A position within a block of 64 does not decide which group of 128 the block is in.
+        if is_static(step) and 1 < step < divisor and divisor % step == 0:
+            blocks, inside = _divide(rest, step)
+            if within(inside, 0, step):
+                return whole + floordiv(blocks, divisor // step)
     return whole + Quotient(rest, divisor)
 
 

@@ -99,6 +99,13 @@ POINTWISE: dict[str, Pointwise] = {
         'tl.inline_asm_elementwise("lop3.b32 $0, $1, {1}, {2}, 0x6a;", "=r,r", [{0}], tl.int32, is_pure=True, pack=1)',
         lambda a, b, c: a & b ^ c,
     ),
+    # 2²³ + 128 + a for an int8, as a float32: it moves four bytes at a time under that exponent.
+    "biased_byte": Pointwise(
+        'tl.inline_asm_elementwise("{{ .reg .b32 n; xor.b32 n, $4, 0x80808080;'
+        + "".join(f" prmt.b32 ${at}, n, 0x4b000000, 0x744{at};" for at in range(4))
+        + ' }}", "=r,=r,=r,=r,r", [{0}], tl.float32, is_pure=True, pack=4)',
+        lambda a: a.float() + (2**23 + 128),
+    ),
     # By less than the number of bits.
     "shift_left": Pointwise("{0} << {1}", torch.bitwise_left_shift),
     "shift_right": Pointwise("{0} >> {1}", torch.bitwise_right_shift),

@@ -30,8 +30,9 @@ from fusion_backend.patterns.einsum.operands import StoredOperand
 from fusion_backend.patterns.einsum.pairs import Pair
 from fusion_backend.skeleton import BoundContraction
 
-# Above this many rows, decoding the weight once and calling cuBLAS is taken to be faster.
-MOST_ROWS = 64
+# Above this many rows, by the bytes of an element, the weight is decoded once for cuBLAS. In 16 bits the two draw level
+# at about twice as many.
+MOST_ROWS = {2: 128, 4: 64}
 
 
 def fusion(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None:
@@ -116,11 +117,10 @@ class Decoding(fusing.Fusion):
             return None
         if self.epilogue.end.fake.requires_grad:
             return "its backward pass needs the quantised weight written out anyway. Nothing needs to change."
-        if dynamo.is_at_most(
-            compute(product.sizes.columns, functools.partial(example_size, graph)), MOST_ROWS
-        ):
+        most = MOST_ROWS[product.dtype.itemsize]
+        if dynamo.is_at_most(compute(product.sizes.columns, functools.partial(example_size, graph)), most):
             return None
         return (
-            f"with more than {MOST_ROWS} rows, the quantised weight is decoded once for cuBLAS. "
+            f"with more than {most} rows, the quantised weight is decoded once for cuBLAS. "
             "Nothing needs to change."
         )

@@ -34,8 +34,12 @@ _SETTINGS = {
     "emulate_precision_casts": True,  # Round after each 16-bit op, and contract no product into an addition.
     "pattern_matcher": False,  # It drops pairs of casts and merges products, for some shapes only.
 }
-# So that gradients repeat: no reduction's tile is chosen by timing it, and `_torch/ordering.py` replaces atomics.
-_DEFAULTS = {"deterministic": True}
+_DEFAULTS = {
+    # So that gradients repeat: no reduction's tile is chosen by timing it, and `_torch/ordering.py` replaces atomics.
+    "deterministic": True,
+    # Joining a norm's two gradients guards on the number of tokens, so a trainer would compile again for other sizes.
+    "triton.mix_order_reduction": False,
+}
 _INTERPRETER_SETTINGS = {"cpp.simdlen": 1}  # A CPU's vector `exp` differs from the scalar one.
 # Inductor turns a division by a constant into a product, and a constant power into products and roots.
 _SPECIALISED = {"div": "other", "pow": "exponent"}

@@ -1,7 +1,4 @@
-"""When a head is worth fusing: only where that is certain to save much memory.
-
-Inductor's head takes little longer than its products, and these kernels have not been timed against it.
-"""
+"""When a head is worth fusing: where its logits are large. Inductor's head takes little longer than its products."""
 
 from __future__ import annotations
 
@@ -11,10 +8,9 @@ from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_KEPT_BYTES
 
 NARROWEST = 16384  # words
 NARROWEST_INVARIANT = 1024
-FEWEST_BYTES = 2**30  # of logits, in inference
-DEEPEST = (
-    2048  # of a product that is taken from cuBLAS. The deeper it is, the less its logits cost beside it.
-)
+FEWEST_BYTES = 2**30  # of logits, on Hopper
+# Of a product that is taken from cuBLAS, as in inference. The deeper it is, the less its logits cost beside it.
+DEEPEST = 2048
 
 
 def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | None:
@@ -25,7 +21,7 @@ def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | No
     if head.invariant:  # The invariant `log_softmax` would store all its results.
         return None
     is_shallow = head.depth is None or head.depth.size <= DEEPEST
-    fewest = FEWEST_BYTES if is_shallow and device.capability == 90 and not trains else MOST_KEPT_BYTES
+    fewest = FEWEST_BYTES if (is_shallow or trains) and device.capability == 90 else MOST_KEPT_BYTES
     if (size := tokens * words * head.dtype.itemsize) <= fewest:
         return f"its logits take {size >> 20} MiB, and fusing starts above {fewest >> 20}. Nothing needs to change."
     if head.depth is None:

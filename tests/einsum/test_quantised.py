@@ -17,7 +17,15 @@ from fusion_backend.testing import (
     compile_kernels,
     record_launches,
 )
-from tests.support.formats import FORMATS, assert_reads_in_place, linear_over, nibbles, scales, words
+from tests.support.formats import (
+    FORMATS,
+    assert_reads_in_place,
+    in_groups,
+    linear_over,
+    nibbles,
+    scales,
+    words,
+)
 from tests.support.running import INTERPRET, assert_gradients, compiled
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
@@ -48,7 +56,7 @@ def test_each_format_is_read_as_it_is_stored(name):
     ("rows", "outputs", "width", "dtype"),
     [
         (1, 37, 96, torch.float16),
-        (64, 70, 160, torch.bfloat16),
+        (100, 70, 160, torch.bfloat16),
         (5, 33, 64, torch.float32),
         (2, 16, 2304, torch.bfloat16),  # a split sum
     ],
@@ -151,7 +159,7 @@ def test_under_dynamic_shapes_only_the_width_is_fixed():
 
 
 def test_what_is_left_to_inductor_says_why():
-    assert "more than 64 rows" in reasons(*linear_over("int8", rows=65))[0]
+    assert "more than 128 rows" in reasons(*linear_over("int8", rows=129))[0]
     assert "multiple of 32" in reasons(*linear_over("int8", width=48))[0]
     function, x, weight = linear_over("int8")
     assert "backward pass" in reasons(function, x.requires_grad_(), weight)[0]
@@ -206,6 +214,22 @@ def test_each_format_compiles_for_hopper_without_spills(name):
     function, *inputs = linear_over(name, rows=16, outputs=14336, width=4096, device="meta")
     inputs = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="cpu"), inputs)
     assert not any(binary.spilled_bytes for binary in compile_kernels(compiled(function), *inputs))
+
+
+def test_a_table_compiles_in_a_kernel_with_bands():
+    function, x, weight = linear_over("nvfp4", rows=40, outputs=1024, width=256)
+    torch._dynamo.mark_dynamic(x, 0)
+    [binary] = compile_kernels(compiled(function), x, weight)
+    assert "band" in binary.kernel.source
+
+
+def test_a_scale_is_loaded_once_where_its_group_is_longer_than_a_step():
+    def linear(x, weight):
+        return F.linear(x, in_groups(nibbles(weight[0]) - 8.0, weight[1]).to(x.dtype))
+
+    weight = words((32, 1024), 2), scales((32, 1024), 512)
+    [launch] = fuses(linear, torch.randn(2, 1024).bfloat16(), weight)
+    assert re.search(r"scale_ptr \+ row \* 2 \+ step // 2\)", launch.kernel.source)
 
 
 def test_snapshot():

@@ -46,7 +46,8 @@ def returned(x, w, y):
 # What differs from inference at 8192 × 2048 × 151936 in bfloat16 on an H100, and the reason for a miss.
 COSTS = [
     ({}, None),
-    ({"trains": True}, "2374 MiB, and fusing starts above 8192"),
+    ({"trains": True, "depth": 4096}, None),
+    ({"trains": True, "capability": 80}, "2374 MiB, and fusing starts above 8192"),
     ({"trains": True, "tokens": 65536}, None),
     ({"tokens": 2048}, "starts above 1024"),
     ({"depth": 4096}, "starts above 8192"),
