@@ -28,7 +28,7 @@ TARGETS = (
     ("attention/*/training", "inductor", 1.0),
     ("attention/wide", "flex", 1 / 2),
     ("attention/wide/training", "inductor", 1 / 2.5),
-    ("attention/plain", "cudnn", 1.05),
+    ("attention/plain", "library", 1.05),
     ("formats/int4_32x8192", "inductor", 1 / 13),
     ("formats/int4_1x8192", "inductor", 1 / 4),
     ("formats/*latent", "inductor", 1 / 1.5),

@@ -27,7 +27,7 @@ from fusion_backend.lowerings.attention.term_op import TEMPLATES
 if TYPE_CHECKING:
     from fusion_backend.lowerings.attention.op import Attention
 
-FEW_PARTS = tiles.FEWEST_PARTS * tiles.WAVES  # the most that a batch gets when it needs several waves
+FEW_PARTS = block_for(tiles.FEWEST_PARTS * tiles.WAVES)  # holds those of a batch that needs several waves
 
 
 def plan(op: Attention, planner: Planner, active: Expr) -> None:

@@ -56,7 +56,7 @@ FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 
 # Parts fill the GPU once. If that leaves a sequence too few, a long one among short ones would hold up the
 # rest, and they fill it several times.
-FEWEST_PARTS, WAVES = 4, 4
+FEWEST_PARTS, WAVES = 3, 4
 MOST_PARTS = 512
 INVARIANT_PARTS = 64
 PARTS_LIMIT = 4096  # a caller's larger `parts` counts as this

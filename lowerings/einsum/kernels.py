@@ -104,12 +104,12 @@ class _Sum:
 
 def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
     """`tiling` with steps that suit the sum, and no more stages than shared memory holds."""
-    rounds = product.tf32 and product.operand_dtype == torch.float32
+    is_wide = product.operand_dtype == torch.float32  # Then it is rounded to TF32, or cut into pieces.
     staged = converted = 0  # bytes per unit of depth
     for term, width in ((product.left, tiling.rows), (product.right, tiling.columns)):
         is_packed = product.decodes and term is product.left
         staged += width * (1 if is_packed else max(read.dtype.itemsize for read in tm.reads(term)))
-        if not is_stored(term) or term.dtype != product.operand_dtype or rounds:
+        if not is_stored(term) or term.dtype != product.operand_dtype or is_wide:
             converted += 2 * width * product.operand_dtype.itemsize
     room = planner.device.shared_memory - _RESERVED
     if tiling.persistent:  # A tile's stores then overlap the next one's loads, and need memory of their own.
@@ -257,7 +257,7 @@ class Tiled:
             left=left,
             panels=panels,
             after=[line for line in _mentioned(indices, stores) if line not in before] + stores,
-            precision=None if product.operand_dtype != torch.float32 else "tf32" if product.tf32 else "ieee",
+            operands="half" if product.operand_dtype.itemsize == 2 else "tf32" if product.tf32 else "float32",
             adds_steps=_adds_steps(product),
         )
 

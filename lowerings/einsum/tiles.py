@@ -90,13 +90,19 @@ HOPPER = {
         "short/128x64",
         # The smallest tile that needs only one wave.
         *("once/64x32", "once/64x64", "once/64x96", "once/64x128", "once/64x192"),
-        *("once/128x128", "once/64x256", "once/64x320", "once/128x192", "once/64x384"),
+        *(
+            "once/128x128",
+            "once/64x256",
+            "once/128x160",
+            "once/64x320",
+        ),
+        *("once/128x192", "once/64x384", "once/128x256", "once/128x320"),
         # The largest that fills its waves.
         *("short/128x256", "many/128x256", "short/128x128", "many/128x192", "many/128x128"),
         # Few rows, which TMA would have to pad.
         *("few/64x128", "few/64x64", "few/64x32", "few/16x64"),
         *("few/16x32_long", "few/16x32", "few/16x16", "few/32x32"),
-        *("split/128x256", "split/128x128", "split/64x64", "split/64x128"),
+        *("split/128x256", "split/64x320", "split/128x192", "split/128x128", "split/64x64", "split/64x128"),
     )
 }
 

@@ -134,10 +134,19 @@ def pre_reference(
     rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
     """The pre step in plain PyTorch, in float32 or wider."""
+    streams = residual.to(torch.promote_types(residual.dtype, torch.float32))
+    pre, post, comb = gates_reference(streams, fn, scale, base, rms_eps, pre_eps, eps, post_mult, repeat)
+    return post.unsqueeze(-1), comb, (pre.unsqueeze(-1) * streams).sum(-2).to(residual.dtype)
+
+
+def gates_reference(
+    residual: torch.Tensor, fn: torch.Tensor, scale: torch.Tensor, base: torch.Tensor,
+    rms_eps: float, pre_eps: float, eps: float, post_mult: float, repeat: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
+    """The pre step's `pre`, `post` and `comb`."""
     n, wide = residual.shape[-2], torch.promote_types(residual.dtype, torch.float32)
     with torch.autocast(residual.device.type, enabled=False):
-        streams, scale, base = residual.to(wide), scale.to(wide), base.to(wide)
-        flat = streams.flatten(-2)
+        flat, scale, base = residual.to(wide).flatten(-2), scale.to(wide), base.to(wide)
         m = flat @ fn.to(wide).T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + rms_eps)
         pre = torch.sigmoid(m[..., :n] * scale[0] + base[:n]) + pre_eps
         post = torch.sigmoid(m[..., n : 2 * n] * scale[1] + base[n : 2 * n]) * post_mult
@@ -146,7 +155,7 @@ def pre_reference(
         for _ in range(repeat - 1):
             comb = comb / (comb.sum(-1, keepdim=True) + eps)
             comb = comb / (comb.sum(-2, keepdim=True) + eps)
-        return post.unsqueeze(-1), comb, (pre.unsqueeze(-1) * streams).sum(-2).to(residual.dtype)
+        return pre, post, comb
 
 
 @arguments.op_factory

@@ -19,9 +19,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import finish, one_pass, pre_backward, streams
-from fusion_backend.lowerings.mhc.mix_first import MixFirst
 from fusion_backend.lowerings.mhc.operands import Gate, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.post_product import PostProduct
 from fusion_backend.lowerings.mhc.product import ProductPass
 
 
@@ -87,10 +87,10 @@ class MhcPre(TemplateOp, name="mhc_pre"):
     def plan(self, planner: Planner, after: MhcPost | None = None) -> None:
         if one_pass.suits(self):
             return one_pass.plan(planner, self)
-        mix_first = None
-        if after and self.mix and not (self.after_mix or self.batch_invariant):
-            mix_first = MixFirst.of(self.operands, after, self.mix_weights, self.mixed)
-        product = ProductPass(self.operands, after, self.splits, self.batch_invariant, mix_first)
+        weights = self.mix_weights
+        waits = self.after_mix or any(read.tensor == self.operands.sums for read in tm.reads(*weights))
+        long = after and PostProduct(self.operands, after, [] if waits else weights, self.mixed)
+        product = ProductPass(self.operands, after, self.splits, self.batch_invariant, long)
         for partials in product.plan(planner):
             finish.plan(planner, self, partials, written=after is not None)
 

@@ -21,9 +21,9 @@ from fusion_backend.codegen.variants import at_most, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc import tiles
-from fusion_backend.lowerings.mhc.mix_first import MixFirst
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
+from fusion_backend.lowerings.mhc.post_product import PostProduct
 from fusion_backend.lowerings.mhc.weight import cut_weight, fitted, method, weight_loads
 
 Config = tiles.ProductTile | tiles.RowsTile
@@ -33,7 +33,7 @@ Config = tiles.ProductTile | tiles.RowsTile
 class _Variant:
     tile: Config
     post: MhcPost | None  # if the kernel takes that step too
-    mixes: bool  # whether the plan is `MixFirst`'s
+    long: PostProduct | None  # if the kernel is that one
     active: Expr  # 1 for the token counts that take this tile, else 0
     total: int  # steps in the whole sum
     steps: Expr  # per split
@@ -56,24 +56,20 @@ class Partials:
 
 @dataclass(frozen=True)
 class ProductPass:
-    """With `post`, that step comes first: for a few tokens inside the product's kernel, else in its own."""
+    """With `post`, that step comes first: inside the product's kernel for few or many tokens, else in its own."""
 
     operands: Operands
     post: MhcPost | None
     splits: int | None  # a hint
     batch_invariant: bool
-    mix_first: MixFirst | None
+    long: PostProduct | None
 
     def plan(self, planner: Planner) -> list[Partials]:
         variants = list(self._variants(planner))
         splits = planner.scalar("splits", sum(variant.active * variant.splits for variant in variants))
         steps = planner.scalar("steps", sum(variant.active * variant.steps for variant in variants))
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
-        if (
-            self.post
-            and (apart := sum(variant.active for variant in variants if not (variant.post or variant.mixes)))
-            != 0
-        ):
+        if self.post and (apart := sum(variant.active for variant in variants if not variant.post)) != 0:
             self.post.plan(planner, apart)
         presplit = [
             variant.active for variant in variants if method(self.operands, variant.tile) == "presplit"
@@ -82,9 +78,8 @@ class ProductPass:
         for variant in variants:
             if isinstance(variant.tile, tiles.RowsTile):
                 self._launch_rows(planner, variant, variant.tile, partials)
-            elif variant.mixes and self.mix_first:
-                early = self.mix_first.plan_post(planner, variant.active)
-                self.mix_first.plan_product(planner, variant.tile, variant.active, early, partials, pieces)
+            elif variant.long:
+                variant.long.plan(planner, variant.tile, variant.active, partials, pieces)
             else:
                 self._launch(planner, variant, variant.tile, partials, steps, pieces)
         groups = [(short, [*group]) for short, group in itertools.groupby(variants, _is_short)]
@@ -94,21 +89,23 @@ class ProductPass:
                 int(splits) if ix.is_static(splits) else max(min(r.tile.most_splits, r.total) for r in group),
                 short,
                 sum(variant.active for variant in group),
-                sum(variant.active for variant in group if not variant.mixes),
+                sum(variant.active for variant in group if not (variant.long and variant.long.mix_weights)),
             )
             for short, group in groups
         ]
 
-    def _table(self, planner: Planner) -> list[tuple[Config, MhcPost | None]]:
+    def _table(self, planner: Planner) -> list[tuple[Config, MhcPost | None, PostProduct | None]]:
         if self.batch_invariant:
-            return [(tiles.INVARIANT_PRODUCT, self.post)]
+            return [(tiles.INVARIANT_PRODUCT, self.post, None)]
         fused = [row.on(planner.device) for row in tiles.POST_PRODUCT] if self.post else []
-        last = tiles.MIXING_PRODUCT if self.mix_first else tiles.PRODUCT[-1]
-        plain = [row.on(planner.device) for row in (*tiles.PRODUCT[:-1], last)]
+        plain = [row.on(planner.device) for row in tiles.PRODUCT]
         plain = [
             tile for tile in plain if not fused or (tile.most_tokens or math.inf) > fused[-1].most_tokens
         ]
-        return [*((tile, self.post) for tile in fused), *((tile, None) for tile in plain)]
+        last = []
+        if self.long and (longest := self.long.tile(planner.device)):
+            plain, last = [tile for tile in plain if not tile.presplit], [(longest, self.post, self.long)]
+        return [*((tile, self.post, None) for tile in fused), *((tile, None, None) for tile in plain), *last]
 
     @property
     def _vector(self) -> Axis:
@@ -121,21 +118,20 @@ class ProductPass:
 
     def _variants(self, planner: Planner) -> Iterator[_Variant]:
         tokens = self._vector.size
-        table = (((tile, post), at_most(tokens, tile.most_tokens)) for tile, post in self._table(planner))
-        for (tile, post), active in first_fitting(table):
-            mixes = self.mix_first is not None and tile.most_tokens is None
-            tile = fitted(tile, self.operands, self._length(post or mixes), planner.device)
-            total = ix.ceildiv(self._length(post or mixes), tile.depth)
+        table = ((row, at_most(tokens, row[0].most_tokens)) for row in self._table(planner))
+        for (tile, post, long), active in first_fitting(table):
+            tile = tile if long else fitted(tile, self.operands, self._length(post), planner.device)
+            total = ix.ceildiv(self._length(post), tile.depth)
             steps = ix.ceildiv(total, min(self.splits or tile.most_splits, tile.most_splits))
             if isinstance(tile, tiles.ProductTile) and not (self.splits or self.batch_invariant):
                 wanted = tile.programs_per_multiprocessor * planner.device.multiprocessors
                 token_tiles = ix.greatest(1, ix.ceildiv(tokens, tile.tokens))
-                if mixes:  # Its splits are equally long, so they should fill whole waves.
-                    waves = ix.ceildiv(3 * token_tiles, wanted)
+                if long:  # Its splits are equally long, so they should fill whole waves.
+                    waves = ix.ceildiv(tile.least_splits * token_tiles, wanted)
                     steps = ix.greatest(steps, ix.ceildiv(total, ix.floordiv(waves * wanted, token_tiles)))
                 else:
                     steps = ix.greatest(steps, ix.ceildiv(total * token_tiles, wanted))
-            yield _Variant(tile, post, mixes, active, int(total), steps)
+            yield _Variant(tile, post, long, active, int(total), steps)
 
     def _launch_rows(
         self, planner: Planner, variant: _Variant, tile: tiles.RowsTile, partials: Buffer

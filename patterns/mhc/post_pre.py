@@ -11,6 +11,7 @@ from fusion_backend.matching import algebra, inlining
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match
+from fusion_backend.patterns.mhc import shifted
 
 
 def find_post_then_pre(graph: Graph) -> Iterator[Match]:
@@ -32,8 +33,14 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
 def _joined(
     op: MhcPostPre, inputs: list[Value], parameters: list[Value], residual: Value, results: dict[int, Value]
 ) -> Match:
+    # In training the mix stays apart, so under batch invariance it always must.
+    is_open = not (op.pre.mix or op.pre.trains or op.pre.batch_invariant)
+    mix = shifted.mix_of(residual) if is_open else None
+
     def build(builder: Builder) -> dict[Value, Any]:
-        outputs = op(*map(builder.value, inputs), *(builder.tensor(p[p.axes], p.axes) for p in parameters))
-        return {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}
+        tensors = [*map(builder.value, inputs), *(builder.tensor(p[p.axes], p.axes) for p in parameters)]
+        outputs = mix.added_to(op)(*tensors, builder.tensor(mix.weight, mix.axes)) if mix else op(*tensors)
+        replaced = {residual: outputs[0]} | {value: outputs[1 + at] for at, value in results.items()}
+        return replaced | ({mix.value: builder.shaped_like(mix.value, outputs[-1])} if mix else {})
 
     return Match(residual, build)

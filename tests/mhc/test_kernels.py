@@ -73,7 +73,7 @@ def test_training_compiles_and_fits(capability, n, dtype):
         torch.autograd.grad(out, inputs, torch.empty_like(out))
 
     binaries = compile_kernels(step, *unfilled(2100, n, 512, dtype, trains=True), capability=capability)
-    assert {"mhc_mixing_product" if n == 4 else "mhc_post", "mhc_pre_backward", "mhc_post_backward"} <= {
+    assert {"mhc_post_product" if n == 4 else "mhc_post", "mhc_pre_backward", "mhc_post_backward"} <= {
         b.kernel.name for b in binaries
     }
     assert not any("atom." in binary.ptx or ".tf32" in binary.ptx for binary in binaries)
@@ -85,6 +85,15 @@ def test_post_then_pre_for_a_few_tokens_compiles_and_fits(capability, tokens):
     binaries = compile_kernels(compiled(layers), *unfilled(tokens), capability=capability)
     assert "mhc_post_pre_product" in {binary.kernel.name for binary in binaries}
     assert max(binary.spilled_bytes for binary in binaries) <= 16
+
+
+@pytest.mark.parametrize("capability", [90, 80, 89, 100])
+@pytest.mark.quick(1)
+def test_post_then_pre_for_many_tokens_compiles_and_fits(capability):
+    binaries = compile_kernels(compiled(layers), *unfilled(8192), capability=capability)
+    [binary] = [binary for binary in binaries if binary.kernel.name == "mhc_post_product"]
+    assert not binary.spilled_bytes
+    assert ("cp.async.bulk.tensor" in binary.ptx) == (capability >= 90)
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 513, 2049, 8192])

@@ -8,15 +8,23 @@ import torch
 
 from fusion_backend.codegen.device import trying
 from fusion_backend.lowerings.mhc import tiles
-from fusion_backend.testing import record_launches, through_inductor
+from fusion_backend.testing import assert_accurate, in_float64, record_launches, through_inductor
 from tests.support.mhc.layouts import LAYOUTS, assert_equals_eager
 from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
-from tests.support.mhc.spellings import block, gates, mhc_inputs, multiply_and_sum, product_then_norm
+from tests.support.mhc.spellings import (
+    COLLAPSES,
+    block,
+    gates,
+    mhc_inputs,
+    multiply_and_sum,
+    product_then_norm,
+    sinkhorn,
+)
 from tests.support.running import assert_gradients, compiled
 
 pre_step = block()
 ROWS = [*tiles.POST_PRODUCT, *tiles.PRODUCT[:-1]]
-MIX_FIRST = ["mhc_cut_weight", "mhc_post_mix_sums", "mhc_mixing_product", "mhc_pre_finish"]
+LONG = ["mhc_cut_weight", "mhc_post_product", "mhc_pre_finish"]
 
 
 @contextlib.contextmanager
@@ -54,12 +62,12 @@ def check(function, tokens, pre=pre_step, layout=lambda t: t, **sizes):
 def test_one_graph_passes_through_every_plan(calls):
     function = compiled(both_steps(), dynamic=True)
     with limits(5, 6, 1, 7, 9, 10):
-        found = [check(function, 5, hidden=72)]
+        found = [check(function, 5, hidden=96)]
         calls.clear()
-        found += [check(function, tokens, hidden=72) for tokens in (6, 7, 9, 10, 11)]
+        found += [check(function, tokens, hidden=96) for tokens in (6, 7, 9, 10, 11)]
     apart = ["mhc_post", "mhc_pre_product", "mhc_pre_finish"]
     assert found[:2] == [["mhc_post_pre_product", "mhc_pre_finish"]] * 2
-    assert found[2:] == [apart, apart, [apart[0], "mhc_cut_weight", *apart[1:]], MIX_FIRST]
+    assert found[2:] == [apart, apart, LONG, LONG]
     assert not calls  # Nothing was compiled again.
 
 
@@ -69,46 +77,84 @@ def test_rows_and_columns_that_do_not_fill_their_tiles(tokens, n, hidden, calls)
     assert check(compiled(both_steps()), tokens, n=n, hidden=hidden)[0] == "mhc_post_pre_product"
 
 
-@pytest.mark.parametrize(("tokens", "n", "hidden"), [(35, 4, 300), (130, 2, 8), (5, 3, 512)])
+@pytest.mark.parametrize(("tokens", "n", "hidden"), [(35, 4, 352), (130, 2, 32), (5, 3, 512)])
 @pytest.mark.quick(1)
-def test_the_mix_comes_first_for_many_tokens(tokens, n, hidden, calls):
+def test_the_post_step_takes_the_product_for_many_tokens(tokens, n, hidden, calls):
     with as_if_long():
-        assert check(compiled(both_steps()), tokens, n=n, hidden=hidden) == MIX_FIRST
+        assert check(compiled(both_steps()), tokens, n=n, hidden=hidden) == LONG
 
 
-def test_the_mix_comes_first_through_strides_and_inductor():
+def test_the_post_step_takes_the_product_through_strides_and_inductor():
     with as_if_long(), through_inductor() as modules:
         check(compiled(both_steps()), 5, layout=LAYOUTS["sliced"])
-    assert all(name in modules[0] for name in MIX_FIRST)
+    assert all(name in modules[0] for name in LONG)
 
 
 @pytest.mark.slow
-def test_the_mix_comes_first_in_training(calls):
-    inputs = [t.requires_grad_() for t in mhc_inputs(21, hidden=24)]
+def test_the_post_step_takes_the_product_in_training(calls):
+    inputs = [t.requires_grad_() for t in mhc_inputs(21)]
     with as_if_long(), record_launches() as launched:
         assert_gradients(layers, *inputs, patterns=CHAIN)
-    assert "mhc_mixing_product" in {launch.kernel.name for launch in launched}
+    assert "mhc_post_product" in {launch.kernel.name for launch in launched}
 
 
-def _softmax_mix(x, w, scale, base):
-    pre, post, _ = gates(product_then_norm(x, w), scale, base, 4)
-    return post, multiply_and_sum(pre.softmax(-1), x)
+@pytest.mark.parametrize("sizes", [{"hidden": 40}, {"n": 5}, {"dtype": torch.float32}])
+@pytest.mark.quick(1)
+def test_what_the_long_kernel_does_not_suit_runs_apart(sizes, calls):
+    with as_if_long():
+        assert check(compiled(both_steps()), 6, **sizes)[0] == "mhc_post"
+
+
+def shifted(collapse=multiply_and_sum, weigh=lambda earlier, x, own: earlier):
+    def step(y, x, post, comb, w, scale, base, earlier):
+        x = post_step(y, x, post, comb)
+        own, post, logits = gates(product_then_norm(x, w), scale, base, 4)
+        return x, own, post, sinkhorn(logits), collapse(weigh(earlier, x, own), x)
+
+    return step
+
+
+def check_shifted(step, *tokens, function=None):
+    """Returns the kernel that writes the mix, if one of ours does."""
+    inputs = (*post_inputs(*tokens), *mhc_inputs(*tokens)[1:], torch.rand(*tokens, 4))
+    with record_launches() as launched:
+        results = (function or compiled(step))(*inputs)
+    assert_accurate(results, step(*inputs), in_float64(step, *inputs))
+    return [launch.kernel.name for launch in launched if "tl.store(mixed" in launch.kernel.source]
+
+
+@pytest.mark.parametrize("name", ["einsum", "python_loop", "bmm", "transposed_matmul", "mean", "accumulated"])
+@pytest.mark.quick(2)
+def test_a_mix_with_earlier_gates_is_written_with_the_residual(name, calls):
+    with as_if_long():
+        assert check_shifted(shifted(COLLAPSES[name]), 2, 3) == ["mhc_post_product"]
+
+
+def test_a_mix_with_earlier_gates_in_one_graph_for_all_token_counts(calls):
+    function = compiled(shifted(), dynamic=True)
+    with limits(5, 6, 1, 7, 9, 10):
+        assert check_shifted(shifted(), 5, function=function) == ["mhc_pre_finish"]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert check_shifted(shifted(), 11, function=function) == ["mhc_post_product"]
 
 
 @pytest.mark.parametrize(
-    ("pre", "sizes"), [(pre_step, {"n": 5}), (pre_step, {"dtype": torch.float32}), (_softmax_mix, {})]
+    ("weigh", "writer"),
+    [
+        (lambda earlier, x, own: earlier * x[..., 0], []),
+        (lambda earlier, x, own: earlier * own, ["mhc_pre_finish"]),
+    ],
 )
-@pytest.mark.quick(1)
-def test_what_the_first_kernel_cannot_hold_runs_apart(pre, sizes, calls):
+def test_a_mix_whose_weights_need_the_new_residual_waits_for_it(weigh, writer, calls):
     with as_if_long():
-        assert check(compiled(both_steps(pre)), 6, pre, **sizes)[0] == "mhc_post"
+        assert check_shifted(shifted(weigh=weigh), 5) == writer
 
 
 @pytest.mark.parametrize("long", [False, True])
 def test_an_infinite_gate_stays_in_its_token(long, calls):
-    y, _, post, comb = post_inputs(3, hidden=24)
+    y, _, post, comb = post_inputs(3, hidden=32 if long else 24)
     post[1, 2] = torch.inf
-    inputs = mhc_inputs(3, hidden=24)
+    inputs = mhc_inputs(3, hidden=32 if long else 24)
     with as_if_long() if long else contextlib.nullcontext():
         x, *results = compiled(both_steps())(y, post, comb, *inputs)
     assert_equals_eager(x, post_step, y, inputs[0], post, comb)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -151,11 +152,19 @@ def _flex(block: Block, runs: Callable[..., Any]) -> Callable[..., Any]:
     return runs(block.flex())
 
 
+def _library(block: Block, runs: Callable[..., Any]) -> Contender:
+    """SDPA at the block's sizes, with no sinks, cap or padding: cuDNN, or flash for heads of 256."""
+    plain = dataclasses.replace(block, sinks=False, cap=None)
+    return Contender(
+        functools.partial(runs, library), plain.inputs, check=functools.partial(check, runs(plain))
+    )
+
+
 def _case(name: str, block: Block, trains: bool) -> Case:
     runs: Callable[..., Any] = with_gradients if trains else lambda run: run
     others = {"flex": Contender(functools.partial(_flex, block, runs))}
-    if name == "plain":
-        others["cudnn"] = Contender(functools.partial(runs, library))
+    if not block.window:
+        others["library"] = _library(block, runs)
     return Case(
         f"attention/{name}{'/training' * trains}",
         block.__call__,
@@ -170,8 +179,15 @@ def _case(name: str, block: Block, trains: bool) -> Case:
 
 def cases() -> Iterator[Case]:
     yield from (_case(name, block, trains) for name, block in BLOCKS.items() for trains in (False, True))
-    check_padded = functools.partial(check, padded)
-    yield Case("attention/padded", padded, padded_inputs, check_padded, PADDED.moved_bytes, PADDED.flops)
+    yield Case(
+        "attention/padded",
+        padded,
+        padded_inputs,
+        functools.partial(check, padded),
+        PADDED.moved_bytes,
+        PADDED.flops,
+        others={"library": _library(PADDED, lambda run: run)},
+    )
 
 
 def searches() -> Iterator[Search]:

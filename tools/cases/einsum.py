@@ -19,7 +19,7 @@ EXPRESSIONS = {"bmk": "bmk,bnk->mn", "bhr": "bhr,hdr->bhd", "bhd": "bhd,hdr->bhr
 LONG_SUMS = ((128, 384, 128), (256, 256, 256), (384, 128, 384))  # m, n, k
 HEADS, LATENT, HEAD = 128, 512, 128
 # At 1100 and 2200 tokens, the last wave of tiles is mostly empty.
-LINEARS = [(tokens, 4096, 4096) for tokens in (1, 16, 128, 512, 1100, 2200, 4096)] + [
+LINEARS = [(tokens, 4096, 4096) for tokens in (1, 16, 128, 512, 560, 1100, 2200, 4096)] + [
     (1, 14336, 4096),
     (4096, 14336, 4096),
 ]
@@ -175,9 +175,12 @@ def _hopper_searches() -> Iterator[Search]:
         "once/64x192": [linear(384, 4096, 4096), linear(256, 4096, 6144)],
         "once/128x128": [linear(512, 4096, 4096), linear(128, 4096, 14336)],
         "once/64x256": [linear(320, 4096, 6144)],
-        "once/64x320": [linear(640, 4096, 4096), linear(384, 4096, 6144)],
+        "once/128x160": [linear(640, 4096, 4096), linear(384, 4096, 6144)],
+        "once/64x320": [linear(320, 4096, 8192)],
         "once/128x192": [linear(768, 4096, 4096), linear(512, 4096, 6144)],
         "once/64x384": [linear(192, 4096, 14336)],
+        "once/128x256": [linear(900, 4096, 4096), linear(1024, 4096, 4096)],
+        "once/128x320": [linear(1100, 4096, 4096), linear(1280, 4096, 4096)],
         "many/128x256": [linear(2048, 4096, 4096), linear(4096, 4096, 4096)],
         "short/128x256": [_per_head_case(bhd, 128), _per_head_case(bhd, 4096)],
         "short/128x128": [_per_head_case(bhr, 1024), _per_head_case(bhr, 4096)],
@@ -192,6 +195,8 @@ def _hopper_searches() -> Iterator[Search]:
         "few/16x16": [linear(1, 4096, 1024), linear(32, 4096, 1024)],
         "few/32x32": [linear(16, 256, 256)],
         "split/128x256": [_long_sum_case(1024, 512, 512, 128)],
+        "split/64x320": [_long_sum_case(5000, 192, 320, 128)],
+        "split/128x192": [_long_sum_case(5000, 320, 192, 128)],
         "split/128x128": [_long_sum_case(4096, *shape) for shape in LONG_SUMS[1:]],
         "split/64x64": [_long_sum_case(129, *shape) for shape in LONG_SUMS],
         "split/64x128": [_long_sum_case(4096, *LONG_SUMS[0]), _long_sum_case(1024, *LONG_SUMS[2])],

@@ -11,7 +11,13 @@ import torch.nn.functional as F
 
 from fusion_backend import ops
 from fusion_backend.lowerings.mhc import tiles
-from fusion_backend.lowerings.mhc.functions import post_reference, post_step, pre_reference, pre_step
+from fusion_backend.lowerings.mhc.functions import (
+    gates_reference,
+    post_reference,
+    post_step,
+    pre_reference,
+    pre_step,
+)
 from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.testing import assert_accurate, in_float64
 from tools import peers
@@ -74,6 +80,13 @@ def then_norm(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """With the norm that follows the mix in the `transformers` models."""
     *first, mixed = post_then_pre(*inputs[:-1])
     return *first, F.rms_norm(mixed.float(), mixed.shape[-1:], eps=1e-6).to(mixed.dtype) * inputs[-1]
+
+
+def shifted(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The mix takes the gates of the sublayer before, and this step's go to the next."""
+    x, (weight, scale, base, earlier) = post(*inputs[:4]), inputs[4:]
+    gates = gates_reference(x, weight, scale, base, 1e-6, 1e-6, 1e-6, 2.0, 20)
+    return x, *gates, (earlier[..., None] * x).sum(1).to(x.dtype)
 
 
 def layer(x: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -199,6 +212,18 @@ def then_norm_case(tokens: int, hidden: int) -> Case:
     return Case(f"{plain.name}/norm", then_norm, inputs, check, plain.moved_bytes)
 
 
+def shifted_case(tokens: int, hidden: int) -> Case:
+    plain = post_pre_case(tokens, hidden)
+
+    def check(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        assert_accurate(result, shifted(*inputs), in_float64(shifted, *inputs))
+
+    def inputs() -> list[torch.Tensor]:
+        return [*plain.inputs(), torch.rand(tokens, STREAMS, device="cuda")]
+
+    return Case(f"{plain.name}/shifted", shifted, inputs, check, plain.moved_bytes)
+
+
 def training_case(tokens: int, hidden: int) -> Case:
     return Case(
         f"mhc_training/{tokens}x{hidden}",
@@ -216,6 +241,7 @@ def cases() -> Iterator[Case]:
     yield from (post_case(tokens, 4096) for tokens in (1, 8192))
     yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 1024, 8192))
     yield from (then_norm_case(tokens, 4096) for tokens in (1024, 8192))
+    yield shifted_case(8192, 4096)
     yield training_case(8192, 4096)
 
 
@@ -237,9 +263,8 @@ def searches() -> Iterator[Search]:
     few, short = tiles.POST_PRODUCT
     yield Search(few, rows | {"depth": (256, 512, 1024)}, both(post_pre_case, 1, 3))
     yield Search(short, dots | {"tokens": (16, 32, 64), "depth": (32, 64)}, both(post_pre_case, 64, 16))
-    many = both(post_pre_case, 8192, 4572)
-    yield Search(tiles.MIX_SUMS, {"tokens": (16, 32, 64), "num_stages": (3, 4)}, many)
-    yield Search(tiles.MIXING_PRODUCT, dots | wider, many)
+    runs = {"least_splits": (2, 4, 8, 16), "num_stages": (2, 3)}
+    yield Search(tiles.LONG_POST_PRODUCT, runs, both(post_pre_case, 8192, 4572))
     finish = {"elements": (2048, 4096, 8192, 16384), "num_warps": (1, 2, 4), "gate_tokens": (1, 2, 4, 8)}
     yield Search(tiles.SHORT_FINISH, finish, both(pre_case, 128, 128))
     yield Search(tiles.FINISH, finish | {"gate_tokens": (4, 8)}, both(pre_case, 8192, 1010))
