@@ -25,7 +25,7 @@ from fusion_backend.patterns.einsum.pairs import OpWithInputs, Pair
 LAUNCH = 2.0
 BYTES = 3.0e6  # per microsecond, as are the operations below
 CUBLAS = {"half": 7.5e8, "tf32": 3.5e8, "float": 5.0e7}
-OURS = {"half": 7.0e8, "tf32": 1.0e8, "float": 1.3e7}
+OURS = {"half": 7.0e8, "tf32": 1.0e8, "float": 4.0e7}
 REDUCTION = 1.5e7  # Inductor's multiply-and-sum
 FULL_RATE_REUSE = 80  # operations per element loaded into a tile, at which the tensor cores never wait
 SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum

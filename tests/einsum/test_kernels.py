@@ -92,6 +92,7 @@ def test_float32_drops_to_tf32_only_when_allowed(precision):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert (".tf32" in binary.ptx) == (precision == "high")
+    assert ("f32.bf16.bf16" in binary.ptx) == (precision != "high")
 
 
 def test_unaligned_operands_take_tiles_that_do_not_need_descriptors():

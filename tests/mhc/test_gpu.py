@@ -160,6 +160,19 @@ def test_post_then_pre(tokens, hidden):
     assert_repeats(function, y, post, comb, x, *weights)
 
 
+@pytest.mark.parametrize(("n", "layout"), [(4, None), (3, None), (2, "sliced")])
+def test_a_mix_with_earlier_gates(n, layout):
+    def step(y, x, post, comb, earlier, *weights):
+        x = post_reference(y, x, post, comb)
+        return x, (earlier[..., None] * x).sum(1).to(x.dtype), *pre_step(x, *weights)[:2]
+
+    x, *weights = inputs_of(2722, 1280, True, n)
+    gates = [torch.rand(2722, n, width, device="cuda") / 2 for width in (1, n)]
+    inputs = x[:, 0].flip(1), LAYOUTS[layout](x) if layout else x, *gates, gates[1][..., 0], *weights
+    assert_fuses(step, *inputs, patterns=["mhc_post_pre"])
+    assert_repeats(torch.compile(step, backend="fusion"), *inputs)
+
+
 @pytest.mark.parametrize(("tokens", "hidden"), [(3, 7168), (2722, 1280)])
 def test_a_norm_after_the_mix_joins_the_kernel(tokens, hidden):
     def step(gain, *inputs):
