@@ -25,7 +25,7 @@ def looked_up(tile: Tile, name: str, terms: Sequence[Term], shape: list[int]) ->
     reads = [read for read in tm.reads(*terms) if is_an_entry(read)]
     lines = []
     for table in dict.fromkeys(read.tensor for read in reads):
-        own = [read for read in reads if read.tensor is table]
+        own = [read for read in reads if read.tensor == table]
         variable = tile.variable(f"{name}_table")
         entries = {tile.variable(f"{name}_entry"): read for read in own}
         lines += (_shuffled if table.shape[0] <= _MOST_SHUFFLED else _gathered)(

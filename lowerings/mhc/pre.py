@@ -89,7 +89,7 @@ class MhcPre(TemplateOp, name="mhc_pre"):
             return one_pass.plan(planner, self)
         weights = self.mix_weights
         waits = self.after_mix or any(read.tensor == self.operands.sums for read in tm.reads(*weights))
-        long = after and PostProduct(self.operands, after, [] if waits else weights, self.mixed)
+        long = PostProduct(self.operands, after, [] if waits else weights, self.mixed) if after else None
         product = ProductPass(self.operands, after, self.splits, self.batch_invariant, long)
         for partials in product.plan(planner):
             finish.plan(planner, self, partials, written=after is not None)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend.testing import interpret
+from fusion_backend.testing import assert_snapshot, interpret, record_launches
 
 
 def product(a, b, device):
@@ -35,3 +35,9 @@ def test_infinities_and_nans_go_where_they_do_in_eager(device):
     a, b = torch.randn(20, 40), torch.randn(40, 24).round()  # Lower pieces of 0 meet the infinities.
     a[1, 3], a[2, 35], a[4, 0], b[7, 5] = torch.inf, -torch.inf, torch.nan, torch.inf
     torch.testing.assert_close(product(a, b, device), a @ b, equal_nan=True)
+
+
+def test_snapshot():
+    with record_launches(run=False) as launched, interpret():
+        ops.matmul_persistent(torch.empty(512, 256), torch.empty(1024, 256).T)
+    assert_snapshot([launch.kernel for launch in launched], "float32")

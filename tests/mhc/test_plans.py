@@ -8,7 +8,13 @@ import torch
 
 from fusion_backend.codegen.device import trying
 from fusion_backend.lowerings.mhc import tiles
-from fusion_backend.testing import assert_accurate, in_float64, record_launches, through_inductor
+from fusion_backend.testing import (
+    assert_accurate,
+    assert_snapshot,
+    in_float64,
+    record_launches,
+    through_inductor,
+)
 from tests.support.mhc.layouts import LAYOUTS, assert_equals_eager
 from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
 from tests.support.mhc.spellings import (
@@ -120,7 +126,7 @@ def check_shifted(step, *tokens, function=None):
     with record_launches() as launched:
         results = (function or compiled(step))(*inputs)
     assert_accurate(results, step(*inputs), in_float64(step, *inputs))
-    return [launch.kernel.name for launch in launched if "tl.store(mixed" in launch.kernel.source]
+    return [launch.kernel.name for launch in launched if "mixed +" in launch.kernel.source]
 
 
 @pytest.mark.parametrize("name", ["einsum", "python_loop", "bmm", "transposed_matmul", "mean", "accumulated"])
@@ -128,6 +134,13 @@ def check_shifted(step, *tokens, function=None):
 def test_a_mix_with_earlier_gates_is_written_with_the_residual(name, calls):
     with as_if_long():
         assert check_shifted(shifted(COLLAPSES[name]), 2, 3) == ["mhc_post_product"]
+
+
+def test_snapshot_of_the_long_kernel(calls):
+    inputs = (*post_inputs(1024, hidden=256), *mhc_inputs(1, hidden=256)[1:], torch.rand(1024, 4))
+    with record_launches(run=False) as launched:
+        compiled(shifted())(*inputs)
+    assert_snapshot([launched[1].kernel], "mhc_post_product")
 
 
 def test_a_mix_with_earlier_gates_in_one_graph_for_all_token_counts(calls):
