@@ -17,7 +17,7 @@ from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Match, Unfusable
-from fusion_backend.matching.trace import Trace, reads_storage, tensors_of
+from fusion_backend.matching.trace import Trace, reads_storage, run, tensors_of
 
 _MAY_ALIAS = {"reshape", "reshape_as", "flatten", "contiguous", "to"}
 
@@ -86,7 +86,21 @@ class Surgery:
             if node in orphans and not node.users and self._trace.is_pure(node):
                 orphans.update(node.all_input_nodes)
                 node.graph.erase_node(node)
+        if self._replacements:
+            self._renew_aliases()
         return bool(self._replacements)
+
+    def _renew_aliases(self) -> None:
+        """Gives the views of each new value examples in its memory, so that later searches see a write through one."""
+        stale = {dynamo.storage(example(old)) for old in self._replacements}
+        moved = set(self._replacements.values())
+        graph = next(iter(moved)).graph
+        for node, modes in dynamo.modes_by_node(graph, self._trace.modes[self._trace.nodes[0]]).items():
+            fakes = [] if moved.isdisjoint(node.all_input_nodes) else tensors_of(node)
+            if not stale.isdisjoint(map(dynamo.storage, fakes)):
+                with dynamo.faking(fakes, modes):
+                    node.meta["example_value"] = run(node)
+                moved.add(node)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import unittest
 
 import pytest
 import torch
@@ -91,7 +92,11 @@ def test_the_post_step_takes_the_product_for_many_tokens(tokens, n, hidden, call
 
 
 def test_the_post_step_takes_the_product_through_strides_and_inductor():
-    with as_if_long(), through_inductor() as modules:
+    with (
+        as_if_long(),
+        through_inductor() as modules,
+        unittest.TestCase().assertNoLogs("torch._dynamo", "WARNING"),
+    ):
         check(compiled(both_steps()), 5, layout=LAYOUTS["sliced"])
     assert all(name in modules[0] for name in LONG)
 
@@ -161,6 +166,40 @@ def test_a_mix_with_earlier_gates_in_one_graph_for_all_token_counts(calls):
 def test_a_mix_whose_weights_need_the_new_residual_waits_for_it(weigh, writer, calls):
     with as_if_long():
         assert check_shifted(shifted(weigh=weigh), 5) == writer
+
+
+def _zeroes_a_stream(y, x, post, comb, w, scale, base, earlier):
+    x = post_step(y, x, post, comb)
+    comb = sinkhorn(gates(product_then_norm(x, w), scale, base, 4)[2])
+    x[:, 1].zero_()
+    return x, comb, multiply_and_sum(earlier, x)
+
+
+def _zeroes_a_gate(y, x, post, comb, w, scale, base, _):
+    earlier, post, logits = gates(product_then_norm(x, w), scale, base, 4)
+    x = post_step(y, x, post, sinkhorn(logits))
+    comb = sinkhorn(gates(product_then_norm(x, w * 2), scale, base, 4)[2])
+    earlier[:, 0].zero_()
+    return x, comb, multiply_and_sum(earlier, x)
+
+
+def _clamps_between_the_steps(y, x, post, comb, w, scale, base, _):
+    x = post_step(y, x, post, comb)
+    x.flatten(1).clamp_(-1, 1)
+    return x, *pre_step(x, w, scale, base)
+
+
+def _doubles_an_unbound_stream(y, x, post, comb, w, scale, base, _):
+    x = post_step(y, x, post, comb)
+    x.unbind(1)[2].view(-1, 2, 16).mul_(2)
+    return x, *pre_step(x, w, scale, base)
+
+
+@pytest.mark.parametrize(
+    "step", [_zeroes_a_stream, _zeroes_a_gate, _clamps_between_the_steps, _doubles_an_unbound_stream]
+)
+def test_a_write_through_a_view_of_a_fused_result_is_seen(step, calls):
+    check_shifted(step, 5)
 
 
 @pytest.mark.parametrize("long", [False, True])
