@@ -145,7 +145,7 @@ def _inline(
         grid = (*map(number, launch.grid), 1, 1)[:3]
         if 0 not in grid:
             call(
-                kernel_idx=kernel_table.number(launch.kernel.serial),
+                kernel_idx=kernel_table.number(launch.kernel.analysable),
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[grid],
                 tma_descriptor_metadata={
@@ -153,7 +153,7 @@ def _inline(
                 },
                 kwargs={name: argument(a) for name, a in launch.arguments},
             )
-            if launch.kernel != launch.kernel.serial:
+            if launch.kernel != launch.kernel.analysable:
                 _let_overlap(V.graph.operations[-1], launch.kernel)
             empty_grids.skip_if_empty(V.graph.operations[-1], math.prod(grid))
     return [tensor(buffer) for buffer in op.outputs]
@@ -162,7 +162,7 @@ def _inline(
 def _let_overlap(node: Any, kernel: Kernel) -> None:
     """Gives a lowered launch the kernel's overlapping form.
 
-    Inductor has by now read the serial form; it would take the inline assembly in this one for a write to
+    Inductor has by now read its analysable form; it would take the inline assembly in this one for a write to
     every argument. It passes no launch attribute for a user's kernel, so that goes into the definition's text.
     """
     assert isinstance(node, ir.UserDefinedTritonKernel)

@@ -12,13 +12,18 @@ from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 
+_TENSOR_MEMORY = 512  # columns, in which Blackwell's tensor cores keep their sums
+
 
 def build(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Any:
     """Triton's compiled kernel, specialised on `arguments` as a launch would."""
     from fusion_backend._triton import compiling
 
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    return compiling.build(runtime.load(kernel), arguments, capability, **options)
+    compiled = compiling.build(runtime.load(kernel), arguments, capability, **options)
+    if (needed := compiled.metadata.tmem_size or 0) > _TENSOR_MEMORY:
+        raise RuntimeError(f"{kernel.name} needs {needed} columns of tensor memory, of {_TENSOR_MEMORY}")
+    return compiled
 
 
 def check(launches: Sequence[Launch], device: Device) -> None:

@@ -95,6 +95,11 @@ class Kernel:
         """This kernel without the lines that let it overlap its neighbours, and without its prefetches."""
         return dataclasses.replace(self, source=_OVERLAP.sub("", self.source))
 
+    @functools.cached_property
+    def analysable(self) -> Kernel:
+        """A stand-in with no impure assembly, for which Inductor would take every argument to be written."""
+        return dataclasses.replace(self, source=self.serial.source.replace("is_pure=False", "is_pure=True"))
+
 
 @dataclass(frozen=True)
 class Launch:

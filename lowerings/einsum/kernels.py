@@ -257,7 +257,11 @@ class Tiled:
             left=left,
             panels=panels,
             after=[line for line in _mentioned(indices, stores) if line not in before] + stores,
-            operands="half" if product.operand_dtype.itemsize == 2 else "tf32" if product.tf32 else "float32",
+            precision="half"
+            if product.operand_dtype.itemsize == 2
+            else "tf32"
+            if product.tf32
+            else "float32",
             adds_steps=_adds_steps(product),
         )
 

@@ -90,12 +90,7 @@ HOPPER = {
         "short/128x64",
         # The smallest tile that needs only one wave.
         *("once/64x32", "once/64x64", "once/64x96", "once/64x128", "once/64x192"),
-        *(
-            "once/128x128",
-            "once/64x256",
-            "once/128x160",
-            "once/64x320",
-        ),
+        *("once/128x128", "once/64x256", "once/128x160", "once/64x320"),
         *("once/128x192", "once/64x384", "once/128x256", "once/128x320"),
         # The largest that fills its waves.
         *("short/128x256", "many/128x256", "short/128x128", "many/128x192", "many/128x128"),
@@ -127,7 +122,9 @@ def decoded(device: Device) -> Tables:
 
 def float32(device: Device) -> Tables:
     whole, split = FLOAT
-    return Tables(whole.on(device), split.on(device))
+    # Elsewhere a larger tile's products of pieces overflow the registers, or Blackwell's tensor memory.
+    fitting = tuple(row for row in whole.on(device) if device.capability == 90 or row.rows <= 64)
+    return Tables(fitting, split.on(device))
 
 
 def half(device: Device) -> Tables:

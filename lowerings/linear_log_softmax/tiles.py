@@ -23,8 +23,11 @@ MERGED_ELEMENTS = 8192  # summaries that a merging program loads at once
 BAND = 16  # this many rows of tiles run together, so that they share the weight in L2
 HOPPER = Tuned(Path(__file__).with_suffix(".json"), "product", Tiling)
 _OTHERS = Tiling(128, 128, 32, num_warps=8, num_stages=3)
+_SMALL = Tiling(64, 64, 32, num_warps=4, num_stages=3)  # float32's products of pieces fit any GPU in this
 
 
 def product(device: Device, itemsize: int) -> Tiling:
     """The tile of the kernel that multiplies and summarises."""
+    if device.capability != 90 and itemsize == 4:
+        return _SMALL
     return HOPPER.on(device) if device.capability == 90 and itemsize == 2 else _OTHERS

@@ -86,7 +86,10 @@ class PostProduct:
     def _loads(
         self, planner: Planner, tile: tiles.ProductTile, wide: Tile
     ) -> tuple[list[str], dict[str, Descriptor]]:
-        """A step takes little of each row. TMA fetches the rest of the cache line too, for the neighbouring split."""
+        """The statements that load a step's inputs, and the descriptors that they name.
+
+        A step takes little of each row. TMA is quicker, since it fetches the rest of the cache line for the next split.
+        """
         token, column, size = self.operands.token, self.operands.column, (tile.tokens, tile.depth)
         old, stream = self.post.inputs[0], self.operands.stream
         corner = [Axis("first_token", token.size), Axis("start", column.size)]

@@ -88,9 +88,10 @@ class MhcPre(TemplateOp, name="mhc_pre"):
         if one_pass.suits(self):
             return one_pass.plan(planner, self)
         weights = self.mix_weights
-        waits = self.after_mix or any(read.tensor == self.operands.sums for read in tm.reads(*weights))
-        long = PostProduct(self.operands, after, [] if waits else weights, self.mixed) if after else None
-        product = ProductPass(self.operands, after, self.splits, self.batch_invariant, long)
+        if self.after_mix or any(read.tensor == self.operands.sums for read in tm.reads(*weights)):
+            weights = []  # The mix needs whole rows, so it is left to the last kernel.
+        post_product = PostProduct(self.operands, after, weights, self.mixed) if after else None
+        product = ProductPass(self.operands, after, self.splits, self.batch_invariant, post_product)
         for partials in product.plan(planner):
             finish.plan(planner, self, partials, written=after is not None)
 

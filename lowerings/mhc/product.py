@@ -33,7 +33,7 @@ Config = tiles.ProductTile | tiles.RowsTile
 class _Variant:
     tile: Config
     post: MhcPost | None  # if the kernel takes that step too
-    long: PostProduct | None  # if the kernel is that one
+    post_product: PostProduct | None  # plans the kernel, for the tile of many tokens
     active: Expr  # 1 for the token counts that take this tile, else 0
     total: int  # steps in the whole sum
     steps: Expr  # per split
@@ -41,6 +41,10 @@ class _Variant:
     @property
     def splits(self) -> Expr:
         return ix.ceildiv(self.total, self.steps)
+
+    @property
+    def writes_mix(self) -> bool:
+        return bool(self.post_product and self.post_product.mix_weights)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class ProductPass:
     post: MhcPost | None
     splits: int | None  # a hint
     batch_invariant: bool
-    long: PostProduct | None
+    post_product: PostProduct | None  # the kernel for many tokens after a post step
 
     def plan(self, planner: Planner) -> list[Partials]:
         variants = list(self._variants(planner))
@@ -78,8 +82,8 @@ class ProductPass:
         for variant in variants:
             if isinstance(variant.tile, tiles.RowsTile):
                 self._launch_rows(planner, variant, variant.tile, partials)
-            elif variant.long:
-                variant.long.plan(planner, variant.tile, variant.active, partials, pieces)
+            elif variant.post_product:
+                variant.post_product.plan(planner, variant.tile, variant.active, partials, pieces)
             else:
                 self._launch(planner, variant, variant.tile, partials, steps, pieces)
         groups = [(short, [*group]) for short, group in itertools.groupby(variants, _is_short)]
@@ -89,7 +93,7 @@ class ProductPass:
                 int(splits) if ix.is_static(splits) else max(min(r.tile.most_splits, r.total) for r in group),
                 short,
                 sum(variant.active for variant in group),
-                sum(variant.active for variant in group if not (variant.long and variant.long.mix_weights)),
+                sum(variant.active for variant in group if not variant.writes_mix),
             )
             for short, group in groups
         ]
@@ -103,8 +107,9 @@ class ProductPass:
             tile for tile in plain if not fused or (tile.most_tokens or math.inf) > fused[-1].most_tokens
         ]
         last = []
-        if self.long and (longest := self.long.tile(planner.device)):
-            plain, last = [tile for tile in plain if not tile.presplit], [(longest, self.post, self.long)]
+        if self.post_product and (longest := self.post_product.tile(planner.device)):
+            plain = [tile for tile in plain if not tile.presplit]
+            last = [(longest, self.post, self.post_product)]
         return [*((tile, self.post, None) for tile in fused), *((tile, None, None) for tile in plain), *last]
 
     @property
@@ -119,19 +124,19 @@ class ProductPass:
     def _variants(self, planner: Planner) -> Iterator[_Variant]:
         tokens = self._vector.size
         table = ((row, at_most(tokens, row[0].most_tokens)) for row in self._table(planner))
-        for (tile, post, long), active in first_fitting(table):
-            tile = tile if long else fitted(tile, self.operands, self._length(post), planner.device)
+        for (tile, post, post_product), active in first_fitting(table):
+            tile = tile if post_product else fitted(tile, self.operands, self._length(post), planner.device)
             total = ix.ceildiv(self._length(post), tile.depth)
             steps = ix.ceildiv(total, min(self.splits or tile.most_splits, tile.most_splits))
             if isinstance(tile, tiles.ProductTile) and not (self.splits or self.batch_invariant):
                 wanted = tile.programs_per_multiprocessor * planner.device.multiprocessors
                 token_tiles = ix.greatest(1, ix.ceildiv(tokens, tile.tokens))
-                if long:  # Its splits are equally long, so they should fill whole waves.
+                if post_product:  # Its splits are equally long, so they should fill whole waves.
                     waves = ix.ceildiv(tile.least_splits * token_tiles, wanted)
                     steps = ix.greatest(steps, ix.ceildiv(total, ix.floordiv(waves * wanted, token_tiles)))
                 else:
                     steps = ix.greatest(steps, ix.ceildiv(total * token_tiles, wanted))
-            yield _Variant(tile, post, long, active, int(total), steps)
+            yield _Variant(tile, post, post_product, active, int(total), steps)
 
     def _launch_rows(
         self, planner: Planner, variant: _Variant, tile: tiles.RowsTile, partials: Buffer

@@ -33,9 +33,9 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
 def _joined(
     op: MhcPostPre, inputs: list[Value], parameters: list[Value], residual: Value, results: dict[int, Value]
 ) -> Match:
-    # In training the mix stays apart, so under batch invariance it always must.
-    is_open = not (op.pre.mix or op.pre.trains or op.pre.batch_invariant)
-    mix = shifted.mix_of(residual) if is_open else None
+    # Training leaves a shifted mix to Inductor. So does batch invariance, where inference must give training's bits.
+    may_take_mix = not (op.pre.mix or op.pre.trains or op.pre.batch_invariant)
+    mix = shifted.mix_of(residual) if may_take_mix else None
 
     def build(builder: Builder) -> dict[Value, Any]:
         tensors = [*map(builder.value, inputs), *(builder.tensor(p[p.axes], p.axes) for p in parameters)]

@@ -39,7 +39,7 @@ class ShiftedMix:
 
 
 def mix_of(residual: Value) -> ShiftedMix | None:
-    """Of a post step's result `[tokens, n, H]`. Where a mix is cast, the narrowest."""
+    """One such mix of a post step's result `[tokens, n, H]`: the one in the narrowest dtype, so past any cast."""
     tokens, streams, hidden = residual.shape
     token = Axis("token", tokens) if tokens != 1 else ix.ZERO
     stream, column = Axis("i", streams), Axis("column", hidden)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend.testing import assert_snapshot, interpret, record_launches
+from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
 
 
 def product(a, b, device):
@@ -34,7 +34,16 @@ def test_the_largest_number_does_not_overflow(device):
 def test_infinities_and_nans_go_where_they_do_in_eager(device):
     a, b = torch.randn(20, 40), torch.randn(40, 24).round()  # Lower pieces of 0 meet the infinities.
     a[1, 3], a[2, 35], a[4, 0], b[7, 5] = torch.inf, -torch.inf, torch.nan, torch.inf
+    a.view(torch.int32)[6, 2] = 0x7F800001  # a NaN whose high half is an infinity
     torch.testing.assert_close(product(a, b, device), a @ b, equal_nan=True)
+
+
+@pytest.mark.parametrize("capability", [100, 80, 89, 90])
+@pytest.mark.quick(1)
+def test_the_largest_tile_fits(capability):
+    a = torch.empty(2048, 2048)
+    [binary] = compile_kernels(ops.matmul_persistent, a, a.T, capability=capability)
+    assert not binary.spilled_bytes
 
 
 def test_snapshot():
