@@ -35,17 +35,17 @@ class PostProduct:
     mix_weights: Sequence[Term]  # each stream's, if the kernel writes the mix
     mixed: Buffer
 
-    def tile(self, device: Device) -> tiles.ProductTile | None:
-        """None if the kernel does not suit these operands."""
-        post, tile = self.post, tiles.LONG_POST_PRODUCT.on(device)
+    def table(self, device: Device) -> list[tiles.ProductTile]:
+        """Empty if the kernel does not suit these operands."""
+        post, rows = self.post, [row.on(device) for row in tiles.LONG_POST_PRODUCT]
         _, streams, hidden = post.shape
-        if {post.streams_dtype, post.layer_dtype, post.dtype} != {torch.bfloat16} or hidden % tile.depth:
-            return None
-        if streams > _MOST_STREAMS or self.operands.row_block > _MOST_ROWS:
-            return None
+        is_half = {post.streams_dtype, post.layer_dtype, post.dtype} == {torch.bfloat16}
+        fits = streams <= _MOST_STREAMS and self.operands.row_block <= _MOST_ROWS
+        if not (is_half and fits) or any(hidden % tile.depth for tile in rows):
+            return []
         if device.shared_memory < tiles.ROOMY:
-            return dataclasses.replace(tile, tokens=64, num_warps=4, num_stages=2)
-        return tile
+            return [dataclasses.replace(tile, tokens=64, num_warps=4, num_stages=2) for tile in rows]
+        return rows
 
     def plan(
         self, planner: Planner, tile: tiles.ProductTile, active: Expr, partials: Buffer, pieces: Buffer | None

@@ -60,7 +60,7 @@ class Partials:
 
 @dataclass(frozen=True)
 class ProductPass:
-    """With `post`, that step comes first: inside the product's kernel for few or many tokens, else in its own."""
+    """With `post`, that step comes first: inside the product's kernel where one suits it, else in its own."""
 
     operands: Operands
     post: MhcPost | None
@@ -102,15 +102,12 @@ class ProductPass:
         if self.batch_invariant:
             return [(tiles.INVARIANT_PRODUCT, self.post, None)]
         fused = [row.on(planner.device) for row in tiles.POST_PRODUCT] if self.post else []
+        few = [(tile, self.post, None) for tile in fused]
+        if self.post_product and (many := self.post_product.table(planner.device)):
+            return [*few, *((tile, self.post, self.post_product) for tile in many)]
         plain = [row.on(planner.device) for row in tiles.PRODUCT]
-        plain = [
-            tile for tile in plain if not fused or (tile.most_tokens or math.inf) > fused[-1].most_tokens
-        ]
-        last = []
-        if self.post_product and (longest := self.post_product.tile(planner.device)):
-            plain = [tile for tile in plain if not tile.presplit]
-            last = [(longest, self.post, self.post_product)]
-        return [*((tile, self.post, None) for tile in fused), *((tile, None, None) for tile in plain), *last]
+        beyond = fused[-1].most_tokens if fused else 0
+        return [*few, *((tile, None, None) for tile in plain if (tile.most_tokens or math.inf) > beyond)]
 
     @property
     def _vector(self) -> Axis:

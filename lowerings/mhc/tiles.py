@@ -69,8 +69,8 @@ POST_PRODUCT: tuple[Tuned[Any], ...] = (  # The product's kernel also takes the 
     Tuned(_TABLE, "post_product_4", RowsTile),
     Tuned(_TABLE, "post_product_64", ProductTile),
 )
-# After a post step this replaces the presplit rows of `PRODUCT`, where it can: see `post_product.py`.
-LONG_POST_PRODUCT = Tuned(_TABLE, "post_product", ProductTile)
+# After a post step these replace `PRODUCT`, where they can: see `post_product.py`.
+LONG_POST_PRODUCT = Tuned(_TABLE, "post_product_512", ProductTile), Tuned(_TABLE, "post_product", ProductTile)
 SHORT_FINISH = Tuned(_TABLE, "finish_512", FinishTile)
 FINISH = Tuned(_TABLE, "finish", FinishTile)
 POST = Tuned(_TABLE, "post", RowTile)
@@ -82,7 +82,7 @@ ONE_PASS, ONE_PASS_GRADIENT = Tuned(_TABLE, "one_pass", RowTile), Tuned(_TABLE, 
 ONE_PASS_ROWS = 2  # of the weight, at most
 ONE_PASS_SHARES = 792  # programs of the backward kernel: whole waves of two or three to a multiprocessor
 SHORT = 512  # tokens: up to here the sum has many splits, and `SHORT_FINISH` adds them
-ROOMY = 200 * 1024  # bytes of shared memory; with less, `LONG_POST_PRODUCT` is halved
+ROOMY = 200 * 1024  # bytes of shared memory; with less, `LONG_POST_PRODUCT` takes small tiles
 POST_ELEMENTS = 1024  # of each stream, that a post step inside the product's kernel has in registers
 GATE_TOKENS = 8  # per program of four warps, at most
 GRADIENT_SPLITS, GRADIENT_RUN = 8, 512  # the most splits of the tokens, and the fewest tokens in one

@@ -40,7 +40,8 @@ def extra_bytes(call):
 @pytest.mark.parametrize("name", ["loss", "completion", "soft_cap", "every_argument", "entropy"])
 @pytest.mark.parametrize("route", ["slabs", "invariant"])
 def test_training_is_right_and_repeats_its_bits(name, route, monkeypatch):
-    monkeypatch.setattr("fusion_backend.patterns.linear_log_softmax.cost.MOST_KEPT_BYTES", 0)
+    for limit in ("FEWEST_BYTES", "MOST_KEPT_BYTES"):
+        monkeypatch.setattr(f"fusion_backend.patterns.linear_log_softmax.cost.{limit}", 0)
     function, given = SPELLINGS[name], inputs((3, 701), 512, 50257, trains=True)
     options = INVARIANT if route == "invariant" else {}
     with in_slabs(tiles.SLAB) if route == "slabs" else contextlib.nullcontext():

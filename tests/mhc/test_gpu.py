@@ -138,7 +138,8 @@ def test_offsets_past_32_bits():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden"), [(1, 4096), (64, 1280), (1010, 4096), (4572, 2560), (8192, 4096), (2722, 1000)]
+    ("tokens", "hidden"),
+    [(1, 4096), (64, 1280), (133, 4096), (1010, 4096), (4572, 2560), (8192, 4096), (2722, 1000)],
 )
 def test_post_then_pre(tokens, hidden):
     def step(y, post, comb, x, *weights):

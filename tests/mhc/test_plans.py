@@ -30,7 +30,7 @@ from tests.support.mhc.spellings import (
 from tests.support.running import assert_gradients, compiled
 
 pre_step = block()
-ROWS = [*tiles.POST_PRODUCT, *tiles.PRODUCT[:-1]]
+ROWS = [*tiles.POST_PRODUCT, *tiles.PRODUCT[:-1], tiles.LONG_POST_PRODUCT[0]]
 LONG = ["mhc_cut_weight", "mhc_post_product", "mhc_pre_finish"]
 
 
@@ -44,7 +44,7 @@ def limits(*most_tokens):
 
 
 def as_if_long():
-    return limits(1, 1, 1, 1, 1, 1)
+    return limits(*[1] * len(ROWS))
 
 
 def both_steps(pre=pre_step):
@@ -66,15 +66,18 @@ def check(function, tokens, pre=pre_step, layout=lambda t: t, **sizes):
     return [launch.kernel.name for launch in launched]
 
 
-def test_one_graph_passes_through_every_plan(calls):
+APART = ["mhc_post", "mhc_pre_product", "mhc_pre_finish"]
+PRESPLIT = [APART[0], "mhc_cut_weight", *APART[1:]]
+
+
+@pytest.mark.parametrize(("hidden", "many"), [(96, [LONG] * 4), (72, [APART, APART, PRESPLIT, PRESPLIT])])
+def test_one_graph_passes_through_every_plan(hidden, many, calls):
     function = compiled(both_steps(), dynamic=True)
-    with limits(5, 6, 1, 7, 9, 10):
-        found = [check(function, 5, hidden=96)]
+    with limits(5, 6, 1, 7, 9, 10, 9):
+        found = [check(function, 5, hidden=hidden)]
         calls.clear()
-        found += [check(function, tokens, hidden=96) for tokens in (6, 7, 9, 10, 11)]
-    apart = ["mhc_post", "mhc_pre_product", "mhc_pre_finish"]
-    assert found[:2] == [["mhc_post_pre_product", "mhc_pre_finish"]] * 2
-    assert found[2:] == [apart, apart, LONG, LONG]
+        found += [check(function, tokens, hidden=hidden) for tokens in (6, 7, 9, 10, 11)]
+    assert found == [["mhc_post_pre_product", "mhc_pre_finish"]] * 2 + many
     assert not calls  # Nothing was compiled again.
 
 
@@ -150,10 +153,11 @@ def test_snapshot_of_the_long_kernel(calls):
 
 def test_a_mix_with_earlier_gates_in_one_graph_for_all_token_counts(calls):
     function = compiled(shifted(), dynamic=True)
-    with limits(5, 6, 1, 7, 9, 10):
+    with limits(5, 6, 1, 7, 9, 10, 9):
         assert check_shifted(shifted(), 5, function=function) == ["mhc_pre_finish"]
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert check_shifted(shifted(), 11, function=function) == ["mhc_post_product"]
+            for tokens in (8, 11):  # The first shares its last kernel with the counts whose mix that writes.
+                assert check_shifted(shifted(), tokens, function=function)[0] == "mhc_post_product"
 
 
 @pytest.mark.parametrize(

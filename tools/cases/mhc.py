@@ -239,7 +239,7 @@ def training_case(tokens: int, hidden: int) -> Case:
 def cases() -> Iterator[Case]:
     yield from (pre_case(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 128, 1010, 8192))
     yield from (post_case(tokens, 4096) for tokens in (1, 8192))
-    yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 1024, 8192))
+    yield from (post_pre_case(tokens, 4096) for tokens in (1, 64, 256, 1024, 8192))
     yield from (then_norm_case(tokens, 4096) for tokens in (1024, 8192))
     yield shifted_case(8192, 4096)
     yield training_case(8192, 4096)
@@ -264,7 +264,9 @@ def searches() -> Iterator[Search]:
     yield Search(few, rows | {"depth": (256, 512, 1024)}, both(post_pre_case, 1, 3))
     yield Search(short, dots | {"tokens": (16, 32, 64), "depth": (32, 64)}, both(post_pre_case, 64, 16))
     runs = {"least_splits": (2, 4, 8, 16), "num_stages": (2, 3)}
-    yield Search(tiles.LONG_POST_PRODUCT, runs, both(post_pre_case, 8192, 4572))
+    middle, longest = tiles.LONG_POST_PRODUCT
+    yield Search(middle, runs | {"most_splits": (32, 64, 128)}, both(post_pre_case, 128, 512))
+    yield Search(longest, runs, both(post_pre_case, 8192, 4572))
     finish = {"elements": (2048, 4096, 8192, 16384), "num_warps": (1, 2, 4), "gate_tokens": (1, 2, 4, 8)}
     yield Search(tiles.SHORT_FINISH, finish, both(pre_case, 128, 128))
     yield Search(tiles.FINISH, finish | {"gate_tokens": (4, 8)}, both(pre_case, 8192, 1010))
