@@ -107,6 +107,7 @@ def _fits(tiling: Tiling, splits: Expr, sizes: Sizes, device: Device) -> Expr:
     return all_of(
         at_least(tiling.most_waves, waves) if tiling.most_waves else 1,
         at_least(tiling.most_depth * splits, sizes.depth) if tiling.most_depth else 1,
+        at_least(tiling.most_columns, sizes.columns) if tiling.most_columns else 1,
         at_least(sizes.rows, tiling.least_rows),
         at_least(sizes.columns, tiling.least_columns),
         at_least(sizes.depth, tiling.least_depth * splits),

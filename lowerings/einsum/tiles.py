@@ -27,6 +27,7 @@ class Tiling:
     least_fill: int = 0  # the percentage of multiprocessors that is busy, averaged over the waves
     resident: int = 1  # programs per multiprocessor that a split or a persistent grid aims for
     most_depth: int = 0  # per program; 0 for any
+    most_columns: int = 0  # of the product; 0 for any number
     most_waves: int = 0  # of programs, one to a multiprocessor; 0 for any number
     descriptors: bool = False  # whether TMA moves the blocks whose layout allows it
     only_right: bool = False  # then only the right operand's, because the rows are mostly padding
