@@ -174,7 +174,11 @@ class Measurement:
         # No contender pays for the start-up.
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
         if self._case.op is not None:
-            check(self._case, self._case.runs(self._case.op), self._inputs)
+            op = self._case.runs(self._case.op)
+            op(*self._inputs)  # It compiles without the lock.
+            with self._lock:
+                check(self._case, op, self._inputs)
+                torch.cuda.empty_cache()
         for name, contender in self._contenders.items():
             try:
                 own = input_sets(contender.inputs, self._case.moved_bytes) if contender.inputs else sets
