@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import random
@@ -194,6 +195,7 @@ class Measurement:
             start = time.perf_counter()
             function(*sets[0])
             seconds = time.perf_counter() - start
+        gc.collect()  # What the first call left in cycles would be freed during the second, and hide its peak.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = function(*sets[0])

@@ -1,4 +1,4 @@
-"""The speed targets that are met on Hopper. The benchmark fails when one is lost."""
+"""The speed targets that are met on the card that the manual names for each. The benchmark fails when one is lost."""
 
 from __future__ import annotations
 
@@ -18,16 +18,23 @@ TARGETS = (
     ("attention/1x131072", "floor", 1.15),
     ("mhc_pre/1x*", "inductor", 1 / 6),
     ("mhc_pre/128x4096", "inductor", 1 / 6),
+    ("mhc_pre/1010x4096", "FlashInfer", 0.87),
+    ("mhc_post_pre/256x4096", "FlashInfer", 0.8),
+    ("mhc_post_pre/8192x4096", "apart", 0.85),
+    ("mhc_post_pre/*/shifted", "floor", 1.3),
     ("mhc_post/8192x4096", "floor", 1.1),
     ("mhc_training/*", "inductor", 1 / 3),
     ("einsum/bhr/*", "inductor", 1 / 1.05),
-    ("matmul_persistent/*x4096x4096", "inductor", 1.05),
+    *((f"matmul_persistent/{rows}x4096x4096", "inductor", 1.05) for rows in (1, 16, 128, 512, 4096)),
+    ("matmul_persistent/float32/*", "inductor", 1.05),
     ("invariant/llama/*", "inductor", 1.03),
-    ("einsum/bmk/*", "DeepGEMM", 1.0),
+    ("einsum/bmk/129x*", "DeepGEMM", 1.0),
+    ("einsum/bmk/4096x*", "DeepGEMM", 1.0),
     ("attention/*", "flex", 1.0),
     ("attention/*/training", "inductor", 1.0),
     ("attention/wide", "flex", 1 / 2),
     ("attention/wide/training", "inductor", 1 / 2.5),
+    ("attention/sinks", "library", 1.15),
     ("attention/plain", "library", 1.05),
     ("formats/int4_32x8192", "inductor", 1 / 13),
     ("formats/int4_1x8192", "inductor", 1 / 4),

@@ -153,7 +153,7 @@ def _flex(block: Block, runs: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _library(block: Block, runs: Callable[..., Any]) -> Contender:
-    """SDPA at the block's sizes, with no sinks, cap or padding: cuDNN, or flash for heads of 256."""
+    """SDPA at the block's sizes, with no sinks, cap or padding."""
     plain = dataclasses.replace(block, sinks=False, cap=None)
     return Contender(
         functools.partial(runs, library), plain.inputs, check=functools.partial(check, runs(plain))
