@@ -78,6 +78,13 @@ def _own_tables(product: Product, device: Device, aligned: bool = True) -> Table
     return tiles.half(device) if product.is_direct and aligned else tiles.HALF
 
 
+def _precision(product: Product) -> str:
+    """The argument of `add_product` in `float32.jinja`."""
+    if product.operand_dtype != torch.float32:
+        return "half"
+    return "tf32" if product.tf32 else "float32"
+
+
 def _adds_steps(product: Product) -> bool:
     """Whether each step's product is added in float32. The tensor cores' accumulator truncates."""
     return product.dtype == torch.float32
@@ -257,11 +264,7 @@ class Tiled:
             left=left,
             panels=panels,
             after=[line for line in _mentioned(indices, stores) if line not in before] + stores,
-            precision="half"
-            if product.operand_dtype.itemsize == 2
-            else "tf32"
-            if product.tf32
-            else "float32",
+            precision=_precision(product),
             adds_steps=_adds_steps(product),
         )
 

@@ -39,9 +39,9 @@ class PostProduct:
         """Empty if the kernel does not suit these operands."""
         post, rows = self.post, [row.on(device) for row in tiles.LONG_POST_PRODUCT]
         _, streams, hidden = post.shape
-        is_half = {post.streams_dtype, post.layer_dtype, post.dtype} == {torch.bfloat16}
+        is_bfloat16 = {post.streams_dtype, post.layer_dtype, post.dtype} == {torch.bfloat16}
         fits = streams <= _MOST_STREAMS and self.operands.row_block <= _MOST_ROWS
-        if not (is_half and fits) or any(hidden % tile.depth for tile in rows):
+        if not (is_bfloat16 and fits) or any(hidden % tile.depth for tile in rows):
             return []
         if device.shared_memory < tiles.ROOMY:
             return [dataclasses.replace(tile, tokens=64, num_warps=4, num_stages=2) for tile in rows]

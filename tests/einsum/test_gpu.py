@@ -124,6 +124,11 @@ def test_a_row_has_the_same_bits_in_any_batch(dtype, precision):
         torch.set_float32_matmul_precision("highest")
 
 
+def test_float32_is_exact():
+    identity = torch.eye(256, device="cuda")
+    assert torch.equal(ops.matmul_persistent(identity * 2049, identity), identity * 2049)
+
+
 def test_upcast_operands_keep_float32_accuracy():
     def product(a, b):
         return torch.bmm(a.float(), b.float().mT).sum(0)

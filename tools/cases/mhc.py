@@ -200,28 +200,28 @@ def post_pre_case(tokens: int, hidden: int) -> Case:
     )
 
 
-def then_norm_case(tokens: int, hidden: int) -> Case:
+def _post_pre_variant(
+    name: str, function: Callable[..., Any], tokens: int, hidden: int, last_input: Callable[[], torch.Tensor]
+) -> Case:
+    """`function` takes the inputs of `post_then_pre`, and one more."""
     plain = post_pre_case(tokens, hidden)
 
     def check(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-        assert_accurate(result, then_norm(*inputs), in_float64(then_norm, *inputs))
+        assert_accurate(result, function(*inputs), in_float64(function, *inputs))
 
-    def inputs() -> list[torch.Tensor]:
-        return [*plain.inputs(), torch.randn(hidden, device="cuda", dtype=torch.bfloat16)]
+    return Case(
+        f"{plain.name}/{name}", function, lambda: [*plain.inputs(), last_input()], check, plain.moved_bytes
+    )
 
-    return Case(f"{plain.name}/norm", then_norm, inputs, check, plain.moved_bytes)
+
+def then_norm_case(tokens: int, hidden: int) -> Case:
+    gain = functools.partial(torch.randn, hidden, device="cuda", dtype=torch.bfloat16)
+    return _post_pre_variant("norm", then_norm, tokens, hidden, gain)
 
 
 def shifted_case(tokens: int, hidden: int) -> Case:
-    plain = post_pre_case(tokens, hidden)
-
-    def check(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-        assert_accurate(result, shifted(*inputs), in_float64(shifted, *inputs))
-
-    def inputs() -> list[torch.Tensor]:
-        return [*plain.inputs(), torch.rand(tokens, STREAMS, device="cuda")]
-
-    return Case(f"{plain.name}/shifted", shifted, inputs, check, plain.moved_bytes)
+    earlier = functools.partial(torch.rand, tokens, STREAMS, device="cuda")
+    return _post_pre_variant("shifted", shifted, tokens, hidden, earlier)
 
 
 def training_case(tokens: int, hidden: int) -> Case:
