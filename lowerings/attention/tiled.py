@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,19 @@ from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, St
 if TYPE_CHECKING:
     from fusion_backend.lowerings.attention.op import Attention
 
+_LARGEST_CAP = 1024
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A positive constant that all scores end with. The exponent takes it, which saves a multiplication each."""
+
+    value: float = 1.0
+    only_in_bands: bool = False  # A mask with holes is added to the whole score, scale included.
+    # The scores are a soft cap's `tanh`, so one fma can shift and scale them. That rounds the shift, and
+    # the weights of unbounded scores could overflow.
+    is_cap: bool = False
+
 
 def plan(op: Attention, planner: Planner, active: Expr) -> None:
     """Launches the kernels where `active` is 1."""
@@ -37,15 +51,13 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
     strip = Axis("strip", ix.ceildiv(width, tile.channels) if width > tile.channels + 64 else 1)
     in_strips = [Columns(0, Axis("channel", width), tile.channels)]
     columns = program.columns(op.channels) if strip.size == 1 else in_strips
-    unit, found = 1.0, [Masks.of(segment) for segment in op.segments]
-    if not op.batch_invariant:
-        unit, found = _without_common_scale(found)
+    scale, found = _without_common_scale(op)
     walks = [_walk(op, program, *pair, columns) for pair in zip(op.segments, found, strict=True)]
     context = {
         "walks": walks,
         "accumulators": _accumulators(columns),
-        "unit": unit,
-        "exponent": unit * math.log2(math.e),
+        "scale": scale,
+        "log2_e": math.log2(math.e),
         "split": op.batch_invariant and tiles.INVARIANT_SPLIT // tile.step,
         "strip": strip.size != 1 and tile.channels,
     }
@@ -148,15 +160,22 @@ def _values_are_keys(op: Attention, segment: Segment) -> bool:
     return all(own.of(segment.scaled_values, op.channels) in keys for own in values)
 
 
-def _without_common_scale(found: Sequence[Masks]) -> tuple[float, list[Masks]]:
-    """A positive constant that all scores end with. The exponent takes it, which saves a multiplication each."""
-    scores = [own.score for own in found]
+def _without_common_scale(op: Attention) -> tuple[Scale, list[Masks]]:
+    """The scale, and each segment's masks and scores without it."""
+    found = [Masks.of(segment) for segment in op.segments]
+    scores = [own.inner_score for own in found]
     scales = {s.args[1].detail if s.op == "mul" and s.args[1].op == "const" else 0 for s in scores}
-    if len(scales) > 1 or not 1e-30 < min(scales) < 1e30:
-        return 1.0, list(found)
-    return min(scales), [
-        dataclasses.replace(m, score=m.score.args[0], inner_score=m.score.args[0]) for m in found
-    ]
+    if op.batch_invariant or len(scales) > 1 or not 1e-30 < (value := min(scales)) < 1e30:
+        return Scale(), found
+    unscaled = [score.args[0] for score in scores]
+    is_cap = value <= _LARGEST_CAP and all(score.op == "rough_tanh" for score in unscaled)
+    if all(own.score is own.inner_score for own in found):
+        found = [dataclasses.replace(m, score=s, inner_score=s) for m, s in zip(found, unscaled, strict=True)]
+        return Scale(value, is_cap=is_cap), found
+    if len(found) == 1 and op.summaries:  # A program then reads its mask in every tile or in none.
+        found = [dataclasses.replace(found[0], inner_score=unscaled[0])]
+        return Scale(value, only_in_bands=True, is_cap=is_cap), found
+    return Scale(), found
 
 
 def _walk(

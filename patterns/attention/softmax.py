@@ -280,9 +280,18 @@ def _streamlined(term: Term) -> Term | None:
         case "cast", x if algebra.is_skippable(term):
             return x
         case "div", x, Term(op="const", detail=divisor) if 1e-30 < abs(divisor) < 1e30:
-            return tm.apply("mul", x, tm.const(1 / divisor, torch.float32), dtype=term.dtype)
-        case "mul", Term(op="const") as scale, x:
-            return tm.apply("mul", x, scale, dtype=term.dtype)
+            return _scaled(x, tm.const(1 / divisor, torch.float32), term.dtype)
+        case ("mul", Term(op="const") as scale, x) | ("mul", x, Term(op="const") as scale):
+            return _scaled(x, scale, term.dtype)
         case "tanh", x if term.dtype == torch.bfloat16:
             return tm.apply("rough_tanh", x, dtype=term.dtype)
     return None
+
+
+def _scaled(x: Term, scale: Term, dtype: torch.dtype) -> Term:
+    """`x * scale`. Two scales in a row become one, unless the first could overflow or their product underflow."""
+    if x.op == "mul" and x.dtype.is_floating_point and x.args[1].op == "const":
+        first = x.args[1].detail
+        if abs(first) <= 1 and abs(first * scale.detail) > 1e-30:
+            x, scale = x.args[0], tm.const(first * scale.detail, torch.float32)
+    return tm.apply("mul", x, scale, dtype=dtype)

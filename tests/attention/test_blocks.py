@@ -69,7 +69,9 @@ def test_each_block_decodes_on_the_split_kernel(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["sinks_joined_on", "soft_cap", "sdpa_with_a_padding_mask"])
+@pytest.mark.parametrize(
+    "name", ["soft_cap_with_padding_and_sinks", "sinks_joined_on", "soft_cap", "sdpa_with_a_padding_mask"]
+)
 @pytest.mark.quick(1)
 def test_sixteen_bits(name, dtype):
     function, prepare = BLOCKS[name]
@@ -247,6 +249,32 @@ def test_scores_near_the_end_of_float32():
     """Each query then takes one value. Only that value's gradient is more than rounding."""
     q, k, v = operands(20)
     assert_gradients(blocks.causal, q * 1e15, k * 1e15, v.requires_grad_(), patterns=["attention"])
+
+
+@pytest.mark.parametrize("cap", [50.0, 1e12])
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.bfloat16).min])
+def test_scores_as_large_as_their_soft_cap(cap, fill):
+    """The second sample's first rows have no live key, so some programs read the mask and some skip it."""
+
+    def attend(q, k, v, allowed):
+        scores = (torch.tanh(scores_of(q, k) / cap) * cap).masked_fill(~allowed, fill)
+        return mix(scores, v), scores.logsumexp(-1)
+
+    q, k, v = operands(70, dtype=torch.bfloat16)
+    fuses(attend, q * cap, k, v, blocks.padded_mask(q, k))
+
+
+@pytest.mark.parametrize(
+    ("fill", "first", "second"), [(-1e9, 0.5, 0.3), (-3e38, 2.0, 0.25), (-math.inf, 1e-25, 1e-25)]
+)
+def test_two_scales_after_a_mask(fill, first, second):
+    """A mask that overflows on the way makes a row with no live key NaN. No scale makes -inf NaN."""
+
+    def attend(q, k, v, mask):
+        return mix((q @ repeated(k, q).mT + mask) * first * second, v)
+
+    q, k, v = operands(20)
+    fuses(attend, q, k, v, torch.where(blocks.padded_mask(q, k), 0.0, fill))
 
 
 def test_a_scale_stays_on_its_operand():

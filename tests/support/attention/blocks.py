@@ -121,6 +121,13 @@ def soft_cap(q, k, v, cap=2.0):
     return mix(torch.tanh(scores_of(q, k) / cap) * cap + additive(distance(q, k) >= 0, q.dtype), v)
 
 
+@block(lambda q, k, v: (*per_head(q, k, v), additive(padded_mask(q, k), q.dtype)))
+def soft_cap_with_padding_and_sinks(q, k, v, sinks, mask):
+    scores = torch.tanh(scores_of(q, k) / 5) * 5 + mask
+    joined = torch.cat([scores, sinks.reshape(1, -1, 1, 1).expand(*q.shape[:3], -1)], -1)
+    return joined.softmax(-1)[..., :-1] @ repeated(v, q)
+
+
 @block(per_head)
 def alibi(q, k, v, slopes):
     scores = scores_of(q, k) - 0.05 * slopes[:, None, None] * distance(q, k).to(q.dtype)
