@@ -165,8 +165,10 @@ def bounds(index: Expr) -> tuple[Expr, Expr]:
         return ZERO, index.args[1] - 1
     if isinstance(index, Quotient):
         high, divisor = bounds(index.args[0])[1], index.args[1]
-        count = exact_quotient(high + 1, divisor)
-        return ZERO, high // divisor if count is None else count - 1
+        if (count := exact_quotient(high + 1, divisor)) is not None:
+            return ZERO, count - 1
+        most = high // divisor  # Where sympy cannot divide, it leaves a `floor` of fractions.
+        return ZERO, Quotient(high, divisor) if most.has(sympy.floor) else most
     low = high = ZERO
     for part, coefficient in addends(index).items():
         if part.is_Mul or part.is_Pow:

@@ -113,6 +113,11 @@ def test_one_dynamic_graph_serves_every_length_and_batch():
         assert_accurate(actual, gradients(function, *inputs), oracle, atol=1e-5, rtol=1e-4)
 
 
+def test_a_symbolic_number_of_heads_trains_under_a_padding_mask():
+    function, prepare = BLOCKS["a_finite_fill_with_padding"]
+    trains(function, *prepare(*operands(9, 33, (6, 1))), dynamic=True)
+
+
 def test_strides_offsets_and_autocast():
     def attend(*inputs):
         with torch.autocast("cpu", torch.bfloat16):
