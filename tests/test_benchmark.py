@@ -1,11 +1,12 @@
 """What the benchmark makes of its timings."""
 
+import argparse
 import fnmatch
 
 import pytest
 import torch
 
-from tools import measure, results, targets
+from tools import bench, measure, results, targets
 from tools.cases import Case, Contender, all_cases
 
 
@@ -36,6 +37,21 @@ def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
     assert "Greatest absolute difference" in entry[kind]
     assert entry[kind] in results.table(found)
     assert bool(results.failures(found)) == ours
+
+
+def test_a_case_that_is_crowded_out_runs_again_alone_and_a_wrong_value_does_not(monkeypatch):
+    crowded = {
+        "large": {"contenders": {"inductor": {"error": "OutOfMemoryError: CUDA out of memory. Tried to"}}},
+        "slow": {"error": "it crashed, or took more than 9 s", "contenders": {}},
+        "wrong": {"contenders": {"fusion": {"error": "the bits change from run to run"}}},
+    }
+
+    def wave(names, args):
+        return [(name, crowded[name] if len(names) > 1 else timed(fusion=1)) for name in names]
+
+    monkeypatch.setattr(bench, "_wave", wave)
+    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=3)))
+    assert found == {"large": timed(fusion=1), "slow": timed(fusion=1), "wrong": crowded["wrong"]}
 
 
 def test_each_target_names_a_case_and_its_contender():

@@ -3,7 +3,7 @@
     python -m tools.bench "mhc_pre/*" --out bench-results
 
 Cases compile side by side in processes of their own, each with a time limit and an empty cache.
-They are then timed one at a time.
+They are then timed one at a time. A case that crashes, or runs out of memory or time beside others, runs again alone.
 """
 
 from __future__ import annotations
@@ -79,6 +79,20 @@ def _time(pipes: Mapping[str, Connection], limit: float) -> dict[str, Any]:
     return found
 
 
+def _measured(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    crowded_out = []
+    for at in range(0, len(names), args.workers):
+        wave = names[at : at + args.workers]
+        for name, result in _wave(wave, args):
+            errors = [entry.get("error", "") for entry in result["contenders"].values()]
+            if len(wave) > 1 and ("error" in result or any("out of memory" in error for error in errors)):
+                crowded_out.append(name)
+            else:
+                yield name, result
+    for name in crowded_out:
+        yield from _wave([name], args)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -91,7 +105,7 @@ def main() -> int:
     parser.add_argument(
         "--workers", type=int, default=min(os.cpu_count() or 1, 14), help="1 for true compile times"
     )
-    parser.add_argument("--limit", type=int, default=240, help="seconds that a case may take")
+    parser.add_argument("--limit", type=int, default=900, help="seconds that a case may take")
     parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER", help="leave this one out")
     parser.add_argument("--profile", action="store_true", help="also give the time in each of our kernels")
     args = parser.parse_args()
@@ -107,8 +121,7 @@ def main() -> int:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     args.out.mkdir(parents=True, exist_ok=True)
     found: dict[str, Any] = {}
-    waves = (_wave(names[at : at + args.workers], args) for at in range(0, len(names), args.workers))
-    for name, result in tqdm((item for wave in waves for item in wave), total=len(names), unit="case"):
+    for name, result in tqdm(_measured(names, args), total=len(names), unit="case"):
         found[name] = result
         ordered = {name: found[name] for name in names if name in found}
         (args.out / "results.json").write_text(

@@ -42,7 +42,11 @@ def table(results: Results) -> str:
             row["× floor"] = times["fusion"] / case["floor"] if case["floor"] else None
             row["speed-up"] = times["inductor"] / times["fusion"] if "inductor" in times else None
             row["host"] = case.get("host")
-            row["workspace MB"] = ours["workspace_bytes"] / 1e6
+            row["workspace MiB"] = ours["workspace_bytes"] / 2**20
+            for who in ("fusion", "inductor"):
+                row[f"peak MiB, {who}"] = (
+                    case["contenders"][who]["peak_bytes"] / 2**20 if who in times else None
+                )
         rows.append(row)
         notes += [
             f"{name}, {who}: {entry[note]}"

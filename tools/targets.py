@@ -35,6 +35,7 @@ TARGETS = (
     ("attention/wide", "flex", 1 / 2),
     ("attention/wide/training", "inductor", 1 / 2.5),
     ("attention/sinks", "library", 1.15),
+    ("attention/cap", "library", 1.15),
     ("attention/plain", "library", 1.05),
     ("formats/int4_32x8192", "inductor", 1 / 13),
     ("formats/int4_1x8192", "inductor", 1 / 4),
