@@ -172,9 +172,10 @@ def _without_common_scale(op: Attention) -> tuple[Scale, list[Masks]]:
     if all(own.score is own.inner_score for own in found):
         found = [dataclasses.replace(m, score=s, inner_score=s) for m, s in zip(found, unscaled, strict=True)]
         return Scale(value, is_cap=is_cap), found
-    if len(found) == 1 and op.summaries:  # A program then reads its mask in every tile or in none.
+    # With one summarised mask, a program reads it in every tile or in none. Only a cap gains from that.
+    if is_cap and len(found) == 1 and op.summaries:
         found = [dataclasses.replace(found[0], inner_score=unscaled[0])]
-        return Scale(value, only_in_bands=True, is_cap=is_cap), found
+        return Scale(value, only_in_bands=True, is_cap=True), found
     return Scale(), found
 
 
