@@ -27,6 +27,12 @@ def test_a_lost_target_is_a_failure():
     ]
 
 
+@pytest.mark.parametrize(("gpu", "is_lost"), [("NVIDIA H200", True), ("NVIDIA H100 80GB HBM3", False)])
+def test_a_target_cannot_be_lost_on_a_card_that_does_not_meet_it(gpu, is_lost):
+    found = {"mhc_training/8192x4096": timed(fusion=10, inductor=27) | {"gpu": gpu}}
+    assert bool(results.failures(found)) == is_lost
+
+
 @pytest.mark.parametrize(("ours", "kind"), [(True, "error"), (False, "deviation")])
 def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
     case = Case("sin", torch.sin, tuple, lambda found, x: torch.testing.assert_close(found, x[0].sin()), 0)

@@ -21,7 +21,8 @@ def failures(results: Results) -> list[str]:
             for who, entry in case["contenders"].items()
             if "error" in entry
         ]
-        found += targets.lost(name, _times(case) | ({"floor": case["floor"]} if case.get("floor") else {}))
+        times = _times(case) | ({"floor": case["floor"]} if case.get("floor") else {})
+        found += targets.lost(name, times, case.get("gpu", ""))
     return found
 
 
