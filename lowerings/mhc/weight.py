@@ -65,6 +65,8 @@ def fitted(tile: Config, operands: Operands, length: int, device: Device) -> Con
         return dataclasses.replace(tile, depth=depth, rows=min(tile.rows * tile.depth // depth, rows))  # type: ignore[return-value]
     is_wide = residual.dtype != torch.bfloat16
     tokens = min(tile.tokens, 64) if rows > 32 or is_wide else tile.tokens
+    if device.capability >= 100 and rows > 64 and is_wide:  # The sums of 64 tokens overflow tensor memory.
+        tokens = min(tokens, 32)
     depth = min(max(16, tile.depth * 32 // max(rows, 32) // (1 + is_wide)), longest)
     stage = depth * (tokens * residual.dtype.itemsize + rows * 6)
     held = 6 * depth * (rows + tokens * is_wide)
