@@ -149,6 +149,14 @@ def test_a_pattern_that_leaves_the_range_is_a_miss(name):
     assert "overflow or flush to zero" in miss.reason
 
 
+def test_a_pattern_whose_terms_overflow_before_they_cancel_is_a_miss():
+    a, b = torch.tensor([[[256.0, 256.0]] * 3, [[256.0, -255.0]] * 3]).half()
+    with registered(lambda a, b: (a * b).sum(-1)):
+        report = assert_fuses(lambda a, b: (a.float() * b).sum(-1).half(), a, b, patterns=[])
+    assert report.output.tolist() == [256] * 3
+    assert "overflow or flush to zero" in report.misses[0].reason
+
+
 def test_a_pattern_with_more_range_than_the_code_matches():
     with registered(llama_norm):
         assert_fuses(lambda x, w: rms_norm(x, w, 1e-6), *(t.half() for t in two()), patterns=["mine"])

@@ -21,6 +21,7 @@ from fusion_backend.ir.term import Term
 
 _DRAWS = 8192
 _MODERATE = 8  # Half of the draws lie within this many powers of two of 1, where activations bend.
+_CANCELLED = 1 / 16  # of one term: what is left of a sum whose terms cancel
 _FEWEST_BITS = 5
 _SYMBOLIC_SIZE = 1024
 _FLOAT64 = 2.0**200  # stands for float64's range, to leave room for the exact values beyond it
@@ -102,8 +103,9 @@ def _apply(term: Term, args: Sequence[torch.Tensor]) -> torch.Tensor:
     if term.op in ("const", "index"):
         number = term.detail if term.op == "const" else _typical(term.detail)
         return torch.tensor(number, dtype=torch.float64, device="cpu")
-    if term.op == "sum":  # With random signs, n terms add up to about √n of them.
-        return args[0] * math.sqrt(_typical(ix.numel(axis.size for axis in term.detail)))
+    if term.op == "sum":  # With random signs, n terms add up to about √n of them. In some draws they cancel.
+        usual = args[0] * math.sqrt(_typical(ix.numel(axis.size for axis in term.detail)))
+        return torch.where(torch.arange(_DRAWS, device="cpu") % 4 == 0, args[0] * _CANCELLED, usual)
     if term.op == "where":
         return torch.where(args[0] != 0, args[1], args[2])
     if term.op.startswith(("bitwise", "shift")):
