@@ -28,7 +28,7 @@ def test_a_lost_target_is_a_failure():
 
 
 @pytest.mark.parametrize(("gpu", "is_lost"), [("NVIDIA H200", True), ("NVIDIA H100 80GB HBM3", False)])
-def test_a_target_cannot_be_lost_on_a_card_that_does_not_meet_it(gpu, is_lost):
+def test_a_target_cannot_be_lost_on_a_gpu_that_does_not_meet_it(gpu, is_lost):
     found = {"mhc_training/8192x4096": timed(fusion=10, inductor=27) | {"gpu": gpu}}
     assert bool(results.failures(found)) == is_lost
 
@@ -45,19 +45,25 @@ def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
     assert bool(results.failures(found)) == ours
 
 
-def test_a_case_that_is_crowded_out_runs_again_alone_and_a_wrong_value_does_not(monkeypatch):
+def test_only_a_case_that_runs_out_of_memory_runs_again_alone(monkeypatch):
+    full, wrong = (
+        {"error": "OutOfMemoryError: CUDA out of memory."},
+        {"error": "the bits change from run to run"},
+    )
     crowded = {
-        "large": {"contenders": {"inductor": {"error": "OutOfMemoryError: CUDA out of memory. Tried to"}}},
-        "slow": {"error": "it crashed, or took more than 9 s", "contenders": {}},
-        "wrong": {"contenders": {"fusion": {"error": "the bits change from run to run"}}},
+        "large inputs": full | {"contenders": {}},
+        "large contender": {"contenders": {"inductor": full}},
+        "crash": {"error": "it crashed, or took more than 9 s", "contenders": {}},
+        "wrong op": wrong | {"contenders": {}},
+        "wrong and large": {"contenders": {"fusion": wrong, "inductor": full}},
     }
 
     def wave(names, args):
         return [(name, crowded[name] if len(names) > 1 else timed(fusion=1)) for name in names]
 
     monkeypatch.setattr(bench, "_wave", wave)
-    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=3)))
-    assert found == {"large": timed(fusion=1), "slow": timed(fusion=1), "wrong": crowded["wrong"]}
+    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=5)))
+    assert found == crowded | dict.fromkeys(["large inputs", "large contender"], timed(fusion=1))
 
 
 def test_each_target_names_a_case_and_its_contender():

@@ -3,7 +3,7 @@
     python -m tools.bench "mhc_pre/*" --out bench-results
 
 Cases compile side by side in processes of their own, each with a time limit and an empty cache.
-They are then timed one at a time. A case that crashes, or runs out of memory or time beside others, runs again alone.
+They are then timed one at a time. A case that runs out of memory beside others runs again alone.
 """
 
 from __future__ import annotations
@@ -34,10 +34,14 @@ from tools.measure import Measurement
 def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, lock: Any) -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
     measurement = Measurement(all_cases()[name], args.skip, lock)
-    measurement.prepare()
+    failed = None
+    try:
+        measurement.prepare()
+    except (AssertionError, RuntimeError) as error:
+        failed = {"error": f"{type(error).__name__}: {error}"[-1500:], "contenders": {}}
     pipe.send("ready")
     pipe.recv()
-    pipe.send(measurement.time(args.profile))
+    pipe.send(failed or measurement.time(args.profile))
     pipe.recv()  # Leaving now would disturb the next case's timing.
 
 
@@ -84,8 +88,10 @@ def _measured(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[
     for at in range(0, len(names), args.workers):
         wave = names[at : at + args.workers]
         for name, result in _wave(wave, args):
-            errors = [entry.get("error", "") for entry in result["contenders"].values()]
-            if len(wave) > 1 and ("error" in result or any("out of memory" in error for error in errors)):
+            errors = [
+                entry["error"] for entry in (result, *result["contenders"].values()) if "error" in entry
+            ]
+            if len(wave) > 1 and errors and all("out of memory" in error for error in errors):
                 crowded_out.append(name)
             else:
                 yield name, result

@@ -1,4 +1,4 @@
-"""The speed targets that are met on the card that the manual names for each. The benchmark fails when one is lost."""
+"""The speed targets that are met on the GPU that the manual names for each. The benchmark fails when one is lost."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ TARGETS = (
     *((f"relatives/{name}", "inductor", 1 / 3) for name in _RELATIVES),
     *((f"relatives/{name}/training", "inductor", 1 / 2.5) for name in _RELATIVES),
 )
-# The cases that miss their targets on one card.
+# The cases that miss their targets on one GPU.
 NOT_MET_ON = {"H100": {"mhc_training/8192x4096"}}
 
 
 def lost(case: str, times: Mapping[str, float], gpu: str) -> Iterator[str]:
     """A line for each target of `case` that `times` miss. One whose contender did not run is passed over."""
-    if any(card in gpu and case in cases for card, cases in NOT_MET_ON.items()):
+    if any(model in gpu and case in cases for model, cases in NOT_MET_ON.items()):
         return
     for pattern, other, most in TARGETS:
         is_timed = fnmatch.fnmatch(case, pattern) and "fusion" in times and other in times
