@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it al
 
 from tools import results
 from tools.cases import all_cases
-from tools.measure import Measurement
+from tools.measure import Measurement, described
 
 
 def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, lock: Any) -> None:
@@ -38,7 +38,7 @@ def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, l
     try:
         measurement.prepare()
     except (AssertionError, RuntimeError) as error:
-        failed = {"error": f"{type(error).__name__}: {error}"[-1500:], "contenders": {}}
+        failed = {"error": described(error), "contenders": {}}
     pipe.send("ready")
     pipe.recv()
     pipe.send(failed or measurement.time(args.profile))
@@ -88,9 +88,7 @@ def _measured(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[
     for at in range(0, len(names), args.workers):
         wave = names[at : at + args.workers]
         for name, result in _wave(wave, args):
-            errors = [
-                entry["error"] for entry in (result, *result["contenders"].values()) if "error" in entry
-            ]
+            errors = results.errors(name, result)
             if len(wave) > 1 and errors and all("out of memory" in error for error in errors):
                 crowded_out.append(name)
             else:

@@ -140,6 +140,10 @@ def verdict(
     return {}
 
 
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[-1500:]
+
+
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
     """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
     sets = [make()]
@@ -187,7 +191,7 @@ class Measurement:
             except ImportError as error:
                 self._results[name] = {"absent": str(error)}
             except Exception as error:
-                self._results[name] = {"error": f"{type(error).__name__}: {error}"[-1500:]}
+                self._results[name] = {"error": described(error)}
 
     def _prepare(self, name: str, contender: Contender, sets: Sequence[Sequence[Any]]) -> dict[str, Any]:
         with fresh_cache(delete=False):  # No contender finds kernels that another has compiled.

@@ -13,14 +13,16 @@ from tools import targets
 Results = Mapping[str, Mapping[str, Any]]
 
 
+def errors(name: str, case: Mapping[str, Any]) -> list[str]:
+    """A line for the case's own error, and for each contender's."""
+    entries = {name: case} | {f"{name}, {who}": entry for who, entry in case["contenders"].items()}
+    return [f"{label}: {entry['error']}" for label, entry in entries.items() if "error" in entry]
+
+
 def failures(results: Results) -> list[str]:
-    found = [f"{name}: {case['error']}" for name, case in results.items() if "error" in case]
+    found: list[str] = []
     for name, case in results.items():
-        found += [
-            f"{name}, {who}: {entry['error']}"
-            for who, entry in case["contenders"].items()
-            if "error" in entry
-        ]
+        found += errors(name, case)
         times = _times(case) | ({"floor": case["floor"]} if case.get("floor") else {})
         found += targets.lost(name, times, case.get("gpu", ""))
     return found
