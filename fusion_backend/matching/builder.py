@@ -10,10 +10,10 @@ from torch import fx
 
 from fusion_backend._torch import dynamo, eager
 from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend.ir import algebra
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Scalar, Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.writer import Writer

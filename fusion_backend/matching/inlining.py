@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits, prefilter
+from fusion_backend.matching import limits, prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing

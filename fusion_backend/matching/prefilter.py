@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from fusion_backend.matching import algebra
+from fusion_backend.ir import algebra
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.lifting import array
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fusion_backend.ir import codes, pieces
+from fusion_backend.ir import algebra, codes, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -16,7 +16,6 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment, tiles
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import WIDEST, CacheProduct, Segment, is_placeholder
-from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs

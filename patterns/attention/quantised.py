@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import fx
 
-from fusion_backend.ir import codes
+from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, inlining, limits, prefilter
+from fusion_backend.matching import inlining, limits, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss, Unfusable
 from fusion_backend.matching.quantisation import are_codes, decodes

@@ -17,15 +17,14 @@ from typing import Any
 
 import torch
 
+from fusion_backend.ir import algebra, masks, pieces
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment
 from fusion_backend.lowerings.attention.segment import MAX, WIDEST, CacheProduct, is_placeholder
-from fusion_backend.matching import algebra
 from fusion_backend.matching.match import Unfusable
 
 MOST_SEGMENTS = 4

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
-from fusion_backend.matching import algebra, inlining, prefilter, quantisation
+from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss, Unfusable
 from fusion_backend.matching.skeleton.growing import descendants

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fusion_backend.codegen.device import describe
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax import op, tiles
 from fusion_backend.lowerings.linear_log_softmax.backward import Flow
-from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Unfusable

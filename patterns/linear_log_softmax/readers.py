@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax.head import rounded, shift_for
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
-from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton.row_hole import may_be_one_sample

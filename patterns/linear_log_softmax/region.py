@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from fusion_backend._torch import dynamo
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits, prefilter
+from fusion_backend.matching import limits, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.skeleton import growing
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import limits
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing

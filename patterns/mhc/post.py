@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusion_backend._torch import eager
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc.post import MhcPost
-from fusion_backend.matching import algebra, prefilter
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.rows import summed_squares
 from fusion_backend.skeleton import BoundExpression, Match, Miss

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from fusion_backend.ir import algebra
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.pre import MhcPostPre, MhcPre
-from fusion_backend.matching import algebra, inlining
+from fusion_backend.matching import inlining
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match

@@ -10,9 +10,10 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.mhc.post import MhcPost
-from fusion_backend.matching import algebra, prefilter
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match

@@ -14,10 +14,10 @@ from fractions import Fraction
 
 import torch
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 
 _REAL = torch.float32  # Arithmetic carries no dtype here: only casts that round are part of the meaning.
 _POWERS = {"square": 2, "sqrt": 0.5, "norm_root": 0.5, "rsqrt": -0.5}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
-from fusion_backend.matching import algebra, limits, prefilter
+from fusion_backend.matching import limits, prefilter
 from fusion_backend.matching.by_example import fingerprint
 from fusion_backend.matching.by_example.formula import Anchor
 from fusion_backend.matching.graph import Value

@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fusion_backend._torch import dynamo
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import limits
 from fusion_backend.matching.by_example import ranges
 from fusion_backend.matching.by_example.canonical import canonical
 from fusion_backend.matching.by_example.cuts import Cuts, TooMany, in_order

@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 import torch
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.language import Hole, Index
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.pieces import untangled
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.skeleton import derived_prefilter, growing, language
 from fusion_backend.matching.skeleton.growing import Epilogue

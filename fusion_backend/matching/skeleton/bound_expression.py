@@ -11,12 +11,12 @@ from typing import Any
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.pieces import untangled
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs

@@ -14,11 +14,12 @@ import torch
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import limits
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits, prefilter
+from fusion_backend.matching import limits, prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.surgery import memory_order
 

@@ -10,11 +10,12 @@ import torch
 
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import block_for, unsupported
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra, limits
+from fusion_backend.matching import limits
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing, language

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import algebra
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import derived_prefilter

@@ -9,8 +9,8 @@ import fusion_backend
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile, unsupported
-from fusion_backend.ir import index, term
-from fusion_backend.matching import algebra, inlining
+from fusion_backend.ir import algebra, index, term
+from fusion_backend.matching import inlining
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
