@@ -11,19 +11,24 @@ import torch
 
 from fusion_backend._torch import inductor
 from tests.support.running import left_to_inductor
+from tests.support.sampling import sampled
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, default=0, help="the seed that picks the cases of `quick` tests")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     cases = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("quick") and not item.get_closest_marker("slow"):
             cases[item.function].append(item)
     for own in cases.values():
         [count] = own[0].get_closest_marker("quick").args
-        kept = {at * len(own) // count for at in range(count)}
-        for at, item in enumerate(own):
-            if at not in kept:
+        kept = sampled([item.nodeid for item in own], count, config.getoption("sample"))
+        for item in own:
+            if item.nodeid not in kept:
                 item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available():
         for item in items:
