@@ -145,8 +145,10 @@ def _norm(x: Tensor, ord: Any, dim: Dims, keepdim: bool, dtype: Any) -> Tensor:
         )
     if order == 2:
         return _power(total(x, dim, keepdim, squared=True), 0.5).to(dtype)
-    if order in (0, 1):
-        return total(x.abs() if order else x.sign().abs(), dim, keepdim, dtype)
+    if order == 1:
+        return total(x.abs(), dim, keepdim, dtype)
+    if order == 0:  # `sign` gives the gradient of 0, but would not count NaN.
+        return total(torch.where(x.isnan(), 1.0, x.sign().abs()), dim, keepdim, dtype)
     return _power(total(_power(x.float().abs(), order), dim, keepdim), 1 / order).to(dtype)
 
 

@@ -184,11 +184,14 @@ class Block:
         )
         # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
         is_cache = (keys and values) or any(read.free.intersection(caches) for read in keys + values)
-        if self._candidate.is_quantised and not is_cache:
-            raise NotAttention
         widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
         widths += [axis.size for term in tm.walk(results) if term.op in tm.REDUCTIONS for axis in term.detail]
-        if not ix.is_static(*widths) or max(widths) > WIDEST:
+        fits = ix.is_static(*widths) and max(widths) <= WIDEST
+        # One sample's cache of one head looks like such weights, and under batch invariance the batch may not decide.
+        is_cache = is_cache or (fits and self.end.graph.options.batch_invariant)
+        if self._candidate.is_quantised and not is_cache:
+            raise NotAttention
+        if not fits:
             raise Unfusable(f"a key or value has more than {WIDEST} elements. Use smaller heads to fuse.")
 
     def _choose_gradient(self) -> None:

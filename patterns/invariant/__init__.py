@@ -6,6 +6,7 @@ substitute runs under `rerouting` from then on, so every spelling that reaches t
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import dynamo, eager, vmap
 from fusion_backend._torch.dynamo import Modes, example
 from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
@@ -93,6 +94,8 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
         node.update_arg(2, op.key)
         return [], False
     if not all(map(dynamo.is_fake, tensors)):
+        if _is_exact_under_vmap(node, tensors, modes):
+            return [], False
         return [f"{name} takes a tensor subclass, or runs under torch.func. Pass plain tensors."], False
     try:
         recording = dynamo.record(lambda: run(node), fakes, modes, SUBSTITUTES)
@@ -114,6 +117,27 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
     if device != "cuda" and not (device == "cpu" and options.interpret):
         return [*reasons, f"{name} runs on the {device} device. Move its tensors to a CUDA GPU."], False
     return reasons, True
+
+
+def _is_exact_under_vmap(node: fx.Node, tensors: Sequence[torch.Tensor], modes: Modes) -> bool:
+    """Whether `node` needs no invariant kernel for one of `vmap`'s samples. It then needs none for them all."""
+    plain = [*map(vmap.unwrapped, tensors)]
+    if not all(map(dynamo.is_fake, plain)):
+        return False
+    if vmap.is_boundary(node) or node.target is operator.getitem:
+        return True
+    if not dynamo.is_pytorch_call(node):
+        return False
+
+    def for_one_sample() -> Any:
+        arguments = fx.map_arg((node.args, node.kwargs), lambda n: vmap.one_sample(example(n)))
+        return dynamo.call_node(node, *arguments)
+
+    try:
+        calls = dynamo.record(for_one_sample, plain, modes, SUBSTITUTES).calls
+    except Exception:  # It needs a tensor's data, say.
+        return False
+    return not any(objection(call) or needs_substitute(call.name, call.arguments) for call in calls)
 
 
 def _computes_nothing(node: fx.Node) -> bool:

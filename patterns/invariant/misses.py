@@ -27,6 +27,8 @@ _EXACT = frozenset(
     searchsorted max_pool2d_with_indices _assert_async _assert_tensor_metadata
     celu complex elu floor_divide gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu
     log_sigmoid_forward mish polar _prelu_kernel rsub softplus softshrink threshold mse_loss nll_loss_forward
+    nll_loss2d_forward binary_cross_entropy binary_cross_entropy_with_logits huber_loss smooth_l1_loss
+    soft_margin_loss reflection_pad3d replication_pad3d block_diag channel_shuffle diagonal_scatter logspace
     """.split()  # noqa: SIM905
 )
 _OUTSIDE = "Run it for one sample at a time, or outside the compiled code"
