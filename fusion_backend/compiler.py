@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from fusion_backend import listening, registry, versions
 from fusion_backend import options as fusion_options
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import breaks, dynamo, whole
 from fusion_backend.options import Options
 from fusion_backend.report import Break, Report, definition_of, warn_once
 
@@ -50,7 +49,7 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
 
         fusion.reset = _reset  # type: ignore[attr-defined]
         with dynamo.scratch_compiles(), listening.collecting() as report:
-            compiled = torch.compile(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
+            compiled = whole.compiled(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
             report.output = compiled(*args, **kwargs)
         if not (graphs or report.breaks):
             report.breaks.append(Break(definition_of(model), _NO_GRAPH))
@@ -80,3 +79,4 @@ def _reset() -> None:
 
 
 backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls this.
+breaks.overhear(listening.break_listener)

@@ -6,16 +6,19 @@ A graph is reported when it runs, so a report also covers code that was compiled
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fusion_backend.options import asks_for_invariance
 from fusion_backend.report import Break, Findings, Miss, Report, users_line
 
 _listeners: dict[int, tuple[Report, int | None]] = {}  # by the report's `id`, with the thread that it follows
-_hooks, _lock = contextlib.ExitStack(), threading.Lock()  # The hooks are in place while there is a listener.
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 @contextlib.contextmanager
@@ -24,23 +27,52 @@ def collecting(all_threads: bool = False) -> Iterator[Report]:
     from fusion_backend._torch import breaks
 
     report = Report()
-    with _lock:
-        if not _listeners:
-            _hooks.enter_context(breaks.overhearing(_note_break))
-        _listeners[id(report)] = report, None if all_threads else threading.get_ident()
+    _listeners[id(report)] = report, None if all_threads else threading.get_ident()
     try:
         breaks.forget_skips()
         yield report
     finally:
-        with _lock:
-            del _listeners[id(report)]
-            if not _listeners:
-                _hooks.close()
+        del _listeners[id(report)]
 
 
-def _note_break(stack: Sequence[tuple[str, int]], reason: str) -> None:
+def break_listener(options: Mapping[str, Any]) -> Callable[[Sequence[tuple[str, int]], str], None]:
+    """Hears the graph breaks of one `torch.compile`. Under batch invariance it warns, once for each line."""
+    from fusion_backend._torch import breaks
+
+    is_invariant, warned = asks_for_invariance(options), set[str]()
+    if is_invariant:
+        breaks.forget_skips()
+
+    def listen(stack: Sequence[tuple[str, int]], reason: str) -> None:
+        found = Break(users_line(stack), reason)
+        _note_break(found)
+        if is_invariant and found.source not in warned and not _is_quiet.get():
+            warn_of_lost_invariance(Break(found.source, f"The graph breaks: {reason}"))
+            warned.add(found.source)
+
+    return listen
+
+
+def warn_of_lost_invariance(found: Break) -> None:
+    warnings.warn(
+        f"{found.source}: not batch invariant: some of the model runs uncompiled. {found.reason}",
+        stacklevel=2,
+    )
+
+
+@contextlib.contextmanager
+def without_break_warnings() -> Iterator[None]:
+    """For a caller that gives the warning itself."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def _note_break(found: Break) -> None:
     """Dynamo meets a break again in each caller, and then in the function itself."""
-    found = Break(users_line(stack), reason)
+    reason = found.reason
     for report in open_reports():
         if not any(
             other.source == found.source and other.reason.startswith(reason) for other in report.breaks

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 _PREFIX = "fusion."
+_TORCH_COMPILES_OWN = ("guard_filter_fn", "use_aoti")  # options that it passes to no backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Options:
     max_autotune: bool = dataclasses.field(default=False, metadata={"from": "Inductor"})
     # Compile each region's kernels as it is matched, to learn which of them failed.
     try_kernels: bool = dataclasses.field(default=False, metadata={"from": "a retreat"})
+
+
+def asks_for_invariance(options: Mapping[str, Any]) -> bool:
+    """For options that have not been checked yet."""
+    return bool(options.get(_PREFIX + "batch_invariant"))
 
 
 def split(options: Mapping[str, Any], pattern_names: Collection[str]) -> tuple[Options, dict[str, Any]]:
@@ -40,4 +46,5 @@ def split(options: Mapping[str, Any], pattern_names: Collection[str]) -> tuple[O
         elif not isinstance(value, bool):
             raise TypeError(f"{key} takes True or False, not {value!r}")
         ours[key.removeprefix(_PREFIX)] = value
-    return Options(**ours), {key: value for key, value in options.items() if not key.startswith(_PREFIX)}
+    inductors = (key for key in options if not key.startswith(_PREFIX) and key not in _TORCH_COMPILES_OWN)
+    return Options(**ours), {key: options[key] for key in inductors}

@@ -2,64 +2,72 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo import convert_frame, eval_frame, symbolic_convert
 
-Listener = Callable[
-    [Sequence[tuple[str, int]], str], None
-]  # takes the user's stack, outermost first, and the reason
+from fusion_backend._torch import patching
 
-_is_ours = contextvars.ContextVar("is_ours", default=False)  # of the frame that is being compiled
+Stack = Sequence[tuple[str, int]]  # the user's files and lines, outermost first
+Listener = Callable[[Stack, str], None]  # also takes the reason
+
+# The breaks in the frame that is being compiled, if it is for this backend.
+_heard = contextvars.ContextVar[list[tuple[Stack, str]] | None]("heard", default=None)
 _WRAPPERS = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__self__")
 
 
-@contextlib.contextmanager
-def overhearing(listener: Listener) -> Iterator[None]:
-    """Only the frames that are compiled for this backend reach `listener`. No compile is changed."""
+def overhear(listener_for: Callable[[Mapping[str, Any]], Listener]) -> None:
+    """From now on, each `torch.compile` for this backend has a listener, made from its options. No compile is changed.
+
+    A backend alone cannot learn of breaks: Dynamo does not call it for a function that it gives up on.
+    """
     tracer, frames = symbolic_convert.InstructionTranslatorBase, convert_frame.ConvertFrame
-    convert, log_break, describe_skip = (
-        frames.__call__,
-        tracer.log_graph_break,
-        convert_frame.format_error_msg,
-    )
+    create, convert = frames.__init__, frames.__call__
+    log_break, describe_skip = tracer.log_graph_break, convert_frame.format_error_msg
+
+    def on_compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if (options := our_options(self)) is not None:
+            self.fusion_listener = listener_for(options)
 
     def on_frame(self: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _is_ours.set(_is_our_backend(self))
+        heard: list[tuple[Stack, str]] = []
+        token = _heard.set(heard if hasattr(self, "fusion_listener") else None)
         try:
-            return convert(self, *args, **kwargs)
+            result = convert(self, *args, **kwargs)
         finally:
-            _is_ours.reset(token)
+            _heard.reset(token)
+        for stack, reason in heard:  # Any earlier, Dynamo would take the listener's error for its own.
+            self.fusion_listener(stack, reason)
+        return result
 
     def on_break(self: Any, code_options: Any, reason: str, exc: Any) -> None:
-        if _is_ours.get():
+        if (heard := _heard.get()) is not None:
             skips = " The rest of the function ran uncompiled." * ("skipping the rest" in reason)
-            listener(_stack(exc, self.f_code), _summary(exc) + skips)
+            heard.append((_stack(exc, self.f_code), _summary(exc) + skips))
         log_break(self, code_options, reason, exc)
 
     def on_skip(error: Exception, code: types.CodeType, *args: Any) -> Any:
-        if _is_ours.get():
+        if (heard := _heard.get()) is not None:
             name = re.sub(r"torch_dynamo_resume_in_(\w+?)_at_\d+", r"the rest of \1", code.co_name)
-            listener(_stack(error, code), f"{_summary(error)} So {name} ran uncompiled.")
+            heard.append((_stack(error, code), f"{_summary(error)} So {name} ran uncompiled."))
         return describe_skip(error, code, *args)
 
-    with (
-        mock.patch.object(frames, "__call__", on_frame),
-        mock.patch.object(tracer, "log_graph_break", on_break),
-        mock.patch.object(convert_frame, "format_error_msg", on_skip),
-    ):
-        yield
+    patching.replace(frames, "__init__", on_compile)
+    patching.replace(frames, "__call__", on_frame)
+    patching.replace(tracer, "log_graph_break", on_break)
+    patching.replace(convert_frame, "format_error_msg", on_skip)
 
 
 def forget_skips() -> None:
     """Dynamo does not look again at a function that it once gave up on, and so would not say why."""
+    if convert_frame.compile_lock._is_owned():  # type: ignore[attr-defined]
+        return  # This thread is compiling a frame, whose state must stay.
     with convert_frame.compile_lock:
         for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
             if not (eval_frame._debug_get_cache_entry_list(code) or torch._dynamo.trace_rules.check(code)):
@@ -71,10 +79,14 @@ def described(error: Exception, code: types.CodeType) -> tuple[list[tuple[str, i
     return _stack(error, code), _summary(error)
 
 
-def _is_our_backend(compiler: Any) -> bool:
+def our_options(compiler: Any) -> Mapping[str, Any] | None:
+    """The options of the `torch.compile` inside Dynamo's wrappers. None if it is for another backend."""
+    options = {}
     while name := next((name for name in _WRAPPERS if hasattr(compiler, name)), None):
+        if isinstance(compiler, torch._TorchCompileWrapper):
+            options = compiler.kwargs.get("options", {})
         compiler = getattr(compiler, name)
-    return getattr(compiler, "__module__", None) == "fusion_backend.compiler"
+    return options if getattr(compiler, "__module__", None) == "fusion_backend.compiler" else None
 
 
 def _stack(error: Exception, code: types.CodeType) -> list[tuple[str, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, exc
 
+from fusion_backend import listening
 from fusion_backend._torch import breaks
 from fusion_backend.report import Break, definition_of, users_line
 
@@ -32,6 +34,11 @@ def _call_if_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     return function(*args, **kwargs)
 
 
+def compiled(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`torch.compile`, on a copy of the options: it removes some from the dictionary that it is given."""
+    return torch.compile(function, **settings | {"options": copy.copy(settings.get("options"))})
+
+
 class Compiler:
     """`compiler(function, *args, **kwargs)` calls `function` under `torch.compile(**settings)`.
 
@@ -41,9 +48,9 @@ class Compiler:
 
     def __init__(self, complain: Callable[[Break], None] | None, **settings: Any) -> None:
         self._complain, self._may_break = complain, not settings.get("fullgraph")
-        self._as_asked = torch.compile(_copy(_call), **settings)
+        self._as_asked = compiled(_copy(_call), **settings)
         settings["fullgraph"] = True
-        self._whole = torch.compile(_copy(_call_if_traced), **settings)
+        self._whole = compiled(_copy(_call_if_traced), **settings)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_default = config.recompile_limit == _DEFAULT_LIMIT
@@ -62,7 +69,8 @@ class Compiler:
                 if not self._may_break:
                     raise
                 # What broke the graph may be the function's own exception, and then this raises it.
-                result = self._as_asked(function, *args, **kwargs)
+                with listening.without_break_warnings():
+                    result = self._as_asked(function, *args, **kwargs)
                 stack, reason = breaks.described(error, _call.__code__)
                 self._complain(Break(users_line(stack), f"The graph breaks: {reason}"))
                 self._complain = None
