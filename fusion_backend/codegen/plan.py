@@ -144,12 +144,18 @@ class Planner:
                     f"sm_{device.capability} cannot read float8_e4m3fn; store `{buffer.name}` in another dtype"
                 )
             self.declare(*buffer.shape, *self.strides(buffer))
+        self._of_layouts = frozenset(self._scalars)
 
     def declare(self, *sizes: Expr) -> None:
         """Lets kernels name the symbols in `sizes`."""
         for size in sizes:
             for symbol in sorted(sympy.sympify(size).free_symbols, key=str):
                 self._scalars.setdefault(symbol, symbol)
+
+    @property
+    def unbounded(self) -> set[Expr]:
+        """The caller's integers that are no buffer's size or stride. Each may be any int64."""
+        return {symbol for symbol, value in self._scalars.items() if symbol == value} - self._of_layouts
 
     def strides(self, buffer: Buffer) -> Strides:
         """An input's strides are the caller's. Outputs and workspaces are contiguous."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import sympy
 import torch
@@ -17,12 +17,12 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.intervals import LONGEST_AXIS
 from fusion_backend.ir.pointwise import POINTWISE
 from fusion_backend.ir.term import Term
 
 _INLINE_WIDTH = 56
 _INT32_END = 2**31
-_LONGEST_AXIS = 2**28  # taken for a symbolic size, where it decides whether a position fits in 32 bits
 
 
 def block_for(size: Expr) -> int:
@@ -60,6 +60,7 @@ class Tile:
         self._dims = list(dict.fromkeys(axis.name for axis in (*self._inner, *blocks)))
         self._counts: collections.Counter[str] = collections.Counter()
         self._known: dict[Term, str] = {}
+        self._magnitudes: dict[Term, float] = {}
         self.ragged: set[Axis] = set()  # masked whatever their size: their blocks start anywhere
         self.contracts = True  # whether the compiler may fuse a product into a sum, and so skip its rounding
 
@@ -171,7 +172,22 @@ class Tile:
         return f"{symbol.name}_of_{symbol.size}" if len(twins) > 1 else symbol.name
 
     def _wide_name(self, symbol: Expr) -> str:
-        return f"tl.cast({self._name(symbol)}, tl.int64)" if isinstance(symbol, Axis) else symbol.name
+        return self._in_64_bits(symbol) if isinstance(symbol, Axis) else symbol.name
+
+    def _in_64_bits(self, symbol: Expr) -> str:
+        return f"tl.cast({self._name(symbol)}, tl.int64)"
+
+    def _magnitude(self, root: Term) -> float:
+        """A bound on a position, or on arithmetic with positions. Kernels hold those in 32 bits while they fit.
+
+        It is infinite for any other term, whose variable has the term's own dtype.
+        """
+        known = self._magnitudes
+        for term in tm.walk([root], lambda t: () if t in known else t.args):
+            if term not in known:
+                args = [known[arg] for arg in term.args if arg.dtype != torch.bool]
+                known[term] = _magnitude(term, args, self.planner.unbounded)
+        return known[root]
 
     def _value(self, term: Term) -> str:
         return printer.number(term.detail) if term.op == "const" else self._known[term]
@@ -233,8 +249,8 @@ class Tile:
             assert isinstance(term.tensor, Buffer), f"{term} is not an input of the kernel"
             return self.load(term) + _widened(term.dtype)
         if term.op == "index":
-            fits = _magnitude(term) < _INT32_END
-            code = printer.expression(term.detail, self._name if fits else self._wide_name)
+            fits = self._magnitude(term) < _INT32_END
+            code = printer.expression(term.detail, self._name if fits else self._in_64_bits)
             return code if self._is_block(term) else f"tl.cast({code}, tl.int64)"
         if term.op in tm.REDUCTIONS:
             return self._reduction(term)
@@ -246,7 +262,8 @@ class Tile:
             if arg.op == "const" and _needs_its_type(arg, term, form):
                 kind = torch.float32 if arg.dtype.is_floating_point else arg.dtype
                 args[at] = f"tl.full([], {args[at]}, {printer.TRITON_TYPES[kind]})"
-        if term.dtype == torch.int64 and max(map(_magnitude, term.args)) < _INT32_END <= _magnitude(term):
+        held_in_32_bits = max(map(self._magnitude, term.args)) < _INT32_END
+        if term.dtype == torch.int64 and held_in_32_bits and self._magnitude(term) >= _INT32_END:
             args[0] = args[0] if term.op == "cast" else f"tl.cast({args[0]}, tl.int64)"
         if term.op == "mul" and term.dtype.is_floating_point and not self.contracts:
             form = "tl.fma({0}, {1}, 0.0)" if all(arg.dtype.is_floating_point for arg in term.args) else form
@@ -293,23 +310,19 @@ class Tile:
         return f"{over_axes(kind, code)} + {over_axes('sum', f'tl.where({code} == {code}, 0.0, {code})')}"
 
 
-def _magnitude(term: Term) -> float:
-    """A bound on a position, or on arithmetic with positions. Kernels hold those in 32 bits while they fit.
-
-    It is infinite for any other term, whose variable has the term's own dtype.
-    """
+def _magnitude(term: Term, args: Sequence[float], unbounded: Collection[Expr]) -> float:
+    """`args` has the magnitudes of the arguments that are no conditions."""
     if term.dtype != torch.int64 or term.op in ("read", "cast", "shift_left", "shift_right", *tm.REDUCTIONS):
         return math.inf
     if term.op == "const":
         return abs(term.detail)
     if term.op == "index":
-        ends = [
-            end.xreplace(dict.fromkeys(end.free_symbols, _LONGEST_AXIS)) for end in ix.bounds(term.detail)
-        ]
+        if not term.detail.free_symbols.isdisjoint(unbounded):
+            return math.inf
+        ends = [end.xreplace(dict.fromkeys(end.free_symbols, LONGEST_AXIS)) for end in ix.bounds(term.detail)]
         return max(
             abs(compute(end, int)) if sympy.sympify(end).is_finite is not False else math.inf for end in ends
         )
-    args = [_magnitude(arg) for arg in term.args if arg.dtype != torch.bool]
     if term.op in ("mul", "square") and math.inf not in args:
         return args[0] * args[-1]
     if term.op.startswith("bitwise") and math.inf not in args:

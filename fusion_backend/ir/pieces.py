@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import intervals
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.pointwise import on_integers
@@ -111,8 +112,9 @@ def decided(term: Term) -> Term:
             return tm.read(part.tensor, indices) if part.op == "read" else tm.index(indices[0])
         if part.op in ("add", "sub") and all(map(_is_position, part.args)):
             a, b = (sympy.sympify(arg.detail) for arg in part.args)
-            if not any(arg.args for arg in part.args):
-                return tm.index(ix.simplify(a + b if part.op == "add" else a - b))
+            position = ix.simplify(a + b if part.op == "add" else a - b)
+            if not any(arg.args for arg in part.args) and not _may_wrap(position):
+                return tm.index(position)
         if part.op in _DIVISIONS and part.args[0].op == "index" and part.args[1].op == "const":
             position, divisor = (sympy.sympify(arg.detail) for arg in part.args)
             if ix.bounds(position)[0].is_nonnegative:
@@ -147,6 +149,11 @@ def clamped(term: Term) -> Term:
         return tm.rebuild(part, positions)
 
     return tm.rewrite([term], clamp)[0]
+
+
+def _may_wrap(position: Expr) -> bool:
+    """Whether its constants take it past int64, as `sys.maxsize` may."""
+    return not intervals.of_dtype(torch.int64).holds(intervals.of_index(position, position.free_symbols))
 
 
 def _is_position(term: Term) -> bool:

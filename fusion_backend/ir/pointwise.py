@@ -89,7 +89,7 @@ POINTWISE: dict[str, Pointwise] = {
         lambda g, y, c, a, b: [None, where(c, g, 0.0), where(c, 0.0, g)],
     ),
     # Of integers, by a positive number. Triton's own round towards zero.
-    "floor_divide": Pointwise("({0} - ({0} % {1} + {1}) % {1}) // {1}", torch.floor_divide),
+    "floor_divide": Pointwise("tl.where({0} % {1} < 0, -1, 0) + {0} // {1}", torch.floor_divide),
     "remainder": Pointwise("({0} % {1} + {1}) % {1}", torch.remainder),
     "bitwise_and": Pointwise("{0} & {1}", torch.bitwise_and),
     "bitwise_or": Pointwise("{0} | {1}", torch.bitwise_or),

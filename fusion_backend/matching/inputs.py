@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 
+from fusion_backend._torch import dynamo, eager
 from fusion_backend.codegen.naming import POINTER, roles
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
@@ -14,9 +15,11 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import Evaluator
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.intervals import LONGEST_AXIS
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.match import Unfusable
 
 
 class Inputs:
@@ -31,6 +34,9 @@ class Inputs:
         self._tensors: dict[Buffer, Callable[[Builder], Any]] = {}
         self._parameters: dict[Value, Buffer] = {}
         self._symbols: dict[Expr, Expr] = {}
+        self._in_positions: set[Expr] = (
+            set()
+        )  # the op's symbols that bound the positions that it computes with
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -102,6 +108,8 @@ class Inputs:
     def call(self, op: TemplateOp, builder: Builder) -> Any:
         """Calls `op` on the tensors and sizes that it names."""
         theirs = {ours: size for size, ours in self._symbols.items()}
+        for symbol in sorted(self._in_positions.difference(op.sizes), key=str):
+            _guard_length(builder, theirs[symbol])
         tensors = [self._tensors[buffer](builder) for buffer in op.inputs]
         return op(*tensors, sizes=[builder.size(theirs[symbol]) for symbol in op.sizes])
 
@@ -129,12 +137,29 @@ class Inputs:
         pairs = zip(tm.lookups(term.indices), args, strict=True)
         lookups = {old: tm.Lookup(new, self.size(old.size)) for old, new in pairs}
         indices = [self._index(index, lookups) for index in term.indices]
+        if term.op == "index":
+            sizes = (own.size if isinstance(own, Axis) else own for own in indices[0].free_symbols)
+            self._in_positions.update(*(size.free_symbols for size in sizes))
         tensor = self.parameter(term.tensor) if isinstance(term.tensor, Value) else term.tensor
         return tm.index(indices[0]) if tensor is None else tm.read(tensor, indices)
 
     def _index(self, index: Expr, lookups: dict[Any, Any]) -> Expr:
         if isinstance(index, Axis):
             return lookups.get(index) or self.axis(index)
-        if not ix.axes_of(index):
+        if index.is_Symbol and not index.is_nonnegative:  # An int that the user passed may be negative.
+            self._symbols.setdefault(index, sympy.Symbol(f"size{len(self._symbols)}", integer=True))
+        if not ix.axes_of(index) and (index in self._symbols or not (index.is_Add or index.is_Mul)):
             return self.size(index)
         return index.func(*(self._index(arg, lookups) for arg in index.args))
+
+
+def _guard_length(builder: Builder, size: Expr) -> None:
+    """Kernels keep the positions in a dimension in 32 bits, with room for arithmetic."""
+    length = dynamo.example(builder.size(size).node)
+    # No guard is allowed on a size with a declared range.
+    if not dynamo.is_at_most(
+        eager.hint(length) if dynamo.is_declared(length, ranged=True) else length, LONGEST_AXIS
+    ):
+        raise Unfusable(
+            "it computes with the positions in a symbolic size above 2²⁸. Make that static to fuse."
+        )

@@ -160,19 +160,32 @@ def _masked_fill(call: Call) -> Element:
 
 def _comparison(op: str) -> Callable[[Call], Element]:
     def compare(call: Call) -> Element:
-        dtypes = [array.dtype for array in call.arrays if array.rank and array.dtype.is_floating_point]
-        dtype = functools.reduce(torch.promote_types, dtypes or [array.dtype for array in call.arrays])
-        if not dtype.is_floating_point:
-            dtype = torch.float32 if isinstance(call.other, float) else torch.int64
+        dtype = _compared_in(call)
 
         def side(value: Any, at: Indices) -> Term:
-            """Eager rounds a number, or a tensor of no dimensions, to the other side's dtype before it compares."""
+            """Eager converts a number, or a tensor of no dimensions, to `dtype` first: `255` is -1 beside int8."""
             term = call.operand(value, at, dtype)
-            return _rounded(tm.cast(term, dtype) if isinstance(value, Array) and not value.rank else term)
+            if dtype.is_floating_point:
+                return _rounded(tm.cast(term, dtype) if isinstance(value, Array) and not value.rank else term)
+            if term.op == "cast" and term.args[0].dtype.itemsize < dtype.itemsize:
+                term = term.args[0]
+            return tm.const(term.detail, torch.int64) if term.op == "const" else tm.cast(term, torch.int64)
 
         return lambda at: apply(op, side(call.x, at), side(call.other, at))
 
     return compare
+
+
+def _compared_in(call: Call) -> torch.dtype:
+    """PyTorch's promotion: a tensor of no dimensions, and then a number, counts only if it is of a higher kind."""
+
+    def kind(dtype: torch.dtype) -> int:
+        return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+    tiers = [[array.dtype for array in call.arrays if bool(array.rank) == ranked] for ranked in (True, False)]
+    if not isinstance(call.other, Array | bool):
+        tiers.append([torch.float32 if isinstance(call.other, float) else torch.int64])
+    return max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=kind)
 
 
 def _float_test(test: Callable[[Term], Term]) -> Callable[[Call], Element]:
@@ -232,9 +245,12 @@ def _eye(call: Call) -> Element:
 
 
 def _triangle(keeps: str) -> Callable[[Call], Element]:
-    return lambda call: (
-        lambda at: where(apply(keeps, tm.index(at[-1]), tm.index(at[-2] + call.diagonal)), call.x(at), 0)
-    )
+    def lift(call: Call) -> Element:
+        far = 2**62  # A diagonal past this says the same, and would wrap.
+        diagonal = min(max(call.diagonal, -far), far) if isinstance(call.diagonal, int) else call.diagonal
+        return lambda at: where(apply(keeps, tm.index(at[-1]), tm.index(at[-2] + diagonal)), call.x(at), 0)
+
+    return lift
 
 
 RULES.update(tril=_triangle("le"), triu=_triangle("ge"))
