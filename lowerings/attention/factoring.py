@@ -2,7 +2,8 @@
 
     Σ x · (codes - zero) · scale = Σ (x · scale) · codes - Σ x · zero · scale
 
-This works where each factor but the codes varies with the token or with the element, and not with both.
+This works where each factor but the codes varies with the token or with the element, and not with both. The two sums
+cancel, which costs bits that a product in 16 bits has to spare. In float32 a zero point stays beside its codes.
 """
 
 from __future__ import annotations
@@ -77,7 +78,8 @@ def _times(a: Term, b: Term) -> Term:
 def _addends(product: CacheProduct, token: Axis) -> list[Addend]:
     """The cached side as one addend with codes and others without; nothing if it is not that."""
     found = _expanded(product.cached, token, product.axis)
-    return found if sum(addend.codes is not None for addend in found) == 1 else []
+    may_cancel = len(found) == 1 or product.dtype.itemsize == 2
+    return found if may_cancel and sum(addend.codes is not None for addend in found) == 1 else []
 
 
 def _expanded(term: Term, token: Axis, element: Axis) -> list[Addend]:
