@@ -25,6 +25,7 @@ from fusion_backend.patterns.attention.region import (
     why_unreadable,
     with_row_results,
 )
+from fusion_backend.patterns.attention.softmax import CHAINED, Chains
 
 _EXPONENTIALS = frozenset({"exp", "exp2"})
 
@@ -107,7 +108,7 @@ def may_attend_to_codes(graph: Graph) -> bool:
 
 
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
-    lineage = Lineage(graph)
+    lineage, chains = Lineage(graph), Chains()
     for value in graph:
         summed = lineage.within(*_sums(value))
         if value.body is None:
@@ -118,13 +119,15 @@ def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
             ):
                 yield Miss(value, reason)
         elif Mark.WEIGHTS in summed and summed & (Mark.CACHED | Mark.SCORES):
-            region = functools.partial(_region, lineage)
+            region = functools.partial(_region, lineage, chains)
             yield Candidate(value, region, lambda after: True, True, Mark.CACHED in summed)
 
 
-def _region(lineage: Lineage, mix: Value, end: Value) -> Region:
+def _region(lineage: Lineage, chains: Chains, mix: Value, end: Value) -> Region:
     """`end`, which follows from the product `mix` with the values, as one term over the cache's codes."""
     along, products = _along_tokens(mix, lineage)
+    if chains.is_too_long_with(mix.node, [product.node for product in products]):
+        raise Unfusable(CHAINED)
     return with_row_results(functools.partial(_written_out, lineage, along), mix, products, end)
 
 

@@ -17,10 +17,11 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss, Unfusable
 from fusion_backend.matching.skeleton.growing import descendants
 from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable, with_row_results
-from fusion_backend.patterns.attention.softmax import MOST_SEGMENTS
+from fusion_backend.patterns.attention.softmax import CHAINED, MOST_SEGMENTS, Chains
 
 _GATHERS = frozenset({"gather", "index", "index_select"})
 _PROJECTIONS = frozenset({"linear", "addmm", "addmv"})
+_ONE_KEY = "it has a single key, whose value is the result. Nothing needs to change."
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,21 @@ class _Scores:
 
 
 def candidates(graph: Graph) -> Iterator[Candidate | Miss]:
+    chains = Chains()
     for mix, products in mixes(graph):
         # Over a quantised cache, the other pattern has given its reason.
         reports = not any(map(quantisation.are_codes, before(mix, products)))
-        if mix.body is not None and not any(operand.has_size_from_data for operand in mix.operands):
+        if chains.is_too_long_with(mix.node, products):
+            reason = None if _is_projection(mix) else CHAINED
+        elif mix.body is None or any(operand.has_size_from_data for operand in mix.operands):
+            reason = why_unreadable(mix)
+        elif prefilter.SDPA in mix.operations and not any(term.op == "peak" for term in tm.walk([mix.body])):
+            reason = _ONE_KEY
+        else:
             joins = functools.partial(_normalises, [mix, *map(graph.value, products)])
             yield Candidate(mix, functools.partial(_region, products), joins, False, reports)
-        elif reports and (reason := why_unreadable(mix)):
+            continue
+        if reports and reason:
             yield Miss(mix, reason)
 
 
