@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fusion_backend import listening, registry
-from fusion_backend._torch import assembler, backward, ddp, dynamo, inductor
+from fusion_backend._torch import assembler, backward, ddp, dynamo, hooks, inductor
 from fusion_backend.codegen.device import UnsupportedGpuError, describe
 from fusion_backend.matching import driver
 from fusion_backend.matching.trace import source_of
@@ -97,6 +97,7 @@ class Compilation:
         attempt.findings.misses += retreat(self._regions(failed.findings), error)
         return attempt, self._compiled(attempt)
 
+    @hooks.suspended()
     def _rewritten(self, gm: fx.GraphModule, options: Options) -> _Attempt:
         findings, verifier = Findings(), None
         if self._buckets and not self._buckets.is_postponed:

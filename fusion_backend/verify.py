@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import dynamo, hooks
 from fusion_backend.codegen.op import CUSTOM_OPS
 from fusion_backend.matching.surgery import Patch
 from fusion_backend.matching.trace import Trace, tensors_of
@@ -77,15 +77,19 @@ class Verifier:
         @functools.wraps(compiled, assigned=())
         def call(*inputs: Any) -> Any:
             for graph in self._graphs:
-                own = [x.clone() if written else x for x, written in zip(inputs, self._written, strict=True)]
-                own = [x.detach() if self._detaches and isinstance(x, torch.Tensor) else x for x in own]
-                devices = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-                with torch.random.fork_rng(devices), dynamo.Modes.current().entered():
-                    graph.forward(*own)
+                self._run(graph, inputs)
             self._graphs = []
             return compiled(*inputs)
 
         return call if self._graphs else compiled
+
+    def _run(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        with hooks.suspended():
+            own = [x.clone() if written else x for x, written in zip(inputs, self._written, strict=True)]
+            own = [x.detach() if self._detaches and isinstance(x, torch.Tensor) else x for x in own]
+            devices = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
+            with torch.random.fork_rng(devices), dynamo.Modes.current().entered():
+                graph.forward(*own)
 
 
 def _rounds_products() -> bool:

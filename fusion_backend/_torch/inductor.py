@@ -22,6 +22,7 @@ from fusion_backend._torch import (
     accumulate,
     alignment,
     backward,
+    cache_keys,
     empty_grids,
     kernel_table,
     ordering,
@@ -57,16 +58,20 @@ def compile_graph(
     for op in template_op.CUSTOM_OPS.values():
         _register(op)
     compile_aten = backward.inner_compiler()
+    is_ordered = bool(patches.get("deterministic"))
+    marked = functools.partial(cache_keys.marked, is_ordered=is_ordered)
 
+    @marked()  # A backward graph is compiled after this function has returned.
     def compile_inner(aten: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         accumulate.fold_additions(aten)
-        if not kwargs.get("is_backward"):
+        if not (kwargs.get("is_backward") or kwargs.get("is_inference")):
             saving.copy_returned_results(aten)
-        if patches.get("deterministic"):
+        if is_ordered:
             ordering.order_additions(aten)
         return compile_aten(aten, *args, **kwargs)
 
-    return compile_fx(gm, inputs, inner_compile=compile_inner, config_patches=dict(patches))  # type: ignore[return-value]
+    with marked():
+        return compile_fx(gm, inputs, inner_compile=compile_inner, config_patches=dict(patches))  # type: ignore[return-value]
 
 
 def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +92,8 @@ def reset() -> None:
 def _register(custom_op: Any) -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
         op, device = template_op.lookup(key), tensors[0].get_device()
-        if device.type in INLINE_ON and not config.fx_wrapper:
+        # The lowering stays registered, so plain Inductor meets it too.
+        if cache_keys.is_marked() and device.type in INLINE_ON and not config.fx_wrapper:
             stored = [_in_memory(tensor) for tensor in tensors]
             launches, symbols = _planned(op, stored, sizes)
             # The C++ wrapper cannot build a descriptor of a view, nor split a block that is too large for one copy.

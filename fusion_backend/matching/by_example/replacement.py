@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import dynamo, saving
 from fusion_backend._torch.writes import overwritten
 from fusion_backend.codegen.op import recomputed_gradients
 from fusion_backend.matching.builder import Builder
@@ -50,6 +50,7 @@ def call_replacement(
         raise Unfusable(
             f"the replacement cannot be traced on these arguments ({type(error).__name__}: {error})."
         ) from error
+    saving.mark_as_replacement(results.node)
     builder.given_up |= {dynamo.storage(fakes[at]) for at in written if spare[at]}
     if (count := len(dynamo.example(results.node))) != len(formula.terms):
         raise Unfusable(
