@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import dynamo, writes
 
 # What a function may ask of a tensor. By any other question, such as `requires_grad`, it might tell a trace from a run.
 _QUERIES = {
@@ -40,8 +41,10 @@ def of(function: Callable[..., Any], args: Any, kwargs: Any, modes: dynamo.Modes
     inputs = [leaf for leaf in dynamo.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if not inputs or not all(map(dynamo.is_fake, inputs)):
         raise Impure("it takes no tensor, or a tensor subclass")
-    with dynamo.faking(inputs, modes), _Lister(inputs) as lister:
-        return lister.calls, function(*args, **kwargs)
+    with dynamo.faking(inputs, modes), _Watcher(inputs) as watcher, _Lister(inputs, watcher) as lister:
+        result = function(*args, **kwargs)
+        lister.check("returns")
+    return lister.calls, result
 
 
 def _switches() -> tuple[Any, ...]:
@@ -50,29 +53,72 @@ def _switches() -> tuple[Any, ...]:
         dynamo.Modes.current(),
         torch._C._is_fwd_grad_enabled(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._dispatch_tls_local_exclude_set(),
+        torch.get_default_dtype(),
     )
 
 
-class _Lister(TorchFunctionMode):
+def _state(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What can change about a tensor with no ATen call."""
+    with torch._C.DisableTorchFunction():
+        hooks = len(tensor._backward_hooks or ())  # type: ignore[has-type]
+        return tensor.requires_grad, tensor.retains_grad, hooks, dynamo.storage(tensor)
+
+
+class _Watcher(TorchDispatchMode):
+    """Sees the ATen calls, which is what AOTAutograd would trace. Each must belong to a listed call."""
+
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
+        self._inputs = set(map(dynamo.storage, inputs))
+        self.is_listing = False
+        self.fault: str | None = None  # Kept rather than raised, since the function might catch an exception.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_listing and func.namespace != "prim":
+            self.refuse(f"it hides its call of {func.overloadpacket.__name__} from `__torch_function__`")
+        if not self._inputs.isdisjoint(writes.written_storages(func, args, kwargs)):
+            self.refuse("it writes to an argument")
+        return func(*args, **kwargs)
+
+    def refuse(self, fault: str) -> NoReturn:
+        self.fault = self.fault or fault
+        raise Impure(self.fault)
+
+
+class _Lister(TorchFunctionMode):
+    def __init__(self, inputs: list[torch.Tensor], watcher: _Watcher) -> None:
+        super().__init__()
         self.calls: list[Call] = []
-        self._inputs, self._switches = set(map(dynamo.storage, inputs)), _switches()
+        self._watcher, self._switches = watcher, _switches()
+        self._states = {id(tensor): (tensor, _state(tensor)) for tensor in inputs}
+
+    def check(self, step: str, operands: Any = None) -> None:
+        """Raises if the function has done more than the listed calls do, to `operands` or else to any tensor."""
+        ids = self._states if operands is None else self._states.keys() & map(id, dynamo.leaves(operands))
+        if self._watcher.fault:
+            raise Impure(self._watcher.fault)
+        if _switches() != self._switches:
+            self._watcher.refuse(f"it changes how gradients or dtypes are tracked before it {step}")
+        if any(_state(tensor) != state for tensor, state in map(self._states.__getitem__, ids)):
+            self._watcher.refuse(f"it changes a tensor's memory, gradient or hooks before it {step}")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_attribute = name == "__get__"
         name = func.__self__.__name__ if is_attribute else name
         if name in _QUERIES:
-            return func(*args, **kwargs)
-        if name in _HIDING or _switches() != self._switches or "out" in kwargs:
-            raise Impure(f"it calls {name}, or changes how gradients or dtypes are tracked")
-        is_in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
-        if is_in_place and dynamo.storage(args[0]) in self._inputs:
-            raise Impure("it writes to an argument")
-        result = func(*args, **kwargs)
-        if not all(map(dynamo.is_fake, result if isinstance(result, tuple | list) else [result])):
-            raise Impure(f"{name} returns no tensor")
+            return self._run(func, args, kwargs)
+        if name in _HIDING or "out" in kwargs:
+            self._watcher.refuse(f"it calls {name}, or changes how gradients or dtypes are tracked")
+        self.check(f"calls {name}", (args, kwargs))
+        result = self._run(func, args, kwargs)
+        results = result if isinstance(result, tuple | list) else [result]
+        if not all(map(dynamo.is_fake, results)):
+            self._watcher.refuse(f"{name} returns no tensor")
+        self._states |= {id(tensor): (tensor, _state(tensor)) for tensor in results}
         if is_attribute:
             self.calls.append(Call("call_function", getattr, (args[0], name), {}, result))
         elif name == "__getitem__":
@@ -82,3 +128,10 @@ class _Lister(TorchFunctionMode):
         else:
             self.calls.append(Call("call_function", func, args, kwargs, result))
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._watcher.is_listing = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._watcher.is_listing = False

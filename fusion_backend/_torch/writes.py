@@ -23,6 +23,15 @@ def overwritten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> 
     return {at for at, copy in enumerate(copies) if dynamo.storage(copy) in writes.storages}
 
 
+def written_storages(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
+    """The storages that one call of an op writes to, by its schema."""
+    parameters = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+    written = [
+        args[at] if at < len(args) else kwargs.get(p.name) for at, p in enumerate(parameters) if p.is_write
+    ]
+    return {dynamo.storage(tensor) for tensor in dynamo.leaves(written) if tensor is not None}
+
+
 class _Writes(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -32,9 +41,5 @@ class _Writes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for at, argument in enumerate(
-            func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
-        ):
-            given = dynamo.leaves(args[at] if at < len(args) else kwargs.get(argument.name))
-            self.storages.update(dynamo.storage(t) for t in given if argument.is_write and t is not None)
+        self.storages |= written_storages(func, args, kwargs)
         return func(*args, **kwargs)

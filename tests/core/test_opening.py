@@ -1,10 +1,13 @@
 """Patterns see into einops, into other calls that Dynamo keeps whole, and into PyTorch's decompositions."""
 
+import contextlib
+
 import einops
 import pytest
 import torch
 import torch.nn.functional as F
 from einops.layers.torch import Rearrange, Reduce
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusion_backend import explain
 from fusion_backend.testing import assert_batch_invariant, assert_fuses, record_launches
@@ -114,6 +117,61 @@ def test_a_call_that_hides_something_stays_whole(name, calls):
     inputs = [tensor.requires_grad_() for tensor in post_inputs(3, dtype=torch.float32)]
     torch.testing.assert_close(gradients(compiled(function), *inputs), gradients(function, *inputs))
     assert {"mhc_post", hiding.__name__} <= set(calls)
+
+
+def writes_unseen(x):
+    y = x * 2
+    with torch._C.DisableTorchFunction():
+        y.add_(1)
+    return y
+
+
+def writes_to_its_argument_unseen(x):
+    with torch._C.DisableTorchFunction():
+        x.mul_(2)
+    return x + 1
+
+
+def hooks_unseen(x):
+    y = x * 2
+    with torch._C.DisableTorchFunction():
+        if y.requires_grad:
+            y.register_hook(torch.neg)
+    return y
+
+
+def catches_the_refusal(x):
+    y = x * 2
+    with contextlib.suppress(Exception):
+        y[0] = 0
+        y.add_(1)
+    return y
+
+
+class Negating(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return -result if func is torch.ops.aten.sin.default else result
+
+
+def in_a_dispatch_mode(x):
+    with Negating():
+        return x.detach().sin() + x
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [writes_unseen, writes_to_its_argument_unseen, hooks_unseen, catches_the_refusal, in_a_dispatch_mode],
+)
+def test_an_effect_that_the_listed_calls_lack_is_kept(effect):
+    hiding = whole(effect)
+
+    def function(x):
+        own = x.cos()
+        return hiding(own), own
+
+    x = torch.randn(3, requires_grad=True)
+    torch.testing.assert_close(gradients(compiled(function), x), gradients(function, x))
 
 
 def test_a_call_that_stays_whole_is_reported():
