@@ -49,17 +49,22 @@ def is_free(value: Value) -> bool:
 
 
 def inlined(
-    root: Term, at: Value, must: Callable[[Value], bool], may: Callable[[Value], bool]
+    root: Term,
+    at: Value,
+    must: Callable[[Value], bool],
+    may: Callable[[Value], bool],
+    trains: Callable[[Value], bool],
 ) -> tuple[Term, set[Value]]:
     """`root` for code placed before `at`, and the values that it computes in place of reading them.
 
     Those are the values that `must` holds, and those that `may` holds whose own inputs are still there.
+    A `detach` stays around each value that needs a gradient and that `trains` holds. Any other is dropped.
     """
     opened: set[Value] = set()
 
     def opens(term: Term) -> bool:
         if term.op == "detach":
-            return not (at.fake.requires_grad and any(r.tensor.fake.requires_grad for r in tm.reads(term)))
+            return not any(read.tensor.fake.requires_grad and trains(read.tensor) for read in tm.reads(term))
         if (value := term.tensor).body is None:
             return False
         if not must(value):

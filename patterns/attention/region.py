@@ -39,8 +39,17 @@ class Region:
     ) -> Region:
         """`scored` has the nodes that follow from the scores. `must` and `may` are those of `inlining.inlined`."""
         at, terms, inside = min(results, key=lambda value: value.position), {}, set[Value]()
+        trains = any(value.fake.requires_grad for value in results)
+
+        def is_outside(value: Value) -> bool:
+            return trains and value.node not in scored
+
         for value in results:
-            terms[value], opened = inlining.inlined(value[value.axes], at, must, may)
+            if value.fake.requires_grad:
+                terms[value], opened = inlining.inlined(value[value.axes], at, must, may, lambda _: True)
+            else:  # Detached as a whole, it has the same term for the scores as the results that train.
+                term, opened = inlining.inlined(value[value.axes], at, must, may, is_outside)
+                terms[value] = tm.apply("detach", term) if trains else term
             inside |= {own for own in opened if own.node in scored}
         return Region(terms, inside)
 

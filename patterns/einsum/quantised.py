@@ -77,7 +77,9 @@ def _pair(m: BoundContraction, found: Factored, decoded: Collection[fx.Node]) ->
     k = Axis("k", extent(found.summed))
     weight, other = (tm.substitute(term, ix.flattened(found.summed, k)) for term in (weight, other))
     try:
-        weight = pieces.decided(inlining.inlined(weight, root, decodes, is_free)[0])
+        weight = pieces.decided(
+            inlining.inlined(weight, root, decodes, is_free, lambda _: root.fake.requires_grad)[0]
+        )
     except Unfusable:
         return None
     if not codes.stored(weight) or (activation := StoredOperand.of(other)) is None:

@@ -248,8 +248,8 @@ class Attempt:
         sources = {r.tensor for a in tensors for r in tm.reads(algebra.peel(a.value[a.value.axes]))}
         opens = inside | {user for value in (*inside, *(a.value for a in tensors)) for user in value.users}
 
-        def expand(term: Term) -> Term | None:
-            if term.op == "detach" and not root.fake.requires_grad:
+        def expand(result: Value, term: Term) -> Term | None:
+            if term.op == "detach" and not result.fake.requires_grad:
                 return term.args[0]
             if not isinstance(term.tensor, Value) or term.tensor in sources:
                 return None
@@ -260,13 +260,13 @@ class Attempt:
             if value.dtype != result.dtype or (value.is_view and not value.is_slice) or value.body is None:
                 return None
             for fit, element in Fit.candidates(value, result, reshapes):
-                theirs, ours = algebra.inline([value.body, element], expand)
+                theirs, ours = algebra.inline([value.body, element], functools.partial(expand, value))
                 if canonical(theirs, value.fake.requires_grad) is canonical(ours, value.fake.requires_grad):
                     return fit
             return None
 
-        def expand_stored(term: Term) -> Term | None:
-            return (inner := expand(term)) and ranges.stored(inner, term.dtype)
+        def expand_stored(result: Value, term: Term) -> Term | None:
+            return (inner := expand(result, term)) and ranges.stored(inner, term.dtype)
 
         if (fit := fit_of(root, results[main], reshapes)) is None:
             return None
@@ -283,7 +283,7 @@ class Attempt:
             return None
         for value, (at, _) in found.items():
             both = [ranges.stored(value.body, value.dtype), stored[at](ix.axes_for(stored[at].shape))]  # type: ignore[arg-type]
-            original, rewritten = algebra.inline(both, expand_stored)
+            original, rewritten = algebra.inline(both, functools.partial(expand_stored, value))
             if not ranges.keeps_range(original, rewritten, value.fake.requires_grad):
                 self.failure = inside, _OUT_OF_RANGE
                 return None
