@@ -48,6 +48,10 @@ TARGETS = (
     ("model/qwen3-moe/invariant_training", "inductor", 1.15),
     ("model/qwen3*/invariant_prefill", "no option", 1.1),
     ("model/llama/invariant_decode*", "no option", 1.1),
+    ("spellings/latent-float8*", "inductor", 1 / 1.3),
+    *((f"spellings/{name}", "inductor", 1.0) for name in ("latent-*", "channels_first", "blocks_of_*")),
+    ("spellings/*", "inductor", 1.05),
+    ("sweep/*", "inductor", 1.05),
     *((f"relatives/{name}", "inductor", 1 / 3) for name in _RELATIVES),
     *((f"relatives/{name}/training", "inductor", 1 / 2.5) for name in _RELATIVES),
 )
