@@ -25,6 +25,7 @@ from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, co
 
 # Inside the loop the tokens end at `last`, and so every load stops there. These run down a tile of the cache.
 CACHED = Axis("cached", ix.size_symbol("last"))
+NARROW = 256  # elements of a key or value, up to which one warp can hold a tile
 _HALVES = (torch.float16, torch.bfloat16)
 _BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 22}  # of a number, that products keep
 
@@ -49,7 +50,7 @@ def fit_one_warp(segment: Segment) -> bool:
     """Whether keys and values need no arithmetic or are packed, and are narrow enough for one warp's registers."""
     widths = [sum(block(product) for product in segment.keys), block(segment.values)]
     products = (*segment.keys, segment.values)
-    return max(widths) <= 256 and all(_element(p) or are_packed(p, segment.token) for p in products)
+    return max(widths) <= NARROW and all(_element(p) or are_packed(p, segment.token) for p in products)
 
 
 def in_words(product: CacheProduct, planner: Planner) -> CacheProduct:
@@ -99,23 +100,33 @@ def are_integers(product: CacheProduct) -> bool:
 def keys(
     product: CacheProduct, beside: Tile, step: int, variable: str, integers: bool, are_values: bool
 ) -> CachedOperand:
-    """The query is rounded no further than the user rounds it, or than it is stored.
-
-    With `integers` it is cut into bytes instead, which keep 29 bits below its largest element.
-    """
-    stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
+    """With `integers` the query is cut into bytes, which keep 29 bits below its largest element."""
     source = beside.sibling({CACHED: step, product.axis: block(product)})
-    bits = stored if product.cancels else min(stored, _BITS[product.dtype])
-    operand = _operand(product, source, step, variable, bits, pads=are_values)
+    operand = _operand(product, source, step, variable, _query_bits(product), pads=are_values)
     return dataclasses.replace(operand, dtype=torch.int8, pieces=4) if integers else operand
 
 
-def values(product: CacheProduct, beside: Tile, step: int, rows: int, result: torch.dtype) -> CachedOperand:
-    """The weights keep the result's precision. Beside codes that is at least float16's, or short lengths fail."""
+def _query_bits(product: CacheProduct) -> int:
+    """The query is rounded no further than the user rounds it, or than it is stored."""
+    stored = _BITS.get(product.left.dtype, 8) if product.left.op == "read" else _BITS[torch.float32]
+    return stored if product.cancels else min(stored, _BITS[product.dtype])
+
+
+def values(
+    product: CacheProduct, beside: Tile, step: int, rows: int, result: torch.dtype, held_in: str | None
+) -> CachedOperand:
+    """The weights keep the result's precision. Beside codes that is at least float16's, or short lengths fail.
+
+    `held_in` names the variable of the keys, if their block is also the block of values.
+    """
     bits = _BITS[torch.float32 if product.cancels or result == torch.float32 else torch.float16]
     source = beside.sibling({CACHED: step, product.axis: block(product)})
-    if _dtype(product) == product.dtype and not (codes_of(product.cached) or are_fields(product)):
+    are_bare_codes = (_element(product) and codes_of(product.cached)) or are_fields(product)
+    if _dtype(product) == product.dtype and not are_bare_codes:
         bits = _BITS[product.dtype]  # The user rounds them so.
+    if held_in:
+        pieces = -(-bits // _BITS[_dtype(product)])
+        return CachedOperand(f"v = {held_in}", "", None, _dtype(product), pieces, block(product))
     if _element(product):
         return _paired(product, source, _operand(product, source, step, "v", bits))
     # A masked load's zeros may decode to NaN. A mask for that would cost packed codes more than their decoding.
@@ -138,14 +149,24 @@ def values(product: CacheProduct, beside: Tile, step: int, rows: int, result: to
     )
 
 
-def are_same(keys: CacheProduct, values: CacheProduct, token: Axis) -> bool:
-    """Whether the values are decoded to these very keys in 16 bits, as a latent's are, from little but codes."""
-    if _element(values) or (keys.axis.size, keys.dtype) != (values.axis.size, values.dtype):
+def keys_that_are_values(segment: Segment) -> int | None:
+    """The position of the keys whose 16-bit block is also the block of values, as a latent's is."""
+    if fit_one_warp(segment):
+        return None
+    values, token = segment.values, segment.token
+    return next((at for at, keys in enumerate(segment.keys) if _are_same(keys, values, token)), None)
+
+
+def _are_same(keys: CacheProduct, values: CacheProduct, token: Axis) -> bool:
+    if keys.axis.size != values.axis.size:
         return False
-    if values.dtype not in _HALVES or codes.packing(values.cached, values.axis).within:
+    keys = keys.map(lambda term: tm.substitute(term, {keys.axis: values.axis}))
+    if _element(values):  # A query in two pieces would leave the block no room in shared memory.
+        return _element(keys) is _element(values) and _query_bits(keys) <= _BITS[_dtype(keys)]
+    if keys.dtype != values.dtype or values.dtype not in _HALVES:
         return False
-    key, value = (tm.cast(tm.substitute(p.cached, {p.axis: values.axis}), p.dtype) for p in (keys, values))
-    return key is value and not _bytes_beside_codes(values, token)
+    is_plain = not codes.packing(values.cached, values.axis).within and not _bytes_beside_codes(values, token)
+    return is_plain and tm.cast(keys.cached, keys.dtype) is tm.cast(values.cached, values.dtype)
 
 
 def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
@@ -155,7 +176,7 @@ def tiled_dtypes(segment: Segment) -> list[torch.dtype]:
     """
 
     def of_keys(product: CacheProduct) -> torch.dtype:
-        query, keys = product.left, _element(product)
+        query, keys = product.left, codes_of(product.cached) or _element(product)
         if (
             query.op == "read"
             and query.dtype in _HALVES
@@ -174,9 +195,16 @@ def block(product: CacheProduct) -> int:
 
 
 def _element(product: CacheProduct) -> Term | None:
-    """The stored element, if the tensor cores can take it with no arithmetic but an exact conversion."""
+    """The stored element, if the tensor cores can take it with no arithmetic but an exact conversion.
+
+    Wide codes are decoded to the user's 16 bits instead. Beside float16 the query must be scaled, and Triton
+    keeps a computed query in registers, where a wide one does not fit.
+    """
     cached = product.cached
-    return codes_of(cached) or (cached if cached.op == "read" and cached.dtype in _HALVES else None)
+    if read := codes_of(cached):
+        is_wide = product.axis.size > NARROW and product.dtype in _HALVES and not product.cancels
+        return None if is_wide else read
+    return cached if cached.op == "read" and cached.dtype in _HALVES else None
 
 
 def are_fields(product: CacheProduct) -> bool:

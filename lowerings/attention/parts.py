@@ -16,13 +16,24 @@ from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.codegen.variants import at_most, first_fitting
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import factoring, operands, split, tiles
-from fusion_backend.lowerings.attention.segment import MAX, Segment, accumulator_of, finite, largest, sum_of
+from fusion_backend.lowerings.attention.segment import (
+    MAX,
+    CacheProduct,
+    Segment,
+    accumulator_of,
+    finite,
+    largest,
+    product_at,
+    sum_of,
+)
 from fusion_backend.lowerings.attention.skipping import Mask
 from fusion_backend.lowerings.attention.term_op import TEMPLATES
+from fusion_backend.lowerings.attention.walk import Columns, mask_bytes
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.attention.op import Attention
@@ -49,7 +60,7 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         span = op.span(segment) if op.skips_finite_masks(segment) else None
         segment = segment.map(flat)
         segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
-        segment, stores[out] = factoring.factored(segment, stores[out])
+        segment, stores[out] = factoring.factored(_with_wide_keys_cut(segment), stores[out])
         mask = Mask.of(segment)
         mask = dataclasses.replace(mask, first=flat(span.first), last=flat(span.last)) if span else mask
         variants = list(_variants(op, segment, row, planner))
@@ -64,6 +75,21 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
     for chosen, own in ((few, dict.fromkeys(blocks, FEW_PARTS)), (1 - few, blocks)):
         if chosen != 0:
             _plan_merge(op, planner, active * chosen, own, row, channel, stores)
+
+
+def _with_wide_keys_cut(segment: Segment) -> Segment:
+    """`segment` with a wide key as two products that need less padding: 576 elements as 512 and 64."""
+    [whole, *others] = segment.keys
+    if others or whole.axis.size <= operands.NARROW or len(columns := Columns.covering(whole.axis.size)) == 1:
+        return segment
+
+    def piece(name: str, own: Columns) -> CacheProduct:
+        axis = Axis(name, own.axis.size)
+        moved = whole.map(lambda term: pieces.decided(tm.substitute(term, {whole.axis: own.start + axis})))
+        return dataclasses.replace(moved, axis=axis)
+
+    [score] = tm.rewrite([segment.score], {product_at(0): product_at(0) + product_at(1)}.get)
+    return dataclasses.replace(segment, keys=tuple(map(piece, ("depth", "depth1"), columns)), score=score)
 
 
 def _has_few_parts(op: Attention, planner: Planner) -> Expr:
@@ -112,12 +138,15 @@ def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.
     if op.batch_invariant:  # Rows may be samples too, over a cache that they share.
         return [tiles.INVARIANT_STORED if is_narrow else tiles.INVARIANT_COMPUTED]
     if not is_narrow:
-        if not op.is_quantised or operands.block(segment.values) <= 256 or device.capability != 90:
+        channels = operands.block(segment.values)
+        if device.capability != 90:
             return tiles.COMPUTED.on(device)
-        is_latent = any(operands.are_same(keys, segment.values, segment.token) for keys in segment.keys)
-        if is_latent and segment.values.axis.size <= 512:
-            return tiles.LATENT.on(device)
-        return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
+        if operands.keys_that_are_values(segment) is not None and 256 <= channels <= 512:
+            share = 2 if mask_bytes(op.segments, op.rows) else 1  # A mask's tiles need shared memory too.
+            return [dataclasses.replace(t, elements=t.elements // share) for t in tiles.LATENT.on(device)]
+        if op.is_quantised and channels > 256:
+            return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
+        return tiles.COMPUTED.on(device)
     if not op.is_quantised:
         return tiles.HALVES.on(device)
     table = [row.on(device) for row in tiles.STORED]

@@ -56,6 +56,7 @@ class Keys:
     query: str  # statements
     height: int  # of the query's tile
     spread: bool  # whether the query must be broadcast to its tile
+    scaled: bool  # whether the query must be scaled into float16's range
     operand: operands.CachedOperand
 
 
@@ -93,13 +94,10 @@ def plan(
     holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
     holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
     holes = {name: tm.substitute(t, {segment.token: TOKEN}) for name, t in holes.items() if t is not ONE}
-    shared = next(
-        (at for at, key in enumerate(keys) if operands.are_same(key, segment.values, segment.token)), None
-    )
+    shared = operands.keys_that_are_values(segment)
     products = [_keys(segment, at, mask, row, tile, step, scores, at == shared) for at in range(len(keys))]
-    values = operands.values(segment.values.map(in_cache), scores, step, tile.rows, result_dtype)
-    if shared is not None:
-        values = replace(values, statements=f"v = k{products[shared].suffix}")
+    held_in = None if shared is None else f"k{products[shared].suffix}"
+    values = operands.values(segment.values.map(in_cache), scores, step, tile.rows, result_dtype, held_in)
     block = Axis("block", ix.ceildiv(row.size, tile.rows))
     grid = Grid.over([*partials.caches[:-1], partials.part, *partials.caches[-1:], block])
     planner.launch(
@@ -127,6 +125,7 @@ def plan(
         log2_e=math.log2(math.e),
         values=values,
         in_place=tile.in_place,
+        shares_scores=tile.shares_scores,
         precision="bf16x6" if result_dtype == torch.float32 else "bf16x3",
         holes=scores.assign(**holes),
         has={*holes, *limits},
@@ -164,5 +163,6 @@ def _keys(
         source.assign(**named),
         height,
         height > 1 and not query.free >= {own, product.axis},
+        operand.dtype == torch.float16 and (product.left.op, product.left.dtype) != ("read", torch.float16),
         operand,
     )

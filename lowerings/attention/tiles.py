@@ -28,6 +28,7 @@ class SplitTile:
     merge_waits: bool = True  # the merge is launched at once and waits on the GPU, rather than after the loop
     keys_first: bool = False  # the keys are the left operand of their product
     in_place: bool = False  # the tensor cores add to the accumulator, which saves a second one's registers
+    shares_scores: bool = False  # two groups of warps compute half of a tile's scores each
 
 
 @dataclass(frozen=True)
