@@ -6,8 +6,9 @@ A word is loaded once, however many codes it holds, and so is a scale that a gro
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import Field
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
 
@@ -26,14 +27,15 @@ def in_words(term: Term, axis: Axis, planner: Planner) -> Term:
     """`term` with wider loads, where the layout allows: of bytes that it joins, and of packed bytes in pairs.
 
     Shared memory can transpose only 16-bit elements, and one instruction then decodes a code from each of two.
+    Other bytes are loaded in pairs if their alignment allows nothing wider.
     """
     term = codes.without_cats(term, axis)
-    is_packed = bool(codes.packing(term, axis).within)
+    in_pairs = bool(codes.packing(term, axis).within) or bytes_per_load(term, planner.strides) == 2
 
     def widened(part: Term) -> Term | None:
         if part.op == "bitcast":
             return _joined(part, planner)
-        if not is_packed or part.op != "read" or part.dtype not in (torch.int8, torch.uint8):
+        if not in_pairs or part.op != "read" or part.dtype not in (torch.int8, torch.uint8):
             return None
         *outer, last = part.indices
         pairs = planner.reinterpreted(part.tensor, torch.int16)
@@ -47,6 +49,31 @@ def in_words(term: Term, axis: Axis, planner: Planner) -> Term:
         return None
 
     return tm.rewrite([term], widened)[0]
+
+
+def bytes_per_load(term: Term, strides: Callable[[Any], Sequence[Expr]]) -> int:
+    """How many bytes of the codes in `term` one instruction can load, up to 16.
+
+    Their tensor, and each symbolic stride of it, is taken to be aligned.
+    """
+
+    def run(read: Term) -> int:
+        offset = sum((i * step for i, step in zip(read.indices, strides(read.tensor), strict=True)), ix.ZERO)
+        addends = ix.addends(ix.simplify(offset))
+        fastest = [
+            part for part, step in addends.items() if step == 1 and part != 1 and not tm.lookups([part])
+        ]
+        lengths = [part.args[1] for part in fastest if isinstance(part, ix.Remainder)]
+        steps = [step for part, step in addends.items() if part not in fastest]
+        elements = math.gcd(16, *map(int, filter(ix.is_static, steps + lengths))) if fastest else 1
+        return min(16, elements * read.dtype.itemsize)
+
+    # Scales may be bytes too, but are in a smaller tensor than the codes, or else in shorter runs.
+    return max(((_typical_size(read.tensor), run(read)) for read in codes.stored(term)), default=(0, 16))[1]
+
+
+def _typical_size(tensor: Any) -> int:
+    return int(ix.numel(filter(ix.is_static, tensor.shape))) * tensor.dtype.itemsize
 
 
 def _joined(bitcast: Term, planner: Planner) -> Term | None:

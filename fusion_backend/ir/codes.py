@@ -165,18 +165,21 @@ def packing(term: Term, axis: Axis) -> Packing:
 
 def without_cats(term: Term, axis: Axis) -> Term:
     """`term` with each `cat` of equal pieces along `axis` as a choice by one digit of the position."""
+    term = _without_cat(term, axis)  # A piece may span several groups, whose digits would hide where it ends.
     [split], [digits] = pieces.untangled([term], [axis])
-    changed = split
-    for digit in digits:
-        found = pieces.segments(digit.size, pieces.cat_boundaries(changed, digit, _MOST_PLANES))
-        if 1 < len(found) <= _MOST_PLANES and len(sizes := {size for _, size in found}) == 1:
-            inner = Axis(f"{digit.name}p", size := sizes.pop())
-            parts = [_fixed(changed, {digit: start + (inner if size != 1 else 0)}) for start, _ in found]
-            changed = parts.pop()
-            for at, part in reversed(list(enumerate(parts, 1))):
-                changed = tm.where(tm.apply("lt", tm.index(ix.floordiv(digit, size)), at), part, changed)
-            changed = tm.substitute(changed, {inner: ix.mod(digit, size)})
+    changed = functools.reduce(_without_cat, digits, split)
     return term if changed is split else tm.substitute(changed, ix.flattened(digits, axis))
+
+
+def _without_cat(term: Term, digit: Axis) -> Term:
+    found = pieces.segments(digit.size, pieces.cat_boundaries(term, digit, _MOST_PLANES))
+    if not 1 < len(found) <= _MOST_PLANES or len(sizes := {size for _, size in found}) > 1:
+        return term
+    inner = Axis(f"{digit.name}p", size := sizes.pop())
+    *parts, choice = [_fixed(term, {digit: start + (inner if size != 1 else 0)}) for start, _ in found]
+    for at, part in reversed(list(enumerate(parts, 1))):
+        choice = tm.where(tm.apply("lt", tm.index(ix.floordiv(digit, size)), at), part, choice)
+    return tm.substitute(choice, {inner: ix.mod(digit, size)})
 
 
 def _fixed(term: Term, place: Mapping[Axis, Expr]) -> Term:

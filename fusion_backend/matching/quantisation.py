@@ -44,8 +44,12 @@ def decodes(value: Value) -> bool:
         return False
     if value.dtype not in CODES or inlining.selects(value) or _unpacks(value):
         return True
-    # A view of stored bytes as other codes is read in place. One of a gather or a `cat` would need that copy.
-    return value.is_view and not all(own.is_view or own.body is None for own in prefilter.origins(value))
+    if not value.is_view:
+        return False
+    # A view of all the stored bytes as other codes is read in place. One of a gather or a `cat` would need that
+    # copy, and one of a slice would hide from the kernel how its bytes are aligned.
+    is_stored = all(own.is_view or own.body is None for own in prefilter.origins(value))
+    return not is_stored or any(own.count > value.count for own in prefilter.origins(value))
 
 
 def _unpacks(value: Value) -> bool:

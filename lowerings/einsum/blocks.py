@@ -58,6 +58,11 @@ def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, 
         across, start, width = row, ix.simplify(Axis("row_tile", row.size // height) * height), height
     lane = Axis(f"{name}_lane", width)
     term = tm.substitute(codes.without_cats(term, across), {k: k_down} | {across: start + lane})
+    # Where a word's codes lie many tiles apart, one digit of the tile's number chooses among them.
+    tile_axes = ix.by_name(ix.axes_of(start))
+    for axis, digits in pieces.digits([term], tile_axes).items():
+        split = {axis: ix.flatten(digits, [digit.size for digit in digits])}
+        term = tm.substitute(tm.substitute(term, split), ix.flattened(digits, axis))
     term = decoding.in_words(pieces.decided(term), lane, block.tile.planner)
     blocks = ({k_down: depth} if is_transposed else {row: height}) | {lane: width}
     code = decoding.decoded(block.tile, name, term, blocks, product.operand_dtype, pads_down=False)

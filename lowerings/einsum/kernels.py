@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
 from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -51,6 +53,8 @@ class Output:
 
 def plan(planner: Planner, product: Product, output: Output) -> None:
     aligned = all(read.tensor in planner.aligned for read in tm.reads(product.left, product.right))
+    if product.decodes:
+        aligned = weight_bytes_per_load(product, planner.strides) >= tiles.NARROWEST_PIPELINED_LOAD
     tables = tables_for(product, planner.device, aligned)
     found = list(schedules(product.sizes, tables, planner.device, product.invariant))
     partials = None
@@ -63,6 +67,11 @@ def plan(planner: Planner, product: Product, output: Output) -> None:
         _plan_merge(planner, product, partials, output)
 
 
+def weight_bytes_per_load(product: Product, strides: Callable[[Any], Sequence[Expr]]) -> int:
+    """How many bytes of a quantised weight one instruction can load."""
+    return decoding.bytes_per_load(codes.without_cats(product.left, *product.summed), strides)
+
+
 def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables:
     return device.tile(tiles.WHOLE_TABLE, _own_tables(product, device, aligned))
 
@@ -72,7 +81,7 @@ def _own_tables(product: Product, device: Device, aligned: bool = True) -> Table
     if product.operand_dtype == torch.float32:
         return tiles.float32(device)
     if product.decodes:
-        return tiles.decoded(device)
+        return tiles.decoded(device, aligned)
     if _adds_steps(product):
         return tiles.WIDENED
     return tiles.half(device) if product.is_direct and aligned else tiles.HALF

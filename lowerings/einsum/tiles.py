@@ -79,6 +79,10 @@ WIDENED = Tables(
 # A quantised weight, which is the left operand: the columns are the tokens. Decoding keeps the arithmetic units
 # busy, so a sum is split as soon as the weight's rows alone would leave multiprocessors idle.
 DECODED = Table(TABLE, "decoded/whole", Tiling), Table(TABLE, "decoded/split", Tiling)
+# The same where the codes are loaded a few bytes at a time, as from blocks that begin with their scale. Each load
+# then takes registers for its address and cannot be pipelined, so the tiles are small and many run side by side.
+UNALIGNED = Table(TABLE, "unaligned/whole", Tiling), Table(TABLE, "unaligned/split", Tiling)
+NARROWEST_PIPELINED_LOAD = 8  # bytes
 SHORTEST_DECODED_STEP = 32
 FLOAT = Table(TABLE, "float32/whole", Tiling), Table(TABLE, "float32/split", Tiling)
 # Groups of rows, by the bytes of an element. `least_rows` is of an average group.
@@ -116,8 +120,8 @@ MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64
 
 
-def decoded(device: Device) -> Tables:
-    whole, split = DECODED
+def decoded(device: Device, aligned: bool) -> Tables:
+    whole, split = DECODED if aligned else UNALIGNED
     return Tables(whole.on(device), split.on(device), sum_per_split_tile=0)
 
 
