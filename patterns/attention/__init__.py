@@ -9,7 +9,7 @@ codes, the pattern is called `quantized_attention`.
 | `softmax` | rewrites the user's maxima and sums over tokens into the skeleton's two sums, less a running maximum |
 | `block` | sorts the axes, and makes the op |
 | `written_out` | reports quantised caches that no kernel can read as they are stored |
-| `library` | says when PyTorch's own kernel is the better choice |
+| `library`, `cost` | say when PyTorch's own kernel, or Inductor, is the better choice |
 """
 
 from __future__ import annotations

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 
-from fusion_backend._torch import eager
+from fusion_backend._torch import dynamo, eager
+from fusion_backend.codegen.device import describe
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import compute
 from fusion_backend.lowerings.attention import normalisation
 from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.op import Attention
@@ -20,6 +22,7 @@ from fusion_backend.lowerings.attention.segment import ONE, product_at, sum_of
 from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
+from fusion_backend.patterns.attention import cost
 
 if TYPE_CHECKING:
     from fusion_backend.ir.evaluate import Evaluator
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 DEVICE = "cuda"  # where PyTorch has its fast kernels
 WIDEST = 256  # head that PyTorch's fast kernels take
 FEWEST_TOKENS = 9  # Below this, Inductor's pointwise code beats a tile that is mostly padding.
+LARGE_SIZE = 2048  # stands for each symbolic size in the estimates
+MOST_WRITTEN_SCORES = 2**30  # Above this, our kernels are taken for the memory that they save.
 _STAYS = "PyTorch's own kernel runs this call at least as fast as ours would. Nothing needs to change."
 
 
@@ -68,7 +73,7 @@ def _is_dense_bias(mask: Any, sdpa: Value) -> bool:
 
 def check_block(block: Block) -> None:
     op, options = block.op, block.mix.graph.options
-    if options.batch_invariant or op.is_quantised:
+    if options.batch_invariant:
         return
     if (
         prefilter.SDPA in block.mix.operations
@@ -77,9 +82,30 @@ def check_block(block: Block) -> None:
         and is_causal(op) is not None
     ):
         raise Unfusable(_STAYS)
-    if not options.interpret and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
+    if options.interpret:
+        return
+    if not op.is_quantised and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
         raise Unfusable(
             f"it has fewer than {FEWEST_TOKENS} keys, where Inductor is faster. Nothing needs to change."
+        )
+    _check_cost(block)
+
+
+def _check_cost(block: Block) -> None:
+    """Raises where Inductor is about as fast. SDPA in 16 bits, with its copies or its mask, never is."""
+    is_sdpa = prefilter.SDPA in block.mix.operations
+    if (is_sdpa and block.mix.dtype.itemsize == 2) or is_called(block):
+        return
+    # A symbolic size may grow, and Inductor's memory with its square, so it is taken to be large.
+    work = cost.Work(block.op, lambda size: int(compute(size, lambda symbol: LARGE_SIZE)))
+    ours, theirs = cost.generated(work, describe(block.end.fake.device)), cost.inductor(work)
+    op = block.op
+    scores = ix.numel(a.size for a in (*op.caches, *op.rows.axes)) * sum(s.token.size for s in op.segments)
+    saves_memory = not is_sdpa and ix.is_static(scores) and scores > MOST_WRITTEN_SCORES
+    if ours > theirs and not saves_memory:
+        raise Unfusable(
+            f"Inductor's kernels are estimated at {theirs:.0f} µs and ours at {ours:.0f} µs. "
+            "Nothing needs to change."
         )
 
 
@@ -138,7 +164,9 @@ def called(op: Attention, evaluate: Evaluator) -> Any:
     def four_dimensions(term: tm.Term, shared: list[ix.Axis], along: ix.Axis, columns: Any) -> Any:
         groups = (op.caches[:-1], [*op.caches[-1:], *shared], [along], columns)
         tensor = evaluate(term, [axis for group in groups for axis in group])
-        return tensor.reshape(evaluate.sizes(ix.numel(axis.size for axis in group) for group in groups))
+        tensor = tensor.reshape(evaluate.sizes(ix.numel(axis.size for axis in group) for group in groups))
+        # Unless a head's elements are contiguous, SDPA takes its slow path, which writes the scores.
+        return tensor if dynamo.example(tensor.node).stride(-1) == 1 else tensor.contiguous()
 
     out = F.scaled_dot_product_attention(
         four_dimensions(keys.left, heads, position, [keys.axis]),

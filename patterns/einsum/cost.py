@@ -13,13 +13,15 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_backend._torch import eager
+from fusion_backend.codegen import decoding
 from fusion_backend.codegen.device import Device, describe
 from fusion_backend.ir import index as ix
 from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.kernels import tables_for
+from fusion_backend.lowerings.einsum.kernels import tables_for, weight_bytes_per_load
 from fusion_backend.lowerings.einsum.product import ALIGNMENT
 from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
-from fusion_backend.lowerings.einsum.tiles import WHOLE_TABLE, Tables, Tiling
+from fusion_backend.lowerings.einsum.tiles import NARROWEST_PIPELINED_LOAD, WHOLE_TABLE, Tables, Tiling
 from fusion_backend.patterns.einsum.pairs import OpWithInputs, Pair
 
 LAUNCH = 2.0
@@ -32,8 +34,16 @@ SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
 MEASURED_TILES = 4
 # How many times slower we are than the rates above.
 SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
+EXPOSED_TILE = 2.3  # a tile's first loads and its store, where no persistent loop hides them
 STREAMING_SLACK = 0.97
 NARROW_HEAD = 128
+WRITTEN_CODES, DECODED_CODES = (
+    0.85e6,
+    1.3e6,
+)  # elements of a quantised weight: under Inductor, and in our kernel
+CUBLAS_DEPTH = 1000  # of a sum, however few its rows
+DECODING_STEP = 0.45  # microseconds for a step of a small tile's loop
+FLOAT32_DECODING = 8  # times slower, since each element is then cut into pieces
 CACHED_OUTPUT = 2**26  # bytes, about what L2 holds. Beyond that, cuBLAS writes faster
 
 
@@ -77,6 +87,17 @@ class Work:
                 return False
         return True
 
+    @property
+    def are_matrices(self) -> bool:
+        """Whether rows, columns and the sum each run through memory as one axis, which TMA needs."""
+        product, count = self.pair.product, self.pair.count
+        places = ([product.axes.index(axis) for axis in own] for own in (product.rows, product.columns))
+        return all(max(own) - min(own) < len(own) for own in places if own) and all(
+            operand.runs_together(axes, count)
+            for operand, own in self.pair.sides
+            for axes in (own, product.summed)
+        )
+
     def kind(self, dtype: torch.dtype) -> str:
         return "half" if dtype.itemsize < 4 else "tf32" if self.pair.product.tf32 else "float"
 
@@ -104,6 +125,8 @@ def generated(work: Work, device: Device) -> float:
     memory = work.memory_time * _memory_slack(work, tiling)
     penalty = 1 if work.is_vectorised else UNALIGNED
     forward = LAUNCH * (1 if schedule.splits is None else 2) + max(memory, padded / rate) * penalty
+    if tiling.persistent and not work.are_matrices:
+        forward += waves * EXPOSED_TILE
     backward = max(work.memory_time * SHORT_SUM_SLACK, SLACK * work.flops / OURS[work.kind(product.dtype)])
     return forward + work.gradients * (LAUNCH + backward * penalty)
 
@@ -128,6 +151,28 @@ def _streams_faster(work: Work, tiling: Tiling) -> bool:
         ix.is_static(own.rows) and 4 * sizes.rows >= 3 * ix.ceildiv(sizes.rows, tiling.rows) * tiling.rows
     )
     return bool(widens and tiling.persistent and filled and written <= CACHED_OUTPUT)
+
+
+def decoded_by_inductor(work: Work) -> float:
+    """A kernel that writes the decoded weight, and then cuBLAS."""
+    elements = work.pair.count(*work.pair.product.left.free)
+    return 1.7 * LAUNCH + int(work.sizes.depth) / CUBLAS_DEPTH + elements / WRITTEN_CODES
+
+
+def decoded_in_registers(work: Work, device: Device) -> float:
+    """Small weights wait for each step of one program's loop, and large ones for the arithmetic units."""
+    product, sizes = work.pair.product, work.sizes
+    width = weight_bytes_per_load(product, lambda value: [*map(eager.typical, value.fake.stride())])
+    is_pipelined = width >= NARROWEST_PIPELINED_LOAD
+    [schedule] = schedules(sizes, tables_for(product, device, is_pipelined), device, invariant=False)
+    tiling, depth = schedule.tiling, int(sizes.depth)
+    steps = depth / min(tiling.depth, depth & -depth) / int(schedule.splits or 1)
+    waiting = steps * DECODING_STEP * (1 if is_pipelined and tiling.columns <= 64 else 2)
+    decoded = int(sizes.tiles(tiling.rows, tiling.columns)) * tiling.rows * depth
+    rate = DECODED_CODES * (1 if is_pipelined else 0.8 if width > 1 else 0.5)
+    rate /= 1 + decoding.bytes_beside_codes(product.left, product.rows[-1], *product.summed)
+    slowdown = FLOAT32_DECODING if product.operand_dtype == torch.float32 else 1
+    return LAUNCH * (1 if schedule.splits is None else 1.5) + max(waiting, decoded / rate) * slowdown
 
 
 def _microseconds(call: Callable[[], object]) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import dynamo
+from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
@@ -25,7 +26,7 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton.bound_contraction import Factored, is_spelt_out
 from fusion_backend.matching.traced import example_size
-from fusion_backend.patterns.einsum import fusing
+from fusion_backend.patterns.einsum import cost, fusing
 from fusion_backend.patterns.einsum.operands import StoredOperand
 from fusion_backend.patterns.einsum.pairs import Pair
 from fusion_backend.skeleton import BoundContraction
@@ -120,9 +121,20 @@ class Decoding(fusing.Fusion):
         if self.epilogue.end.fake.requires_grad:
             return "its backward pass needs the quantised weight written out anyway. Nothing needs to change."
         most = MOST_ROWS[product.dtype.itemsize]
-        if dynamo.is_at_most(compute(product.sizes.columns, functools.partial(example_size, graph)), most):
+        rows = compute(product.sizes.columns, functools.partial(example_size, graph))
+        if not dynamo.is_at_most(rows, most):
+            return (
+                f"with more than {most} rows, the quantised weight is decoded once for cuBLAS. "
+                "Nothing needs to change."
+            )
+        if graph.options.interpret:
+            return None
+        work = cost.Work(pair, self.epilogue.end.dtype, trained=False, spelt_out=False)
+        ours = cost.decoded_in_registers(work, describe(self.root.fake.device))
+        theirs = cost.decoded_by_inductor(work) + cost.LAUNCH * (self.epilogue.end is not self.root)
+        if ours < theirs:
             return None
         return (
-            f"with more than {most} rows, the quantised weight is decoded once for cuBLAS. "
-            "Nothing needs to change."
+            f"decoding the weight once for cuBLAS is estimated at {theirs:.0f} µs and the generated kernel at "
+            f"{ours:.0f} µs. Nothing needs to change."
         )

@@ -21,7 +21,9 @@ def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | No
     if head.invariant:  # The invariant `log_softmax` would store all its results.
         return None
     is_shallow = head.depth is None or head.depth.size <= DEEPEST
-    fewest = FEWEST_BYTES if (is_shallow or trains) and device.capability == 90 else MOST_KEPT_BYTES
+    # In training, cuBLAS writes the logits for us, and is slow unless their rows are whole 16 bytes.
+    gains = (words % 8 == 0 if trains else is_shallow) and device.capability == 90
+    fewest = FEWEST_BYTES if gains else MOST_KEPT_BYTES
     if (size := tokens * words * head.dtype.itemsize) <= fewest:
         return f"its logits take {size >> 20} MiB, and fusing starts above {fewest >> 20}. Nothing needs to change."
     if head.depth is None:

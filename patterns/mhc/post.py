@@ -15,6 +15,9 @@ from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.rows import summed_squares
 from fusion_backend.skeleton import BoundExpression, Match, Miss
 
+_FEWEST_ELEMENTS = 2**20  # of a residual, from which our kernel beats Inductor's
+_FEWEST_LOOPED_STREAMS = 8  # Inductor unrolls a shorter sum.
+
 
 def is_step(m: BoundExpression) -> bool:
     _, stream, column, *_ = m.axes.values()
@@ -57,13 +60,15 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
 
 def lower(m: BoundExpression) -> Iterator[Match | Miss]:
     is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.at.fake.stride(-1)) == 1
-    if is_innermost and not any(
-        addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.at)
-    ):
+    if is_innermost and _is_one_kernel_for_inductor(m):
         yield Miss(
             m.at,
             "its streams are innermost in memory, where Inductor's one kernel is faster than ours and the "
             "copy after it. Store the residual as [..., n, H] to fuse.",
+        )
+    elif _is_small_and_alone(m) and _is_one_kernel_for_inductor(m):
+        yield Miss(
+            m.at, "Inductor makes one kernel of it too, and at this size as fast. Nothing needs to change."
         )
     else:
         tokens, n, hidden = m.buffers["streams"].shape
@@ -72,6 +77,23 @@ def lower(m: BoundExpression) -> Iterator[Match | Miss]:
         around = _around(m)
         op = MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype, dtypes.get("bias"), around)
         yield m.replace(op, as_in_memory=around is not None)
+
+
+def _is_one_kernel_for_inductor(m: BoundExpression) -> bool:
+    return not any(addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.at))
+
+
+def _is_small_and_alone(m: BoundExpression) -> bool:
+    """Whether a launch is all that the step costs, and the graph has no pre step to join it to."""
+    options, (tokens, n, hidden) = m.at.graph.options, m.buffers["streams"].shape
+    if (
+        options.batch_invariant
+        or options.interpret
+        or not ix.is_static(tokens)
+        or n >= _FEWEST_LOOPED_STREAMS
+    ):
+        return False
+    return tokens * n * hidden < _FEWEST_ELEMENTS and not any(any(summed_squares(v)) for v in m.at.graph)
 
 
 def _around(m: BoundExpression) -> tuple[Expr, Expr] | None:
