@@ -3,10 +3,9 @@
 try:
     from fusion_backend.hf.caches import Int8Cache, QuantizedCache
     from fusion_backend.hf.compiling import compile
-    from fusion_backend.hf.layers import Int8Layer
 except ImportError as error:
     raise ImportError(
         "fusion_backend.hf needs transformers 5.17 or later: pip install 'fusion-backend[hf]'"
     ) from error
 
-__all__ = ["Int8Cache", "Int8Layer", "QuantizedCache", "compile"]
+__all__ = ["Int8Cache", "QuantizedCache", "compile"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,10 +15,14 @@ from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 
 from fusion_backend import compiler
+from fusion_backend._torch import replicas, tracing
 from fusion_backend._torch.marks import mark_constant, mark_static_address
 from fusion_backend._torch.whole import Compiler
 from fusion_backend.hf.caches import CheckedCache
-from fusion_backend.report import Break
+from fusion_backend.hf.layers import QuantizedLayer
+from fusion_backend.listening import warn_of_lost_invariance
+from fusion_backend.options import asks_for_invariance
+from fusion_backend.report import Break, definition_of
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -33,12 +39,13 @@ def compile(model: Model, **compile_kwargs: Any) -> Model:
         raise TypeError(f"hf.compile takes a transformers PreTrainedModel, not a {type(model).__name__}")
     if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", compiler.backend):
         raise ValueError(f"hf.compile uses the fusion backend, not backend={named!r}")
+    encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
     # `generate` calls an encoder on its own, and trainers call the model without its head.
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             forward = part.forward.__wrapped__ if isinstance(part.forward, Forward) else part.forward
-            part.forward = Forward(forward, compile_kwargs)
-    model.get_compiled_call = _AlreadyCompiled(model)
+            # Every decode step reads the encoder's result, which the first step's CUDA graph would overwrite.
+            _install(part, Forward(forward, compile_kwargs, may_replay=part is not encoder))
     # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
     vars(model).pop("_optimize_model_for_decode", None)
     if model.forward.is_invariant:
@@ -46,46 +53,83 @@ def compile(model: Model, **compile_kwargs: Any) -> Model:
     return model
 
 
+def _install(model: PreTrainedModel, forward: Forward) -> None:
+    model.forward, model.get_compiled_call = forward, _AlreadyCompiled(model)
+    replicas.on_replica(model, _install_in_replica)
+
+
+def _install_in_replica(model: PreTrainedModel, replica: PreTrainedModel) -> None:
+    if isinstance(model.forward, Forward):
+        _install(replica, model.forward.moved(model, replica))
+
+
 class Forward:
     """Takes the place of a model's `forward`. It is no closure, so a copy of the model runs its own weights."""
 
-    def __init__(self, forward: Callable[..., Any], compile_kwargs: dict[str, Any]) -> None:
-        self.__wrapped__, self._compile_kwargs = forward, compile_kwargs  # `generate` reads the signature.
+    def __init__(
+        self, forward: Callable[..., Any], compile_kwargs: dict[str, Any], may_replay: bool = True
+    ) -> None:
+        """Unless `may_replay`, no call runs as a CUDA graph."""
+        self.__wrapped__ = forward  # `generate` reads the signature.
+        self._compile_kwargs, self._may_replay = compile_kwargs, may_replay
+        self._parameters, self._source = [*inspect.signature(forward).parameters], definition_of(forward)
         ours, inductors = compiler.configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
         self.is_invariant = ours.batch_invariant
-        complain = _warn if self.is_invariant else None
+        complain = warn_of_lost_invariance if self.is_invariant else None
         settings = compile_kwargs | {"backend": compiler.backend}
-        self._as_asked = self._without_cuda_graphs = Compiler(complain, **settings)
-        self._has_cuda_graphs = bool(inductors.get(_CUDA_GRAPHS))
-        if self._has_cuda_graphs:
-            options = {**inductors, **(compile_kwargs.get("options") or {}), _CUDA_GRAPHS: False}
-            self._without_cuda_graphs = Compiler(complain, **settings | {"mode": None, "options": options})
+        self._as_asked = Compiler(complain, **settings)
+        # Inductor's global configuration may turn CUDA graphs on too, now or later.
+        options = {**inductors, **(compile_kwargs.get("options") or {}), _CUDA_GRAPHS: False}
+        self._without_cuda_graphs = Compiler(complain, **settings | {"mode": None, "options": options})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.__wrapped__, self._compile_kwargs)
+        return Forward, (self.__wrapped__, self._compile_kwargs, self._may_replay)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads this of a module's `forward`."""
+        return inspect.unwrap(self.__wrapped__).__code__
+
+    def moved(self, model: PreTrainedModel, replica: PreTrainedModel) -> Forward:
+        """The same for a replica of `model`. It shares the graphs, because each step has new replicas."""
+        twin = object.__new__(Forward)
+        vars(twin).update(vars(self))
+        if inspect.ismethod(self.__wrapped__) and self.__wrapped__.__self__ is model:
+            twin.__wrapped__ = types.MethodType(self.__wrapped__.__func__, replica)
+        return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_nested():
+        if _is_inlined(self.is_invariant, self._source):
             return self.__wrapped__(*args, **kwargs)
         return self._run(*args, **kwargs)
 
     @torch.compiler.disable  # Another `torch.compile` around the model must not take over, with other options.
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
-        count = _token_count(args, kwargs)
-        if isinstance(cache, CheckedCache):
-            cache.check_room(count)
+        count = self._token_count(args, kwargs)
+        if cache is not None and isinstance(growing := _parts(cache)[0], CheckedCache):
+            growing.check_room(count)
         # A CUDA graph overwrites its results at each replay, so it must not be the one to allocate a cache.
-        is_step = cache is not None and count == 1 and cache.is_compileable and _is_filled(cache)
-        run = self._as_asked if cache is None or is_step else self._without_cuda_graphs
+        is_step = cache is not None and count == 1 and all(map(_is_settled, _parts(cache)))
+        replays = self._may_replay and (cache is None or is_step)
+        run = self._as_asked if replays else self._without_cuda_graphs
         token = _is_running.set(True)
         try:
             result = run(self.__wrapped__, *args, **kwargs)
         finally:
             _is_running.reset(token)
-        if self._has_cuda_graphs and cache is not None and cache.is_compileable and not is_step:
+        if cache is not None and not is_step:
             _mark_static(cache)
         return result
+
+    def _token_count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """How many tokens the call adds to its cache, or 0 if its arguments do not say."""
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        if "decoder_input_ids" in self._parameters:
+            inputs = [given.get("decoder_input_ids"), given.get("decoder_inputs_embeds")]
+        else:
+            inputs = [given.get("input_ids"), given.get("inputs_embeds"), *args[:1]]
+        return next((x.shape[1] for x in inputs if isinstance(x, Tensor) and x.dim() > 1), 0)
 
 
 class _AlreadyCompiled:
@@ -100,43 +144,41 @@ class _AlreadyCompiled:
         return self._model
 
 
-def _is_nested() -> bool:
-    return _is_running.get()
+def _is_inlined(is_invariant: bool, source: str) -> bool:
+    """Whether the call is part of another graph: that of the model around it, or one that may not break."""
+    if _is_running.get():
+        return True
+    if (options := tracing.whole_graph_options()) is None:
+        return False
+    if is_invariant and not asks_for_invariance(options):
+        reason = (
+            "An export, or a torch.compile with fullgraph=True, traces it without the options of hf.compile."
+        )
+        warn_of_lost_invariance(Break(source, reason))
+    return True
 
 
-mark_constant(_is_nested)
+mark_constant(_is_inlined)
 
 
-def _warn(found: Break) -> None:
-    warnings.warn(
-        f"{found.source}: not batch invariant: some of the model runs uncompiled. {found.reason}",
-        stacklevel=2,
-    )
-
-
-def _token_count(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    names = "decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds"
-    given = (value for value in (*map(kwargs.get, names), *args[:1]) if isinstance(value, Tensor))
-    return next((value.shape[1] for value in given if value.dim() > 1), 0)
-
-
-def _layers(cache: Cache) -> list[Any]:
+def _parts(cache: Cache) -> list[Cache]:
+    """The first is the one that grows with each token."""
     if isinstance(cache, EncoderDecoderCache):
-        return [*cache.self_attention_cache.layers, *cache.cross_attention_cache.layers]
-    return cache.layers
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
 
 
-def _is_filled(cache: Cache) -> bool:
-    """Whether no layer has yet to allocate, as one of ours may after `reset`."""
-    return all(
-        getattr(layer, "is_initialized", True) and not getattr(layer, "is_fresh", False)
-        for layer in _layers(cache)
+def _is_settled(cache: Cache) -> bool:
+    """Whether a step only writes to tensors that the cache already has."""
+    return cache.is_compileable and all(
+        layer.is_settled if isinstance(layer, QuantizedLayer) else getattr(layer, "is_initialized", True)
+        for layer in cache.layers
     )
 
 
 def _mark_static(cache: Cache) -> None:
     """A static cache does this itself when it allocates, but not inside a graph."""
-    for layer in _layers(cache):
-        for value in vars(layer).values():
+    for layer in (layer for part in _parts(cache) if part.is_compileable for layer in part.layers):
+        for value in layer.tensors() if isinstance(layer, QuantizedLayer) else vars(layer).values():
             if isinstance(value, Tensor):
                 mark_static_address(value)

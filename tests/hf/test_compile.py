@@ -11,27 +11,11 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusion_backend import hf, listening
-from fusion_backend._torch import inductor
-from tests.support.hf import cache_of, greedy, model_of, over
+from tests.support.hf import IDS, Toy, cache_of, greedy, model_of, over
 from tests.support.running import INTERPRET
 
 pytestmark = pytest.mark.filterwarnings("error:.*not batch invariant")
 INVARIANT = INTERPRET | {"fusion.batch_invariant": True}
-IDS = torch.tensor([[1, 2, 3]])
-
-
-class Toy(transformers.PreTrainedModel):
-    """Quick to compile. `layer` is a function of the embeddings, and is called in a loop, as layers are."""
-
-    def __init__(self, layer=torch.cos):
-        super().__init__(transformers.PreTrainedConfig())
-        self.embed, self.layer = torch.nn.Embedding(4, 4).requires_grad_(False), layer
-
-    def forward(self, input_ids, cache=None, name=""):
-        x = self.embed(input_ids) + len(name)
-        for _ in range(2):
-            x = self.layer(x)
-        return x
 
 
 def breaks(x):
@@ -45,18 +29,6 @@ def branches(x):
 
 def calls_disabled(x):
     return torch.compiler.disable(torch.cos)(x)  # here
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """Inductor's settings for each graph that runs, in order. The graphs run eagerly."""
-    found = []
-
-    def compile_graph(module, inputs, patches):
-        return lambda *args: (found.append(patches), module(*args))[1]
-
-    monkeypatch.setattr(inductor, "compile_graph", compile_graph)
-    return found
 
 
 @pytest.mark.parametrize("kind", ["int8", "StaticCache", None])
@@ -193,7 +165,7 @@ def test_no_cuda_graph_allocates_a_cache(settings, runs):
     cache.reset()
     for _ in range(2):
         model(IDS.T, cache)
-    assert all(map(torch._dynamo.utils.get_static_address_type, cache.layers[0]._tensors()))
+    assert all(map(torch._dynamo.utils.get_static_address_type, cache.layers[0].tensors()))
     cache = transformers.DynamicCache()
     for _ in range(2):
         model(IDS.T, cache)

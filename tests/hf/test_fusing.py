@@ -8,7 +8,7 @@ import transformers
 
 import fusion_backend
 from tests.support.attention.llama import llama
-from tests.support.hf import CACHES, FORMATS, cache_of, greedy, model_of, over
+from tests.support.hf import CACHES, cache_of, greedy, model_of, over
 from tests.support.running import compiled, left_to_inductor
 
 pytestmark = pytest.mark.usefixtures("left")
@@ -63,14 +63,20 @@ def test_compiled_generate_compiles_once_and_stops_at_the_capacity(kind, device)
             greedy(model, prompt, 8, cache, compile_config=config)
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.quick(1)
-def test_a_graph_that_nothing_checks_gives_nan_past_the_capacity(kind, device):
-    model, tokens = model_of("llama", device, num_hidden_layers=1), torch.randint(64, (1, 9), device=device)
-    model(tokens, **over(cache := cache_of(kind, model, 10)))
-    step = compiled(model, fullgraph=True)
-    assert step(tokens[:, :1], **over(cache)).logits.isfinite().all()
-    assert step(tokens[:, :1], **over(cache)).logits.isnan().all()
+def test_attention_fuses_while_autograd_records_and_gives_eagers_gradients(name, device):
+    model = model_of(name, device, num_hidden_layers=1).requires_grad_()
+    tokens, weights = torch.randint(1, 64, (2, 15), device=device), [*model.model.layers.parameters()]
+
+    def gradients(step):
+        model(tokens[:, :14], **over(cache := cache_of("int8", model, 16)))
+        return torch.autograd.grad(step(tokens[:, 14:], **over(cache)).logits.sum(), weights)
+
+    with fusion_backend.listening.collecting() as report:
+        actual = gradients(compiled(model, fullgraph=True))
+    assert [match.pattern for match in report.matches] == ["quantized_attention"], report
+    torch.testing.assert_close(actual, gradients(model), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.gpu

@@ -11,10 +11,25 @@ from tests.support.attention.models import GROUPED, small_model
 FORMATS = ["int8", "fp8", "int4"]
 CACHES = [*FORMATS, "Int8Cache"]
 WINDOW = 12
+IDS = torch.tensor([[1, 2, 3]])
 # The newest releases call `past_key_values` `cache`.
 KEYWORD = (
     "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 )
+
+
+class Toy(transformers.PreTrainedModel):
+    """Quick to compile. `layer` is a function of the embeddings, and is called in a loop, as layers are."""
+
+    def __init__(self, layer=torch.cos):
+        super().__init__(transformers.PreTrainedConfig())
+        self.embed, self.layer = torch.nn.Embedding(4, 4).requires_grad_(False), layer
+
+    def forward(self, input_ids, cache=None, name=""):
+        x = self.embed(input_ids) + len(name)
+        for _ in range(2):
+            x = self.layer(x)
+        return x
 
 
 def model_of(name, device="cpu", **settings):
@@ -30,6 +45,19 @@ def qwen3(device="cpu", kind=transformers.Qwen3ForCausalLM, **settings):
         initializer_range=0.1, pad_token_id=0, **GROUPED, **settings,
     )  # fmt: skip
     return kind(config).to(device).eval()
+
+
+def t5(device="cpu", layers=2):
+    config = transformers.T5Config(
+        vocab_size=16, d_model=16, d_kv=16, d_ff=16, num_layers=layers, num_heads=2, decoder_start_token_id=0,
+        eos_token_id=None,
+    )  # fmt: skip
+    return transformers.T5ForConditionalGeneration(config).to(device).eval().requires_grad_(False)
+
+
+def paired(kind, model, length, cross_length):
+    """The cache of an encoder-decoder model."""
+    return transformers.EncoderDecoderCache(*(cache_of(kind, model, n) for n in (length, cross_length)))
 
 
 def cache_of(kind, model, length):
