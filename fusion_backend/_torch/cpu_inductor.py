@@ -15,7 +15,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import tensor_is_aligned
 
-from fusion_backend._torch import inductor
+from fusion_backend._torch import asserts, inductor
 from fusion_backend._triton import interpreter
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.plan import Kernel
@@ -55,10 +55,11 @@ def inlining() -> Iterator[list[str]]:
 
 class _Launcher:
     def __init__(self, name: str, source: str) -> None:
+        self._asserts = asserts.are_enabled()
         imports = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
         self._kernel = Kernel(name, imports + source[re.search(r"^@triton.jit", source, re.M).start() :])  # type: ignore[union-attr]
 
     def run(self, *arguments: Any, stream: Any = None) -> None:
         grid = tuple(arguments[-3:])
         if all(grid):
-            interpreter.run(runtime.load(self._kernel.serial), grid, arguments[:-3])
+            interpreter.run(runtime.load(self._kernel.serial), grid, arguments[:-3], self._asserts)

@@ -33,6 +33,7 @@ def add_in_order(
     """
     out = values.new_zeros(size) if onto is None else onto.clone(memory_format=torch.contiguous_format)
     if dim is not None and (index := indices[0]) is not None:
+        index = index.masked_fill(index < 0, out.shape[dim])  # It is an error, which `index_put_` would wrap.
         grid = torch.meshgrid([torch.arange(n, device=index.device) for n in index.shape], indexing="ij")
         indices = [index if at == dim % index.dim() else own for at, own in enumerate(grid)]
         values = values[tuple(map(slice, index.shape))]

@@ -21,6 +21,7 @@ import triton.compiler.code_generator  # noqa: F401  (imported under the patches
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter as triton_interpreter
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -45,10 +46,29 @@ _REDUCTIONS: dict[Any, np.ufunc] = {
 _lock = threading.RLock()  # The interpreter patches `triton.language` for the whole process.
 
 
-def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+class DeviceAssertError(IndexError, RuntimeError):
+    """An index is out of range. Eager PyTorch raises one or the other, by op."""
+
+
+def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[Any], asserts: bool = True) -> None:
+    """Without `asserts`, `tl.device_assert` does nothing."""
     memory = [a.base if isinstance(a, TensorDescriptor) else a for a in arguments]
-    with _lock, _corrected([a for a in memory if isinstance(a, torch.Tensor)]), np.errstate(all="ignore"):
-        _interpreted(kernel.fn)[grid](*map(_detached, arguments))
+    with (
+        _lock,
+        _corrected([a for a in memory if isinstance(a, torch.Tensor)], asserts),
+        np.errstate(all="ignore"),
+    ):
+        try:
+            _interpreted(kernel.fn)[grid](*map(_detached, arguments))
+        except InterpreterError as error:
+            if isinstance(error.__cause__, DeviceAssertError):
+                raise DeviceAssertError(f"{error.__cause__} in the kernel {kernel.__name__}") from None
+            raise
+
+
+def _assert(condition: TensorHandle, message: str) -> None:
+    if not condition.data.all():
+        raise DeviceAssertError(message)
 
 
 def _detached(argument: Any) -> Any:
@@ -115,7 +135,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def _corrected(tensors: Sequence[torch.Tensor], asserts: bool) -> Iterator[None]:
     builder = triton_interpreter.interpreter_builder
     original = type(builder)
     spans = [_span(tensor) for tensor in tensors if tensor.numel()]
@@ -214,8 +234,12 @@ def _corrected(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             builder,
             create=True,
             options=dataclasses.replace(
-                builder.options, allowed_dot_input_precisions=precisions, sanitize_overflow=False
+                builder.options,
+                allowed_dot_input_precisions=precisions,
+                sanitize_overflow=False,
+                debug=asserts,
             ),
+            create_assert=_assert,
             cast_impl=convert,
             create_fp_to_fp=convert,
             binary_op=binary_op,

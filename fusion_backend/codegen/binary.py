@@ -19,8 +19,7 @@ def build(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Any:
     """Triton's compiled kernel, specialised on `arguments` as a launch would."""
     from fusion_backend._triton import compiling
 
-    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    compiled = compiling.build(runtime.load(kernel), arguments, capability, **options)
+    compiled = compiling.build(runtime.load(kernel), arguments, capability, **runtime.options(kernel))
     if (needed := compiled.metadata.tmem_size or 0) > _TENSOR_MEMORY:
         raise RuntimeError(f"{kernel.name} needs {needed} columns of tensor memory, of {_TENSOR_MEMORY}")
     return compiled

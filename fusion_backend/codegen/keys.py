@@ -123,8 +123,8 @@ def _described(value: Any) -> Row:
         return "dtype", str(value).removeprefix("torch.")
     if kind is tm.Term:
         return "term", None, value.op, value.dtype, value.detail, *value.args
-    if kind is tm.Lookup:
-        return "lookup", None, value.term, value.size
+    if kind in (tm.Lookup, tm.SafeLookup):
+        return "lookup" if kind is tm.Lookup else "safe_lookup", None, value.term, value.size
     if kind is ix.Axis:
         return "axis", None, value.name, value.size
     if kind is sympy.Symbol:
@@ -233,6 +233,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "dtype": lambda name: _checked(vars(torch)[name], torch.dtype),
     "term": lambda _, op, dtype, detail, *args: tm.Term(op, args, dtype, detail),
     "lookup": lambda _, term, size: tm.Lookup(term, size),
+    "safe_lookup": lambda _, term, size: tm.SafeLookup(term, size),
     "axis": lambda _, name, size: ix.Axis(name, size),
     "symbol": lambda _, name, facts: ix.size_symbol(name) if facts is None else sympy.Symbol(name, **facts),
     "number": lambda _, p, q: sympy.Rational(p, q),

@@ -91,6 +91,11 @@ class Kernel:
         return "gdc_wait()" in self.source
 
     @functools.cached_property
+    def asserts(self) -> bool:
+        """Whether it has a device-side assert, which Triton compiles only when it is told to."""
+        return "device_assert(" in self.source
+
+    @functools.cached_property
     def serial(self) -> Kernel:
         """This kernel without the lines that let it overlap its neighbours, and without its prefetches."""
         return dataclasses.replace(self, source=_OVERLAP.sub("", self.source))
@@ -135,6 +140,8 @@ class Planner:
         self.device = device
         self.aligned = aligned  # the inputs whose contiguous runs all begin at multiples of 16 bytes
         self.launches: list[Launch] = []
+        self.index_checks = ""  # Every template gets this statement: see `sweep.py`.
+        self._functions: dict[str, str] = {}  # the source of those that kernels may call
         self._buffers = {buffer.name: buffer for buffer in buffers}
         self._strides = strides
         self._scalars: dict[Expr, Expr] = {}
@@ -187,6 +194,21 @@ class Planner:
         self._buffers[name] = Buffer(name, tuple(shape), dtype)
         return self._buffers[name]
 
+    def define(self, name: str, parameters: Sequence[str], body: str) -> None:
+        """A Triton function. It is added to the module of each kernel that calls it."""
+        self._functions[name] = _function(name, parameters, [], formatting.tidied(body))
+
+    def arguments(
+        self, body: str, descriptors: Mapping[str, Descriptor] | None = None
+    ) -> list[tuple[str, Buffer | Descriptor | Expr]]:
+        """The descriptors, buffers and scalars that the code `body` mentions, by name."""
+        words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
+        memory: dict[str, Buffer | Descriptor] = {**(descriptors or {}), **self._buffers}
+        arguments = [(word, self._sized(argument)) for word, argument in memory.items() if word in words]
+        return arguments + [
+            (symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words
+        ]
+
     def launch(
         self,
         template: Path,
@@ -210,18 +232,21 @@ class Planner:
         check_name(name)
         if isinstance(grid, Grid):
             context["grid"], grid = grid, [grid.size]
-        body = formatting.tidied(
-            _templates(template.parent).get_template(template.name).render(context).strip()
-        )
-        words = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*(?!\w*=[^=])", re.sub(r"#.*", "", body)))
-        memory: dict[str, Buffer | Descriptor] = {**(descriptors or {}), **self._buffers}
-        arguments = [(word, self._sized(argument)) for word, argument in memory.items() if word in words]
-        arguments += [(symbol.name, value) for symbol, value in self._scalars.items() if symbol.name in words]
+        rendered = _templates(template.parent).get_template(template.name)
+        body = formatting.tidied(rendered.render({"index_checks": self.index_checks} | context).strip())
+        arguments = self.arguments(body, descriptors)
         changing = [word for word, _ in arguments if word in map(str, varying)]
-        source = _module(name, [word for word, _ in arguments], changing, body)
+        source = _module(name, [word for word, _ in arguments], changing, body, self._called(body))
         kernel = Kernel(name, source, num_warps, num_stages)
         kernel = kernel if self.device.capability >= 90 else kernel.serial
         self.launches.append(Launch(kernel, tuple(map(self._on_host, grid)), tuple(arguments)))
+
+    def _called(self, body: str) -> list[str]:
+        """The source of the functions that `body` calls, directly or not."""
+        sources = [body]
+        for caller in sources:
+            sources += [s for name, s in self._functions.items() if f"{name}(" in caller and s not in sources]
+        return sources[1:]
 
     def _sized(self, argument: Buffer | Descriptor) -> Any:
         """`argument` with sizes that the host can work out."""
@@ -251,11 +276,18 @@ def _templates(folder: Path) -> jinja2.Environment:
     )
 
 
-def _module(name: str, parameters: Sequence[str], varying: Sequence[str], body: str) -> str:
+def _module(
+    name: str, parameters: Sequence[str], varying: Sequence[str], body: str, functions: Sequence[str]
+) -> str:
     summary, _, body = body.partition("\n") if body.startswith("#") else ("", "", body)
+    code = "\n\n".join([_function(name, parameters, varying, body), *functions])
     imports = ["import triton", "import triton.language as tl"]
-    if "libdevice." in body:
+    if "libdevice." in code:
         imports.append("from triton.language.extra import libdevice")
     head = "\n".join([summary, *imports]).lstrip()
+    return f"{head}\n\n\n{code}"
+
+
+def _function(name: str, parameters: Sequence[str], varying: Sequence[str], body: str) -> str:
     jit = f"@triton.jit(do_not_specialize={json.dumps(varying)})" if varying else "@triton.jit"
-    return f"{head}\n\n\n{jit}\ndef {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}\n"
+    return f"{jit}\ndef {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}\n"

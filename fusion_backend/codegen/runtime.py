@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import eager
+from fusion_backend._torch import asserts, eager
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
@@ -42,6 +42,12 @@ def load(kernel: Kernel) -> Any:
     module = types.ModuleType(name)
     exec(compile(kernel.source, file, "exec"), vars(module))
     return getattr(module, kernel.name)
+
+
+def options(kernel: Kernel) -> dict[str, Any]:
+    """What Triton compiles it with. `debug` alone would also assert that no int32 arithmetic wraps."""
+    found = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    return found | {"debug": asserts.are_enabled(), "sanitize_overflow": False} if kernel.asserts else found
 
 
 class PreparedCall:
@@ -134,7 +140,9 @@ class PreparedCall:
             from fusion_backend._triton import interpreter
 
             for step in steps:
-                interpreter.run(load(step.kernel.serial), step.grid, step.pick(memory + rest))
+                interpreter.run(
+                    load(step.kernel.serial), step.grid, step.pick(memory + rest), asserts.are_enabled()
+                )
         return [memory[at] for at in self._outputs]
 
     def _descriptors(self, memory: list[Any]) -> list[Any]:
@@ -149,7 +157,7 @@ class PreparedCall:
             eager.set_gpu(self._device.index)
         values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
         for step in steps:
-            if step.launch is None:
+            if step.launch is None or (step.kernel.asserts and step.checks != asserts.are_enabled()):
                 step.compile(step.pick(memory + rest))
             step.launch(step.pick(values), stream)
 
@@ -170,6 +178,7 @@ class _Step:
     grid: tuple[int, ...]
     places: list[int]
     launch: Any = None  # takes addresses and a stream, and skips Triton's dispatch
+    checks: bool = False  # whether `launch` was compiled with its asserts
 
     def pick(self, values: Sequence[Any]) -> list[Any]:
         return [values[at] for at in self.places]
@@ -178,5 +187,7 @@ class _Step:
         from fusion_backend._triton.launching import launcher
 
         kernel = self.kernel
-        options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-        self.launch = launcher(load(kernel), arguments, self.grid, launch_pdl=kernel.starts_early, **options)
+        self.launch = launcher(
+            load(kernel), arguments, self.grid, launch_pdl=kernel.starts_early, **options(kernel)
+        )
+        self.checks = kernel.asserts and asserts.are_enabled()

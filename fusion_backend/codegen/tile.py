@@ -11,13 +11,14 @@ import sympy
 import torch
 
 from fusion_backend.codegen import naming, printer
+from fusion_backend.codegen.asserts import checked_index
 from fusion_backend.codegen.plan import Buffer, Planner, Reinterpreted
 from fusion_backend.codegen.rolling import Loop, roll
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import intervals
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
-from fusion_backend.ir.intervals import LONGEST_AXIS
 from fusion_backend.ir.pointwise import POINTWISE
 from fusion_backend.ir.term import Term
 
@@ -46,7 +47,7 @@ class Tile:
     scalar variable of the template's, unless it is named by `fresh_axes`: then the tile
     gains a dimension for it, before the others. Lanes past an axis's size are masked.
 
-    Floating-point values are float32. Only explicit casts round.
+    Floating-point values are float32. Only explicit casts round. A `Lookup` that may be out of range is asserted.
     """
 
     def __init__(self, planner: Planner, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> None:
@@ -167,9 +168,15 @@ class Tile:
 
     def _name(self, symbol: Expr) -> str:
         if isinstance(symbol, tm.Lookup):
-            return _operand(self._value(symbol.term))
+            return self._looked_up(symbol)
         twins = [axis for axis in self._inner if axis.name == symbol.name]
         return f"{symbol.name}_of_{symbol.size}" if len(twins) > 1 else symbol.name
+
+    def _looked_up(self, lookup: tm.Lookup) -> str:
+        position = self._value(lookup.term)
+        if not isinstance(lookup, tm.SafeLookup) and not intervals.is_inside(lookup.term, lookup.size):
+            return checked_index(self.planner, position, lookup.size, self.mask(lookup.term.free))
+        return _operand(position) + ".to(tl.int32)" * (lookup.term.dtype.itemsize < 4)
 
     def _wide_name(self, symbol: Expr) -> str:
         return self._in_64_bits(symbol) if isinstance(symbol, Axis) else symbol.name
@@ -319,7 +326,10 @@ def _magnitude(term: Term, args: Sequence[float], unbounded: Collection[Expr]) -
     if term.op == "index":
         if not term.detail.free_symbols.isdisjoint(unbounded):
             return math.inf
-        ends = [end.xreplace(dict.fromkeys(end.free_symbols, LONGEST_AXIS)) for end in ix.bounds(term.detail)]
+        ends = [
+            end.xreplace(dict.fromkeys(end.free_symbols, intervals.LONGEST_AXIS))
+            for end in ix.bounds(term.detail)
+        ]
         return max(
             abs(compute(end, int)) if sympy.sympify(end).is_finite is not False else math.inf for end in ends
         )

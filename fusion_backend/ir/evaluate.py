@@ -15,9 +15,10 @@ import sympy
 import torch
 
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import intervals
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.pointwise import POINTWISE
-from fusion_backend.ir.term import REDUCTIONS, Tensor, Term, lookups, walk
+from fusion_backend.ir.term import REDUCTIONS, Lookup, SafeLookup, Tensor, Term, walk
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -104,13 +105,20 @@ class Evaluator:
 
     def _positions(self, index: Expr, axes: Sequence[Axis]) -> Any:
         def symbol(s: Expr) -> Any:
-            if lookups([s]):
-                return self._aligned(s.term, axes).long()
+            if isinstance(s, Lookup):
+                return self._checked(s, self._aligned(s.term, axes).long())
             if not isinstance(s, Axis):
                 return self._symbol(s)
             return _align(self._make(torch.arange, *self.sizes([s.size])), [s], axes)
 
         return self._make(torch.full, [1] * len(axes), 0, dtype=torch.int64) + compute(index, symbol)
+
+    def _checked(self, lookup: Lookup, position: Any) -> Any:
+        """`position`, through an indexing call that fails unless it is in range. A negative one must not wrap."""
+        if isinstance(lookup, SafeLookup) or intervals.is_inside(lookup.term, lookup.size):
+            return position
+        [size] = self.sizes([lookup.size])
+        return self._make(torch.arange, size)[position.masked_fill(position < 0, size)[None]][0]
 
     def _view(self, term: Term, axes: Sequence[Expr]) -> Any:
         """A read as reshapes, slices and a permutation, or None. Axes it ignores get size 1."""

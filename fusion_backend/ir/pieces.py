@@ -134,23 +134,6 @@ def decided(term: Term) -> Term:
     return tm.rewrite([term], settle)[0]
 
 
-def clamped(term: Term) -> Term:
-    """`term` with each position that comes from data kept inside its tensor."""
-
-    def clamp(part: Term) -> Term | None:
-        if part.op != "read" or not part.args:
-            return None
-        positions = [
-            tm.apply("minimum", tm.apply("maximum", at.term, 0), tm.index(at.size - 1))
-            if tm.reads(at.term)
-            else at.term
-            for at in tm.lookups(part.indices)
-        ]
-        return tm.rebuild(part, positions)
-
-    return tm.rewrite([term], clamp)[0]
-
-
 def _may_wrap(position: Expr) -> bool:
     """Whether its constants take it past int64, as `sys.maxsize` may."""
     return not intervals.of_dtype(torch.int64).holds(intervals.of_index(position, position.free_symbols))

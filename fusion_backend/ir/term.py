@@ -133,7 +133,7 @@ class Term:
 
 
 class Lookup(Axis):
-    """An index whose value is data, as in `table[position]`. It must lie in `range(size)`."""
+    """An index whose value is data, as in `table[position]`. Code that uses it asserts that it is in `range(size)`."""
 
     _term: Callable[[], Term]
     _serial: int
@@ -151,6 +151,10 @@ class Lookup(Axis):
 
     def _hashable_content(self) -> tuple[Any, ...]:
         return (*super()._hashable_content(), self._serial)
+
+
+class SafeLookup(Lookup):
+    """A lookup that is in range by construction, and needs no assert."""
 
 
 def lookups(indices: Iterable[Expr]) -> list[Lookup]:
@@ -185,9 +189,9 @@ def read(tensor: Tensor, indices: Sequence[Expr]) -> Term:
 
 @functools.lru_cache(maxsize=8192)
 def _normalised(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], list[Lookup]]:
-    """In a dimension of size 1 the index is 0, but an axis of that very size stays: kernels mask by it."""
+    """In a dimension of size 1 the index is 0, but an axis of that very size stays: kernels mask or check it."""
     pairs = zip(map(sympy.sympify, indices), shape, strict=True)
-    at = tuple(ix.ZERO if n == 1 and not (type(i) is Axis and i.size == 1) else i for i, n in pairs)
+    at = tuple(ix.ZERO if n == 1 and not (type(i) in (Axis, Lookup) and i.size == 1) else i for i, n in pairs)
     return at, lookups(at)
 
 
@@ -270,7 +274,10 @@ def rebuild(term: Term, args: Sequence[Term], mapping: Mapping[Expr, Expr] | Non
     if term.op in ("read", "index"):
         changes = dict(mapping or {})
         for old, new in zip(lookups(term.indices), args, strict=True):
-            changes[old] = sympy.Integer(new.detail) if new.op == "const" else Lookup(new, old.size)
+            is_plain = new.op == "const" and (
+                isinstance(old, SafeLookup) or ix.within(new.detail, 0, old.size)
+            )
+            changes[old] = sympy.Integer(new.detail) if is_plain else type(old)(new, old.size)
         indices = [ix.substitute(i, changes) for i in term.indices]
         return read(term.tensor, indices) if term.op == "read" else index(indices[0])
     if term.op in REDUCTIONS:

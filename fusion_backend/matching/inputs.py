@@ -135,7 +135,7 @@ class Inputs:
         if term.op not in ("read", "index"):
             return tm.rebuild(term, args)
         pairs = zip(tm.lookups(term.indices), args, strict=True)
-        lookups = {old: tm.Lookup(new, self.size(old.size)) for old, new in pairs}
+        lookups = {old: type(old)(new, self.size(old.size)) for old, new in pairs}
         indices = [self._index(index, lookups) for index in term.indices]
         if term.op == "index":
             sizes = (own.size if isinstance(own, Axis) else own for own in indices[0].free_symbols)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_backend.codegen import sweep
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import codes, masks
@@ -16,6 +17,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, parts, tiled, tiles
 from fusion_backend.lowerings.attention.gradients import Backward
@@ -55,6 +57,7 @@ class Attention(TemplateOp, name="attention"):
     parts: int | None = None  # by default, enough to fill the GPU
     batch_invariant: bool = False
     free_sizes: tuple[Expr, ...] = ()
+    checks: tuple[IndexCheck, ...] = ()  # of the indices that the segments clamp
 
     @property
     def inputs(self) -> Sequence[Buffer]:
@@ -156,6 +159,7 @@ class Attention(TemplateOp, name="attention"):
         return dataclasses.replace(self, batch_invariant=True)
 
     def plan(self, planner: Planner) -> None:
+        sweep.plan(planner, self.checks)
         if self.is_tiled != 1:
             parts.plan(self, planner, 1 - self.is_tiled)
         if self.is_tiled != 0:

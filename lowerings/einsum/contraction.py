@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusion_backend.codegen import sweep
 from fusion_backend.codegen.device import Overrides
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
@@ -16,6 +17,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum import kernels
 from fusion_backend.lowerings.einsum.product import Product, shape_of
@@ -30,6 +32,7 @@ class Contraction(TemplateOp, name="einsum"):
     result: Term  # an element of the output, in terms of `product.total`
     in_place: bool = False  # the output is one more input; for `run` only, which autograd does not see
     overrides: Overrides = ()  # the tile that `max_autotune` measured to be best
+    checks: tuple[IndexCheck, ...] = ()  # of the indices that `product` clamps
 
     @property
     def out(self) -> Buffer:
@@ -54,6 +57,7 @@ class Contraction(TemplateOp, name="einsum"):
 
     def plan(self, planner: Planner) -> None:
         planner.device = planner.device.overriding(self.overrides)
+        sweep.plan(planner, self.checks)
         output = kernels.Output(
             self.out[self.product.axes], self._epilogue, self._is_aligned(planner), self.in_place
         )

@@ -55,9 +55,6 @@ def _per_token(head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, gra
     share = grads["log_total"]
     if "mean" in flow.statistics:
         share = share + grads["mean"] * (1 - values["mean"])
-    if head.labels:  # A label that is no word spoils the gradients too.
-        labels = tensors["labels"]
-        share = share.masked_fill(((labels < 0) | (labels >= int(head.word.size))).any(0), torch.nan)
     found = {"row_max": values["max"], "log_total": values["log_total"], "share": share}
     return found | {f"grad_{name}": own for name, own in grads.items()} | {"used": (grad != 0).any(0)}
 

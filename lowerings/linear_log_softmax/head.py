@@ -43,7 +43,7 @@ class Head:
     |---|---|
     | `max` | the largest logit. It ignores NaN, and has no gradient |
     | `log_total` | `log Σ exp(u)` |
-    | `chosen0`, ... | the logit at each label; NaN if the label is not a word |
+    | `chosen0`, ... | the logit at each label, which is asserted to be a word |
     | `mean` | `Σ softmax · u`, if `has_mean`: the entropy needs it |
     | `sum0`, ... | `Σ weight · u` for each of `weights`: label smoothing needs one |
     """

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fusion_backend.codegen.asserts import checked_index
 from fusion_backend.codegen.block import SMALLEST_BLOCK
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.op import TemplateOp
@@ -79,16 +80,18 @@ class Statistics(TemplateOp, name="linear_log_softmax"):
     def plan(self, planner: Planner) -> None:
         head, part, width = self.head, Axis("part", self.parts), block_for(self.parts)
         rows = min(max(tiles.MERGED_ELEMENTS // width, 1), 128)
+        tile = Tile(planner, {head.token: rows, part: width})
+        labels = (tile.load(head.label_table[at, head.token]) for at in range(head.labels))
         planner.launch(
             HERE / "logit_statistics.py.jinja",
             [ix.ceildiv(head.token.size, rows)],
             num_warps=8,
             head=head,
-            tile=Tile(planner, {head.token: rows, part: width}),
+            tile=tile,
             part=part,
             rows=rows,
             width=width,
-            labels=[head.label_table[at, head.token] for at in range(head.labels)],
+            label_checks=[checked_index(planner, label, head.word.size, "") for label in labels],
             parts={name: self.inputs[0][part, at, head.token] for at, name in enumerate(head.summaries)},
             out={name: self.outputs[0][at, head.token] for at, name in enumerate(head.statistics)},
         )

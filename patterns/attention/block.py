@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fusion_backend.ir import algebra, codes, pieces
+from fusion_backend.ir import algebra, codes, index_checks, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -23,7 +23,7 @@ from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import growing
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import points
-from fusion_backend.patterns.attention import library
+from fusion_backend.patterns.attention import checks, library
 from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
 from fusion_backend.patterns.attention.softmax import DraftSegment, TokenReductions, split_product
 
@@ -148,17 +148,20 @@ class Block:
         for own in segments:
             _name_inputs(own, inputs)
 
-        def carry(term: Term) -> Term:
-            return inputs.take(pieces.clamped(tm.substitute(term, renamed)))[0]
+        def carry(term: Term, clamps: bool = True) -> Term:
+            term = tm.substitute(term, renamed)
+            return inputs.take(index_checks.clamped(term) if clamps else term)[0]
 
         def ours(axes: Sequence[Axis]) -> tuple[Axis, ...]:
             return tuple(inputs.axis(renamed[axis]) for axis in axes)
 
         carried = tuple(dataclasses.replace(own.map(carry), token=inputs.axis(own.token)) for own in segments)
-        result, *row_results = (
-            tm.cast(carry(term), value.dtype)
+        result, *row_results = (  # These are computed after the loop, and check their own indices.
+            tm.cast(carry(term, clamps=not index_checks.need([term])), value.dtype)
             for term, value in zip(results, self.region.results, strict=True)
         )
+        needed = [check for own in segments for check in checks.of_segment(own, channels)]
+        carried_checks = tuple(check.map(carry, inputs.size) for check in dict.fromkeys(needed))
         op = Attention(
             inputs.buffers,
             axes=ours(axes),
@@ -169,6 +172,7 @@ class Block:
             row_results=tuple(row_results),
             batch_invariant=self.end.graph.options.batch_invariant,
             free_sizes=inputs.sizes,
+            checks=carried_checks,
         )
         by_row = [*op.caches, *op.rows.axes]
         self._orders = {

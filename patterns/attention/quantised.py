@@ -72,7 +72,10 @@ def _joined(marks: Iterable[Mark]) -> Mark:
 
 
 def _sums(value: Value) -> list[Term]:
-    return [term for term in algebra.reductions(value.body) if term.op == "sum"]
+    """A sum of integers is no product with the cache. It may be a bias."""
+    return [
+        term for term in algebra.reductions(value.body) if term.op == "sum" and term.dtype.is_floating_point
+    ]
 
 
 def _value_marks(value: Value, kept: Mark, summed: Mark) -> Mark:

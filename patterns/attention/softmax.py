@@ -188,6 +188,10 @@ class TokenReductions:
                 or any(t.op in tm.REDUCTIONS for t in tm.walk(inner))
             ):
                 raise Unfusable(_NO_SOFTMAX)
+            if not term.dtype.is_floating_point:
+                raise Unfusable(
+                    "its scores are summed as integers. Convert the operands to floats first to fuse."
+                )
             whole = Axis("depth", ix.numel(axis.size for axis in axes))
             inner = [tm.substitute(factor, ix.flattened(axes, whole)) for factor in inner]
             products = []

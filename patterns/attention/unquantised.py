@@ -180,7 +180,7 @@ def _is_read_through(value: Value, mix: Value) -> bool:
     is_returned = any(user.op == "output" for user in value.outside_uses([]))
     if value.count < 4 * mix.count or is_returned:
         return False
-    if value.operations & _GATHERS:
+    if (body.args[0] if body.op == "detach" else body).op == "read":  # A `cat` is a choice among reads.
         return True
     joins_tokens = all(source.shape[-1:] == value.shape[-1:] for source in value.sources)
     # Batch invariance counts tiles from the first token, wherever the pieces meet.

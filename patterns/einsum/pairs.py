@@ -9,7 +9,7 @@ from typing import Any
 
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.ir import algebra, codes, pieces
+from fusion_backend.ir import algebra, codes, index_checks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
@@ -116,10 +116,15 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs
     )
     names = {stored(pair.right.term): "b", stored(pair.left.term): "a"}
     made = {renamed.total}
-    factors = product.factors
+    factors, checks = product.factors, tuple[index_checks.IndexCheck, ...]()
+
+    def carry(term: Term) -> Term:
+        return inputs.take(index_checks.clamped(tm.substitute(term, ours)))[0]
+
     if product.decodes:  # Its codes and scales are read at more than plain axes, so no view of them would do.
         inputs.parameter(max(codes.stored(product.left), key=lambda read: read.tensor.count).tensor, "weight")
-        [factors[0]] = inputs.take(pieces.clamped(tm.substitute(product.left, ours)))
+        factors[0] = carry(product.left)
+        checks = tuple(check.map(carry, inputs.size) for check in index_checks.need([product.left]))
         made |= set(tm.walk(factors[:1]))
 
     def for_op(term: Term) -> Term | None:
@@ -141,4 +146,4 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs
 
     left, right, result = algebra.inline([*factors, hole], for_op)
     renamed = dataclasses.replace(renamed, left=left, right=right)
-    return OpWithInputs(Contraction(inputs.buffers, renamed, result), inputs, geometry)
+    return OpWithInputs(Contraction(inputs.buffers, renamed, result, checks=checks), inputs, geometry)

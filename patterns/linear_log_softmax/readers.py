@@ -152,7 +152,8 @@ class Readers:
 
     def _chosen(self, read: Term) -> Term:
         word, token = read.indices[self._dim], self._token(read)
-        label = word.term if isinstance(word, tm.Lookup) else tm.index(word)
+        # The kernel checks a label against the whole row. One into a slice of it must keep its own check.
+        label = word.term if isinstance(word, tm.Lookup) and word.size == self.word.size else tm.index(word)
         choice = Choice(tm.cast(label, torch.int64), token, ix.by_name(label.free - ix.axes_of(token)))
         if not all(
             isinstance(own.tensor, Value) and own.tensor is not self._logits for own in tm.reads(label)

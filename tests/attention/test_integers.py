@@ -122,11 +122,11 @@ def test_narrow_integers_at_their_ends(name, device):
 
 
 @pytest.mark.parametrize("queries", [KEYS, 1])
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 @pytest.mark.quick(1)
 def test_a_bias_that_is_a_sum_of_integers(dtype, queries, device):
-    counts = torch.randint(-2, 3, (KEYS, 4), device=device).to(dtype)
-    fuses(biased(lambda i, j, counts: counts.sum(-1)), *inputs(device, queries), counts)
+    counts = torch.randint(-2, 3, (queries, KEYS, 4), device=device).to(dtype)
+    assert not fuses(biased(lambda i, j, counts: counts.sum(-1)), *inputs(device, queries), counts).misses
 
 
 def test_a_condition_that_is_used_many_times_is_read_once():

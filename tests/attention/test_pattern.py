@@ -251,15 +251,6 @@ def test_integer_division_in_a_hole_rounds_down():
     assert " % 4" in fuses(attend, *decode_inputs()).kernels[0].source
 
 
-def test_a_bad_page_number_stays_inside_the_pool():
-    """The interpreter raises on an access outside the kernel's arguments."""
-    function, prepare = SPELLINGS["paged"]
-    *inputs, table, used = prepare(*decode_inputs())
-    clamped, table[0, 0] = table.clone(), 10**6
-    clamped[0, 0] = len(inputs[1]) - 1
-    assert torch.equal(*(compiled(function)(*inputs, pages, used) for pages in (table, clamped)))
-
-
 # Masks
 
 

@@ -194,15 +194,6 @@ def test_a_nan_in_a_token_that_is_sliced_off_reaches_no_other(name, trains, call
     assert NAME in calls
 
 
-@pytest.mark.parametrize("label", [-1, 37, 2**32 + 1])
-@pytest.mark.quick(1)
-def test_a_label_that_is_no_word_gives_nan(label, calls):
-    x, w, y = head_inputs((3,), trains=True)
-    y[1] = label
-    log_probs, grad, _ = gradients(compiled(heads.log_probs), x, w, y)
-    assert log_probs.isnan().tolist() == grad.isnan().any(1).tolist() == [False, True, False]
-
-
 @pytest.mark.slow
 def test_strides_offsets_and_new_data(trains):
     x, w, y = head_inputs((6,), trains=trains)

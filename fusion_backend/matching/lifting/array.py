@@ -35,7 +35,11 @@ class Array:
     def __call__(self, indices: Indices) -> Term:
         """The element at `indices`, which broadcast from the right."""
         own = indices[len(indices) - self.rank :]
-        return self.element([ix.ZERO if size == 1 else i for i, size in zip(own, self.shape, strict=True)])
+        pairs = zip(own, self.shape, strict=True)
+        # A lookup into a dimension of size 1 stays, to be checked.
+        return self.element(
+            [i if n != 1 or (type(i) is tm.Lookup and i.size == 1) else ix.ZERO for i, n in pairs]
+        )
 
     def dim(self, dim: int) -> int:
         return int(dim) % max(self.rank, 1)

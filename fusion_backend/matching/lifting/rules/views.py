@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import sympy
 import torch
 
+from fusion_backend.ir import algebra, intervals
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
@@ -172,7 +173,7 @@ def joined(pieces: Sequence[Array], dim: int, dtype: torch.dtype) -> Element:
             if sympy.expand(least - size).is_nonnegative or most.is_negative:
                 continue
             low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
-            inside = tm.Lookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
+            inside = tm.SafeLookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
             value = tm.cast(piece(replaced(at, dim, inside)), dtype)
             is_inside = tm.apply("lt", tm.index(at[dim]), tm.index(end))
             result = value if result is None else tm.where(is_inside, value, result)
@@ -193,10 +194,17 @@ def _stack(call: Call) -> Element:
     return joined([*map(unsqueezed, call.tensors)], dim, call.result_dtype)
 
 
-def _lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
+def lookup(position: Term, size: Expr, wraps: bool = False) -> Expr:
+    """`position` as an index into a dimension of `size`. With `wraps`, a negative one counts from the end."""
+    if size == 1 and intervals.is_inside(algebra.inline([position], _of_integers)[0], 1):
+        return ix.ZERO  # as in `x[torch.arange(batch), ...]` for a batch of one
     if wraps:
         position = tm.where(tm.apply("lt", position, 0), position + tm.index(size), position)
     return tm.Lookup(position, size)
+
+
+def _of_integers(term: Term) -> Term | None:
+    return None if term.dtype.is_floating_point else algebra.opened(term)
 
 
 @move("index_select")
@@ -204,7 +212,7 @@ def _index_select(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     if call.x.rank == 0:
         raise NoRule
-    return lambda at: call.x(replaced(at, dim, _lookup(call.index([at[dim]]), call.x.shape[dim])))
+    return lambda at: call.x(replaced(at, dim, lookup(call.index([at[dim]]), call.x.shape[dim])))
 
 
 @move("gather")
@@ -212,7 +220,7 @@ def _gather(call: Call) -> Element:
     dim = call.x.dim(call.dim)
     if call.x.rank == 0:
         raise NoRule
-    return lambda at: call.x(replaced(at, dim, _lookup(call.index(at), call.x.shape[dim])))
+    return lambda at: call.x(replaced(at, dim, lookup(call.index(at), call.x.shape[dim])))
 
 
 @move("index")
@@ -227,7 +235,7 @@ def _index(call: Call) -> Element:
         shared, others = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
         return call.x(
             [
-                _lookup(call.indices[dim](shared), size, wraps=True) if dim in dims else next(others)
+                lookup(call.indices[dim](shared), size, wraps=True) if dim in dims else next(others)
                 for dim, size in enumerate(call.x.shape)
             ]
         )

@@ -8,7 +8,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
 from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, replaced, rule
-from fusion_backend.matching.lifting.rules.views import from_start, joined
+from fusion_backend.matching.lifting.rules.views import from_start, joined, lookup
 
 _MOST_POSITIONS = 4  # that are written by index. Each is one more choice.
 
@@ -61,7 +61,7 @@ def _slice_scatter(call: Call) -> Element:
     return joined([part for part in parts if part.shape[dim] != 0], dim, call.result_dtype)
 
 
-def _written_at(call: Call, dim: int, positions: Array, new: Array) -> Element:
+def _written_at(call: Call, dim: int, positions: Array, new: Array, wraps: bool) -> Element:
     count = ix.numel(positions.shape)
     is_short = positions.rank == 1 and ix.is_static(count) and count <= _MOST_POSITIONS
     if not is_short or not call.shape or positions.dtype not in (torch.int32, torch.int64):
@@ -70,8 +70,7 @@ def _written_at(call: Call, dim: int, positions: Array, new: Array) -> Element:
     def element(at: Indices) -> Term:
         term = call.x(at)
         for which in map(ix.simplify, range(count)):
-            position = tm.cast(positions([which]), torch.int64)
-            position = where(apply("lt", position, 0), position + tm.index(call.shape[dim]), position)
+            position = tm.index(lookup(tm.cast(positions([which]), torch.int64), call.shape[dim], wraps))
             value = tm.cast(new(replaced(at, dim, which)), call.result_dtype)
             term = where(apply("eq", tm.index(at[dim]), position), value, term)
         return term
@@ -81,7 +80,7 @@ def _written_at(call: Call, dim: int, positions: Array, new: Array) -> Element:
 
 @rule("index_copy")
 def _index_copy(call: Call) -> Element:
-    return _written_at(call, call.x.dim(call.dim), call.index, call.source)
+    return _written_at(call, call.x.dim(call.dim), call.index, call.source, wraps=False)
 
 
 @rule("index_put")
@@ -89,4 +88,4 @@ def _index_put(call: Call) -> Element:
     dims = [dim for dim, positions in enumerate(call.indices) if positions is not None]
     if call.accumulate or len(dims) != 1 or call.values.rank > call.x.rank:
         raise NoRule
-    return _written_at(call, dims[0], call.indices[dims[0]], call.values)
+    return _written_at(call, dims[0], call.indices[dims[0]], call.values, wraps=True)
