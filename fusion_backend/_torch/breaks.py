@@ -81,7 +81,7 @@ def described(error: Exception, code: types.CodeType) -> tuple[list[tuple[str, i
 
 def our_options(compiler: Any) -> Mapping[str, Any] | None:
     """The options of the `torch.compile` inside Dynamo's wrappers. None if it is for another backend."""
-    options = {}
+    options: Mapping[str, Any] = {}
     while name := next((name for name in _WRAPPERS if hasattr(compiler, name)), None):
         if isinstance(compiler, torch._TorchCompileWrapper):
             options = compiler.kwargs.get("options", {})

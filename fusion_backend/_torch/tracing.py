@@ -21,6 +21,7 @@ def is_tracing() -> bool:
     return torch.compiler.is_dynamo_compiling() or get_proxy_mode() is not None or torch.jit.is_tracing()
 
 
+@torch.compiler.disable  # It reads the tracer, and so must never be traced.
 def whole_graph_options() -> Mapping[str, Any] | None:
     """None unless the trace allows no graph break. Then its options, which are empty if it is not for this backend.
 
