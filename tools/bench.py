@@ -27,13 +27,17 @@ from tqdm import tqdm
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs as a script
 
 from tools import results
-from tools.cases import all_cases
+from tools.cases import Case, all_cases, sweep
 from tools.measure import Measurement, described
+
+
+def _cases(args: argparse.Namespace) -> dict[str, Case]:
+    return all_cases() | {case.name: case for case in sweep.cases(args.seed)}
 
 
 def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, lock: Any) -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-    measurement = Measurement(all_cases()[name], args.skip, lock)
+    measurement = Measurement(_cases(args)[name], args.skip, lock)
     failed = None
     try:
         measurement.prepare()
@@ -111,9 +115,10 @@ def main() -> int:
     )
     parser.add_argument("--limit", type=int, default=900, help="seconds that a case may take")
     parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER", help="leave this one out")
+    parser.add_argument("--seed", type=int, action="append", default=[], help="draw sweep/SEED/* too")
     parser.add_argument("--profile", action="store_true", help="also give the time in each of our kernels")
     args = parser.parse_args()
-    names = [name for name in all_cases() if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases)]
+    names = [name for name in _cases(args) if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases)]
     if not names:
         parser.error(f"no case matches {args.cases}; --list shows them")
     if args.list:

@@ -65,19 +65,21 @@ def _small_int8() -> Drawn:
     )
 
 
+BLOCKS = [
+    _latent(torch.float8_e4m3fn),
+    _latent(torch.bfloat16),
+    _scaled_latent(8192, 0),
+    _scaled_latent(32768, 2048),
+    Drawn(["channels_first"], _channels_first, lambda: [*_normal(3, 16, 64, 4096)]),
+    _blocks_of_34_bytes(),
+    _small_int8(),
+    Drawn(
+        ["channel_mix"],
+        lambda x, weight: torch.einsum("bchw,oc->bohw", x, weight),
+        lambda: [_normal(32, 320, 32, 32), _normal(640, 320)],
+    ),
+]
+
+
 def cases() -> Iterator[Case]:
-    blocks = [
-        _latent(torch.float8_e4m3fn),
-        _latent(torch.bfloat16),
-        _scaled_latent(8192, 0),
-        _scaled_latent(32768, 2048),
-        Drawn(["channels_first"], _channels_first, lambda: [*_normal(3, 16, 64, 4096)]),
-        _blocks_of_34_bytes(),
-        _small_int8(),
-        Drawn(
-            ["channel_mix"],
-            lambda x, weight: torch.einsum("bchw,oc->bohw", x, weight),
-            lambda: [_normal(32, 320, 32, 32), _normal(640, 320)],
-        ),
-    ]
-    return (block.as_case("spellings") for block in blocks)
+    return (block.as_case("spellings") for block in BLOCKS)

@@ -25,11 +25,15 @@ class Drawn:
     inputs: Callable[[], Sequence[Tensor]]  # on the default device
     trains: bool = False
 
+    @property
+    def name(self) -> str:
+        words = [str(choice).removeprefix("torch.") for choice in self.choices]
+        return "-".join(words + ["training"] * self.trains)
+
     def as_case(self, prefix: str) -> Case:
-        words = [str(choice).removeprefix("torch.") for choice in self.choices] + ["training"] * self.trains
         runs = with_gradients if self.trains else lambda function: function
         return Case(
-            f"{prefix}/{'-'.join(words)}",
+            f"{prefix}/{self.name}",
             self.function,
             functools.partial(self.inputs_on, "cuda"),
             functools.partial(_check, runs(self.function)),

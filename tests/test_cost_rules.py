@@ -1,0 +1,122 @@
+"""What each family takes on a GPU, and what it leaves to Inductor. The tensors are on the meta device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion_backend import registry
+from fusion_backend._torch import dynamo
+from fusion_backend.matching.graph import Graph
+from fusion_backend.matching.match import Match
+from fusion_backend.matching.trace import Trace
+from fusion_backend.options import Options
+from tools.cases import attention_blocks, formats, mhc, spellings
+from tools.cases.sweep.products import FORMATS
+
+
+def verdict(pattern, function, *inputs, dynamic=False, **options):
+    """ "fused", or the reason of the pattern's one miss."""
+    [search], found = [own.search for own in registry.patterns() if own.name == pattern], []
+
+    def backend(gm, _):
+        found.extend(
+            search(Graph(Trace(dynamo.copied(gm).graph, dynamo.Modes.current()), Options(**options)))
+        )
+        return gm.forward
+
+    torch.compiler.reset()
+    torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*inputs)
+    [only] = found
+    return "fused" if isinstance(only, Match) else only.reason
+
+
+def empty(*shape, dtype=torch.bfloat16, trains=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
+
+
+def attend(q, k, v):
+    return (q @ k.mT / 8).tanh().softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "is_fused"),
+    [
+        ("latent-float8_e4m3fn", "quantized_attention", True),
+        ("latent-bfloat16", "attention", True),
+        ("scaled_latent-whole", "quantized_attention", True),
+        ("channels_first", "attention", True),
+        ("blocks_of_34_bytes", "einsum", True),
+        ("channel_mix", "einsum", False),
+    ],
+)
+def test_the_benchmarks_spellings(name, pattern, is_fused):
+    [block] = [own for own in spellings.BLOCKS if own.name == name]
+    found = verdict(pattern, block.function, *block.inputs_on("meta"))
+    assert found == "fused" if is_fused else "is estimated at" in found
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", attention_blocks.BLOCKS)
+@pytest.mark.quick(4)
+def test_attention_at_the_sizes_of_models_is_fused(name, trains):
+    own = attention_blocks.BLOCKS[name]
+    heads = own.heads, own.cache_heads, own.cache_heads
+    inputs = [empty(own.batch, count, own.tokens, own.size, trains=trains) for count in heads]
+    assert verdict("attention", own.__call__, *inputs, *[empty(own.heads)] * own.sinks) == "fused"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4, 4, 1000, 128), torch.float32), ((1, 16, 512, 256), torch.bfloat16)],
+    ids=["wide float32 heads", "few long walks"],
+)
+def test_attention_that_would_train_slower_is_left_unless_it_must_be_invariant(shape, dtype):
+    inputs = [empty(*shape, dtype=dtype, trains=True) for _ in "qkv"]
+    assert "Inductor's kernels are estimated at" in verdict("attention", attend, *inputs)
+    assert verdict("attention", attend, *inputs, batch_invariant=True) == "fused"
+
+
+def test_scores_that_would_fill_the_memory_are_never_written():
+    inputs = [empty(1, 8, 32768, 128, dtype=torch.float32, trains=True) for _ in "qkv"]
+    assert verdict("attention", attend, *inputs) == "fused"
+
+
+def test_a_symbolic_length_is_taken_to_be_long():
+    inputs = empty(8, 40, 512), empty(8, 1000, 512), empty(8, 1000, 512)
+    assert "estimated at" in verdict("attention", attend, *inputs)
+    inputs = [empty(2, 4, 300, 256) for _ in "qkv"]
+    assert "estimated at" in verdict("attention", attend, *inputs)
+    assert verdict("attention", attend, *inputs, dynamic=True) == "fused"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.quick(3)
+def test_a_quantised_weight_is_decoded_in_registers_for_16_bits_only(name):
+    store, decode = FORMATS[name]
+    with torch.device("meta"):
+        weight = store(4096, 4096)
+
+    def linear(x, *weight):
+        return F.linear(x, decode(*weight).to(x.dtype))
+
+    assert verdict("einsum", linear, empty(3, 4096), *weight) == "fused"
+    assert "is estimated at" in verdict("einsum", linear, empty(3, 4096, dtype=torch.float32), *weight)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.parametrize("name", formats.WEIGHT_GROUPS)
+@pytest.mark.quick(2)
+def test_the_benchmarks_weights_are_fused(name, rows):
+    inputs = formats.linear_inputs(name, formats.WEIGHT_GROUPS[name], rows, 14336, "meta")
+    assert verdict("einsum", lambda *inputs: formats.linear(name, *inputs), *inputs) == "fused"
+
+
+def test_a_small_post_step_is_left_unless_a_pre_step_follows():
+    def inputs(tokens):
+        gates = empty(tokens, 4, 1, dtype=torch.float32), empty(tokens, 4, 4, dtype=torch.float32)
+        return empty(tokens, 4096), empty(tokens, 4, 4096), *gates
+
+    assert "one kernel of it too" in verdict("mhc_post", mhc.post, *inputs(1))
+    assert verdict("mhc_post", mhc.post, *inputs(1024)) == "fused"
+    parameters = mhc.pre_inputs(1, 4096, "meta")[1:]
+    assert verdict("mhc_post", mhc.post_then_pre, *inputs(1), *parameters) == "fused"
