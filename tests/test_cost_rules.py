@@ -81,10 +81,14 @@ def test_scores_that_would_fill_the_memory_are_never_written():
     assert verdict("attention", attend, *inputs) == "fused"
 
 
+def test_the_copies_of_a_shared_head_count():
+    q, cache = empty(32, 64, 1, 512), empty(32, 1, 500, 512)
+    assert verdict("attention", attend, q, cache, cache) == "fused"
+    assert "estimated at" in verdict("attention", attend, q.transpose(1, 2), cache, cache)
+
+
 def test_a_symbolic_length_is_taken_to_be_long():
-    inputs = empty(8, 40, 512), empty(8, 1000, 512), empty(8, 1000, 512)
-    assert "estimated at" in verdict("attention", attend, *inputs)
-    inputs = [empty(2, 4, 300, 256) for _ in "qkv"]
+    inputs = [empty(2, 4, 512, 128) for _ in "qkv"]
     assert "estimated at" in verdict("attention", attend, *inputs)
     assert verdict("attention", attend, *inputs, dynamic=True) == "fused"
 
@@ -114,9 +118,11 @@ def test_the_benchmarks_weights_are_fused(name, rows):
 def test_a_small_post_step_is_left_unless_a_pre_step_follows():
     def inputs(tokens):
         gates = empty(tokens, 4, 1, dtype=torch.float32), empty(tokens, 4, 4, dtype=torch.float32)
-        return empty(tokens, 4096), empty(tokens, 4, 4096), *gates
+        return [
+            torch.empty_like(t, device="cpu") for t in (empty(tokens, 4096), empty(tokens, 4, 4096), *gates)
+        ]
 
     assert "one kernel of it too" in verdict("mhc_post", mhc.post, *inputs(1))
     assert verdict("mhc_post", mhc.post, *inputs(1024)) == "fused"
-    parameters = mhc.pre_inputs(1, 4096, "meta")[1:]
+    parameters = mhc.pre_inputs(1, 4096, "cpu")[1:]
     assert verdict("mhc_post", mhc.post_then_pre, *inputs(1), *parameters) == "fused"

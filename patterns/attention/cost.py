@@ -42,6 +42,7 @@ class Work:
 
     op: Attention
     size: Callable[[Expr], int]
+    copies: int = 1  # of each cache head, in the user's code
 
     def count(self, axes: Sequence[Axis]) -> int:
         return math.prod(self.size(axis.size) for axis in axes)
@@ -71,8 +72,10 @@ def inductor(work: Work) -> float:
     total, itemsize = 3 * LAUNCH, segment.values.dtype.itemsize
     for width, product in zip(work.widths, (segment.keys[0], segment.values), strict=True):
         kind = "half" if product.dtype.itemsize == 2 else "tf32" if allows_tf32() else "float"
-        moved = (work.caches * (work.tokens + work.rows) * width + scores) * product.dtype.itemsize
+        cached = work.caches * work.copies * work.tokens * width * product.dtype.itemsize
+        moved = cached + (work.caches * work.rows * width + scores) * product.dtype.itemsize
         total += max(2 * scores * width / CUBLAS[kind], moved / BYTES)
+        total += (LAUNCH + cached / BYTES) * (work.copies > 1)
     total += 2.5 * scores * itemsize / BYTES
     if work.tokens % 8:  # cuBLAS's fast kernels need rows of whole 16 bytes, so the scores are padded.
         total += 2 * LAUNCH + 2 * scores * itemsize / BYTES
@@ -132,12 +135,12 @@ def _has_dense_bias(op: Attention, segment: Segment) -> bool:
 
 def _live_share(work: Work) -> float:
     """The share of the scores that the masks leave."""
-    return _longest_share(work) * min(_by_row(work.op, segment) for segment in work.op.segments)
+    return min(_longest_share(work), *(_live_by_row(work.op, segment) for segment in work.op.segments))
 
 
-def _by_row(op: Attention, segment: Segment) -> float:
+def _live_by_row(op: Attention, segment: Segment) -> float:
     conditions = [c for c in Masks.of(segment).conditions if c.free.intersection(op.rows.axes)]
-    if not conditions or _has_dense_bias(op, segment) or _window(segment):
+    if not conditions or _has_dense_bias(op, segment):
         return 1
     return LIVE_UNDER_STORED_MASK if tm.reads(*conditions) else 0.5
 

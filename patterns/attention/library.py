@@ -5,6 +5,7 @@ Batch invariance needs our kernels throughout.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
@@ -97,7 +98,7 @@ def _check_cost(block: Block) -> None:
     if (is_sdpa and block.mix.dtype.itemsize == 2) or is_called(block):
         return
     # A symbolic size may grow, and Inductor's memory with its square, so it is taken to be large.
-    work = cost.Work(block.op, lambda size: int(compute(size, lambda symbol: LARGE_SIZE)))
+    work = cost.Work(block.op, lambda size: int(compute(size, lambda symbol: LARGE_SIZE)), _copies(block.mix))
     ours, theirs = cost.generated(work, describe(block.end.fake.device)), cost.inductor(work)
     op = block.op
     scores = ix.numel(a.size for a in (*op.caches, *op.rows.axes)) * sum(s.token.size for s in op.segments)
@@ -107,6 +108,16 @@ def _check_cost(block: Block) -> None:
             f"Inductor's kernels are estimated at {theirs:.0f} µs and ours at {ours:.0f} µs. "
             "Nothing needs to change."
         )
+
+
+def _copies(mix: Value) -> int:
+    """How many times the product reads each head of the values: they are repeated, or `matmul` broadcasts them."""
+    repeats = [
+        own.count // max(source.count, 1) for own in mix.operands[:3] for source in prefilter.origins(own)
+    ]
+    if "matmul" in mix.operations and len((values := mix.operands[-1]).traced_shape) > 2:
+        repeats.append(math.prod(mix.traced_shape[:-2]) // max(math.prod(values.traced_shape[:-2]), 1))
+    return max(1, *repeats)
 
 
 def is_causal(op: Attention) -> bool | None:
