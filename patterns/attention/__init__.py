@@ -72,6 +72,8 @@ def online_softmax_pass(graph: Graph, candidates: Iterator[Any], taken: set[Any]
                 library.check_call(candidate.mix)
                 block = longest_block(candidate, taken)
                 library.check_block(block)
+                general = generalise(block, block.again)
+                library.check_cost(general)
             except NotAttention:
                 continue
             except Unfusable as reason:
@@ -79,5 +81,4 @@ def online_softmax_pass(graph: Graph, candidates: Iterator[Any], taken: set[Any]
                     yield Miss(candidate.mix, str(reason))
                 continue
             taken |= block.nodes
-            block = generalise(block, block.again)
-            yield Match(block.region.at, functools.partial(block.build, summaries=summaries))
+            yield Match(general.region.at, functools.partial(general.build, summaries=summaries))

@@ -74,7 +74,7 @@ def _is_dense_bias(mask: Any, sdpa: Value) -> bool:
 
 def check_block(block: Block) -> None:
     op, options = block.op, block.mix.graph.options
-    if options.batch_invariant:
+    if options.batch_invariant or op.is_quantised:
         return
     if (
         prefilter.SDPA in block.mix.operations
@@ -83,24 +83,22 @@ def check_block(block: Block) -> None:
         and is_causal(op) is not None
     ):
         raise Unfusable(_STAYS)
-    if options.interpret:
-        return
-    if not op.is_quantised and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
+    if not options.interpret and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
         raise Unfusable(
             f"it has fewer than {FEWEST_TOKENS} keys, where Inductor is faster. Nothing needs to change."
         )
-    _check_cost(block)
 
 
-def _check_cost(block: Block) -> None:
+def check_cost(block: Block) -> None:
     """Raises where Inductor is about as fast. SDPA in 16 bits, with its copies or its mask, never is."""
-    is_sdpa = prefilter.SDPA in block.mix.operations
+    op, options, is_sdpa = block.op, block.mix.graph.options, prefilter.SDPA in block.mix.operations
+    if options.batch_invariant or options.interpret:
+        return
     if (is_sdpa and block.mix.dtype.itemsize == 2) or is_called(block):
         return
     # A symbolic size may grow, and Inductor's memory with its square, so it is taken to be large.
     work = cost.Work(block.op, lambda size: int(compute(size, lambda symbol: LARGE_SIZE)), _copies(block.mix))
     ours, theirs = cost.generated(work, describe(block.end.fake.device)), cost.inductor(work)
-    op = block.op
     scores = ix.numel(a.size for a in (*op.caches, *op.rows.axes)) * sum(s.token.size for s in op.segments)
     saves_memory = not is_sdpa and ix.is_static(scores) and scores > MOST_WRITTEN_SCORES
     if ours > theirs and not saves_memory:
