@@ -8,7 +8,7 @@ import logging
 import operator
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn import attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
@@ -62,6 +63,7 @@ class Modes:
     grad: bool
     autocast: tuple[tuple[str, torch.dtype | None], ...]
     tangents: bool = False  # forward-mode differentiation is under way
+    limits_sdpa: bool = False  # one of SDPA's kernels is switched off, as by `sdpa_kernel`
 
     @staticmethod
     def current() -> Modes:
@@ -69,7 +71,8 @@ class Modes:
         autocast = tuple(
             (k, torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None) for k in kinds
         )
-        return Modes(torch.is_grad_enabled(), autocast, eager.in_forward_mode())
+        limits_sdpa = _limits_sdpa(backend.name for backend in attention._cur_sdpa_kernel_backends())
+        return Modes(torch.is_grad_enabled(), autocast, eager.in_forward_mode(), limits_sdpa)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -78,6 +81,10 @@ class Modes:
             for kind, dtype in self.autocast:
                 stack.enter_context(eager.autocast_state(kind, dtype))
             yield
+
+
+def _limits_sdpa(enabled: Iterable[str]) -> bool:
+    return not {"CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"}.issubset(enabled)
 
 
 def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
@@ -89,9 +96,13 @@ def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
     with modes.entered(), contextlib.ExitStack() as open_blocks:
         for node in graph.nodes:
             found[node] = modes
+            args: Any = node.args
+            if (
+                node.target is attention._sdpa_kernel
+            ):  # Each of the kernels that it enables is a node with a name.
+                modes = replace(modes, limits_sdpa=_limits_sdpa(backend.args[0] for backend in args[0]))
             if (name := target_name(node)) not in _SWITCHES:
                 continue
-            args: Any = node.args
             if name == "_enter_autocast":
                 undo[node] = open_blocks.enter_context(contextlib.ExitStack())
                 undo[node].enter_context(torch.autocast(*args))
@@ -105,7 +116,7 @@ def modes_by_node(graph: fx.Graph, modes: Modes) -> dict[fx.Node, Modes]:
                 set_grad_enabled(bool(args[0]))
             else:
                 set_grad_enabled(not args[0] if name == "_enter_inference_mode" else found[args[0]].grad)
-            modes = replace(Modes.current(), tangents=levels > 0)
+            modes = replace(Modes.current(), tangents=levels > 0, limits_sdpa=modes.limits_sdpa)
     return found
 
 

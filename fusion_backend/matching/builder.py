@@ -14,6 +14,7 @@ from fusion_backend.ir import algebra
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.matching.copying import COPY
 from fusion_backend.matching.graph import Scalar, Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.writer import Writer
@@ -40,6 +41,15 @@ class Builder(Writer):
         if isinstance(value, Scalar):  # Unlike a copy to the GPU, a product does not make the host wait.
             return tensor.to(value.dtype) * self._make(torch.ones, (), dtype=value.dtype)
         return tensor
+
+    def saveable(self, value: Value) -> Any:
+        """`value` for an op that saves it for the backward pass, though eager code may not.
+
+        The caller is free to refill such an input, or to make it in inference mode, so the op gets a copy.
+        """
+        tensor, fake = self.value(value), value.fake
+        is_weight = fake.requires_grad or isinstance(fake, torch.nn.Parameter)
+        return COPY(tensor) if self._trace.is_input(value.node) and not is_weight else tensor
 
     def tensor(self, term: Term, axes: Sequence[Expr], placeholders: Mapping[Any, Any] | None = None) -> Any:
         """The tensor whose element at `axes` is `term`: a view of one of the graph's wherever possible.

@@ -27,7 +27,7 @@ from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
-from fusion_backend.lowerings.attention.masking import ZERO, Masks, Span
+from fusion_backend.lowerings.attention.masking import ZERO, Masks, Span, passes_nan
 from fusion_backend.lowerings.attention.segment import Segment, is_placeholder, placeholder
 from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
 from fusion_backend.lowerings.attention.walk import Matrix, Program, QueryRows, Store, Walk, mask_bytes
@@ -70,7 +70,9 @@ class _Gradients(TermOp):
     def _grads(self) -> list[Term]:
         """Of the products and then of the parameters, for one score."""
         wanted = [*self.segment.products, *(read for read, _ in self.parameters)]
-        found = gradient.of_reads([(Masks.of(self.segment).score, GRAD_SCORE, ())], wanted.__contains__, None)
+        # A masked score's weight of 0 stops its gradient, unless that is NaN.
+        score = self.segment.score if passes_nan(self.segment) else Masks.of(self.segment).score
+        found = gradient.of_reads([(score, GRAD_SCORE, ())], wanted.__contains__, None)
         return [found.get(term, GRAD_SCORE * ZERO) for term in wanted]
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -119,12 +121,11 @@ class _Gradients(TermOp):
         """What a template needs to go from `grad_score` to its sums, and the stores of those sums."""
         grads = self._grads()
         walk.code.define(GRAD_SCORE, "grad_score")
-        walk.code.define(score := placeholder("score"), "score")
 
         def guarded(term: Term) -> Term:
             """A masked score has no gradient, whatever the hole reads there."""
             reads_data = not all(map(is_placeholder, tm.reads(term)))
-            return tm.where(tm.apply("eq", score, -math.inf), 0.0, term) if reads_data else term
+            return tm.where(tm.apply("eq", GRAD_SCORE, 0.0), 0.0, term) if reads_data else term
 
         holes, sums, stores = {}, [], []
         for which, (product, matrix) in enumerate(zip(self.segment.keys, walked, strict=True)):
@@ -157,7 +158,12 @@ class _Gradients(TermOp):
         stores: Sequence[Store],
         **context: Any,
     ) -> None:
-        known = {read: read.tensor.name for store in stores for read in tm.reads(store.value)}
+        known = {
+            read: read.tensor.name
+            for store in stores
+            for read in tm.reads(store.value)
+            if is_placeholder(read)
+        }
         planner.launch(
             TEMPLATES / f"{type(self).name}.py.jinja",
             Grid.over(grid),
@@ -204,15 +210,22 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
     """
 
     part: Axis
-    revived: tuple[Term, ...]  # the first row that has only finitely masked keys, and one past the last
+    revived: tuple[Term, ...]  # the first row that reaches masked keys, and one past the last
+    values_nan: Term | None  # NaN where the values' gradients are, for a dead row's sake; else 0
 
     @property
     def terms(self) -> list[Term]:
-        return [*super().terms, *self.revived]
+        return [*super().terms, *self.revived, *filter(None, [self.values_nan])]
 
     def _summands(self, grad_products: Sequence[Term], weight: Term) -> list[Term]:
         keys = [grad * p.left for grad, p in zip(grad_products, self.segment.keys, strict=True)]
-        return [*keys, weight * self.coefficient * self.grad]
+        scaled = weight * self.coefficient
+        if self.segment.drops_nan:
+            scaled = tm.where(tm.apply("eq", self.coefficient, 0.0), 0.0, scaled)
+        return [*keys, self._with_nan(scaled * self.grad)]
+
+    def _with_nan(self, grad_value: Term) -> Term:
+        return grad_value + self.values_nan if self.values_nan else grad_value
 
     def plan(self, planner: Planner) -> None:
         if self._tile(tiles.KEY_GRADIENTS, planner).channels:
@@ -240,7 +253,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
             )
         if of_values:
             stores += [
-                Store(self.operands[-1], placeholder(f"sum_{name}"), own, self.channels)
+                Store(self.operands[-1], self._with_nan(placeholder(f"sum_{name}")), own, self.channels)
                 for own, name in zip(grad.columns, grad.names, strict=True)
             ]
         by_row = {name: t for name, t in self._by_row.items() if of_keys or t is not self.grad_denominator}
@@ -252,6 +265,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
             walk=walk,
             by_row=walk.assign(**by_row),
             grad=of_values and grad,
+            drops_nan=segment.drops_nan,
             parts=self.part.size,
             revived=program.code.assign(
                 **dict(zip(("first_revived", "last_revived"), self.revived, strict=False))

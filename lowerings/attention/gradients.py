@@ -17,13 +17,14 @@ from torch import Tensor
 from fusion_backend.codegen.op import recomputed_gradients
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.backward import KeyGradients, QueryGradients
-from fusion_backend.lowerings.attention.masking import Masks, Span
+from fusion_backend.lowerings.attention.masking import Masks, Span, joined, passes_nan
 from fusion_backend.lowerings.attention.segment import MAX, ONE, CacheProduct, Segment, element, sum_of
 from fusion_backend.lowerings.attention.summary import MaskSummary
 
@@ -63,25 +64,34 @@ class Backward:
         sums = [read.tensor for read in statistics.values()][1:]
         found = self._pulled_back(seeds, self._wanted | set(sums))
 
-        def by_row(name: str, term: Term) -> Term:
-            """A row with no key at all takes no part."""
-            live = tm.where(tm.apply("eq", statistics[MAX], -math.inf), 0.0, term)
-            return self._add(name, self._by_row, self._tensor(live, self._by_row).contiguous())
+        # A dead row has no live key, so the kernels find all its weights 0. Eager's may be NaN.
+        is_dead = tm.apply("eq", statistics[MAX], -math.inf)
+
+        def by_row(name: str, term: Term, keeps_dead_rows: bool = False) -> Term:
+            term = term if keeps_dead_rows else tm.where(is_dead, 0.0, term)
+            return self._add(name, self._by_row, self._tensor(term, self._by_row).contiguous())
 
         shared = {"grad": grad, "row_max": by_row("shifts", statistics[MAX])}
         shared["coefficient"] = by_row("coefficients", coefficient)
+        values_nan = None  # NaN weights reach the gradient of every value in their cache
+        if all(Masks.of(own).may_leave_no_key(own.token) for own in op.segments):
+            is_nan = masks.all_of([is_dead, _is_nan_or_infinite(coefficient)])
+            nan = tm.reduce("amax", op.rows.axes, tm.where(is_nan, math.nan, 0.0))
+            values_nan = self._add("values_nan", op.caches, self._tensor(nan, op.caches))
         seeds = []
         for segment, buffer in zip(op.segments, sums, strict=True):
             own = found.pop(buffer, torch.zeros_like(row_max))
             shared["grad_denominator"] = by_row(
-                "grad_denominators", self._add("grad_sums", self._by_row, own)
+                "grad_denominators", self._add("grad_sums", self._by_row, own), passes_nan(segment)
             )
-            seeds += self._through_kernels(segment, shared)
+            seeds += self._through_kernels(segment, shared, values_nan)
         more = self._pulled_back(seeds, self._wanted)
         parts = [[own[buffer] for own in (found, more) if buffer in own] for buffer in op.inputs]
         return [sum(own[1:], own[0]) if own else None for own in parts]
 
-    def _through_kernels(self, segment: Segment, shared: dict[str, Term]) -> list[Seed]:
+    def _through_kernels(
+        self, segment: Segment, shared: dict[str, Term], values_nan: Term | None
+    ) -> list[Seed]:
         op, token = self._op, segment.token
         per_query = [axis for axis in op.axes if axis not in op.channels]
         queries = [(tm.cast(p.left, p.dtype), (*per_query, p.axis)) for p in segment.keys]
@@ -121,8 +131,11 @@ class Backward:
         if self._is_wanted(wanted := queries + of_queries):
             outputs = [element(f"grad{at}", axes, term.dtype) for at, (term, axes) in enumerate(wanted)]
             pairs = zip([read for read in parameters if read not in of_keys], outputs[count:], strict=True)
+            span = op.span(segment)
+            if passes_nan(segment):
+                span = span.whole_where(_is_nan_or_infinite(shared["grad_denominator"]), token)
             kernel = QueryGradients(
-                **fields, span=op.span(segment), operands=tuple(outputs[:count]), parameters=tuple(pairs)
+                **fields, span=span, operands=tuple(outputs[:count]), parameters=tuple(pairs)
             )
             seeds += [(*pair, grad) for pair, grad in zip(wanted, kernel.on(self._memory), strict=True)]
         if self._is_wanted(
@@ -141,6 +154,7 @@ class Backward:
                 operands=tuple(outputs[: count + 1]),
                 parameters=tuple(zip(of_keys, outputs[count + 1 :], strict=True)),
                 part=part,
+                values_nan=values_nan,
                 revived=self._revived(segment, shared),
             ).on(self._memory)
             for (term, axes), grad in zip(wanted, found, strict=True):
@@ -156,19 +170,17 @@ class Backward:
         )
         if summary:
             [self._memory[summary.outputs[0]]] = summary.on(self._memory)
-        return found.span(position, summary.elements if summary else (), revives=False)
+        return found.span(position, summary.elements if summary else ())
 
     def _revived(self, segment: Segment, shared: dict[str, Term]) -> tuple[Term, ...]:
-        """The range of the rows that weigh keys under finite masks, for want of others."""
-        op, found = self._op, Masks.of(segment)
-        if not found.finite:
+        """The range of the rows that reach masked keys: with a weight under a finite mask, or with a NaN."""
+        op, reasons = self._op, [_is_nan_or_infinite(shared["grad_denominator"])] * passes_nan(segment)
+        if skips_hidden := op.skips_hidden(segment):
+            share = tm.apply("abs", shared["coefficient"]) + tm.apply("abs", shared["grad_denominator"])
+            reasons.append(masks.all_of([tm.apply("logical_not", skips_hidden), tm.apply("ne", share, 0.0)]))
+        if not reasons:
             return ()
-        counts = tm.apply(
-            "ne", tm.apply("abs", shared["coefficient"]) + tm.apply("abs", shared["grad_denominator"]), 0.0
-        )
-        is_revived = tm.apply(
-            "logical_and", tm.apply("lt", shared["row_max"], found.lowest_live_score), counts
-        )
+        is_revived = joined("logical_or", reasons)
         row = tm.index(ix.flatten(op.rows.axes, [axis.size for axis in op.rows.axes]))
         ends = {
             "first_rows": tm.reduce("amin", op.rows.axes, tm.where(is_revived, row, tm.index(op.rows.size))),
@@ -201,6 +213,10 @@ class Backward:
         grads, needed = [grad for *_, grad in seeds], [buffer in wanted for buffer in buffers]
         found = recomputed_gradients(evaluated, list(self._memory.values()), grads, needed)
         return {buffer: grad for buffer, grad in zip(buffers, found, strict=True) if grad is not None}
+
+
+def _is_nan_or_infinite(term: Term) -> Term:
+    return tm.apply("logical_not", tm.apply("lt", tm.apply("abs", term), math.inf))
 
 
 def _parts(op: Attention, segment: Segment) -> int:

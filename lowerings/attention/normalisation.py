@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from fusion_backend.ir import masks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention.segment import MAX, ONE, is_placeholder
@@ -25,6 +26,14 @@ def coefficient(result: Term, accumulators: Collection[Term]) -> Term | None:
         if len(found) == len(accumulators) and len({*found.values()}) == 1
         else None
     )
+
+
+def conditions(result: Term, accumulators: Collection[Term]) -> list[Term]:
+    """What must hold for `result` to be more than a 0 that the user has put in its place."""
+    choices = filter(None, map(masks.zeroed, tm.walk([result])))
+    return [
+        condition for condition, value in choices if any(read in accumulators for read in tm.reads(value))
+    ]
 
 
 def _coefficients(term: Term, args: Sequence[dict[Term, Term] | Term | None]) -> dict[Term, Term] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, parts, tiled, tiles
+from fusion_backend.lowerings.attention.finite_masks import ScoreCheck
 from fusion_backend.lowerings.attention.gradients import Backward
 from fusion_backend.lowerings.attention.masking import Masks, Span
 from fusion_backend.lowerings.attention.segment import (
@@ -42,7 +44,7 @@ class Attention(TemplateOp, name="attention"):
     Of `axes`, `caches` choose a cache (a sequence, a head) and `channels` an element of its values. The
     others are rows: queries that share one read. Axes are named as the kernels' variables are.
 
-    Its inputs are `tensors` and then the results of its `summaries`.
+    Its inputs are `tensors`, the results of its `summaries`, and its `score_checks`.
     """
 
     tensors: tuple[Buffer, ...]
@@ -61,7 +63,8 @@ class Attention(TemplateOp, name="attention"):
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        return [*self.tensors, *(summary.outputs[0] for summary in self.summaries.values())]
+        summaries = (summary.outputs[0] for summary in self.summaries.values())
+        return [*self.tensors, *summaries, *(check.element.tensor for check in self.score_checks.values())]
 
     @property
     def outputs(self) -> Sequence[Buffer]:
@@ -80,9 +83,22 @@ class Attention(TemplateOp, name="attention"):
                 f"{own.name}denominators": sum_of(own.name, 0) for own in self.segments
             }
         found = {element("out", self.axes, self.result.dtype): self.result}
-        return found | {
-            element(name, (*self.caches, *self.rows.axes), t.dtype): t for name, t in by_row.items()
-        }
+        found |= {element(name, (*self.caches, *self.rows.axes), t.dtype): t for name, t in by_row.items()}
+        if self._saves_unrounded_result:
+            total = functools.reduce(operator.add, (accumulator_of(own.name) for own in self.segments))
+            found[element("unrounded", self.axes)] = total * self.coefficient
+        return found
+
+    @property
+    def _product_dtypes(self) -> set[torch.dtype]:
+        return {product.dtype for own in self.segments for product in (*own.keys, own.values)}
+
+    @property
+    def _saves_unrounded_result(self) -> bool:
+        """The gradients need the result as precisely as the products have it, whatever it is cast to."""
+        return (
+            self.trains and self.result.dtype != torch.float32 and self._product_dtypes != {self.result.dtype}
+        )
 
     @functools.cached_property
     def rows(self) -> QueryRows:
@@ -112,8 +128,8 @@ class Attention(TemplateOp, name="attention"):
 
     @property
     def precision(self) -> str:
-        """Of products in float32."""
-        return "bf16x6" if self.result.dtype == torch.float32 else "bf16x3"
+        """Of the kernels' products in float32. Where the user's have 16 bits, fewer pieces do."""
+        return "bf16x6" if torch.float32 in self._product_dtypes else "bf16x3"
 
     @functools.cached_property
     def is_tiled(self) -> Expr:
@@ -130,8 +146,22 @@ class Attention(TemplateOp, name="attention"):
         return many * (1 - long * few_programs)
 
     def skips_finite_masks(self, segment: Segment) -> bool:
-        """Whether the split kernel takes its limits from `span`. Over codes it scans the scales instead."""
-        return bool(Masks.of(segment).finite) and not self.is_quantised
+        """Whether the split kernel takes its limits from `span`. Over codes it scans the scales instead.
+
+        A check of the scores would read all the keys, which is half of what that kernel does in all.
+        """
+        found = Masks.of(segment)
+        return bool(found.finite) and not self.is_quantised and not found.needs_score_check
+
+    @functools.cached_property
+    def score_checks(self) -> dict[str, ScoreCheck]:
+        """By segment, where the queries and keys decide whether its finite masks may be skipped."""
+        found = {own: Masks.of(own) for own in self.segments if self.is_tiled != 0 or self.trains}
+        return {
+            own.name: ScoreCheck.of(own, hidden.inner_score, hidden.depth, (*self.caches, *self.rows.axes))
+            for own, hidden in found.items()
+            if hidden.needs_score_check
+        }
 
     @functools.cached_property
     def summaries(self) -> dict[str, MaskSummary]:
@@ -152,8 +182,18 @@ class Attention(TemplateOp, name="attention"):
 
     def span(self, segment: Segment) -> Span:
         """The keys that each row needs."""
-        summary = self.summaries.get(segment.name)
-        return Masks.of(segment).span(segment.token, summary.elements if summary else (), revives=True)
+        return Masks.of(segment).span(segment.token, self._summary(segment), self.skips_hidden(segment))
+
+    def skips_hidden(self, segment: Segment) -> Term | None:
+        """Whether a row may skip the keys that finite masks hide. None if there are no such masks."""
+        if not (found := Masks.of(segment)).finite:
+            return None
+        is_live = found.has_live_key(segment.token, self._summary(segment))
+        check = self.score_checks.get(segment.name)
+        return masks.all_of([is_live, check.element]) if check else is_live
+
+    def _summary(self, segment: Segment) -> Sequence[Term]:
+        return summary.elements if (summary := self.summaries.get(segment.name)) else ()
 
     def as_batch_invariant(self) -> Attention:
         return dataclasses.replace(self, batch_invariant=True)
@@ -173,7 +213,9 @@ class Attention(TemplateOp, name="attention"):
         ]
 
     def saved(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return [outputs[0], *outputs[1 + len(self.row_results) :]] if self.trains else ()
+        """The result, the maxima and each segment's denominators."""
+        statistics = outputs[1 + len(self.row_results) :][: 1 + len(self.segments)]
+        return [outputs[-1 if self._saves_unrounded_result else 0], *statistics] if self.trains else ()
 
     def backward(
         self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor],

@@ -28,6 +28,7 @@ from fusion_backend.lowerings.attention.segment import (
     accumulator_of,
     finite,
     largest,
+    max_with_nan,
     product_at,
     sum_of,
 )
@@ -70,7 +71,9 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         parts_of[segment.name] = partials = split.Partials.of(planner, segment, op.caches, row, part)
         for tile, chosen, _, _ in variants:
             split.plan(planner, segment, mask, partials, tile, active * chosen, alike, op.result.dtype)
-    stores = dict(zip(stores, tm.rewrite([*stores.values()], _merged(parts_of).get), strict=True))
+    stores = dict(
+        zip(stores, tm.rewrite([*stores.values()], _merged(op.segments, parts_of).get), strict=True)
+    )
     few = _has_few_parts(op, planner) if max(blocks.values()) > FEW_PARTS else 0
     for chosen, own in ((few, dict.fromkeys(blocks, FEW_PARTS)), (1 - few, blocks)):
         if chosen != 0:
@@ -190,13 +193,17 @@ def _mergeable(parts: int) -> int:
     return power if parts - power <= parts // 8 else parts
 
 
-def _merged(parts_of: dict[str, split.Partials]) -> dict[Term, Term]:
+def _merged(segments: Sequence[Segment], parts_of: dict[str, split.Partials]) -> dict[Term, Term]:
     """The segments' placeholders, from their parts."""
     merged = {MAX: largest([tm.reduce("peak", [own.part], own.row_max) for own in parts_of.values()])}
-    for name, own in parts_of.items():
+    for segment in segments:
+        name, own = segment.name, parts_of[segment.name]
         weight = tm.apply("exp", own.row_max - finite(merged[MAX]))
         sums = {sum_of(name, at): total for at, total in enumerate(own.sums)} | {
             accumulator_of(name): own.accumulator
         }
-        merged |= {at: tm.reduce("sum", [own.part], weight * total) for at, total in sums.items()}
-    return merged
+        merged |= {
+            at: tm.reduce("sum", [own.part], segment.weight_in(at, weight) * total)
+            for at, total in sums.items()
+        }
+    return merged | {MAX: tm.rewrite([max_with_nan(segments)], merged.get)[0]}

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_val
 from fusion_backend import arguments
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import (
@@ -40,7 +41,9 @@ def attention(
     sizes = heads, group, queries, depth, channels
     op = _op(q.dtype, sizes, None if mask is None else mask.dtype, varies, causal, scale, trains)
     memory = dict(zip(op.tensors, tensors, strict=True))
-    out = op(*tensors, *(summary.on(memory)[0] for summary in op.summaries.values()))[0]
+    summaries = [summary.on(memory)[0] for summary in op.summaries.values()]
+    checks = [check.tensor(on_tensors(op.tensors, tensors)) for check in op.score_checks.values()]
+    out = op(*tensors, *summaries, *checks)[0]
     return out.view(q.shape[0], q.shape[2], q.shape[1], channels).transpose(1, 2)
 
 

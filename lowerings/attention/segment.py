@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -75,7 +77,7 @@ class Segment:
         accumulator = Σ_t exp(score - MAX) · values.left · values.cached
 
     `score` reads `product_at(i)` for the product of the query with `keys[i]`. A token whose score is -inf
-    is left out, and the sums are 0 if all are.
+    is left out, and the sums are 0 if all are. If a factor is `ONE`, it is the first, and its sum is the denominator.
     """
 
     name: str  # tells a segment's kernel, workspaces and placeholders from another's
@@ -84,6 +86,9 @@ class Segment:
     score: Term
     factors: tuple[Term, ...]
     values: CacheProduct
+    # The user's code may zero a row's weights. So only the denominator takes a NaN from the scores, and the
+    # other sums are NaN only by their values, as a product of those with zeros is.
+    drops_nan: bool = False
 
     @property
     def terms(self) -> list[Term]:
@@ -101,7 +106,14 @@ class Segment:
     def map(self, change: Callable[[Term], Term]) -> Segment:
         keys = tuple(product.map(change) for product in self.keys)
         factors = tuple(map(change, self.factors))
-        return Segment(self.name, self.token, keys, change(self.score), factors, self.values.map(change))
+        return replace(
+            self, keys=keys, score=change(self.score), factors=factors, values=self.values.map(change)
+        )
+
+    def weight_in(self, total: Term, weight: Term) -> Term:
+        """`weight` as the sum `total` takes it. Beside a finite maximum, no weight is more than a rounded 1."""
+        is_cleared = self.drops_nan and total is not sum_of(self.name, 0)
+        return tm.where(tm.apply("lt", weight, 2.0), weight, 0.0) if is_cleared else weight
 
     def written_out(self) -> tuple[Term, dict[Term, Term]]:
         """The score with its products as sums, and what the weights multiply in each of the sums over tokens."""
@@ -109,8 +121,11 @@ class Segment:
         conditions, _ = masks.unmasked(self.score, frozenset(products))
 
         def live(term: Term) -> Term:
-            """Keeps what is masked out of the sums, and out of their gradients."""
-            return tm.where(masks.all_of(conditions), term, 0.0) if conditions else term
+            """Keeps masked data that is not finite out of the sums, and out of their gradients."""
+            if not conditions:
+                return term
+            is_finite = tm.apply("lt", tm.apply("abs", term), math.inf)
+            return tm.where(tm.apply("logical_or", masks.all_of(conditions), is_finite), term, 0.0)
 
         def summand(product: CacheProduct) -> Term:
             return live(tm.cast(product.left, torch.float32)) * live(tm.cast(product.cached, torch.float32))
@@ -126,10 +141,20 @@ def definitions(segments: Sequence[Segment]) -> dict[Term, Term]:
     parts = [(segment.token, *segment.written_out()) for segment in segments]
     found = {MAX: largest([tm.reduce("amax", [token], score) for token, score, _ in parts])}
     shift = tm.apply("detach", finite(found[MAX]))
-    for token, score, summands in parts:
+    for segment, (token, score, summands) in zip(segments, parts, strict=True):
         weight = tm.apply("exp", score - shift)
-        found |= {at: tm.reduce("sum", [token], weight * term) for at, term in summands.items()}
+        found |= {
+            at: tm.reduce("sum", [token], segment.weight_in(at, weight) * t) for at, t in summands.items()
+        }
     return found
+
+
+def max_with_nan(segments: Sequence[Segment]) -> Term:
+    """`MAX` as PyTorch has it. The kernels' own maximum passes over a NaN score, which their denominator keeps."""
+    if not (totals := [sum_of(own.name, 0) for own in segments if own.factors[:1] == (ONE,)]):
+        return MAX
+    total = functools.reduce(operator.add, totals)
+    return tm.where(tm.apply("ne", total, total), total, MAX)
 
 
 def largest(terms: Sequence[Term]) -> Term:
@@ -145,5 +170,5 @@ def accumulator_of(segment: str) -> Term:
 
 
 def finite(row_max: Term) -> Term:
-    """What to subtract from scores: their maximum, unless all are -inf."""
-    return tm.where(tm.apply("eq", row_max, float("-inf")), 0.0, row_max)
+    """What to subtract from scores: their maximum, unless that is infinite."""
+    return tm.where(tm.apply("eq", tm.apply("abs", row_max), math.inf), 0.0, row_max)

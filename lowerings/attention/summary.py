@@ -24,6 +24,8 @@ from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
 class MaskSummary(TermOp, name="attention_mask_summary"):
     """Four integers for each point of `axes`: the first index along `along` where `live` holds, one past the
     last, 1 if `plain` holds at all those between, and a bit for each of `CHUNKS` parts in which `live` ever holds.
+
+    If `doubtful` holds anywhere, they say that nothing is live, which revives the row.
     """
 
     result: str
@@ -32,6 +34,7 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
     along: Axis
     live: Term
     plain: Term
+    doubtful: Term | None
     along_keys: bool
 
     @staticmethod
@@ -44,7 +47,10 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
         live = masks.all_of(conditions)
         plain = masks.all_of([live, *(tm.apply("eq", bias, 0.0) for bias in found.biases)])
         own = tuple(axis for axis in axes if axis in plain.free)
-        return MaskSummary(result, None if tm.reads(plain) else anchor, own, along, live, plain, along_keys)
+        doubtful = found.has_large_bias if along_keys else None
+        return MaskSummary(
+            result, None if tm.reads(plain) else anchor, own, along, live, plain, doubtful, along_keys
+        )
 
     @property
     def terms(self) -> list[Term]:
@@ -64,6 +70,9 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
         position, evaluate = tm.index(self.along), on_tensors(self.inputs, tensors)
         first = tm.reduce("amin", [self.along], tm.where(self.live, position, tm.index(self.along.size)))
         last = tm.reduce("amax", [self.along], tm.where(self.live, position + 1, 0))
+        if self.doubtful:
+            doubts = tm.reduce("amax", [self.along], tm.cast(self.doubtful, torch.int32))
+            last = tm.where(tm.apply("eq", doubts, 0), last, 0)
         parts = (first, last, tm.const(0, torch.int64), tm.const(-1, torch.int64))
         return [torch.stack([evaluate(part, self.axes) for part in parts], -1).int()]
 
@@ -80,6 +89,8 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
         place = ix.flattened(self.axes, point) | {self.along: along}
         tile = Tile(planner, {point: points, along: step})
         holes = {"live": self.live} | ({} if self.plain is self.live else {"plain": self.plain})
+        plain = [*holes][-1]
+        holes |= {"doubtful": self.doubtful} if self.doubtful else {}
         planner.launch(
             TEMPLATES / "attention_mask_summary.py.jinja",
             [ix.ceildiv(point.size, points)],
@@ -88,7 +99,8 @@ class MaskSummary(TermOp, name="attention_mask_summary"):
             size=along.size,
             chunk=ix.ceildiv(along.size, CHUNKS),
             holes=tile.assign(**{name: tm.substitute(term, place) for name, term in holes.items()}),
-            plain=[*holes][-1],
+            plain=plain,
+            has_doubts=bool(self.doubtful),
             stores=[
                 tile.write(tm.substitute(element, place), value)
                 for element, value in zip(self.elements, ("first", "last", "is_solid", "chunks"), strict=True)

@@ -19,11 +19,19 @@ import torch
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention import operands, tiles
+from fusion_backend.lowerings.attention import normalisation, operands, tiles
 from fusion_backend.lowerings.attention.masking import Masks
-from fusion_backend.lowerings.attention.segment import MAX, Segment, placeholder, sum_of
+from fusion_backend.lowerings.attention.segment import (
+    MAX,
+    Segment,
+    accumulator_of,
+    max_with_nan,
+    placeholder,
+    sum_of,
+)
 from fusion_backend.lowerings.attention.term_op import TEMPLATES
 from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, Store, Walk, mask_bytes
 
@@ -57,6 +65,7 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         "walks": walks,
         "accumulators": _accumulators(columns),
         "scale": scale,
+        "drops_nan": any(segment.drops_nan for segment in op.segments),
         "log2_e": math.log2(math.e),
         "split": op.batch_invariant and tiles.INVARIANT_SPLIT // tile.step,
         "strip": strip.size != 1 and tile.channels,
@@ -208,10 +217,18 @@ def _results(op: Attention, program: Program, columns: Sequence[Columns]) -> str
         sum_of(s.name, 0): f"segment{at}_denominator" for at, s in enumerate(op.segments)
     }
     known[sum_of(op.segments[-1].name, 0)] = "denominator"
-    (out, _), *by_row = op.results.items()
+    (out, _), *others = op.results.items()
+    accumulators = [accumulator_of(segment.name) for segment in op.segments]
+    whole = [out, *(at for at, value in others if accumulators[0] in tm.reads(value))]
     assert op.coefficient is not None
-    stores = [Store(*pair) for pair in by_row]
+    stores = [Store(at, value) for at, value in others if at not in whole]
     for own, (name, _) in zip(columns, _accumulators(columns), strict=True):
         known[placeholder(name)] = name
-        stores.append(Store(out, placeholder(name) * op.coefficient, own, op.channels))
-    return program.epilogue(known, stores)
+        value = placeholder(name) * op.coefficient
+        for condition in normalisation.conditions(op.result, accumulators):  # 0 times NaN would not be 0.
+            value = tm.where(condition, value, 0.0)
+        stores += [Store(at, value, own, op.channels) for at in whole]
+    values = tm.rewrite([store.value for store in stores], {MAX: max_with_nan(op.segments)}.get)
+    return program.epilogue(
+        known, [dataclasses.replace(s, value=v) for s, v in zip(stores, values, strict=True)]
+    )

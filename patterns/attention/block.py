@@ -41,7 +41,9 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
         narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= before.dtype.itemsize
         is_simple = after.body and after.body.op in _EPILOGUE and not algebra.reductions(after.body)
         fits = narrows and is_simple and ix.numel(after.shape) == ix.numel(before.shape)
-        return bool(fits) and candidate.joins(after)
+        # The backward kernels take a coefficient of 0 for zeroed weights, which give the values no NaN.
+        zeroes = after.body and after.body.op == "where" and after.fake.requires_grad
+        return bool(fits) and not zeroes and candidate.joins(after)
 
     for end in growing.forward(candidate.mix, growing.consumers, joins):
         ends.append(end)
@@ -91,6 +93,10 @@ class Block:
                 if key not in summaries or summaries[key].node not in builder.graph.nodes:
                     summaries[key] = inputs.call(summary, builder)[0]
                 inputs.add(summary.outputs[0], functools.partial(Builder.adopt, proxy=summaries[key]))
+            for check in self.op.score_checks.values():
+                inputs.add(check.element.tensor, lambda at, check=check: check.tensor(inputs.evaluator(at)))
+            for buffer in self.op.tensors if self._needs_gradient else ():
+                inputs.add(buffer, functools.partial(Builder.saveable, value=inputs.value(buffer)))
             outs = inputs.call(self.op, builder)
         results = {self.end: builder.shaped_like(self.end, outs[0], memory_order(self.end.fake))}
         for at, (value, order) in enumerate(self._orders.items(), 1):
@@ -248,7 +254,7 @@ def _segment(
     channel = Axis("channel", ix.numel(axis.size for axis in channels))
     factors: list[Term] = []
     values: list[CacheProduct] = []
-    for (summand, dtype), total in draft.summands.items():
+    for (summand, dtype), total in sorted(draft.summands.items(), key=lambda pair: bool(pair[0][0])):
         own = [tm.substitute(factor, split) for factor in summand]
         if any(factor.free.intersection(channels) for factor in own):
             values.append(split_product(own, channels, channel, dtype))
@@ -266,7 +272,9 @@ def _segment(
         )
     at_digits = functools.partial(tm.substitute, mapping=split)
     keys = tuple(product.map(at_digits) for product in draft.keys)
-    return Segment(draft.name, draft.token, keys, at_digits(draft.score), tuple(factors), values[0])
+    return Segment(
+        draft.name, draft.token, keys, at_digits(draft.score), tuple(factors), values[0], draft.drops_nan
+    )
 
 
 def _numbered(stem: str, axes: Sequence[Axis]) -> list[str]:

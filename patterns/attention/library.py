@@ -132,7 +132,13 @@ def is_causal(op: Attention) -> bool | None:
     ):
         return None
     fits = keys.axis.size == values.axis.size and keys.axis.size <= WIDEST and keys.axis.size % 8 == 0
-    if not (fits and keys.dtype.itemsize == 2 and op.result.dtype == keys.dtype and rows.axes and _scale(op)):
+    if not (
+        fits
+        and keys.dtype.itemsize == 2
+        and op.result.dtype == keys.dtype == values.dtype
+        and rows.axes
+        and _scale(op)
+    ):
         return None
     if found.biases or not normalisation.is_plain_softmax(op.coefficient, sum_of(segment.name, 0)):
         return None
@@ -153,11 +159,15 @@ def _scale(op: Attention) -> float | None:
 
 
 def is_called(block: Block) -> bool:
-    """Whether the block becomes a call of SDPA. Not in training: its backward pass adds with atomics."""
+    """Whether the block becomes a call of SDPA. Not in training: its backward pass adds with atomics.
+
+    Nor where the user has switched off one of its kernels: those left may be slow, or refuse the call.
+    """
     fake = block.end.fake
     return (
         fake.device.type == DEVICE
         and not (fake.requires_grad or block.op.batch_invariant)
+        and not block.end.graph.trace.modes[block.end.node].limits_sdpa
         and is_causal(block.op) is not None
     )
 

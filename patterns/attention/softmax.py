@@ -63,6 +63,7 @@ class DraftSegment:
     keys: tuple[CacheProduct, ...]
     score: Term
     summands: dict[tuple[tuple[Term, ...], torch.dtype], Term] = field(default_factory=dict)
+    drops_nan: bool = False
 
     def total(self, factors: Sequence[Term], dtype: torch.dtype) -> Term:
         key = tuple(factors), dtype if factors else torch.float32
@@ -116,10 +117,12 @@ class TokenReductions:
                     body * tm.as_number(length, body.dtype) if reduction.op == "sum" and length != 1 else body
                 )
             elif reduction.op == "sum":
-                parts.append(self._sum(body, token))
+                parts.append(algebra.product(self._sum(body, token)))
             else:
                 score, shifts = self._unshifted(body, token)
-                names.add(self._draft(score, token).name)
+                names.add((draft := self._draft(score, token)).name)
+                if reduction.op != "peak":  # The denominator tells whether the maximum is NaN.
+                    draft.total([], torch.float32)
                 parts.append(functools.reduce(operator.sub, shifts, MAX))
         if reduction.op == "sum":
             return functools.reduce(operator.add, parts)
@@ -136,8 +139,8 @@ class TokenReductions:
         self._shifts |= dict.fromkeys(map(_bare, shifts))
         return score, shifts
 
-    def _sum(self, body: Term, token: Axis) -> Term:
-        """`Σ_t exp(score - shift) · x` as `exp(max - shift) · Σ_t exp(score - max) · x`."""
+    def _sum(self, body: Term, token: Axis) -> list[Term]:
+        """`Σ_t exp(score - shift) · x` as factors: `Σ_t exp(score - max) · x`, then `exp(max - shift)` and others."""
         inner, outer, axes = _factors(tm.reduce("sum", [token], body), token)
         weights = [
             factor
@@ -148,29 +151,32 @@ class TokenReductions:
             raise Unfusable(_NO_SOFTMAX)
         [weight], others = weights, [factor for factor in inner if factor not in weights]
         if weight.op == "where":
-            return algebra.product([self._zeroed_sum(weight, others, token, body.dtype), *outer])
+            return [*self._zeroed_sum(weight, others, token, body.dtype), *outer]
         if weight.op != "exp":
             raise Unfusable(_NO_SOFTMAX)
         score, shifts = self._unshifted(weight.args[0], token)
         draft = self._draft(score, token)
         rescale = tm.apply("exp", functools.reduce(operator.sub, shifts, tm.apply("detach", MAX)))
-        return algebra.product([draft.total(others, body.dtype), rescale, *outer])
+        return [draft.total(others, body.dtype), rescale, *outer]
 
-    def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> Term:
+    def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> list[Term]:
         """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
         if (zeroed := masks.zeroed(choice)) is None:
             raise Unfusable(_NO_SOFTMAX)
         condition, weight = zeroed
-        total = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
-        if token not in condition.free:
-            return tm.where(condition, total, 0.0)
-        for draft in self.drafts.values():
-            live, _ = masks.unmasked(draft.score, frozenset([segment.product_at(0)]))
-            if len(self.drafts) == 1 and set(live) == set(masks.conjuncts(condition)):
-                return tm.where(tm.apply("eq", draft.total([], dtype), 0.0), 0.0, total)
-        raise Unfusable(
-            "some weights are set to 0 after the softmax. Mask the scores with -inf instead to fuse."
-        )
+        total, *scales = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
+        draft = next((own for own in self.drafts.values() if total in own.summands.values()), None)
+        if token in condition.free:
+            live = masks.unmasked(draft.score, frozenset([segment.product_at(0)]))[0] if draft else []
+            if not draft or len(self.drafts) > 1 or set(live) != set(masks.conjuncts(condition)):
+                raise Unfusable(
+                    "some weights are set to 0 after the softmax. Mask the scores with -inf instead to fuse."
+                )
+            condition = tm.apply("ne", draft.total([], dtype), 0.0)
+        if not draft or total is draft.total([], dtype):
+            return [tm.where(condition, algebra.product([total, *scales]), 0.0)]
+        draft.drops_nan = True
+        return [total, tm.where(condition, algebra.product(scales), 0.0)]
 
     def _draft(self, score: Term, token: Axis) -> DraftSegment:
         """The segment with this score. Its products with the keys become the kernel's."""

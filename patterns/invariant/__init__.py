@@ -20,6 +20,7 @@ from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
+from fusion_backend.matching.copying import COPY
 from fusion_backend.matching.driver import planned_kernels
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.trace import Trace, run, source_of, tensors_of
@@ -142,7 +143,8 @@ def _is_exact_under_vmap(node: fx.Node, tensors: Sequence[torch.Tensor], modes: 
 
 def _computes_nothing(node: fx.Node) -> bool:
     bookkeeping = ("item", "tolist", "register_hook", "retain_grad", "requires_grad_", "detach_")
-    return dynamo.is_shape_query(node) or Trace.is_element(node) or dynamo.target_name(node) in bookkeeping
+    moves = Trace.is_element(node) or node.target is COPY
+    return dynamo.is_shape_query(node) or moves or dynamo.target_name(node) in bookkeeping
 
 
 def _reroute(node: fx.Node) -> None:

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend.testing import assert_fuses
-from tests.support.attention.blocks import repeated, scores_of
+from tests.support.attention.blocks import operands, repeated, scores_of
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("left")
 
@@ -36,3 +37,37 @@ def test_a_weights_zero_point_is_subtracted_before_the_product(zero, device):
     x, scales = torch.rand(4, 128, device=device), torch.rand(32, 1, device=device)
     codes, zeros = codes_near_200(32, 128, device=device), codes_near_200(32, 1, device=device)
     assert_fuses(linear, x, codes, scales, zeros, patterns=["einsum"])
+
+
+def upcast(q, k, v):
+    return (scores_of(q.float(), k.float()).softmax(-1) @ repeated(v.float(), q)).to(q.dtype)
+
+
+def cast_to_half(q, k, v):
+    return (scores_of(q, k).softmax(-1) @ repeated(v, q)).half()
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+@pytest.mark.parametrize(
+    ("function", "dtype", "mean", "scale"),
+    [
+        (upcast, torch.bfloat16, 4, 1),
+        (cast_to_half, torch.float32, 1, 1e-8),
+        (cast_to_half, torch.bfloat16, 1, 1e-8),
+    ],
+)
+@pytest.mark.quick(3)
+def test_a_cast_of_the_result_spoils_no_gradient(function, dtype, mean, scale, queries, device):
+    q, k, v = operands(queries, 40, (2, 2), batch=1, device=device)
+    inputs = (t.to(dtype).requires_grad_() for t in (q, k + mean * (scale == 1), (v + mean) * scale))
+    assert_gradients(function, *inputs, patterns=["attention"], rtol=1e-2 * (scale == 1), atol=0)
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_a_cast_of_the_result_spoils_no_logsumexp(queries, device):
+    def attend(q, k, v):
+        scores = scores_of(q, k)
+        return (scores.softmax(-1) @ repeated(v, q)).bfloat16(), scores.logsumexp(-1)
+
+    q, k, v = operands(queries, 40, (2, 2), batch=1, device=device)
+    assert_fuses(attend, q * 4, k, v, patterns=["attention"])
