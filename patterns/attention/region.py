@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
@@ -131,11 +132,12 @@ def _row_results(region: Region, mix: Value, products: Collection[Value]) -> lis
     [end], size = region.results, min(product.count for product in products)
     inside, after_mix = set(region.inside), descendants([mix], end)
     pending = sorted((v for v in inside if v.node not in after_mix), key=lambda value: value.position)
+    scored_until = functools.cache(functools.partial(descendants, products))
     for value in pending:
         users = [_as_value(value.graph, node) for node in value.outside_uses(inside)]
         known = [user for user in users if user and user.body and not user.operations & prefilter.PRODUCTS]
         if value.count < size:  # Go on to the end of `max + log(sum)`.
-            scored = descendants(products, max([end, *known], key=lambda v: v.position))
+            scored = scored_until(max([end, *known], key=lambda v: v.position))
             known = [u for u in known if inlining.is_pointwise(u) and u.count == value.count]
             known = [u for u in known if all(source.node in scored for source in u.sources)]
         if len(known) == len(users) and len(inside) < len(region.inside) + _MOST_FOLLOWED:

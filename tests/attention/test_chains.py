@@ -36,6 +36,7 @@ def scores_added_up(q, k, v, count):
     ("function", "dtype"),
     [(online_softmax, torch.float32), (scores_added_up, torch.float32), (scores_added_up, torch.int8)],
 )
+@pytest.mark.quick(1)
 def test_a_chain_twice_as_long_takes_little_more_work(function, dtype):
     def written_out(count):
         torch.compiler.reset()
@@ -53,6 +54,7 @@ def test_a_chain_twice_as_long_takes_little_more_work(function, dtype):
 
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.quick(1)
 def test_sdpa_over_one_key_joined_to_an_empty_cache(queries):
     def attend(q, k, v, empty):
         keys, values = (repeated(torch.cat([empty, new], 2), q) for new in (k, v))

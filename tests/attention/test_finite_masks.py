@@ -35,6 +35,7 @@ def check(function, q, k, v, *rest, **options):
 
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize(("hidden", "live"), [(-32800.0, -32736.0), (HALF, HALF + 32)])
+@pytest.mark.quick(2)
 def test_two_low_biases_that_are_close(hidden, live, queries, device):
     q, k, v, bias = inputs(queries, device, hidden, live, torch.float16)
     q[..., 0], k[..., 0], k[..., :HIDDEN, 0] = 4, 0, live - hidden
@@ -51,7 +52,7 @@ def test_two_low_biases_that_are_close(hidden, live, queries, device):
         (unscaled, torch.float32, SINGLE, 0.0, 1.5e19),
     ],
 )
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_scores_that_outweigh_a_mask(function, dtype, hidden, live, factor, queries, device):
     """One hidden key scores as far above 0 as the live keys score below it."""
     q, k, v, bias = inputs(queries, device, hidden, live, dtype)
@@ -64,6 +65,7 @@ def test_scores_that_outweigh_a_mask(function, dtype, hidden, live, factor, quer
 
 
 @pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.quick(1)
 def test_a_second_bias_that_cancels_the_mask(queries, device):
     def attend(q, k, v, bias, other):
         return (q @ repeated(k, q).mT / 4 + (bias + other)).softmax(-1) @ repeated(v, q)
@@ -73,6 +75,7 @@ def test_a_second_bias_that_cancels_the_mask(queries, device):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.quick(1)
 def test_a_finite_fill_beside_keys_that_are_all_minus_infinity(queries, device):
     def attend(q, k, v):
         back = distance(q, k)
@@ -100,6 +103,7 @@ def test_batch_invariant_sdpa_weighs_what_outweighs_its_mask(device):
     ("function", "dtype", "queries"),
     [(biased, torch.float16, 20), (biased, torch.bfloat16, 1), (unscaled, torch.float32, 20)],
 )
+@pytest.mark.quick(2)
 def test_ordinary_scores_leave_hidden_tiles_unread(function, dtype, queries, device):
     q, k, v, bias = inputs(queries, device, torch.finfo(dtype).min, 0.0, dtype)
     run = compiled(function)

@@ -52,7 +52,7 @@ def spoilt(queries, what, device):
 )
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("function", [nan_to_num, zeroed_rows, zeroed_result, with_statistics])
-@pytest.mark.quick(6)
+@pytest.mark.quick(4)
 def test_results(function, kernel, what, device):
     queries, options = KERNELS[kernel]
     assert_fuses(function, *spoilt(queries, what, device), patterns=["attention"], atol=2e-6, options=options)
@@ -94,7 +94,7 @@ def dead_row(queries, device):
 @pytest.mark.parametrize("queries", [2, 20])
 @pytest.mark.parametrize("weigh", WEIGHTS)
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_a_dead_row_has_eagers_gradients(mask, weigh, queries, device):
     def attend(q, k, v, allowed, added):
         return WEIGHTS[weigh](MASKS[mask](scores_of(q, k), allowed, added, distance(q, k))) @ repeated(v, q)

@@ -17,6 +17,7 @@ def codes_near_200(*shape, device):
 
 @pytest.mark.parametrize("zero", ["a number", "a tensor"])
 @pytest.mark.parametrize("queries", [1, 140])
+@pytest.mark.quick(2)
 def test_a_zero_point_is_subtracted_before_the_products(queries, zero, device):
     def attend(q, k, v, scales, zeros):
         keys, values = ((c.float() - (200 if zero == "a number" else zeros)) * scales for c in (k, v))
@@ -30,6 +31,7 @@ def test_a_zero_point_is_subtracted_before_the_products(queries, zero, device):
 
 
 @pytest.mark.parametrize("zero", ["a number", "a tensor"])
+@pytest.mark.quick(1)
 def test_a_weights_zero_point_is_subtracted_before_the_product(zero, device):
     def linear(x, codes, scales, zeros):
         return F.linear(x, (codes.float() - (200 if zero == "a number" else zeros)) * scales)
@@ -56,7 +58,7 @@ def cast_to_half(q, k, v):
         (cast_to_half, torch.bfloat16, 1, 1e-8),
     ],
 )
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_a_cast_of_the_result_spoils_no_gradient(function, dtype, mean, scale, queries, device):
     q, k, v = operands(queries, 40, (2, 2), batch=1, device=device)
     inputs = (t.to(dtype).requires_grad_() for t in (q, k + mean * (scale == 1), (v + mean) * scale))

@@ -17,6 +17,7 @@ from tests.support.running import compiled
 @pytest.mark.usefixtures("left")
 @pytest.mark.parametrize("how", ["refilled", "inference mode"])
 @pytest.mark.parametrize("name", ["sdpa_with_a_padding_mask", "a_finite_mask_as_data"])
+@pytest.mark.quick(2)
 def test_the_backward_pass_keeps_no_mask_or_frozen_cache_of_the_callers(name, how, device):
     function, prepare = BLOCKS[name]
     q, *others = prepare(*operands(20, device=device))
@@ -40,6 +41,7 @@ def test_the_copy_of_a_broadcast_mask_stays_small():
 
 @pytest.mark.usefixtures("left")
 @pytest.mark.parametrize("where", ["around", "inside", "before"])
+@pytest.mark.quick(2)
 def test_sdpa_is_not_called_where_its_kernels_are_limited(where, device, monkeypatch):
     def limits(applies):
         return sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION) if applies else contextlib.nullcontext()
