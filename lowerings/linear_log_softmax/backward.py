@@ -6,6 +6,7 @@ computes the logits again, one slab of words at a time. No two programs add to o
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,6 +23,14 @@ from fusion_backend.lowerings.einsum.contraction import Contraction
 from fusion_backend.lowerings.einsum.product import Product
 from fusion_backend.lowerings.linear_log_softmax import tiles
 from fusion_backend.lowerings.linear_log_softmax.head import Head, Tensors, element, shift_for
+
+
+class Normaliser(enum.IntEnum):
+    """What the user's code normalises a token's logits with. That decides which of their gradients are NaN."""
+
+    NONE = 0  # None is: the token is sliced off before.
+    LOGSUMEXP = 1  # All are if a logit is NaN. Otherwise those of the logits that are +inf.
+    SOFTMAX = 2  # All are if a logit is NaN or +inf.
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,14 @@ def _per_token(head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, gra
     share = grads["log_total"]
     if "mean" in flow.statistics:
         share = share + grads["mean"] * (1 - values["mean"])
+    normalisers = tensors["normalisers"]
+    share = share.masked_fill((normalisers == int(Normaliser.SOFTMAX)) & values["max"].isinf(), torch.nan)
     found = {"row_max": values["max"], "log_total": values["log_total"], "share": share}
-    return found | {f"grad_{name}": own for name, own in grads.items()} | {"used": (grad != 0).any(0)}
+    return (
+        found
+        | {f"grad_{name}": own for name, own in grads.items()}
+        | {"used": normalisers != int(Normaliser.NONE)}
+    )
 
 
 def _with_labels(head: Head, tensors: Tensors) -> Tensors:
@@ -74,14 +89,13 @@ def _of_reads(head: Head, flow: Flow, wanted: Collection[str]) -> dict[Term, Ter
     if "mean" in flow.statistics:
         share = share + vector("grad_mean") * shifted
     seed = tm.apply("exp", shifted - vector("log_total")) * share
+    seed = tm.where(vector("used", torch.bool), seed, 0.0) if flow.skips_tokens else seed
     for at in range(head.labels):
         is_label = tm.apply("eq", tm.index(head.word), vector(f"label{at}", torch.int32))
         seed = seed + tm.where(is_label, vector(f"grad_chosen{at}"), 0.0)
     for at, weight in enumerate(head.weights):
         seed = seed + vector(f"grad_sum{at}") * weight if f"sum{at}" in flow.statistics else seed
-    found = gradient.of_reads([(logit, seed, ())], lambda read: read.tensor.name in wanted, None)
-    used = vector("used", torch.bool)
-    return {read: tm.where(used, term, 0.0) if flow.skips_tokens else term for read, term in found.items()}
+    return gradient.of_reads([(logit, seed, ())], lambda read: read.tensor.name in wanted, None)
 
 
 def _summed(head: Head, grad: Tensor, read: Term) -> Tensor:

@@ -36,6 +36,14 @@ def shift_for(row_max: Term) -> Term:
 
 
 @dataclass(frozen=True)
+class WeightedSum:
+    """`Σ weight · logit` over a token's words. If `is_shifted`, of the logits less `shift_for` their maximum."""
+
+    weight: Term
+    is_shifted: bool
+
+
+@dataclass(frozen=True)
 class Head:
     """Each token's statistics, in float32. With `u = logit - shift_for(max)`, they are in this order:
 
@@ -45,7 +53,7 @@ class Head:
     | `log_total` | `log Σ exp(u)` |
     | `chosen0`, ... | the logit at each label, which is asserted to be a word |
     | `mean` | `Σ softmax · u`, if `has_mean`: the entropy needs it |
-    | `sum0`, ... | `Σ weight · u` for each of `weights`: label smoothing needs one |
+    | `sum0`, ... | each of `sums`: label smoothing needs one |
     """
 
     token: Axis
@@ -56,9 +64,13 @@ class Head:
     logit: Term  # in terms of `PRODUCT`, and of buffers over the token, the word, both or neither
     labels: int
     has_mean: bool
-    weights: tuple[Term, ...]
+    sums: tuple[WeightedSum, ...]
     invariant: bool
     tf32: bool  # whether the invariant product of float32 operands rounds them
+
+    @property
+    def weights(self) -> list[Term]:
+        return [own.weight for own in self.sums]
 
     @property
     def statistics(self) -> list[str]:
@@ -70,9 +82,9 @@ class Head:
     def summaries(self) -> list[str]:
         """The statistics of a part of a row. `log_total` is `Σ exp(u)` and `mean` is `Σ exp(u) · u`.
 
-        `weight0`, ... is the part's total of each weight, which moves its sum to the row's maximum.
+        `weight0`, ... is the part's total of each weight, which moves a shifted sum to the row's maximum.
         """
-        return [*self.statistics, *(f"weight{at}" for at in range(len(self.weights)))]
+        return [*self.statistics, *(f"weight{at}" for at, own in enumerate(self.sums) if own.is_shifted)]
 
     @property
     def operands(self) -> list[Term]:
@@ -132,4 +144,5 @@ class Head:
             if self.word in read.free
         }
         own |= {"labels": tensors["labels"] - start} if self.labels else {}
-        return dataclasses.replace(self, word=word, logit=logit, weights=tuple(weights)), {**tensors, **own}
+        sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(weights, self.sums, strict=True))
+        return dataclasses.replace(self, word=word, logit=logit, sums=sums), {**tensors, **own}

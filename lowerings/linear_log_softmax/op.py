@@ -41,7 +41,8 @@ def statistics(head: Head, tensors: Tensors, flow: backward.Flow, keeps: bool, d
         summaries += [op(*(own[buffer.name] for buffer in op.inputs))[0]]
         parts += op.parts
     joined = torch.cat(summaries) if len(summaries) > 1 else summaries[0]
-    return Statistics(head, parts, flow)(joined, *(tensors[buffer.name] for buffer in head.inputs))[0]
+    merge = Statistics(head, parts, flow)
+    return merge(joined, *(tensors[buffer.name] for buffer in merge.inputs[1:]))[0]
 
 
 def _multiplied(head: Head, tensors: Tensors) -> tuple[Head, Tensors]:
@@ -60,7 +61,7 @@ def _part_width(head: Head, device: Device) -> int:
 
 @dataclass(frozen=True)
 class Statistics(TemplateOp, name="linear_log_softmax"):
-    """Merges the summaries. It takes the head's inputs too, to give them their gradients."""
+    """Merges the summaries. It takes the head's inputs and each token's `Normaliser` too, for the gradients."""
 
     head: Head
     parts: int
@@ -68,7 +69,10 @@ class Statistics(TemplateOp, name="linear_log_softmax"):
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        return [summary_buffer(self.head, self.parts), *self.head.inputs]
+        normalisers = (
+            [Buffer("normalisers", (self.head.token.size,), torch.int8)] if self.flow.statistics else []
+        )
+        return [summary_buffer(self.head, self.parts), *self.head.inputs, *normalisers]
 
     @property
     def outputs(self) -> Sequence[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,8 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax import op, tiles
-from fusion_backend.lowerings.linear_log_softmax.backward import Flow
+from fusion_backend.lowerings.linear_log_softmax.backward import Flow, Normaliser
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Unfusable
@@ -68,7 +70,7 @@ class Fusion:
         self.at = min(self.results, key=lambda value: value.position)
         self._read = {read.tensor for read in tm.reads(*self.results.values())}
         self.labels = Labels({c: own for c, own in self.readers.choices.items() if own in self._read})
-        self._sums = {weight: buffer for weight, buffer in self.readers.sums.items() if buffer in self._read}
+        self._sums = {own: buffer for own, buffer in self.readers.sums.items() if buffer in self._read}
         self.logit = Logit(region, logits, self.at, is_needed, list(self._sums))
         self.head = self.logit.head(self.labels.count, self.readers.mean in self._read)
         self._check()
@@ -112,7 +114,8 @@ class Fusion:
 
     def _expressed(self, value: Value) -> Term:
         term = self.readers.express(value)
-        if any(read.tensor in self.region.wide for read in tm.reads(term, *self.readers.sums)):
+        weights = (own.weight for own in self.readers.sums)
+        if any(read.tensor in self.region.wide for read in tm.reads(term, *weights)):
             raise Unfusable("it mixes its logits with others of the same product. Use one softmax to fuse.")
         return term
 
@@ -139,6 +142,7 @@ class Fusion:
         trained = tm.reads(*(term for value, term in self.results.items() if value.fake.requires_grad))
         skips = any(value.is_slice for value in self._after if value in self.region.wide)
         flow = Flow(frozenset(names[read.tensor] for read in trained if read.tensor in names), skips)
+        tensors |= {"normalisers": self._normalisers(builder)} if flow.statistics else {}
         keeps = self.trains and head.depth is not None and self._fits_in_memory()
         statistics = op.statistics(head, tensors, flow, keeps, describe(self.at.fake.device))
         placeholders = {}
@@ -149,6 +153,29 @@ class Fusion:
             value: builder.tensor(term, value.axes, placeholders).clone(memory_format=torch.contiguous_format)
             for value, term in self.results.items()
         }
+
+    def _normalisers(self, builder: Builder) -> Any:
+        """Each token's `Normaliser`: the strongest that eager's backward pass would take it through."""
+
+        def sources(value: Value) -> list[Value]:
+            return [own for own in value.sources if own in self._after and own.fake.requires_grad]
+
+        trained = prefilter.nearby([own for own in self.results if own.fake.requires_grad], sources, math.inf)
+        kinds = {
+            value: Normaliser.LOGSUMEXP if "logsumexp" in value.operations else Normaliser.SOFTMAX
+            for value in trained
+            if value.body
+            and _reads_any(value, self.region.wide)
+            and any(t.op == "exp" for t in tm.walk([value.body]))
+        }
+        table = builder.tensor(tm.const(0, torch.int8), []).new_zeros(
+            [builder.size(self.readers.max.shape[0])]
+        )
+        for value in sorted(kinds, key=kinds.__getitem__):
+            for place in map(tm.index, self.readers.tokens_of(value)):
+                places = builder.tensor(place, [*ix.by_name(place.free), ix.ZERO]).flatten()
+                table = table.index_fill(0, places, int(kinds[value]))
+        return table
 
     def _fits_in_memory(self) -> bool:
         """With symbolic sizes, a yes adds a guard. Slabs serve any size, so a no adds none."""

@@ -15,7 +15,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.einsum.product import allows_tf32
-from fusion_backend.lowerings.linear_log_softmax.head import PRODUCT, Head, element
+from fusion_backend.lowerings.linear_log_softmax.head import PRODUCT, Head, WeightedSum, element
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
@@ -34,8 +34,9 @@ class Logit:
     """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`."""
 
     def __init__(
-        self, region: Region, logits: Value, at: Value, is_needed: bool, weights: Sequence[Term]
+        self, region: Region, logits: Value, at: Value, is_needed: bool, sums: Sequence[WeightedSum]
     ) -> None:
+        weights = [own.weight for own in sums]
         self._region, self._invariant = region, at.graph.options.batch_invariant
         hole = [own for own in region.origin if region.product.position < own.position <= logits.position]
         # What the kernels start from. Under batch invariance, Inductor keeps a hole that they might round otherwise.
@@ -53,7 +54,8 @@ class Logit:
             raise Unfusable("it mixes several logits before the softmax. Do that before the product to fuse.")
         if reason := unsupported(term, *weights) if read.dtype in FLOATS else f"its logits are {read.dtype}":
             raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
-        self._logit, *self._weights = self._carried([term, *weights], read)
+        self._logit, *weights = self._carried([term, *weights], read)
+        self._sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(weights, sums, strict=True))
         autocast = dict(at.graph.trace.modes[at.node].autocast).get(at.fake.device.type) or read.dtype
         has_large_input = any(len(axes) == 2 for _, axes in self._inputs.values())
         is_stored = is_needed or has_large_input or self.source is not region.product
@@ -64,7 +66,7 @@ class Logit:
     def head(self, labels: int, has_mean: bool) -> Head:
         return Head(
             self._token, self._word, self._depth, "bias" in self._inputs, self.source.dtype, self._logit,
-            labels, has_mean, tuple(self._weights), self._invariant, self._invariant and allows_tf32(),
+            labels, has_mean, self._sums, self._invariant, self._invariant and allows_tf32(),
         )  # fmt: skip
 
     def tensors(self, builder: Builder) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.linear_log_softmax.head import rounded, shift_for
+from fusion_backend.lowerings.linear_log_softmax.head import WeightedSum, rounded, shift_for
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
@@ -48,7 +48,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class _Monomial:
-    """`scale · weight · u^power`, times `exp(u + offset)` if there is an offset. `u` is the shifted logit.
+    """`scale · weight · u^power`, times `exp(u + offset)` if there is an offset. `u` is the logit, mostly shifted.
 
     `weight` varies with the word alone, and `scale` and `offset` not with the word.
     """
@@ -88,7 +88,7 @@ class Readers:
             Buffer(name, (tokens,), torch.float32) for name in ("max", "log_total", "mean")
         )
         self.choices: dict[Choice, Buffer] = {}  # with the placeholder of the chosen logits
-        self.sums: dict[Term, Buffer] = {}  # by the weight of `word`
+        self.sums: dict[WeightedSum, Buffer] = {}
 
     def express(self, value: Value) -> Term:
         """An element of `value` in terms of the placeholders, or else `Unfusable`."""
@@ -103,6 +103,13 @@ class Readers:
         if self._reads(term, self._logits):
             raise Unfusable(_OTHER_USE)
         return tm.cast(term, value.dtype)
+
+    def tokens_of(self, value: Value) -> list[Expr]:
+        """The tokens whose logits an element of `value` is computed from."""
+        [term] = algebra.inline(
+            [value[value.axes]], lambda t: opened(t, False) if t.tensor in self._after else None
+        )
+        return list(dict.fromkeys(map(self._token, self._reads(term, self._logits))))
 
     def _rule(self, term: Term, trains: bool) -> Term | None:
         if term.tensor is self._logits:
@@ -120,8 +127,9 @@ class Readers:
         [(logit, word)], [body] = reduced, term.args
         token = self._token(logit)
         if term.op == "sum":
+            monomials, is_shifted = self._summands(body, logit)
             total = functools.reduce(
-                operator.add, (self._summed(m, word, token) for m in self._expanded(body, logit))
+                operator.add, (self._summed(m, word, token, is_shifted) for m in monomials)
             )
         elif term.op not in MAXIMA or bare(body) is not logit:
             return None
@@ -175,18 +183,30 @@ class Readers:
                     return logit - shift - log_total if logit is a else log_total - (logit - shift)
         return None
 
-    def _expanded(self, term: Term, logit: Term) -> list[_Monomial]:
+    def _summands(self, body: Term, logit: Term) -> tuple[list[_Monomial], bool]:
+        """The monomials of a sum over words, and whether their `u` is shifted.
+
+        Sums that the kernel takes apart may cancel where the user's summands do not, so it takes as few as it can.
+        """
+        if all(term.op != "exp" for term in tm.walk([body]) if self._word_of(logit) in term.free):
+            plain = self._expanded(body, logit, is_shifted=False)
+            if all(m.power == 1 for m in plain):
+                return _with_joined_weights(plain), False
+        return _with_joined_weights(self._expanded(body, logit, is_shifted=True)), True
+
+    def _expanded(self, term: Term, logit: Term, is_shifted: bool) -> list[_Monomial]:
         """`term` as a sum of monomials."""
         word = self._word_of(logit)
         if word not in term.free:
             return [_Monomial(scale=tm.cast(term, torch.float32))]
         if term is logit:
-            return [_Monomial(power=1), _Monomial(scale=shift_for(self.max[self._token(logit)]))]
+            shift = _Monomial(scale=shift_for(self.max[self._token(logit)]))
+            return [_Monomial(power=1), *[shift] * is_shifted]
         if term.free == {word} and all(_is_fixed(read, logit) for read in tm.reads(term)):
             return [_Monomial(weight=tm.cast(term, torch.float32))]
         if term.op not in ("add", "sub", "neg", "mul", "square", "div", "exp", "cast"):
             raise Unfusable(_OTHER_USE)
-        first, last = (self._expanded(arg, logit) for arg in (term.args[0], term.args[-1]))
+        first, last = (self._expanded(arg, logit, is_shifted) for arg in (term.args[0], term.args[-1]))
         negated = [replace(m, scale=-m.scale) for m in last]
         if term.op in ("add", "sub", "neg"):
             return _collected({"add": first + last, "sub": first + negated, "neg": negated}[term.op])
@@ -202,7 +222,7 @@ class Readers:
             return first
         raise Unfusable(_OTHER_USE)
 
-    def _summed(self, m: _Monomial, word: Axis, token: Expr) -> Term:
+    def _summed(self, m: _Monomial, word: Axis, token: Expr, is_shifted: bool) -> Term:
         if m.power > 1 or (m.offset and m.weight is not ONE):
             raise Unfusable(_OTHER_USE)
         if m.offset:
@@ -211,9 +231,8 @@ class Readers:
         if not m.power:
             return _times(m.scale, tm.reduce("sum", [word], m.weight))
         buffer = Buffer(f"weighted{len(self.sums)}", self.max.shape, torch.float32)
-        return _times(
-            m.scale, self.sums.setdefault(tm.substitute(m.weight, {word: self.word}), buffer)[token]
-        )
+        weighted = WeightedSum(tm.substitute(m.weight, {word: self.word}), is_shifted)
+        return _times(m.scale, self.sums.setdefault(weighted, buffer)[token])
 
 
 def _collected(monomials: list[_Monomial]) -> list[_Monomial]:
@@ -223,6 +242,44 @@ def _collected(monomials: list[_Monomial]) -> list[_Monomial]:
         like = replace(m, scale=ONE)
         scales[like] = scales[like] + m.scale if like in scales else m.scale
     return [replace(m, scale=scale) for m, scale in scales.items()]
+
+
+def _with_joined_weights(monomials: list[_Monomial]) -> list[_Monomial]:
+    """Monomials that differ only in their weight and a number become one: `u - u · banned` is `u · (1 - banned)`."""
+    groups: dict[_Monomial, list[tuple[float, _Monomial]]] = {}
+    for m in monomials:
+        number, rest = _without_number(m.scale)
+        groups.setdefault(m if m.offset else replace(m, scale=rest, weight=ONE), []).append((number, m))
+    if sum(like.power == 1 and not like.offset for like in groups) > 1:
+        raise Unfusable(
+            "it adds several multiples of a logit, which may cancel, with factors that differ by token. "
+            "Sum each over the words by itself to fuse."
+        )
+    return [
+        replace(like, weight=functools.reduce(operator.add, (m.weight * number for number, m in group)))
+        if len(group) > 1
+        else group[0][1]
+        for like, group in groups.items()
+    ]
+
+
+def _without_number(scale: Term) -> tuple[float, Term]:
+    """`scale` as a number times the rest."""
+    if scale.op == "const":
+        return scale.detail, ONE
+    if scale.op not in ("neg", "mul", "div", "add", "cast"):
+        return 1.0, scale
+    parts = [*map(_without_number, scale.args)]
+    (a, first), (b, last) = parts[0], parts[-1]
+    if scale.op == "neg":
+        return -a, first
+    if scale.op == "mul":
+        return a * b, _times(first, last)
+    if scale.op == "div" and b:
+        return a / b, first if last is ONE else first / last
+    if scale.op == "add" and first is last:
+        return a + b, first
+    return (a, ONE) if scale.op == "cast" and first is ONE and scale.dtype == torch.float32 else (1.0, scale)
 
 
 def _is_fixed(read: Term, logit: Term) -> bool:
