@@ -1,4 +1,4 @@
-"""The programs in `programs/` were written for the released interface, that of commit 314e634.
+"""The programs in `programs/` were written from the manual of version 0.1, commit 0f13aac, and use only what it shows.
 
 Each checks its own results. If one fails, the package has broken its users: do not edit the program.
 """
@@ -14,7 +14,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.mark.usefixtures("calls")
-@pytest.mark.parametrize("name", ["blocks", "failures", "functions", "search", "int8_cache"])
+@pytest.mark.parametrize(
+    "name",
+    ["blocks", "failures", "functions", "patterns", "router", "skeletons", "int8_cache", "language_model"],
+)
 def test_a_program_still_runs(name):
     runpy.run_path(str(PROGRAMS / f"{name}.py"))
 

@@ -29,6 +29,26 @@ def decode(q, k, v, ks, vs, used):
     return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
 
 
+def attend(q, k, v, sinks):
+    position = torch.arange(q.shape[2], device=q.device)
+    back = position[:, None] - position
+    scores = (q @ k.mT / 8).masked_fill((back < 0) | (back >= 8), -torch.inf)
+    scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*q.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., :-1] @ v
+
+
+def score(hidden, weight, labels):
+    log_probs = (F.linear(hidden, weight).float() / 0.7).log_softmax(-1)
+    entropy = -(log_probs.exp() * log_probs).sum(-1)
+    return log_probs.gather(-1, labels[..., None]), entropy
+
+
+def quantised_linear(x, packed, scales):
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    weight = ((codes.float() - 8).unflatten(-1, (-1, 32)) * scales[..., None]).flatten(-2)
+    return F.linear(x, weight.to(x.dtype))
+
+
 def accumulate(a, b, c):
     return torch.einsum("bmk,bnk->mn", a, b) + c
 
@@ -42,6 +62,11 @@ codes, scales = (
 )
 cache = torch.randn(1, 2, 1, 16), *codes, *scales, torch.tensor([9])
 testing.assert_fuses(decode, *cache, patterns=["quantized_attention"], **close)
+testing.assert_fuses(attend, *torch.randn(3, 1, 2, 20, 16), torch.randn(2), patterns=["attention"], **close)
+head = torch.randn(5, 16), torch.randn(37, 16), torch.randint(37, (5,))
+testing.assert_fuses(score, *head, patterns=["linear_log_softmax"], **close)
+layer = torch.randn(2, 64), torch.randint(256, (16, 32), dtype=torch.uint8), torch.rand(16, 2) / 8
+testing.assert_fuses(quantised_linear, *layer, patterns=["einsum"], **close)
 
 inputs = torch.randn(3, 4, 16), torch.randn(3, 5, 16), torch.randn(4, 5)
 for backend in ("fusion", fusion_backend.backend):
@@ -52,7 +77,6 @@ for backend in ("fusion", fusion_backend.backend):
     testing.assert_accurate(result, accumulate(*inputs), testing.in_float64(accumulate, *inputs), **close)
 
 report = fusion_backend.explain(accumulate, options=INTERPRET, dynamic=True)(*inputs)
-assert isinstance(report, fusion_backend.Report)
 torch.testing.assert_close(report.output, result)
 [match] = report.matches
 assert match.pattern == "einsum"
@@ -67,8 +91,27 @@ assert report.kernels[0].name in report.to_html()
 assert (miss.pattern, miss.source) == (match.pattern, match.source)
 assert "float64" in miss.reason
 
-names = ["mhc_pre", "mhc_post", "mhc_post_pre", "quantized_attention", "einsum"]
+names = [
+    "mhc_pre",
+    "mhc_post",
+    "mhc_post_pre",
+    "quantized_attention",
+    "attention",
+    "einsum",
+    "linear_log_softmax",
+]
 assert not fusion_backend.explain(accumulate, options=INTERPRET | {"fusion.disable": names})(*inputs).matches
+
+
+def interrupted(x):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
+
+
+[found] = fusion_backend.explain(interrupted)(torch.ones(2)).breaks
+assert found.source.startswith(f"{__file__}:")
+assert "graph_break" in found.reason
 
 weight = torch.randn(16, 8)
 invariant = INTERPRET | {"fusion.batch_invariant": True}

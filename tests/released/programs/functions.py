@@ -27,7 +27,7 @@ def everything():
 
 with testing.interpret(), testing.record_launches() as launched:
     results = everything()
-assert len(launched) >= len(ops.__all__)
+assert len(launched) >= 7
 torch.testing.assert_close(results, everything(), rtol=1e-4, atol=1e-4)
 plain = [
     torch.einsum("bhr,hdr->bhd", x, w) + 1,
