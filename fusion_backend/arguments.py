@@ -23,27 +23,51 @@ from fusion_backend.codegen.op import TemplateOp
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class _Interpreting(threading.local):
+class _Switches(threading.local):
     def __init__(self) -> None:
-        self.active = False  # Dynamo would take a class attribute as constant.
+        self.interpret = False  # Dynamo would take a class attribute as constant.
+        self.without_kernels = False
 
 
-_interpreting = _Interpreting()
+_switches = _Switches()
 
 
 @contextlib.contextmanager
 def interpret() -> Iterator[None]:
     """Inside, `fusion_backend.ops` run their kernels on CPU tensors too, in Triton's interpreter."""
-    before, _interpreting.active = _interpreting.active, True
+    before, _switches.interpret = _switches.interpret, True
     try:
         yield
     finally:
-        _interpreting.active = before
+        _switches.interpret = before
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """Inside, `fusion_backend.ops` run their PyTorch reference on any device."""
+    before, _switches.without_kernels = _switches.without_kernels, True
+    try:
+        yield
+    finally:
+        _switches.without_kernels = before
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
     """Whether an op on `tensor` runs its kernels. If not, it runs its PyTorch reference, as under `torch.func`."""
-    return (tensor.is_cuda or (_interpreting.active and tensor.is_cpu)) and not eager.in_transform()
+    has_kernels = tensor.is_cuda or (_switches.interpret and tensor.is_cpu)
+    return has_kernels and not (eager.in_transform() or _switches.without_kernels)
+
+
+def is_exported() -> bool:
+    """Whether `torch.export` records this call. It then becomes an op of `stored/fusion2.py`, not a template op."""
+    return _is_exporting() and (torch.compiler.is_dynamo_compiling() or eager.in_dispatch_mode())
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+mark_constant(_is_exporting)  # Dynamo 2.11 would itself answer yes, in any compile.
 
 
 def op_factory(make: Callable[..., TemplateOp]) -> Callable[..., Callable[..., Any]]:

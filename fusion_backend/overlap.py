@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 
 import numpy as np
@@ -19,7 +20,8 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     """`meet`, for any tensors. A traced one has no address, and is only known to overlap itself."""
-    with torch.no_grad():
+    # `torch.export` would record an empty `no_grad` block, and then refuse to load the program.
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.no_grad():
         return meet(a, b) if eager.is_plain_call([a, b]) else a is b and a.numel() != 0
 
 

@@ -36,14 +36,21 @@ class Call:
     result: Any
 
 
-def of(function: Callable[..., Any], args: Any, kwargs: Any, modes: dynamo.Modes) -> tuple[list[Call], Any]:
-    """The calls and the result, on fake tensors."""
+def of(
+    function: Callable[..., Any], args: Any, kwargs: Any, modes: dynamo.Modes, is_ours: bool = False
+) -> tuple[list[Call], Any]:
+    """The calls and the result, on fake tensors. A function that `is_ours` may ask anything of a tensor."""
     inputs = [leaf for leaf in dynamo.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if not inputs or not all(map(dynamo.is_fake, inputs)):
         raise Impure("it takes no tensor, or a tensor subclass")
-    with dynamo.faking(inputs, modes), _Watcher(inputs) as watcher, _Lister(inputs, watcher) as lister:
+    with (
+        dynamo.faking(inputs, modes),
+        _Watcher(inputs) as watcher,
+        _Lister(inputs, watcher, is_ours) as lister,
+    ):
         result = function(*args, **kwargs)
-        lister.check("returns")
+        if fault := lister.fault("returns"):
+            raise Impure(fault)
     return lister.calls, result
 
 
@@ -89,21 +96,20 @@ class _Watcher(TorchDispatchMode):
 
 
 class _Lister(TorchFunctionMode):
-    def __init__(self, inputs: list[torch.Tensor], watcher: _Watcher) -> None:
+    def __init__(self, inputs: list[torch.Tensor], watcher: _Watcher, is_ours: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self._watcher, self._switches = watcher, _switches()
+        self._watcher, self._is_ours, self._switches = watcher, is_ours, _switches()
         self._states = {id(tensor): (tensor, _state(tensor)) for tensor in inputs}
 
-    def check(self, step: str, operands: Any = None) -> None:
-        """Raises if the function has done more than the listed calls do, to `operands` or else to any tensor."""
+    def fault(self, step: str, operands: Any = None) -> str | None:
+        """What the function has done beyond the listed calls, to `operands` or else to any tensor."""
         ids = self._states if operands is None else self._states.keys() & map(id, dynamo.leaves(operands))
-        if self._watcher.fault:
-            raise Impure(self._watcher.fault)
         if _switches() != self._switches:
-            self._watcher.refuse(f"it changes how gradients or dtypes are tracked before it {step}")
+            return f"it changes how gradients or dtypes are tracked before it {step}"
         if any(_state(tensor) != state for tensor, state in map(self._states.__getitem__, ids)):
-            self._watcher.refuse(f"it changes a tensor's memory, gradient or hooks before it {step}")
+            return f"it changes a tensor's memory, gradient or hooks before it {step}"
+        return self._watcher.fault
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -113,11 +119,13 @@ class _Lister(TorchFunctionMode):
             return self._run(func, args, kwargs)
         if name in _HIDING or "out" in kwargs:
             self._watcher.refuse(f"it calls {name}, or changes how gradients or dtypes are tracked")
-        self.check(f"calls {name}", (args, kwargs))
+        fault = self.fault(f"calls {name}", (args, kwargs))
         result = self._run(func, args, kwargs)
         results = result if isinstance(result, tuple | list) else [result]
-        if not all(map(dynamo.is_fake, results)):
-            self._watcher.refuse(f"{name} returns no tensor")
+        if self._is_ours and not any(map(dynamo.is_fake, results)):
+            return result
+        if fault or not all(map(dynamo.is_fake, results)):
+            self._watcher.refuse(fault or f"{name} returns no tensor")
         self._states |= {id(tensor): (tensor, _state(tensor)) for tensor in results}
         if is_attribute:
             self.calls.append(Call("call_function", getattr, (args[0], name), {}, result))

@@ -19,11 +19,16 @@ def is_plain_call(tensors: Sequence[Any]) -> bool:
         not torch.compiler.is_compiling()
         and all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_neg() for t in tensors)
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
-        and not torch._C._len_torch_dispatch_stack()
+        and not in_dispatch_mode()
         and not in_transform()
         and not tensors[0].is_meta
         and not in_forward_mode()
     )
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a mode sees each ATen call of this thread, as while code is traced on fake tensors."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def in_transform() -> bool:

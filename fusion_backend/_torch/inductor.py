@@ -93,13 +93,13 @@ def _register(custom_op: Any) -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
         op, device = template_op.lookup(key), tensors[0].get_device()
         # The lowering stays registered, so plain Inductor meets it too.
-        if cache_keys.is_marked() and device.type in INLINE_ON and not config.fx_wrapper:
+        if cache_keys.is_marked() and op.has_plan and device.type in INLINE_ON and not config.fx_wrapper:
             stored = [_in_memory(tensor) for tensor in tensors]
             launches, symbols = _planned(op, stored, sizes)
             # The C++ wrapper cannot build a descriptor of a view, nor split a block that is too large for one copy.
             if not (V.graph.cpp_wrapper and any(launch.descriptors for launch in launches)):
                 return _inline(op, [*map(alignment.ensured, stored)], launches, symbols)
-        is_sole = V.graph.cpp_wrapper and len(op.outputs) == 1
+        is_sole = V.graph.cpp_wrapper and len(V.graph.current_node.meta["val"]) == 1
         call = lowering.fallback_handler(
             template_op.SOLE_RESULT if is_sole else custom_op, add_to_fallback_set=False
         )

@@ -1,8 +1,9 @@
 """Keys: an op written out in full, as a string that stands for it in a graph.
 
-A key is `fusion1.<source>.<table>`. `source` is a hash of this package. `table` is JSON, compressed: one row for
+A key is `fusion2.<source>.<table>`. `source` is a hash of this package. `table` is JSON, compressed: one row for
 each distinct value in the op, which names its parts by their row numbers. The last row is the op. So unequal ops
-have unequal keys, and another process can make the op again from its key.
+have unequal keys, and another process can make the op again from its key. So can another version of this package,
+if the op holds none of its classes.
 
 Keys are stored in caches and exported programs, so reading one must not run code that it chooses. It imports
 nothing, makes only plain values, terms, index expressions, enums and frozen dataclasses, and holds no text but
@@ -23,7 +24,7 @@ import re
 import sys
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,19 @@ import torch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 
-FORMAT = "fusion1"
+FORMAT = "fusion2"
+_FORMATS = ("fusion1", FORMAT)  # They write the values of `_LASTING` alike.
 
 _PACKAGE = Path(__file__).parent.parent
 _WORD = re.compile(r"\w*", re.ASCII)
 _ARITHMETIC = (sympy.Add, sympy.Mul, sympy.Pow, ix.Quotient, ix.Remainder, ix.Least, ix.Greatest)
 _LARGEST_TABLE = 2**26  # bytes
+
+# The kinds of row that users' exported ops may hold. No release may change how these are written, nor `_class_name`.
+_LASTING = {
+    "constant", "float", "word", "tuple", "list", "frozenset", "set", "dict", "dtype", "symbol", "number", "arithmetic",
+    "enum", "dataclass", "namedtuple", "hashed",
+}  # fmt: skip
 
 Row = tuple[Any, ...]  # a kind, a number or text, and row numbers
 
@@ -46,25 +54,67 @@ Row = tuple[Any, ...]  # a kind, a number or text, and row numbers
 def encode(op: object) -> str:
     table = _Table()
     table.add(op)
-    packed = zlib.compress(json.dumps([*table.rows], separators=(",", ":")).encode())
-    return f"{FORMAT}.{package_digest()}.{base64.urlsafe_b64encode(packed).decode()}"
+    return _packed([*table.rows])
+
+
+def renewed(key: str) -> str:
+    """The key that this version gives the same op. Raises a `ValueError` if it may mean something else here."""
+    if key.startswith(f"{FORMAT}.{package_digest()}."):
+        return key
+    if (name := key.partition(".")[0]) not in _FORMATS:
+        raise ValueError(
+            f"this version of fusion-backend does not know its format, {name[:20]!r}. Upgrade it"
+        )
+    with reading():
+        table = rows(key)
+        ours = [*filter(None, (_our_class(kind, detail) for kind, detail, *_ in table))]
+    if ours:
+        raise ValueError(
+            f"it was saved by another version of fusion-backend, and holds that version's {ours[-1]}. "
+            "Export or compile it again"
+        )
+    return _packed(table)
 
 
 def decode(key: str) -> object:
-    """The op that has this key. Raises a `ValueError` that says why, if this process cannot make it."""
-    if not key.startswith(f"{FORMAT}.{package_digest()}."):
-        raise ValueError("it was saved by another version of fusion-backend. Export or compile it again")
+    """The op that has this key of this version. Raises a `ValueError` that says why, if this process cannot make it."""
     values: list[Any] = []
-    try:
-        text = zlib.decompressobj().decompress(base64.urlsafe_b64decode(key.split(".")[2]), _LARGEST_TABLE)
-        for kind, detail, *parts in json.loads(text):
+    with reading():
+        for kind, detail, *parts in rows(key):
             values.append(_READERS[kind](detail, *(values[part] for part in parts)))
-        op = values[-1]
+        return values[-1]
+
+
+def rows(key: str) -> list[Row]:
+    return json.loads(
+        zlib.decompressobj().decompress(base64.urlsafe_b64decode(key.split(".")[2]), _LARGEST_TABLE)
+    )
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Inside, an unforeseen error means that the key is damaged."""
+    try:
+        yield
     except _Unreadable:
         raise
     except Exception as error:
         raise ValueError(f"its key is damaged ({type(error).__name__}: {error})") from error
-    return op
+
+
+def _packed(table: list[Row]) -> str:
+    packed = zlib.compress(json.dumps(table, separators=(",", ":")).encode())
+    return f"{FORMAT}.{package_digest()}.{base64.urlsafe_b64encode(packed).decode()}"
+
+
+def _our_class(kind: str, detail: Any) -> str | None:
+    """The name of the class that a row stands for, if that is one of this package's."""
+    if kind not in _LASTING:
+        return kind.title().replace("_", "")
+    if kind == "arithmetic" and detail not in ("Add", "Mul", "Pow"):
+        return detail
+    is_ours = kind in ("enum", "dataclass", "namedtuple") and detail.startswith("fusion_backend.")
+    return detail.split(":")[1] if is_ours else None
 
 
 @functools.cache

@@ -28,6 +28,10 @@ run_observer: contextvars.ContextVar[Callable[..., None] | None]
 run_observer = contextvars.ContextVar("run_observer", default=None)
 
 CUSTOM_OPS: dict[str, Any] = {}
+# The custom ops of exported programs, each with the function that it calls.
+WRAPPED: dict[Any, Callable[..., Any]] = {}
+# By format: from the key of an earlier release's built-in op to an op that does its work, or else to None.
+MIGRATIONS: dict[str, Callable[[str], TemplateOp | None]] = {}
 _BY_KEY: dict[str, TemplateOp] = {}
 
 
@@ -43,13 +47,13 @@ class TemplateOp(abc.ABC):
     name: ClassVar[str]
     # Whether the PyTorch op that it stands for saves its result too, so that no caller may overwrite that.
     saves_as_eager_does: ClassVar[bool] = False
+    has_plan: ClassVar[bool] = True  # If not, `run` calls other ops.
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
             check_name(name)
             cls.name = name
-            if name not in CUSTOM_OPS:
-                CUSTOM_OPS[name] = _define(name)
+            define(name)
 
     @property
     @abc.abstractmethod
@@ -124,6 +128,33 @@ class TemplateOp(abc.ABC):
             observer(prepared, tensors, outputs)
         return outputs
 
+    def run_fake(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        """Allocates the outputs for fake tensors."""
+        if (observer := plan_observer.get()) is not None:
+            # Sizes that the op takes as static stay symbols in these tensors until the match is guarded.
+            pairs = (
+                pair
+                for b, t in zip(self.inputs, tensors, strict=True)
+                for pair in zip(t.shape, b.shape, strict=False)
+            )
+            fixed = {eager.as_expr(theirs): ours for theirs, ours in pairs if ours.is_Integer}
+            fixed = {size: value for size, value in fixed.items() if size.is_Symbol}
+            geometry: list[Any] = [
+                [[eager.as_expr(n).xreplace(fixed) for n in own] for own in (t.shape, t.stride())]
+                for t in tensors
+            ]
+            starts = [eager.hint(t.storage_offset() * t.element_size()) for t in tensors]
+            observer(self, specialise(self, geometry, sizes, describe(tensors[0].device), starts)[0])
+        symbols = dict(zip(self.sizes, sizes, strict=True))
+        for buffer, tensor in zip(self.inputs, tensors, strict=True):
+            symbols |= {
+                s: n for s, n in zip(buffer.shape, tensor.shape, strict=True) if isinstance(s, sympy.Symbol)
+            }
+        return [
+            tensors[0].new_empty([compute(size, symbols.__getitem__) for size in out.shape], dtype=out.dtype)
+            for out in self.outputs
+        ]
+
 
 def recomputed_gradients(
     function: Callable[..., Sequence[torch.Tensor]],
@@ -161,13 +192,28 @@ def lookup(key: str) -> TemplateOp:
     """The op that a graph names. The graph may come from another process, through a cache or an export."""
     if key not in _BY_KEY:
         try:
-            op = keys.decode(key)
-            if not isinstance(op, TemplateOp):
-                raise ValueError("its key is not that of an op")
+            _BY_KEY[key] = _read(key)
         except ValueError as error:
             raise ValueError(f"the graph has a fusion op that cannot be loaded: {error}.") from error
-        _BY_KEY[key] = op
     return _BY_KEY[key]
+
+
+def _read(key: str) -> TemplateOp:
+    migrate = MIGRATIONS.get(key.partition(".")[0])
+    op: object = migrate and migrate(key)
+    if op is None:
+        renewed = keys.renewed(key)
+        op = _BY_KEY.get(renewed) or keys.decode(renewed)
+    if not isinstance(op, TemplateOp):
+        raise ValueError("its key is not that of an op")
+    return op
+
+
+def wrapped_function(target: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """For a call in an exported program: the function of the same arguments that calls today's template ops."""
+    if target in CUSTOM_OPS.values() and not (op := lookup(args[2])).has_plan:
+        return lambda tensors, sizes, key: op.run(tensors, sizes)
+    return WRAPPED.get(target)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -211,36 +257,18 @@ def _prepared(
     return runtime.PreparedCall(op.inputs, op.outputs, *specialise(op, geometry, sizes, gpu, starts), device)
 
 
-def _define(name: str) -> Any:
+def define(name: str) -> None:
+    """Defines the custom op `fusion::<name>`, unless it exists."""
+    if name not in CUSTOM_OPS:
+        CUSTOM_OPS[name] = _defined(name)
+
+
+def _defined(name: str) -> Any:
     def run(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
         return lookup(key).run(tensors, sizes)
 
     def fake(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
-        op = lookup(key)
-        if (observer := plan_observer.get()) is not None:
-            # Sizes that the op takes as static stay symbols in these tensors until the match is guarded.
-            pairs = (
-                pair
-                for b, t in zip(op.inputs, tensors, strict=True)
-                for pair in zip(t.shape, b.shape, strict=False)
-            )
-            fixed = {eager.as_expr(theirs): ours for theirs, ours in pairs if ours.is_Integer}
-            fixed = {size: value for size, value in fixed.items() if size.is_Symbol}
-            geometry: list[Any] = [
-                [[eager.as_expr(n).xreplace(fixed) for n in own] for own in (t.shape, t.stride())]
-                for t in tensors
-            ]
-            starts = [eager.hint(t.storage_offset() * t.element_size()) for t in tensors]
-            observer(op, specialise(op, geometry, sizes, describe(tensors[0].device), starts)[0])
-        symbols = dict(zip(op.sizes, sizes, strict=True))
-        for buffer, tensor in zip(op.inputs, tensors, strict=True):
-            symbols |= {
-                s: n for s, n in zip(buffer.shape, tensor.shape, strict=True) if isinstance(s, sympy.Symbol)
-            }
-        return [
-            tensors[0].new_empty([compute(size, symbols.__getitem__) for size in out.shape], dtype=out.dtype)
-            for out in op.outputs
-        ]
+        return lookup(key).run_fake(tensors, sizes)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
         tensors, ctx.sizes, ctx.key = inputs

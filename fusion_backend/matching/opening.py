@@ -1,6 +1,7 @@
 """Writes out the functions that Dynamo keeps whole, such as einops's, so that patterns see their PyTorch calls.
 
-AOTAutograd would trace through them in any case, so Inductor gets the same graph.
+AOTAutograd would trace through them in any case, so Inductor gets the same graph. The ops of an exported program are
+written out too, as the template ops that a direct call of `ops` gives.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import fx
 
 from fusion_backend._torch import calls, dynamo, eager
 from fusion_backend._torch.dynamo import example
+from fusion_backend.codegen.op import wrapped_function
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.matching.trace import source_of
@@ -39,7 +41,7 @@ def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> tuple[bool, list[Break]]:
     for node in modes:
         if isinstance(size := example(node), torch.SymInt):
             sizes.setdefault(eager.as_expr(size), node)
-        elif _is_kept_whole(node):
+        elif _is_kept_whole(node) or wrapped_function(node.target, node.args):
             opening = _Opening(node, modes[node], sizes)
             try:
                 replacements = opening.written_out()
@@ -80,7 +82,8 @@ class _Opening(Writer):
         """Adds the new nodes. Returns those that stand for the call, or for the items that are taken of its result."""
         node = self._node
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-        listed, result = calls.of(node.target, args, kwargs, self.modes)  # type: ignore[arg-type]
+        ours = wrapped_function(node.target, node.args)
+        listed, result = calls.of(ours or node.target, args, kwargs, self.modes, bool(ours))  # type: ignore[arg-type]
         results = self._results(node, result)
         for old, tensor in results.items():
             if _layout(tensor) != _layout(example(old)):

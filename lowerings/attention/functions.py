@@ -60,6 +60,8 @@ def _attention(
         )[0]
     if not arguments.runs_kernels(q):
         return attention_reference(q, k, v, ks, vs, used, scale)
+    if arguments.is_exported():
+        return torch.ops.fusion2.attention.default(q, k, v, ks, vs, used, parts, scale)
     op = _op(heads, group, depth, q.dtype, k.dtype, used.dtype, scale, parts)
     return op(q, k, v, ks, vs, used)[0].view(q.shape)
 

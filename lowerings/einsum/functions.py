@@ -76,7 +76,7 @@ def _einsum(
     if c is not None:
         _check_broadcasts("c", c, shape)
     if d is None:
-        dtype = _promoted(a, b) if c is None else torch.promote_types(_promoted(a, b), c.dtype)
+        dtype = _promoted(a, b) if c is None else _wider(_promoted(a, b), c.dtype)
         return _contract(labels, sizes, a, b, c, dtype, invariant=False)
     arguments.check_shape("d", d, shape)
     if overlap.repeats_elements(d):
@@ -87,6 +87,8 @@ def _einsum(
     in_place = eager.is_plain_call([a, b, *given.values()]) and (
         c is None or c is d or not overlap.share_memory(c, d)
     )
+    if not in_place and c is not None and overlap.share_memory(c, d):
+        c = c.clone()  # The op saves it for the backward pass, and `d` is about to change.
     result = _contract(labels, sizes, a, b, c, d.dtype, invariant=False, out=d if in_place else None)
     return d if result is d else d.copy_(result)
 
@@ -146,7 +148,12 @@ def _check_broadcasts(name: str, tensor: torch.Tensor, shape: list[Any]) -> None
 
 def _promoted(a: torch.Tensor, b: torch.Tensor) -> torch.dtype:
     wide = [tensor.dtype for tensor in (a, b) if tensor.dtype not in FLOAT8] or [torch.bfloat16]
-    return torch.promote_types(wide[0], wide[-1])
+    return _wider(wide[0], wide[-1])
+
+
+def _wider(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """Of two of `arguments.FLOATS`. `torch.export` would record `promote_types`, as a call that Dynamo cannot trace."""
+    return a if a == b else torch.float32
 
 
 def _contract(
@@ -159,6 +166,10 @@ def _contract(
         return _on_shards(labels, a, b, c, dtype, invariant, scales)
     if not (kernels or arguments.runs_kernels(a)) or a.numel() == 0 or b.numel() == 0:
         return _reference(labels, a, b, c, scales).to(dtype).contiguous()
+    if arguments.is_exported():
+        if invariant:
+            return torch.ops.fusion2.matmul_persistent.default(a, b, c)
+        return torch.ops.fusion2.einsum.default(notation.written(labels), a, b, c, dtype)
     tensors = [_readable(a), _readable(b)] + ([] if c is None else [c])
     own = [labels[0], labels[1], labels[2][len(labels[2]) - tensors[-1].dim() :]]
     described = tuple(
@@ -168,7 +179,7 @@ def _contract(
     # Kernels count rows and columns in 32 bits unless they know that there are more.
     huge = any(math.prod([sizes[i] for i in sizes if i not in own]) >= LONGEST_AXIS for own in labels[:2])
     fixed = tuple((i, arguments.static(n) if huge else _fixed(i, n, labels)) for i, n in sizes.items())
-    precision = torch.promote_types(_promoted(a, b), dtype)
+    precision = _wider(_promoted(a, b), dtype)
     aligned = _aligned(tensors[:2], list(labels))
     op = _op(
         described,
@@ -276,7 +287,5 @@ def _reference(
     scales: tuple[float, float],
 ) -> torch.Tensor:  # fmt: skip
     """In float64, whose rounding hides the order in which the library sums."""
-    numbers = {label: at for at, label in enumerate(dict.fromkeys(labels[0] + labels[1]))}
-    left, right, result = ("".join(chr(ord("a") + numbers[label]) for label in own) for own in labels)
-    total = torch.einsum(f"{left},{right}->{result}", a.double(), b.double()) * scales[0]
+    total = torch.einsum(notation.written(labels), a.double(), b.double()) * scales[0]
     return total if c is None else total + c.double() * scales[1]

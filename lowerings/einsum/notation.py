@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,15 @@ def parse(expr: str, a_rank: int, b_rank: int) -> tuple[Labels, Labels, Labels] 
 
 
 mark_constant(parse)
+
+
+def written(labels: tuple[Labels, Labels, Labels]) -> str:
+    """The expression with an arrow and no ellipsis, lettered in the order of first use."""
+    letters = dict(zip(dict.fromkeys(labels[0] + labels[1]), string.ascii_letters, strict=False))
+    return "{},{}->{}".format(*("".join(letters[label] for label in own) for own in labels))
+
+
+mark_constant(written)
 
 
 def _labels(text: str, hidden: int) -> Labels:

@@ -31,6 +31,8 @@ def _log_softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
         return sharding.on_shards(lambda part: log_softmax(part, dim), {"x": (x, rows)}, [rows])[0]
     if not arguments.runs_kernels(x) or x.numel() == 0:
         return x.double().log_softmax(dim).to(x.dtype)  # float64's rounding hides the library's order.
+    if arguments.is_exported():
+        return torch.ops.fusion2.log_softmax.default(x, dims[0])
     return softmax(x, dim, x.dtype, log=True)
 
 
@@ -57,6 +59,8 @@ def _mean_dim(x: torch.Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | No
         ]
     if not arguments.runs_kernels(x) or x.numel() == 0:
         return x.to(dtype).double().mean(dim, keepdim).to(dtype)
+    if arguments.is_exported():
+        return torch.ops.fusion2.mean_dim.default(x, dims, bool(keepdim), dtype)
     return total(converted(x, dtype), dim, keepdim, dtype, correction=0.0)
 
 

@@ -66,6 +66,10 @@ def _pre(
         )
     if not arguments.runs_kernels(residual):
         return pre_reference(residual, fn, mhc_scale, mhc_base, *constants)
+    if arguments.is_exported():
+        return torch.ops.fusion2.mhc_pre_big_fuse.default(
+            residual, fn, mhc_scale, mhc_base, *constants, splits
+        )
     dtypes = (residual.dtype, fn.dtype, mhc_scale.dtype, mhc_base.dtype)
     tensors = (residual.reshape(-1, n, hidden), fn, mhc_scale, mhc_base)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -107,6 +111,8 @@ def _post(
         )[0]
     if not arguments.runs_kernels(residual):
         return post_reference(layer_output, residual, post_mix.reshape(*lead, n, 1), comb_mix)
+    if arguments.is_exported():
+        return torch.ops.fusion2.mhc_post.default(layer_output, residual, post_mix, comb_mix)
     op = post_step(n, hidden, residual.dtype, layer_output.dtype, post_mix.dtype, comb_mix.dtype)
     tensors = residual.reshape(-1, n, hidden), layer_output.reshape(-1, hidden), post_mix.reshape(-1, n)
     return op(*tensors, comb_mix.reshape(-1, n, n))[0].view(residual.shape)

@@ -112,7 +112,10 @@ def _forged(*rows):
     ("make", "words"),
     [
         (lambda: Holder(Path("a")).key, "PosixPath that a key cannot store"),
-        (lambda: Holder(1).key.replace(".", ".0", 1), "another version of fusion-backend"),
+        (lambda: Holder(TABLE).key.replace(".", ".0", 1), "another version .* that version's Buffer"),
+        (lambda: Holder(ix.least(SIZE, 4)).key.replace(".", ".0", 1), "that version's Least"),
+        (lambda: Holder(1).key.replace(".", "0.", 1), "does not know its format, 'fusion20'"),
+        (lambda: "fusion1.0.0", "damaged"),
         (lambda: Holder(1).key[:-12], "damaged"),
         (lambda: _forged(["word", "print('text')"]), "damaged"),
         (lambda: _forged(["dataclass", "absent.module:Op:0"]), "needs the class absent.module.Op"),
@@ -175,8 +178,9 @@ def train_and_export(folder, is_first):
         with interpret():
             torch.export.save(torch.export.export(EachOp(), inputs), f"{folder}/ops.pt2")
     program = torch.export.load(f"{folder}/ops.pt2")
-    assert str(program.graph).count("torch.ops.fusion.") == 7
-    exported = program.module()(*inputs)
+    assert str(program.graph).count("torch.ops.fusion2.") == 7
+    with interpret():
+        exported = program.module()(*inputs)
     trained = gradients(compiled(lambda a, b: long_sum(a, b) + 1), a.requires_grad_(), b.requires_grad_())
     hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
     return hits, [tensor.tolist() for tensor in (*exported, *trained)]
