@@ -144,7 +144,14 @@ def test_without_inductors_asserts_a_kernel_stays_inside_its_tensors(calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["page", "label_into_a_slice"])
+def test_the_setting_among_the_options():
+    options = {"fusion.interpret": True, "assert_indirect_indexing": False}
+    fused = torch.compile(indices.page, backend="fusion", options=options)
+    assert torch.equal(*(fused(*USES["page"].inputs(n)) for n in (10**6, POOL - 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["page", "bias_by_distance", "label_into_a_slice"])
 def test_in_inductors_own_module(name):
     use = USES[name]
     with through_inductor():
@@ -161,7 +168,11 @@ def test_a_compiled_kernel_has_the_assert_and_no_other(enabled):
     assert binary.ttgir.count("tt.assert") == enabled
 
 
-def test_the_loop_over_pages_has_no_assert(calls):
+@pytest.mark.parametrize("name", ["page", "bias_by_distance", "expert"])
+@pytest.mark.quick(1)
+def test_no_kernel_with_a_product_asserts(name, calls):
+    """An assert would cost it its asynchronous products."""
     with record_launches(run=False) as launched:
-        compiled(indices.page)(*USES["page"].inputs(0))
-    assert [launch.kernel.asserts for launch in launched] == [False, True]
+        compiled(USES[name].function)(*USES[name].inputs(0))
+    [checker] = [launch.kernel for launch in launched if launch.kernel.asserts]
+    assert "tl.dot" not in checker.source

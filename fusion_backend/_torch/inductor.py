@@ -100,8 +100,9 @@ def _register(custom_op: Any) -> None:
             if not (V.graph.cpp_wrapper and any(launch.descriptors for launch in launches)):
                 return _inline(op, [*map(alignment.ensured, stored)], launches, symbols)
         is_sole = V.graph.cpp_wrapper and len(V.graph.current_node.meta["val"]) == 1
+        target = custom_op if config.assert_indirect_indexing else template_op.UNCHECKED
         call = lowering.fallback_handler(
-            template_op.SOLE_RESULT if is_sole else custom_op, add_to_fallback_set=False
+            template_op.SOLE_RESULT if is_sole else target, add_to_fallback_set=False
         )
         return [call(tensors, sizes, key)] if is_sole else call(tensors, sizes, key)
 
@@ -161,6 +162,8 @@ def _inline(
             )
             if launch.kernel != launch.kernel.analysable:
                 _let_overlap(V.graph.operations[-1], launch.kernel)
+            if launch.kernel.asserts:  # Inductor would drop a kernel that writes nothing.
+                vars(V.graph.operations[-1])["has_side_effects"] = lambda: True
             empty_grids.skip_if_empty(V.graph.operations[-1], math.prod(grid))
     return [tensor(buffer) for buffer in op.outputs]
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import sympy
 import torch
 
-from fusion_backend._torch import eager
+from fusion_backend._torch import asserts, eager
 from fusion_backend.codegen import keys, runtime
 from fusion_backend.codegen.device import Device, describe
 from fusion_backend.codegen.layout import Layouts, abstract, bind, is_aligned
@@ -300,3 +300,14 @@ def _sole_result(tensors: list[torch.Tensor], sizes: list[int], key: str) -> tor
 
 _sole_result.register_fake(lambda tensors, sizes, key: lookup(key)(*tensors, sizes=sizes)[0])
 SOLE_RESULT = torch.ops.fusion._sole_result.default
+
+
+@torch.library.custom_op("fusion::_unchecked", mutates_args=())
+def _unchecked(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
+    """Any op, without its asserts. The options that a graph was compiled with no longer hold when it runs."""
+    with asserts.disabled():
+        return lookup(key)(*tensors, sizes=sizes)
+
+
+_unchecked.register_fake(lambda tensors, sizes, key: lookup(key)(*tensors, sizes=sizes))
+UNCHECKED = torch.ops.fusion._unchecked.default

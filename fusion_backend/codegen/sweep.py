@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.asserts import checked_index
@@ -18,20 +21,41 @@ from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
 
 _BLOCK = 256  # indices that a program checks at a time
-_BLOCK_OF_BYTES = 1024  # the same for 8-bit codes, which are many
+_LARGE_BLOCK = 1024  # the same where there are `_MANY`
+_MANY = 2**20
+_PROGRAMS = 16  # for each multiprocessor, of a kernel that only checks
 
 
-def plan(planner: Planner, checks: Sequence[IndexCheck]) -> None:
-    """Gives the op's templates `index_checks`: a statement that one of its kernels must run in all its programs."""
-    if checks:
-        loops = [_loop(planner, check, f"check{at}_") for at, check in enumerate(checks)]
-        body = "\n".join(["# Each program checks its share of the indices, used or masked.", *loops])
-        parameters = [name for name, _ in planner.arguments(body)]
-        planner.define("check_indices", parameters, body)
-        planner.index_checks = f"check_indices({', '.join(parameters)})"
+@contextlib.contextmanager
+def checking(planner: Planner, checks: Sequence[IndexCheck], may_ride: bool = True) -> Iterator[None]:
+    """Adds `checks` to the launches that are planned inside.
+
+    If they `may_ride`, templates get the statement `index_checks`. A merge runs it while it waits for the kernel before
+    it, which costs no time. A kernel with a `tl.dot` must not: any assert makes ptxas serialise its `wgmma`s.
+    Where no launch runs the statement, a kernel of its own does.
+    """
+    if not checks:
+        yield
+        return
+    loops, turns = zip(
+        *(_loop(planner, check, f"check{at}_") for at, check in enumerate(checks)), strict=True
+    )
+    body = "\n".join(["# Each program checks its share of the indices, used or masked.", *loops])
+    parameters = [name for name, _ in planner.arguments(body)]
+    planner.define("check_indices", parameters, body)
+    statement = f"check_indices({', '.join(parameters)})"
+    planner.index_checks = statement if may_ride else ""
+    yield
+    riders = sum(ix.numel(launch.grid) for launch in planner.launches if statement in launch.kernel.source)
+    programs = ix.least(functools.reduce(ix.greatest, turns), _PROGRAMS * planner.device.multiprocessors)
+    if (active := 1 - ix.least(riders, 1)) != 0:
+        planner.launch(
+            Path(__file__).with_name("index_checks.py.jinja"), [active * programs], index_checks=statement
+        )
 
 
-def _loop(planner: Planner, check: IndexCheck, prefix: str) -> str:
+def _loop(planner: Planner, check: IndexCheck, prefix: str) -> tuple[str, Expr]:
+    """The code of one check, and how many turns its loop has."""
     position, steps = _without_repeats(check)
     # The axes that decide how many tokens are live take one value in a block.
     scalars = check.live.free - {check.token} if check.live else frozenset()
@@ -55,7 +79,7 @@ def _loop(planner: Planner, check: IndexCheck, prefix: str) -> str:
     if not ix.is_static(turn.size) or turn.size * math.prod(blocks.values()) >= 2**31:
         first += ".to(tl.int64)"
     loop = f"for turn in range({first}, {printer.expression(turn.size)}, tl.num_programs(0)):"
-    return "\n".join([loop, textwrap.indent("\n".join(lines), "    ")])
+    return "\n".join([loop, textwrap.indent("\n".join(lines), "    ")]), turn.size
 
 
 def _while_live(
@@ -114,7 +138,10 @@ def _blocks(planner: Planner, position: Term, scalars: frozenset[Axis]) -> dict[
         *(axis for _, index in pairs for axis in ix.by_name(ix.axes_of(index))),
         *ix.by_name(position.free),
     ]
-    room = _BLOCK_OF_BYTES if reads and reads[0].dtype.itemsize == 1 else _BLOCK
+    count = ix.numel(
+        axis.size if ix.is_static(axis.size) else _LARGE_BLOCK for axis in position.free - scalars
+    )
+    room = _LARGE_BLOCK if count >= _MANY else _BLOCK
     blocks: dict[Axis, int] = {}
     for axis in dict.fromkeys(order):
         if axis in position.free - scalars and room > 1:

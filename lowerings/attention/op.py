@@ -59,7 +59,7 @@ class Attention(TemplateOp, name="attention"):
     parts: int | None = None  # by default, enough to fill the GPU
     batch_invariant: bool = False
     free_sizes: tuple[Expr, ...] = ()
-    checks: tuple[IndexCheck, ...] = ()  # of the indices that the segments clamp
+    checks: tuple[IndexCheck, ...] = ()  # of the indices that its terms clamp
 
     @property
     def inputs(self) -> Sequence[Buffer]:
@@ -199,11 +199,14 @@ class Attention(TemplateOp, name="attention"):
         return dataclasses.replace(self, batch_invariant=True)
 
     def plan(self, planner: Planner) -> None:
-        sweep.plan(planner, self.checks)
-        if self.is_tiled != 1:
-            parts.plan(self, planner, 1 - self.is_tiled)
-        if self.is_tiled != 0:
-            tiled.plan(self, planner, self.is_tiled)
+        # The merge checks before it waits, when only the inputs of the kernel before it are sure to be complete.
+        complete = set(tm.reads(*(term for segment in self.segments for term in segment.terms)))
+        may_ride = complete.issuperset(tm.reads(*(check.position for check in self.checks)))
+        with sweep.checking(planner, self.checks, may_ride):
+            if self.is_tiled != 1:
+                parts.plan(self, planner, 1 - self.is_tiled)
+            if self.is_tiled != 0:
+                tiled.plan(self, planner, self.is_tiled)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         evaluate = on_tensors(self.inputs, tensors)

@@ -57,11 +57,11 @@ class Contraction(TemplateOp, name="einsum"):
 
     def plan(self, planner: Planner) -> None:
         planner.device = planner.device.overriding(self.overrides)
-        sweep.plan(planner, self.checks)
         output = kernels.Output(
             self.out[self.product.axes], self._epilogue, self._is_aligned(planner), self.in_place
         )
-        kernels.plan(planner, self.product, output)
+        with sweep.checking(planner, self.checks):
+            kernels.plan(planner, self.product, output)
 
     def _is_aligned(self, planner: Planner) -> bool:
         if self.in_place and self.out not in planner.aligned:

@@ -154,19 +154,19 @@ class Block:
         for own in segments:
             _name_inputs(own, inputs)
 
-        def carry(term: Term, clamps: bool = True) -> Term:
-            term = tm.substitute(term, renamed)
-            return inputs.take(index_checks.clamped(term) if clamps else term)[0]
+        def carry(term: Term) -> Term:
+            return inputs.take(index_checks.clamped(tm.substitute(term, renamed)))[0]
 
         def ours(axes: Sequence[Axis]) -> tuple[Axis, ...]:
             return tuple(inputs.axis(renamed[axis]) for axis in axes)
 
         carried = tuple(dataclasses.replace(own.map(carry), token=inputs.axis(own.token)) for own in segments)
-        result, *row_results = (  # These are computed after the loop, and check their own indices.
-            tm.cast(carry(term, clamps=not index_checks.need([term])), value.dtype)
+        result, *row_results = (
+            tm.cast(carry(term), value.dtype)
             for term, value in zip(results, self.region.results, strict=True)
         )
         needed = [check for own in segments for check in checks.of_segment(own, channels)]
+        needed += index_checks.need(results)
         carried_checks = tuple(check.map(carry, inputs.size) for check in dict.fromkeys(needed))
         op = Attention(
             inputs.buffers,
