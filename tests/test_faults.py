@@ -35,13 +35,14 @@ def test_the_table_names_tests_that_exist():
         line.split("|")[2:-1] for line in (TESTS / "faults.md").read_text().splitlines() if line[:1] == "|"
     ]
     folders = [re.search(r"`(\w+)/`", cell)[1] for cell in rows[0]]
-    assert len(rows[2:]) == 17
+    assert len(rows[2:]) == 18
     for row in rows[2:]:
         for folder, cell in zip(folders, row, strict=True):
             names = re.findall(r"`(?:(\w+)\.)?(\w+)`", cell)
             assert names or cell.strip().startswith("cannot:"), row
             for module, name in names:
                 file = TESTS / folder / f"test_{module}.py" if module else Path(__file__)
+                file = file if file.exists() else TESTS / file.name
                 assert f"\ndef test_{name}(" in file.read_text(), f"{file} has no test_{name}"
 
 
