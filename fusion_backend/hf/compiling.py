@@ -20,6 +20,7 @@ from fusion_backend._torch.marks import mark_constant, mark_static_address
 from fusion_backend._torch.whole import Compiler
 from fusion_backend.hf.caches import CheckedCache
 from fusion_backend.hf.layers import QuantizedLayer
+from fusion_backend.hf.states import plain_tensors
 from fusion_backend.listening import warn_of_lost_invariance
 from fusion_backend.options import asks_for_invariance
 from fusion_backend.report import Break, definition_of
@@ -179,6 +180,5 @@ def _is_settled(cache: Cache) -> bool:
 def _mark_static(cache: Cache) -> None:
     """A static cache does this itself when it allocates, but not inside a graph."""
     for layer in (layer for part in _parts(cache) if part.is_compileable for layer in part.layers):
-        for value in layer.tensors() if isinstance(layer, QuantizedLayer) else vars(layer).values():
-            if isinstance(value, Tensor):
-                mark_static_address(value)
+        for tensor in plain_tensors(layer) + (layer.tensors() if isinstance(layer, QuantizedLayer) else []):
+            mark_static_address(tensor)

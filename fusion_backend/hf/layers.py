@@ -18,6 +18,12 @@ from fusion_backend._torch.marks import mark_static_address
 from fusion_backend.hf.formats import Format
 
 
+def selected(stored: Tensor, indices: Tensor) -> Tensor:
+    """The samples at `indices`. In place if there are as many as before, because a CUDA graph holds the addresses."""
+    samples = stored[indices.to(stored.device)]
+    return stored.copy_(samples) if len(samples) == len(stored) and not stored.requires_grad else samples
+
+
 class Store:
     """The keys or the values of a layer, as `codes` and `scales` of the shape `[batch, heads, slots, ...]`.
 
@@ -57,13 +63,9 @@ class Store:
         self.carrier = None
 
     def select(self, samples: Tensor) -> None:
-        """Keeps these samples. In place if there are as many as before, because a CUDA graph holds the addresses."""
-        self.codes, self.scales = (
-            stored.copy_(stored[samples]) if len(samples) == len(stored) else stored[samples]
-            for stored in (self.codes, self.scales)
-        )
+        self.codes, self.scales = selected(self.codes, samples), selected(self.scales, samples)
         if self.carrier is not None:
-            self.carrier = self.carrier[samples]
+            self.carrier = self.carrier[samples.to(self.carrier.device)]
 
     def _dequantised(self, codes: Tensor, scales: Tensor, carrier: Tensor | None) -> Tensor:
         states = self.format.decode(codes, scales).to(self.dtype)
@@ -77,8 +79,9 @@ class QuantizedLayer(StaticLayer):
     is_initialized: bool
     is_croppable = True
 
-    def __init__(self, max_cache_len: int, format: Format) -> None:
-        super().__init__(max_cache_len)
+    def __init__(self, max_cache_len: int, format: Format, **settings: Any) -> None:
+        """`settings` are for the layer's other states, if it has any."""
+        super().__init__(max_cache_len=max_cache_len, **settings)
         self.format, self.slots, self.is_fresh = format, max_cache_len, True
         self.stores: tuple[Store, ...] = ()  # of the keys and of the values
         self.shown: int | None = None  # how many positions the model sees, if no mask hides the empty ones
@@ -157,23 +160,13 @@ class QuantizedLayer(StaticLayer):
         """Takes a negative count. The tokens stay where they are, and the model's causal mask hides them."""
         self.cumulative_length.add_(tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.is_initialized:
-            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
-
     def batch_select_indices(self, indices: Tensor) -> None:
         """Takes positions in the batch, or a mask over it."""
         if not self.is_initialized:
             return
-        samples = torch.as_tensor(indices, device=self.device)
-        if samples.dtype == torch.bool:
-            samples = torch.arange(self.batch_size, device=self.device)[samples]
         for store in self.stores:
-            store.select(samples)
-        self.batch_size = len(samples)
+            store.select(indices)
+        self.batch_size = len(self.stores[0].codes)
         self._mark_static()
 
     def _cut(self, states: Tensor) -> Tensor:
@@ -200,8 +193,8 @@ class WindowLayer(QuantizedLayer):
     is_sliding = True
     is_croppable = False
 
-    def __init__(self, max_cache_len: int, format: Format, window: int) -> None:
-        super().__init__(max_cache_len, format)
+    def __init__(self, max_cache_len: int, format: Format, window: int, **settings: Any) -> None:
+        super().__init__(max_cache_len, format, **settings)
         self.slots = window
 
     def _write(self, stored: Tensor, positions: Tensor, new: Tensor) -> Tensor:

@@ -160,5 +160,8 @@ def test_bad_arguments_are_named():
         with pytest.raises(ValueError, match="crop takes a count from -3 to 0"):
             cache.crop(count)
     model.config.layer_types = ["linear_attention"] * 2
-    with pytest.raises(ValueError, match="linear_attention"):
+    with pytest.raises(ValueError, match=r"no attention layer to quantise, only \['linear_attention'\]"):
+        hf.Int8Cache(model.config, 4)
+    model.config.layer_types = ["full_attention", "window_attention"]
+    with pytest.raises(ValueError, match="cannot hold this model's 'window_attention' layers"):
         hf.Int8Cache(model.config, 4)
