@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import types
 
 import numpy as np
@@ -14,8 +15,23 @@ _MOST_WORK = 100_000  # steps of NumPy's exact search
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is expanded along some dimension."""
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    """Whether two elements of `tensor` are at one address, as after `expand` or `unfold`."""
+    if tensor.is_contiguous():
+        return False
+    if (
+        torch.compiler.is_compiling()
+    ):  # Sizes may be symbols. This finds a step that is some steps of another.
+        dims = [
+            (size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+        ]
+        return any(stride == 0 for _, stride in dims) or any(
+            stride < size * step and stride % step == 0
+            for (size, step), (_, stride) in itertools.permutations(dims, 2)
+        )
+    # If two elements meet, so do two whose first index that differs is 0 for one of them.
+    whole = _addresses(tensor, start=tensor.element_size())
+    corners = [whole[(0,) * dim] for dim in range(whole.ndim)]
+    return any(_share_a_byte(corner[:1], corner[1:]) for corner in corners)
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -34,18 +50,22 @@ def meet(a: torch.Tensor, b: torch.Tensor) -> bool:
     gap = high.data_ptr() - low.data_ptr()
     if not -high.nbytes() < gap < low.nbytes() or a.numel() == 0 or b.numel() == 0:
         return False
+    return _share_a_byte(_addresses(a, a.data_ptr()), _addresses(b, b.data_ptr()))
+
+
+def _share_a_byte(a: np.ndarray, b: np.ndarray) -> bool:
     try:
-        return np.shares_memory(_addresses(a), _addresses(b), max_work=_MOST_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _addresses(tensor: torch.Tensor) -> np.ndarray:
-    """An array at the tensor's addresses. It must never be read: they may be a GPU's."""
+def _addresses(tensor: torch.Tensor, start: int) -> np.ndarray:
+    """An array with the tensor's layout, at the address `start`. It must never be read: that may be a GPU's."""
     size = tensor.element_size()
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), True),
+        "data": (start, True),
         "typestr": f"|V{size}",
         "shape": tuple(tensor.shape),
         "strides": tuple(stride * size for stride in tensor.stride()),

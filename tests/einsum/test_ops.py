@@ -144,6 +144,8 @@ def test_bad_tensors_are_named():
         ({"d": b[1:]}, ValueError, "d overlaps b"),
         ({"d": torch.from_dlpack(b[1:])}, ValueError, "d overlaps b"),
         ({"d": torch.ones(4).expand(4, 4)}, ValueError, "d overlaps itself"),
+        ({"d": torch.zeros(7).unfold(0, 4, 1)}, ValueError, "d overlaps itself"),
+        ({"d": torch.zeros(16).as_strided((4, 4), (2, 3))}, ValueError, "d overlaps itself"),
         ({"d": torch.ones(4, 3)}, ValueError, r"d must have the shape \[4, 4\]"),
         ({"c": torch.ones(3)}, ValueError, "c has the shape .* does not broadcast"),
         ({"c": torch.ones(4, device="meta")}, ValueError, "c is on meta"),
@@ -157,6 +159,23 @@ def test_bad_tensors_are_named():
         ops.matmul_persistent(a, a.half())
     with pytest.raises(ValueError, match=r"bias must have the shape \[4\]"):
         ops.matmul_persistent(a, a, torch.ones(5))
+
+
+def test_a_result_whose_rows_interleave_is_no_overlap(device):
+    a, d = torch.randn(3, 3, device=device), torch.zeros(15, device=device).as_strided((3, 3), (3, 4))
+    with interpret():
+        torch.testing.assert_close(ops.einsum("mk,kn", a, a, d), a @ a)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_refuses_windows_that_overlap(dynamic):
+    def into(a, d):
+        return ops.einsum("mk,kn", a, a, d)
+
+    a, compiled = torch.randn(4, 4), torch.compile(into, backend="eager", fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(compiled(a, torch.zeros(19).unfold(0, 4, 5)), a @ a)
+    with pytest.raises(Exception, match="d overlaps itself"):
+        compiled(a, torch.zeros(7).unfold(0, 4, 1))
 
 
 def test_an_addend_that_overlaps_the_result_through_another_storage():
