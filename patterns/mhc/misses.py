@@ -64,6 +64,20 @@ def obstacle_to_gates(m: BoundRows) -> str | None:
     )
 
 
+def may_mix(m: BoundRows) -> bool:
+    """Whether a value after the product may weigh the streams. The delta rule's outer product with its key does not."""
+    size = m.traced_rows * m.rows.parts * m.rows.column.size
+
+    def weighs(value: Value) -> bool:
+        if m.reach.multiples.isdisjoint(value.operands):
+            return False
+        if value.operations & prefilter.PRODUCTS:
+            return bool(value.count < size)
+        return bool(value.operations & {"mul", "addcmul"} and value.count <= size)
+
+    return any(weighs(user) for value in m.reach.values for user in value.users)
+
+
 def obstacle_to_mix(m: BoundRows) -> Miss | None:
     """A call that the kernels lack, between the product and weights that may go on to mix the streams."""
     reached = m.reach.values

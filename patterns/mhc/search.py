@@ -16,10 +16,13 @@ def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | M
     reported: set[Any] = set()  # the nodes of the steps' gates
     taken: set[Any] = set()  # those of their residuals
     tried: list[BoundRows] = []
+    opened: list[BoundRows] = []
 
     def is_open(m: BoundRows) -> bool:
         tried.append(m)
-        return (m.rows.parts == 1 or m.rows.source.node not in taken) and pre.may_be_step(m)
+        if may_be := (m.rows.parts == 1 or m.rows.source.node not in taken) and pre.may_be_step(m):
+            opened.append(m)
+        return may_be
 
     def lower(m: BoundRows) -> Iterator[Match | Miss]:
         for step in pre.steps(m):
@@ -35,10 +38,11 @@ def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | M
             graph, reported, lambda: [m.hole for own in skeletons for m in own.kind.all_rows(graph)]
         )
     )
+    # With no Sinkhorn and no mix, a product of a normalised tensor is something else.
+    before_a_mix = {value.node for m in opened if misses.may_mix(m) for value in m.hole.refused}
+    near = [own for own in found if isinstance(own, NearMiss) and own.at.node in before_a_mix]
     # Where an axis is taken for tokens by mistake, what varies with it seems to vary with the token.
-    near = sorted(
-        (own for own in found if isinstance(own, NearMiss)), key=lambda own: "with token" not in own.reason
-    )
+    near.sort(key=lambda own: "with token" not in own.reason)
     blocked = filter(None, (misses.obstacle_to_mix(m) for m in tried if m.rows.source.node not in taken))
     yield from (
         strays or {own.at.node: own for own in (*near, *blocked) if own.at.node not in reported}.values()

@@ -289,6 +289,24 @@ def test_a_miss_names_the_obstacle(name):
     assert cause in reason
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "read",
+    [lambda state, x: (state * x[..., None]).sum(-2), lambda state, x: (x[..., None, :] @ state)[..., 0, :]],
+)
+def test_a_step_of_the_delta_rule_is_no_miss(read, batch, calls):
+    """As in a decode step of Qwen3-Next."""
+
+    def step(projected, state):
+        q, k, v = projected.chunk(3, -1)
+        q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        state = state + k[..., None] * (v - read(state, k))[..., None, :]
+        return read(state, q), state
+
+    report = explain(step, options=INTERPRET)(torch.randn(batch, 4, 48), torch.randn(batch, 4, 16, 16))
+    assert not [own for own in (*report.matches, *report.misses) if own.pattern.startswith("mhc")], report
+
+
 @pytest.mark.parametrize(("name", "sizes"), [("streams in the batch", {}), ("attention residual", {"n": 8})])
 @pytest.mark.slow
 def test_the_kernels_compile_without_spills(name, sizes):
