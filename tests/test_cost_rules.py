@@ -44,6 +44,7 @@ def attend(q, k, v):
         ("latent-float8_e4m3fn", "quantized_attention", True),
         ("latent-bfloat16", "attention", True),
         ("scaled_latent-whole", "quantized_attention", True),
+        ("scaled_latent-chosen", "quantized_attention", True),
         ("channels_first", "attention", True),
         ("blocks_of_34_bytes", "einsum", True),
         ("channel_mix", "einsum", False),
@@ -85,6 +86,15 @@ def test_the_copies_of_a_shared_head_count():
     q, cache = empty(32, 64, 1, 512), empty(32, 1, 500, 512)
     assert verdict("attention", attend, q, cache, cache) == "fused"
     assert "estimated at" in verdict("attention", attend, q.transpose(1, 2), cache, cache)
+
+
+def test_the_index_of_a_gather_is_no_copy():
+    def attend_to_chosen(q, cache, picks):
+        rows = cache.gather(1, picks[..., None].expand(-1, -1, 576))
+        return (q @ rows.mT / 24).softmax(-1) @ rows[..., :512]
+
+    inputs = empty(1, 128, 576), empty(1, 8192, 576), empty(1, 1024, dtype=torch.int64)
+    assert "estimated at" in verdict("attention", attend_to_chosen, *inputs)
 
 
 def test_a_symbolic_length_is_taken_to_be_long():

@@ -175,12 +175,12 @@ def _variants(
         sizes = [*(axis.size for axis in op.caches), ix.ceildiv(row.size, tile.rows)]
         side_by_side = tile.programs_per_multiprocessor * planner.device.multiprocessors
         fewest = ix.numel(filter(ix.is_static, sizes))
-        most = _mergeable(min(max(int(_filling(side_by_side, fewest)), FEW_PARTS), tiles.MOST_PARTS))
+        most = _mergeable(min(max(int(filling(side_by_side, fewest)), FEW_PARTS), tiles.MOST_PARTS))
         steps = ix.ceildiv(segment.token.size, split.tokens_per_step(segment, tile))
-        yield tile, active, ix.least(ix.least(_filling(side_by_side, ix.numel(sizes)), most), steps), most
+        yield tile, active, ix.least(ix.least(filling(side_by_side, ix.numel(sizes)), most), steps), most
 
 
-def _filling(side_by_side: int, programs: Expr) -> Expr:
+def filling(side_by_side: int, programs: Expr) -> Expr:
     """The parts that make `programs` per part fill whole waves of the GPU."""
     programs = ix.greatest(programs, 1)
     waves = 1 + (tiles.WAVES - 1) * ix.exceeds(tiles.FEWEST_PARTS * programs, side_by_side)

@@ -18,6 +18,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.attention import operands, tiles
 from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.op import Attention
+from fusion_backend.lowerings.attention.parts import filling
 from fusion_backend.lowerings.attention.segment import Segment
 from fusion_backend.lowerings.einsum.product import allows_tf32
 
@@ -28,11 +29,13 @@ CUBLAS = {"half": 6e8, "tf32": 2.5e8, "float": 4.5e7}
 FORWARD = {2: (3.2e6, 3.2e6, 3.2e6), 4: (3.3e5, 1.8e5, 5e4)}
 BACKWARD = {2: (3.2e6, 3.2e6, 3.2e6), 4: (2.7e5, 4.5e4, 4e4)}
 SHORTEST_STEP = 0.45  # microseconds
+SHORTEST_FLOAT32_PRODUCT = 0.85  # microseconds for each product of a step, with its operands' cutting
+SMALL_LAUNCH = 1.3  # of one of Inductor's kernels over the rows
 SETUP_STEPS = 1.5  # A program's first loads and its stores take as long as this many steps.
 DENSE_BIAS = 2.5  # times slower
 LIVE_UNDER_STORED_MASK = 0.25  # the share of scores; such a mask is usually causal, and often a window
 # Microseconds for 64 queries and 64 tokens of a latent 576 wide: in 16 bits, and in codes.
-LATENT_STEP = {False: 4.3, True: 5.5}
+LATENT_STEP = {False: 4.3, True: 5.2}
 LATENT_SETUP = 9.0
 
 
@@ -93,10 +96,10 @@ def generated(work: Work, device: Device) -> float:
 
 def _split(work: Work, device: Device) -> float:
     blocks = work.caches * math.ceil(work.rows / 64)
-    parts = max(1, device.multiprocessors // blocks) if 3 * blocks <= device.multiprocessors else None
-    tiles_each = _live_share(work) * work.tokens / 64
-    steps = math.ceil(tiles_each / parts) if parts else blocks * tiles_each / device.multiprocessors + 2
-    partial_results = 8 * work.caches * work.rows * min(parts or 1, tiles_each) * work.widths[1] / BYTES
+    tiles_each = math.ceil(_live_share(work) * work.tokens / 64) or 1
+    parts = min(int(filling(device.multiprocessors, blocks)), tiles_each)
+    steps = math.ceil(blocks * parts / device.multiprocessors) * math.ceil(tiles_each / parts)
+    partial_results = 8 * work.caches * work.rows * parts * work.widths[1] / BYTES
     return (
         LATENT_SETUP + steps * LATENT_STEP[work.op.is_quantised] * sum(work.widths) / 1088 + partial_results
     )
@@ -116,15 +119,21 @@ def _tiled(work: Work, device: Device) -> float:
         programs = work.caches * math.ceil(held / tile.held)
         in_all = programs * (live * walked / tile.step + SETUP_STEPS) * step / device.multiprocessors
         walked = min(walked, tiles.FEWEST_ROWS_PER_PART) if by_keys else walked
-        in_a_row = (math.ceil(longest * walked / tile.step) + SETUP_STEPS) * max(
-            step, SHORTEST_STEP * slowdown
-        )
+        shortest = SHORTEST_STEP if itemsize == 2 else SHORTEST_FLOAT32_PRODUCT * products
+        in_a_row = (math.ceil(longest * walked / tile.step) + SETUP_STEPS) * max(step, shortest * slowdown)
         return LAUNCH + max(in_all, in_a_row)
 
-    total = kernel(tiles.FORWARD, 2) + LAUNCH * bool(op.summaries)
+    total = kernel(tiles.FORWARD, 2) + _around_the_kernels(op)
     if op.trains:  # Wide values get a kernel of their own, which computes the scores once more.
         total += kernel(tiles.QUERY_GRADIENTS, 3) + kernel(tiles.KEY_GRADIENTS, 4 + (widest > 128), True)
     return total
+
+
+def _around_the_kernels(op: Attention) -> float:
+    """A stored mask's summaries, a bound on the scores under a finite mask, and the gradients of each row's sums."""
+    forward = LAUNCH * bool(op.summaries) + 4 * SMALL_LAUNCH * bool(op.score_checks)
+    backward = 3 * SMALL_LAUNCH + (LAUNCH + 3 * SMALL_LAUNCH) * bool(op.summaries)
+    return forward + backward * op.trains
 
 
 def _has_dense_bias(op: Attention, segment: Segment) -> bool:

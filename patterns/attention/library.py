@@ -33,6 +33,7 @@ DEVICE = "cuda"  # where PyTorch has its fast kernels
 WIDEST = 256  # head that PyTorch's fast kernels take
 FEWEST_TOKENS = 9  # Below this, Inductor's pointwise code beats a tile that is mostly padding.
 LARGE_SIZE = 2048  # stands for each symbolic size in the estimates
+CLEAR_GAIN = 0.95  # The estimates are rough, so a near tie goes to Inductor.
 MOST_WRITTEN_SCORES = 2**30  # Above this, our kernels are taken for the memory that they save.
 _STAYS = "PyTorch's own kernel runs this call at least as fast as ours would. Nothing needs to change."
 
@@ -101,7 +102,7 @@ def check_cost(block: Block) -> None:
     ours, theirs = cost.generated(work, describe(block.end.fake.device)), cost.inductor(work)
     scores = ix.numel(a.size for a in (*op.caches, *op.rows.axes)) * sum(s.token.size for s in op.segments)
     saves_memory = not is_sdpa and ix.is_static(scores) and scores > MOST_WRITTEN_SCORES
-    if ours > theirs and not saves_memory:
+    if ours > CLEAR_GAIN * theirs and not saves_memory:
         raise Unfusable(
             f"Inductor's kernels are estimated at {theirs:.0f} µs and ours at {ours:.0f} µs. "
             "Nothing needs to change."
@@ -111,7 +112,10 @@ def check_cost(block: Block) -> None:
 def _copies(mix: Value) -> int:
     """How many times the product reads each head of the values: they are repeated, or `matmul` broadcasts them."""
     repeats = [
-        own.count // max(source.count, 1) for own in mix.operands[:3] for source in prefilter.origins(own)
+        own.count // max(source.count, 1)
+        for own in mix.operands[:3]
+        for source in prefilter.origins(own)
+        if source.dtype.is_floating_point  # and so neither a mask nor the index of a gather
     ]
     if "matmul" in mix.operations and len((values := mix.operands[-1]).traced_shape) > 2:
         repeats.append(math.prod(mix.traced_shape[:-2]) // max(math.prod(values.traced_shape[:-2]), 1))
