@@ -34,6 +34,7 @@ _LOWERINGS = Path(__file__).parents[1] / "lowerings"  # A template may import ma
 _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
+_FLOAT32_CALL = re.compile(r"\b(cut_float32|fast_dot|safe_dot|mended|all_finite)\(")
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,8 @@ def _module(
     imports = ["import triton", "import triton.language as tl"]
     if "libdevice." in code:
         imports.append("from triton.language.extra import libdevice")
+    if called := sorted(set(_FLOAT32_CALL.findall(body))):
+        imports.append(f"from fusion_backend.codegen.float32 import {', '.join(called)}")
     head = "\n".join([summary, *imports]).lstrip()
     return f"{head}\n\n\n{code}"
 
