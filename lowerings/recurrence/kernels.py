@@ -1,0 +1,136 @@
+"""The launches of the forward and the backward pass. `docs/architecture.md` has their algebra."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusion_backend.codegen import printer, variants
+from fusion_backend.codegen.block import SMALLEST_BLOCK
+from fusion_backend.codegen.grid import Grid
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Expr
+from fusion_backend.lowerings.recurrence import tiles
+from fusion_backend.lowerings.recurrence.blocks import Blocks, Lanes
+from fusion_backend.lowerings.recurrence.layer import BATCH, LENGTH, Layer
+
+HERE = Path(__file__).parent
+
+
+class Kernels:
+    """Adds kernels to a plan. They pass their results on in workspaces, of which only those in use are allocated."""
+
+    def __init__(
+        self, planner: Planner, layer: Layer, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+    ) -> None:
+        self._planner, self._layer = planner, layer
+        self._chunk = tiles.chunk_length(layer, planner.device)
+        self._chunks = planner.scalar("chunks", ix.ceildiv(LENGTH, self._chunk))
+        self._buffers = {buffer.name: buffer for buffer in (*inputs, *outputs, *self._workspaces())}
+        self._unaligned = {buffer.name for buffer in inputs if buffer not in planner.aligned}
+
+    def chunks(self, active: Expr = 1, for_backward: bool = False) -> None:
+        """Reduces each chunk to the few matrices that the scans need. All chunks run side by side."""
+        name = "channel_chunks" if self._layer.channel_decay else "head_chunks"
+        grid = Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(active)
+        self._launch(name, self._tiling(name), grid, for_backward=for_backward)
+
+    def scan(self, active: Expr = 1, for_backward: bool = False) -> None:
+        """Carries the state from chunk to chunk. It writes the results, or what the backward pass needs."""
+        tiling = self._tiling("scan")
+        name = "recurrence_states" if for_backward else "recurrence_scan"
+        self._launch(
+            "scan", tiling, self._over_states(tiling).when(active), name=name, for_backward=for_backward
+        )
+
+    def steps(self, only_repairs: Expr = 0, last: str = "last_state") -> None:
+        """Goes token by token, and leaves the state in the buffer `last`.
+
+        Where `only_repairs` is 1, it only redoes what a scan left not finite.
+        """
+        candidates = tiles.step_tilings(self._layer, self._planner.device, may_be_long=only_repairs == 0)
+        only_repairs = self._planner.scalar("only_repairs", only_repairs)
+        for tiling, active in variants.first_fitting(candidates):
+            grid = self._over_states(tiling).when(active)
+            self._launch("steps", tiling, grid, only_repairs=only_repairs, last=last)
+
+    def reverse_scan(self) -> None:
+        """Carries the state's gradient from the last chunk to the first, and writes the values' gradient."""
+        tiling = self._tiling("scan")
+        self._launch("reverse_scan", tiling, self._over_states(tiling))
+
+    def gradients(self) -> None:
+        """The other gradients. All chunks run side by side."""
+        name = "channel_gradients" if self._layer.channel_decay else "head_gradients"
+        self._launch(name, self._tiling(name), Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads))
+
+    def _tiling(self, kernel: str) -> tiles.Tiling:
+        return tiles.tiling(kernel, self._layer, self._planner.device)
+
+    def _over_states(self, tiling: tiles.Tiling) -> Grid:
+        parts = ix.ceildiv(self._layer.value_size, tiling.values)
+        return Grid(batch=BATCH, head=self._layer.heads, value_block=parts)
+
+    def _workspaces(self) -> list[Buffer]:
+        layer, chunk, operand = self._layer, self._chunk, tiles.operand_dtype(self._layer)
+        # Rows are aligned, and no wider than the blocks that write them.
+        keys, values = (
+            SMALLEST_BLOCK * ix.ceildiv(n, SMALLEST_BLOCK) for n in (layer.key_size, layer.value_size)
+        )
+        kinds: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "mixes": ((chunk, chunk), operand),
+            "solvers": ((chunk, chunk), operand),
+            "write_keys": ((chunk, keys), operand),
+            "read_keys": ((chunk, keys), operand),
+            "read_queries": ((chunk, keys), operand),
+            "write_factors": ((chunk,), torch.float32),
+            "key_factors": ((chunk,), torch.float32),
+            "query_factors": ((chunk,), torch.float32),
+            "retentions": ((keys,) if layer.channel_decay else (), torch.float32),
+            "errors": ((chunk, values), operand),
+            "states": ((values, keys), operand),
+            "grad_states": ((values, keys), operand),
+        }
+        return [
+            self._planner.workspace(name, (BATCH, layer.heads, self._chunks, *shape), dtype)
+            for name, (shape, dtype) in kinds.items()
+        ]
+
+    def _launch(self, template: str, tiling: tiles.Tiling, grid: Grid, **context: Any) -> None:
+        layer, keys = self._layer, tiles.padded(self._layer.key_size)
+        chunk, key_block, value_block = map(ix.size_symbol, ("chunk", "key_block", "value_block"))
+        lanes = {
+            "tokens": Lanes(chunk * self._chunk, self._chunk),
+            "rows": Lanes(0, self._chunk),
+            "others": Lanes(0, self._chunk),
+            "channels": Lanes(0, keys),
+            "some_channels": Lanes(key_block * tiling.keys, tiling.keys),
+            "columns": Lanes(value_block * tiling.values, tiling.values),
+        }
+        movable = frozenset(self._buffers.keys() - self._unaligned if tiling.descriptors else ())
+        blocks = Blocks(self._planner, self._buffers, lanes, movable)
+        self._planner.launch(
+            HERE / f"recurrence_{template}.py.jinja",
+            grid,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            varying=[self._chunks, BATCH, context.get("only_repairs")],
+            descriptors=blocks.descriptors,
+            layer=layer,
+            has=layer.inputs,
+            precision=tiles.precision(layer),
+            operand=tiles.operand_dtype(layer),
+            dtypes={name: buffer.dtype for name, buffer in self._buffers.items()},
+            tiling=tiling,
+            chunk_length=self._chunk,
+            levels=self._chunk.bit_length() - 1,
+            key_blocks=ix.ceildiv(layer.key_size, tiling.keys),
+            value_blocks=ix.ceildiv(layer.value_size, tiling.values),
+            number=printer.number,
+            blocks=blocks,
+            **context,
+        )

@@ -1,0 +1,36 @@
+"""The generated kernels at real sizes: their text, and that they compile without atomics and fit each GPU."""
+
+import pytest
+import torch
+
+from fusion_backend.testing import assert_snapshot, compile_kernels, record_launches
+from tests.support.recurrence.layers import layer, results, with_kernels
+
+MODELS = {
+    "gated_delta": {"heads": (32, 16), "sizes": (128, 128), "state": False},
+    "kda": {"heads": (32, 32), "sizes": (128, 128), "state": False},
+    "mamba": {"heads": (128, 8), "sizes": (128, 64), "state": False},
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_snapshots(kind):
+    with record_launches(run=False) as launched:
+        results(with_kernels, *layer(kind, length=64, **MODELS[kind]))
+    assert_snapshot(dict.fromkeys(launch.kernel for launch in launched), kind)
+
+
+def test_the_forward_kernels_keep_to_hoppers_registers():
+    for binary in compile_kernels(with_kernels, *layer("gated_delta", length=64, **MODELS["gated_delta"])):
+        assert binary.spilled_bytes == 0, binary.kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba"])
+@pytest.mark.parametrize("sizes", [(16, 16), (128, 128), (256, 256)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+def test_the_kernels_compile_and_fit(kind, sizes, dtype, capability):
+    inputs = layer(kind, length=64, sizes=sizes, dtype=dtype)
+    for binary in compile_kernels(results, with_kernels, *inputs, capability=capability):
+        assert "atom." not in binary.ptx

@@ -1,0 +1,86 @@
+"""Inputs that break a naive chunked algorithm: steep decays, repeated keys, NaN and infinity."""
+
+import math
+
+import pytest
+import torch
+
+from fusion_backend.lowerings.recurrence.layer import Layer
+from fusion_backend.lowerings.recurrence.op import Recurrence
+from tests.support.recurrence.layers import assert_accurate_layer, by_definition, layer, with_kernels
+
+DTYPES = [torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba", "gla"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("steep", [-20.0, -1e4, -math.inf])
+@pytest.mark.quick(3)
+def test_steep_decays_among_gentle_ones(kind, dtype, steep, device):
+    tensors, options = layer(kind, length=40, heads=(1, 1), dtype=dtype, device=device)
+    tensors["decay"][torch.rand_like(tensors["decay"]) < 0.3] = steep
+    assert_accurate_layer(tensors, options)
+
+
+@pytest.mark.parametrize("kind", ["gated_delta", "kda"])
+def test_the_tiny_gradient_of_steep_decays_is_not_lost_in_cancellation(kind, device):
+    tensors, options = layer(kind, length=40, heads=(1, 1), device=device)
+    assert_accurate_layer(tensors | {"decay": tensors["decay"] - 3}, options)
+
+
+@pytest.mark.parametrize("kind", ["gated_delta", "kda", "delta"])
+@pytest.mark.parametrize("beta", [1.0, 2.0])
+@pytest.mark.quick(2)
+def test_one_key_for_all_tokens(kind, beta, device):
+    tensors, options = layer(kind, heads=(1, 1), dtype=torch.float32, device=device)
+    tensors["k"][:] = tensors["k"][:, :1].clone()
+    assert_accurate_layer(tensors | {"beta": tensors["beta"] * beta}, options)
+
+
+def test_one_key_for_all_tokens_in_bfloat16(device):
+    tensors, options = layer("delta", length=128, heads=(1, 1), sizes=(64, 64), state=False, device=device)
+    tensors["k"][:] = tensors["k"][:, :1].clone()
+    assert_accurate_layer(tensors, options, trains=False)
+
+
+def test_tokens_that_write_nothing_have_a_gradient_for_beta(device):
+    tensors, options = layer("gated_delta", length=40, heads=(1, 1), device=device)
+    tensors["beta"][:, ::2] = 0
+    assert_accurate_layer(tensors, options)
+
+
+def test_the_padding_of_a_chunk_is_not_normalised(device):
+    tensors, options = layer("gated_delta", length=9, heads=(1, 1), device=device)
+    assert_accurate_layer(tensors, options | {"query_epsilon": 0.0, "key_epsilon": 0.0})
+
+
+@pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba"])
+@pytest.mark.parametrize("name", ["k", "v", "decay", "beta"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.quick(3)
+def test_what_is_not_finite_reaches_no_earlier_token_and_no_other_head(kind, name, value, device):
+    tensors, options = layer(kind, length=20, heads=(2, 2), sizes=(12, 20), device=device)
+    tensors[name][(0, 13, 1, 2)[: tensors[name].dim()]] = value
+    found, expected = with_kernels(tensors, options), by_definition(tensors, options)
+    assert found[0][:, :13].isfinite().all()
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.05)
+
+
+def test_a_query_that_is_nan_spoils_only_its_own_result(device):
+    tensors, options = layer("gated_delta", length=20, heads=(2, 2), device=device)
+    tensors["q"][0, 13, 1, 2] = math.nan
+    found, expected = with_kernels(tensors, options), by_definition(tensors, options)
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.05)
+
+
+def test_under_batch_invariance_the_bits_do_not_depend_on_where_a_sequence_is_cut(device):
+    tensors, options = layer("gated_delta", length=12, batch=2, device=device)
+    dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
+    op = Recurrence(Layer(2, 1, 16, 16, dtypes, **options)).as_batch_invariant()
+    *sequences, state = tensors.values()
+    out, last_state = op(*sequences, state)
+    state = state[:1]
+    for tokens in (slice(0, 7), slice(7, 8), slice(8, 12)):
+        part, state = op(*(x[:1, tokens] for x in sequences), state)
+        assert torch.equal(part, out[:1, tokens])
+    assert torch.equal(state, last_state[:1])
