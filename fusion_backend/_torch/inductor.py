@@ -24,6 +24,7 @@ from fusion_backend._torch import (
     backward,
     cache_keys,
     empty_grids,
+    in_place,
     kernel_table,
     ordering,
     patching,
@@ -95,10 +96,14 @@ def _register(custom_op: Any) -> None:
         # The lowering stays registered, so plain Inductor meets it too.
         if cache_keys.is_marked() and op.has_plan and device.type in INLINE_ON and not config.fx_wrapper:
             stored = [_in_memory(tensor) for tensor in tensors]
+            overwrite = in_place.find(op, stored)
+            op = overwrite.op if overwrite else op
             launches, symbols = _planned(op, stored, sizes)
             # The C++ wrapper cannot build a descriptor of a view, nor split a block that is too large for one copy.
             if not (V.graph.cpp_wrapper and any(launch.descriptors for launch in launches)):
-                return _inline(op, [*map(alignment.ensured, stored)], launches, symbols)
+                aligned = [*map(alignment.ensured, stored)]
+                results = _inline(op, aligned, launches, symbols)
+                return overwrite.finish(stored, aligned, results) if overwrite else results
         is_sole = V.graph.cpp_wrapper and len(V.graph.current_node.meta["val"]) == 1
         target = custom_op if config.assert_indirect_indexing else template_op.UNCHECKED
         call = lowering.fallback_handler(

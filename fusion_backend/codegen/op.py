@@ -97,6 +97,10 @@ class TemplateOp(abc.ABC):
         """This op with one more input, which it adds to that output as it writes it. None if it cannot."""
         return None
 
+    def overwriting(self, output: int, tensors: Sequence[torch.Tensor]) -> tuple[TemplateOp, int] | None:
+        """A variant that writes that output over one of `tensors`, and that tensor's number. None if it cannot."""
+        return None
+
     @functools.cached_property
     def key(self) -> str:
         """Stands for this op in a graph, and so in every cache that PyTorch keys by the graph.
