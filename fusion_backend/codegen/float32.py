@@ -3,7 +3,8 @@
 Three bfloat16 pieces have a float32's 24 bits, but a bfloat16 has no bit below 2**-133 and a float32 has them down to
 2**-149. So a number is multiplied by 2**16 before it is cut, which makes the pieces exact down to the least subnormal.
 At the other end, whatever the pieces cannot hold leaves an infinity or a NaN in their product, never a wrong finite
-number. A kernel looks for those after its loop, where that costs little, and computes them again in plain float32.
+number. A kernel looks for those after its loop, where that costs little, and computes them again in plain float32:
+see `with_second_pass` in `lowerings/float32.jinja`.
 
 A template calls these functions by name, and its kernel imports them.
 """
@@ -16,10 +17,11 @@ import triton.language as tl
 def cut_float32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Three bfloat16 blocks, largest first, that add up to `x * 2**16` exactly. From 2**112 up, one is not finite."""
     rest = x.to(tl.float32) * 2.0**16
-    high = rest.to(tl.bfloat16)
-    rest -= high.to(tl.float32)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+    # Cut by masks: converting to bfloat16 and back takes a slow instruction. Only `high` is rounded to nearest.
+    high = ((rest.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    rest -= high
+    middle = (rest.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), middle.to(tl.bfloat16), (rest - middle).to(tl.bfloat16)
 
 
 @triton.jit
@@ -44,7 +46,7 @@ def _scaled_dot(x: tl.tensor, y: tl.tensor, pieces: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fast_dot(x: tl.tensor, y: tl.tensor, total: tl.tensor = 0.0, pieces: tl.constexpr = 3) -> tl.tensor:
-    """`total + x @ y` on the tensor cores, to 24 bits or, with two `pieces`, to 16. One operand may be bfloat16.
+    """`total + x @ y` on the tensor cores, to 24 bits or, with two `pieces`, to about 16. One operand may be bfloat16.
 
     An element may be infinite or NaN where an operand reaches 2**112, or the product 2**96.
     """
@@ -69,9 +71,19 @@ def safe_dot(x: tl.tensor, y: tl.tensor, total: tl.tensor = 0.0, pieces: tl.cons
     product = _scaled_dot(x, y, pieces)
     unit: tl.constexpr = 2.0**-16 if x.dtype == tl.bfloat16 or y.dtype == tl.bfloat16 else 2.0**-32
     result = tl.fma(product, unit, total)
-    if not all_finite(product):
+    if not all_finite(product):  # Not `result`: after one NaN in `total`, each step would be slow.
         result = finite_or(result, plain_dot(x, y, zeros_as(product) + total))
     return result
+
+
+@triton.jit
+def mended(result: tl.tensor, x: tl.tensor, y: tl.tensor, total: tl.tensor = 0.0) -> tl.tensor:
+    """`result`, which is `total + x @ y` in float16, with the infinities that rounding `x` turned into NaN.
+
+    Such products cannot overflow, so signs and zeros alone decide an element that is not finite.
+    """
+    signs = tl.where(x > 0, tl.maximum(x, 1.0), tl.where(x < 0, tl.minimum(x, -1.0), x))
+    return finite_or(result, tl.dot(signs.to(tl.float16), y) + total)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ _LOWERINGS = Path(__file__).parents[1] / "lowerings"  # A template may import ma
 _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
+_LOOP = re.compile(r" in (?:tl\.)?range\((.*)\):")
 _FLOAT32_CALL = re.compile(r"\b(cut_float32|fast_dot|safe_dot|mended|all_finite)\(")
 
 
@@ -268,13 +269,15 @@ def _templates(folder: Path) -> jinja2.Environment:
             return printer.TRITON_TYPES[value]
         return printer.expression(value) if isinstance(value, sympy.Expr) else value
 
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([folder, _LOWERINGS]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=show,
     )
+    environment.filters["unpipelined"] = functools.partial(_LOOP.sub, r" in tl.range(\1, num_stages=1):")
+    return environment
 
 
 def _module(

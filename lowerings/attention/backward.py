@@ -46,7 +46,7 @@ class _Gradients(TermOp):
     row_max: Term
     coefficient: Term
     grad_denominator: Term
-    precision: str
+    pieces: int
     operands: tuple[Term, ...]  # where the operands' gradients go
     parameters: tuple[tuple[Term, Term], ...]  # a read in the score, and where its gradient goes
 
@@ -93,10 +93,14 @@ class _Gradients(TermOp):
             results.append(evaluate(tm.cast(total / int(shares), at.dtype), at.indices))
         return results
 
+    @property
+    def _itemsize(self) -> int:
+        return max(product.cached.dtype.itemsize for product in (*self.segment.keys, self.segment.values))
+
     def _tile(self, table: Table[tiles.WalkTile], planner: Planner) -> tiles.WalkTile:
         depth = sum(int(product.axis.size) for product in self.segment.keys)
         width = int(ix.numel(axis.size for axis in self.channels))
-        itemsize = max(product.cached.dtype.itemsize for product in (*self.segment.keys, self.segment.values))
+        itemsize = self._itemsize
         tile = tiles.choose(table.on(planner.device), itemsize, max(depth, width))
         return tiles.fitted(
             tile,
@@ -170,6 +174,8 @@ class _Gradients(TermOp):
             num_warps=program.tile.num_warps,
             num_stages=program.tile.num_stages,
             program=program,
+            cuts=self._itemsize == 4,
+            sums=[*known.values()],
             log2_e=math.log2(math.e),
             epilogue=program.epilogue(known, stores),
             **context,
@@ -186,7 +192,7 @@ class QueryGradients(_Gradients, name="attention_query_gradients"):
     def plan(self, planner: Planner) -> None:
         segment, values = self.segment, self.segment.values.cached
         program = Program(
-            planner, "row", self.rows.axes, self._tile(tiles.QUERY_GRADIENTS, planner), self.precision
+            planner, "row", self.rows.axes, self._tile(tiles.QUERY_GRADIENTS, planner), self.pieces
         )
         from_first = self.rows.fill(program.tile) and not any(
             segment.token in read.free for read, _ in self.parameters
@@ -236,7 +242,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
 
     def _plan(self, planner: Planner, table: Table[tiles.WalkTile], of_keys: bool, of_values: bool) -> None:
         segment, values = self.segment, self.segment.values.cached
-        program = Program(planner, "token", [segment.token], self._tile(table, planner), self.precision)
+        program = Program(planner, "token", [segment.token], self._tile(table, planner), self.pieces)
         walk = Walk(program, self.rows.axes, Masks.of(segment), self.span, self.rows.alike)
         products = self._products(walk.loads, program.loads)
         walk.multiply([pair[::-1] for pair in products])

@@ -116,7 +116,7 @@ class Backward:
             "channels": op.channels,
             "segment": plain,
         }
-        fields |= shared | {"precision": op.precision}
+        fields |= shared | {"pieces": op.pieces}
 
         parameters = [read for read in tm.reads(segment.score) if read.tensor in self._wanted]
         of_keys = [read for read in parameters if token in read.free and read.free.isdisjoint(op.rows.axes)]

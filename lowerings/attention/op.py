@@ -127,9 +127,9 @@ class Attention(TemplateOp, name="attention"):
         return bool(codes.stored(*cached))
 
     @property
-    def precision(self) -> str:
-        """Of the kernels' products in float32. Where the user's have 16 bits, fewer pieces do."""
-        return "bf16x6" if torch.float32 in self._product_dtypes else "bf16x3"
+    def pieces(self) -> int:
+        """Into how many the tiled kernels cut a float32. Where the user's products have 16 bits, two do."""
+        return 3 if torch.float32 in self._product_dtypes else 2
 
     @functools.cached_property
     def is_tiled(self) -> Expr:

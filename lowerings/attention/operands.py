@@ -1,9 +1,10 @@
 """How keys and values reach the tensor cores, and how precise the other side of each product must be.
 
 In the split kernel, codes become float16, which holds them exactly. Queries and weights are scaled into float16's
-range, so very large and very small scales lose nothing. A float32 query or result gets two float16 pieces, 22 bits,
-and never TF32. Where at most four queries share an int8 head, the keys are not converted: each query becomes an
-integer whose four bytes meet the codes on the integer tensor cores.
+range, so very large and very small scales lose nothing. Beside float16, a float32 query or weight is rounded, and so is
+its remainder: 22 bits, and never TF32. Where at most four queries share an int8 head, the keys are not converted: each
+query becomes an integer whose four bytes meet the codes on the integer tensor cores. Any other float32 goes to
+`fast_dot`.
 """
 
 from __future__ import annotations
@@ -44,6 +45,17 @@ class CachedOperand:
     planes: tuple[str, ...] = ("",)  # suffixes of the values' variables; each has a product of its own
     joined: str = ""  # the code for the planes' accumulators as one
     repeats_last: bool = False  # rows past the end must repeat the last token, because nothing masks them
+
+    @property
+    def cuts(self) -> bool:
+        """Whether `fast_dot` multiplies it, which cuts whichever side is float32."""
+        return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and self.pieces > 1)
+
+    @property
+    def needs_mending(self) -> bool:
+        """Whether it may hold an infinity in float16. Times the other side's remainder, that may give NaN."""
+        may_be_infinite = self.stored in (torch.float16, torch.float8_e5m2)
+        return may_be_infinite and self.pieces > 1
 
 
 def fit_one_warp(segment: Segment) -> bool:

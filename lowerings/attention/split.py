@@ -127,7 +127,7 @@ def plan(
         drops_nan=segment.drops_nan,
         in_place=tile.in_place,
         shares_scores=tile.shares_scores,
-        precision="bf16x6",
+        watched=_watched([own.operand for own in products], values),
         holes=scores.assign(**holes),
         has={*holes, *limits},
         sums=range(len(segment.factors)),
@@ -139,6 +139,14 @@ def plan(
             out.write(partials.accumulator, "accumulator"),
         ],
     )
+
+
+def _watched(keys: Sequence[operands.CachedOperand], values: operands.CachedOperand) -> list[str]:
+    """The variables that call for a second pass if they are not finite. Most kernels have none."""
+    names = ["overflow"] * any(own.cuts or own.needs_mending for own in keys)
+    if values.cuts or values.needs_mending or values.repeats_last:
+        names += [f"accumulator{plane}" for plane in values.planes]
+    return names
 
 
 def _keys(

@@ -55,7 +55,7 @@ class Scale:
 def plan(op: Attention, planner: Planner, active: Expr) -> None:
     """Launches the kernels where `active` is 1."""
     tile, width = _tile(op, planner), ix.numel(axis.size for axis in op.channels)
-    program = Program(planner, "row", op.rows.axes, tile, op.precision)
+    program = Program(planner, "row", op.rows.axes, tile, op.pieces)
     strip = Axis("strip", ix.ceildiv(width, tile.channels) if width > tile.channels + 64 else 1)
     in_strips = [Columns(0, Axis("channel", width), tile.channels)]
     columns = program.columns(op.channels) if strip.size == 1 else in_strips
@@ -63,6 +63,7 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
     walks = [_walk(op, program, *pair, columns) for pair in zip(op.segments, found, strict=True)]
     context = {
         "walks": walks,
+        "cuts": any(torch.float32 in operands.tiled_dtypes(segment) for segment in op.segments),
         "accumulators": _accumulators(columns),
         "scale": scale,
         "drops_nan": any(segment.drops_nan for segment in op.segments),
@@ -122,7 +123,7 @@ def _plan_decode(
     grid = [*op.caches, split, strip]
     _launch("tiled", planner, program, grid, 1, context, epilogue=epilogue, decodes=split)
 
-    merge = Program(planner, "row", op.rows.axes, tiles.INVARIANT_TILED_MERGE, op.precision)
+    merge = Program(planner, "row", op.rows.axes, tiles.INVARIANT_TILED_MERGE, op.pieces)
     columns = merge.columns(op.channels)
     loads: dict[str, tuple[Term, dict[Axis, int]]] = {
         name: (element, {}) for name, element in totals.items()

@@ -122,6 +122,9 @@ def fitted(
         masks = tile.held * tile.step * (mask_bytes * (tile.num_stages - 1) - 2)
         return elements * (itemsize if itemsize == 2 else 6) + max(masks, 0)
 
+    if itemsize == 4 and device.capability >= 100:
+        # From 64 rows on, Blackwell keeps the pieces and their products in its tensor memory, which is too small.
+        tile = dataclasses.replace(tile, held=min(tile.held, 32))
     for field, least in (("num_stages", 1), ("step", 16), ("held", 16)):
         while size(tile) > device.shared_memory and (now := getattr(tile, field)) > least:
             tile = dataclasses.replace(tile, **{field: now - 1 if field == "num_stages" else now // 2})

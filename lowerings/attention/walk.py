@@ -144,9 +144,9 @@ class Program:
     """One program of a kernel. It holds a block of the indices `held`, run together as `name`."""
 
     def __init__(
-        self, planner: Planner, name: str, held: Sequence[Axis], tile: tiles.WalkTile, precision: str
+        self, planner: Planner, name: str, held: Sequence[Axis], tile: tiles.WalkTile, pieces: int
     ) -> None:
-        self.tile, self._held, self._precision = tile, held, precision
+        self.tile, self._held, self._pieces = tile, held, pieces
         self._size = ix.numel(axis.size for axis in held)
         whole_blocks = ix.exact_quotient(self._size, tile.held)
         self.block = Axis(
@@ -204,8 +204,10 @@ class Program:
         return Block(self.code, {self.axis: self.tile.held, **more}).load(tm.substitute(element, self.place))
 
     def dot(self, left: str, right: str, dtype: torch.dtype, addend: str = "") -> str:
-        precision = f', input_precision="{self._precision}"' * (dtype == torch.float32)
-        return f"tl.dot({left}, {right}{', ' * bool(addend)}{addend}{precision})"
+        arguments = ", ".join(filter(None, [left, right, addend]))
+        if dtype != torch.float32:
+            return f"tl.dot({arguments})"
+        return f"fast_dot({arguments}{', pieces=2' * (self._pieces == 2)})"
 
     def product(self, held: Matrix, walked: Matrix) -> str:
         """The code for `held @ walked.T`."""
@@ -286,6 +288,7 @@ class Walk:
         self.loads = Loads(program, down, step, ix.flattened(walked, self.start + down))
         self.code = program.code.sibling(self._blocks)
         self.products = self.inner_score = self.masked_score = ""
+        self.cut_products: list[str] = []  # the variables of those whose operands are cut into pieces
 
     def multiply(self, pairs: Sequence[tuple[Matrix, Matrix]]) -> None:
         """Writes the code for the products of held with walked operands, and for the scores that follow.
@@ -298,6 +301,9 @@ class Walk:
             self.code.define(product_at(which), name)
         products = (f"{name} = {program.product(*pair)}" for name, pair in zip(names, pairs, strict=True))
         self.products = "\n".join([self.loads.take(), *products])
+        self.cut_products = [
+            n for n, (held, _) in zip(names, pairs, strict=True) if held.dtype == torch.float32
+        ]
         self.inner_score = self.assign(score=found.inner_score)
         score = tm.substitute(found.score, self._place)
         conditions = [tm.substitute(condition, self._place) for condition in found.infinite]

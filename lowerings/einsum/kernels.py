@@ -88,7 +88,7 @@ def _own_tables(product: Product, device: Device, aligned: bool = True) -> Table
 
 
 def _precision(product: Product) -> str:
-    """The argument of `add_product` in `float32.jinja`."""
+    """Of the operands, as the tensor cores take them. Those in "float32" are cut into pieces."""
     if product.operand_dtype != torch.float32:
         return "half"
     return "tf32" if product.tf32 else "float32"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import tiles
+from fusion_backend.lowerings.mhc import overflow, tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
 from fusion_backend.lowerings.mhc.post import load_as_floats
 from fusion_backend.lowerings.mhc.product import Partials
@@ -71,25 +71,38 @@ def _period(planner: Planner, partials: Partials, mixers: int) -> Expr:
 def _gate_programs(
     planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any
 ) -> dict[str, Any] | None:
-    token, sums = op.operands.token, op.operands.sums
+    operands, token, sums = op.operands, op.operands.token, op.operands.sums
     stores = {
         out[(token, *gate.axes)]: tm.cast(gate.value, gate.dtype)
         for out, gate in zip(op.gate_outputs, op.gates, strict=True)
     }
+    holes, stored = [*stores.values()], planner.workspace("gate_sums", sums.shape, sums.dtype)
+    again = dict(
+        zip(stores, overflow.from_stored(operands, overflow.in_units(operands, holes), stored), strict=True)
+    )
     if op.trains:
-        row = Axis("r0", sums.shape[1])
-        stores[sums[token, row]] = sums[token, row]
+        saved = sums[token, Axis("r0", sums.shape[1])]
+        stores[saved], again[saved] = saved, stored[saved.indices]
+        holes += filter(None, [op.mix])  # The backward pass runs the mix's weights on the saved sums too.
     if not stores:
         return None
     count = config.gate_tokens
     count = count if op.batch_invariant else gate_tokens(token, [gate.value for gate in op.gates], count)
     values = tm.rewrite(list(stores.values()), merged)
-    tile = Tile(planner, {token: count, **splits}, [*stores, *values])
+    overflowed = overflow.happened(operands, holes, merged)
+    terms = [*stores, *values, *filter(None, [overflowed])]
+    tile = Tile(planner, {token: count, **splits}, terms)
+    masked = tile.sibling({token: count, **splits}, terms)
+    masked.ragged.add(token)
     return {
         "tile": tile,
         "tokens": count,
         "programs": ix.ceildiv(token.size, count),
+        "all_tokens": token.size,
+        "test": overflowed and tile.assign(gates_overflowed=overflowed),
         "code": tile.store(dict(zip(stores, values, strict=True))),
+        "sums_again": overflowed and overflow.sums_again(operands, tile, stored),
+        "code_again": overflowed and masked.store(again),
     }
 
 
@@ -99,11 +112,12 @@ def _mix_programs(
     if op.mix is None:
         return None
     column, weights = op.operands.column, tm.rewrite(op.mix_weights, merged)
+    stored = planner.workspace("mix_sums", op.operands.sums.shape, torch.float32)
     width = block_for(column.size)
     width = width if op.after_mix else min(width, config.elements // block_for(op.operands.stream.size))
     sums, blocks = Tile(planner, splits, weights), ix.ceildiv(column.size, width)
     return {
-        "code": Mix.of(op, weights, sums, width),
+        "code": Mix.of(op, merged, stored, sums, width),
         "sums": sums,
         "width": width,
         "blocks": blocks,
@@ -118,11 +132,14 @@ class Mix:
     tile: Tile
     loads: str  # of the streams
     weights: str  # They end as scalars. Else Triton may lay the streams out like the sums, and spill.
+    sums_again: dict[str, Any] | None  # for a product that overflowed
+    weights_again: str
     store: str
 
     @staticmethod
-    def of(op: MhcPre, weights: Sequence[Term], sums: Tile, width: int) -> Mix:
-        token, column = op.operands.token, op.operands.column
+    def of(op: MhcPre, merged: Callable[[Term], Term | None], stored: Buffer, sums: Tile, width: int) -> Mix:
+        """`merged` says where the sums are. Those that are taken again go to `stored`."""
+        token, column, weights = op.operands.token, op.operands.column, tm.rewrite(op.mix_weights, merged)
         named = {f"pre{i}": weight for i, weight in enumerate(weights)}
         streams = {f"x{i}": op.operands.element(token, i, column) for i in range(len(weights))}
         scalars = {name: Buffer(name, (), torch.float32)[()] for name in named}
@@ -132,6 +149,19 @@ class Mix:
         tile = sums.sibling({column: width}, [mixed])
         for name, term in (scalars | streams).items():
             tile.define(term, name)
-        blocks = [name for name, term in named.items() if any(t.op in tm.REDUCTIONS for t in tm.walk([term]))]
-        code = "\n".join([sums.assign(**named), *(f"{name} = tl.sum({name})" for name in blocks)])
-        return Mix(tile, load_as_floats(tile, streams), code, tile.store({op.mixed[token, column]: mixed}))
+        overflowed = overflow.happened(op.operands, op.mix_weights, merged)
+        again = overflow.from_stored(op.operands, overflow.in_units(op.operands, op.mix_weights), stored)
+        return Mix(
+            tile,
+            load_as_floats(tile, streams),
+            _as_scalars(sums, named | ({"overflowed": overflowed} if overflowed else {})),
+            overflowed and overflow.sums_again(op.operands, sums, stored),
+            _as_scalars(sums, dict(zip(named, again, strict=True))),
+            tile.store({op.mixed[token, column]: mixed}),
+        )
+
+
+def _as_scalars(tile: Tile, named: dict[str, Term]) -> str:
+    """Statements that leave each term in its variable, as a scalar."""
+    blocks = [name for name, term in named.items() if any(t.op in tm.REDUCTIONS for t in tm.walk([term]))]
+    return "\n".join([tile.assign(**named), *(f"{name} = tl.sum({name})" for name in blocks)])

@@ -41,7 +41,7 @@ def plan(planner: Planner, op: MhcPre) -> None:
         for row, w in enumerate(ws):
             product, squares = operands.places(token * operands.vectors + i, row)
             dots |= {sums[product]: (x, w), sums[squares]: (x, x)}
-    mix = Mix.of(op, op.mix_weights, Tile(planner, {}, op.mix_weights), width)
+    mix = Mix.of(op, lambda _: None, sums, Tile(planner, {}, op.mix_weights), width)
     planner.launch(
         TEMPLATES / "mhc_pre_one_pass.py.jinja",
         [token.size],
@@ -71,7 +71,7 @@ def plan_backward(
     for i in range(operands.vectors):
         vector = token * operands.vectors + i
         scalars |= {f"pre{i}": factors.mix[i, token], f"squares_grad{i}": factors.squares_grad[vector]}
-        scalars |= {f"{w}_grad{i}": factors.product_grad[0, vector, row] for row, w in enumerate(ws)}
+        scalars |= {f"{w}_grad{i}": factors.product_grad[vector, row] for row, w in enumerate(ws)}
     stores = []
     for i, x in enumerate(xs) if op.for_residual else ():
         addends = [f"pre{i} * g", f"2.0 * squares_grad{i} * {x}", *(f"{w}_grad{i} * {w}" for w in ws)]

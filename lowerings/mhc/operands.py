@@ -17,7 +17,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import streams, tiles
 
 TEMPLATES = Path(__file__).parent
-PIECES = ("high", "middle", "low")  # bfloat16 numbers that add up to a float32 one
+PIECES = ("high", "middle", "low")  # those of `cut_float32`
 MOST_STREAMS = 8
 MOST_NORMALISED_APART = 16  # streams of a pre step that has a norm for each
 WIDEST = MOST_STREAMS * (MOST_STREAMS + 2)

@@ -23,7 +23,7 @@ from fusion_backend.lowerings.einsum.blocks import Matrices
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost, load_as_floats
-from fusion_backend.lowerings.mhc.weight import weight_loads
+from fusion_backend.lowerings.mhc.weight import multiply
 
 _MOST_STREAMS, _MOST_ROWS = 4, 32  # With more, a program's registers overflow.
 
@@ -76,7 +76,7 @@ class PostProduct:
             loads=loads,
             stores=[wide.write(operands.element(token, j, column), f"new{j}") for j in n],
             joined=_joined([f"new{j}" if j in n else "tl.zeros_like(new0)" for j in range(slots)]),
-            weight=weight_loads(operands, tile, pieces, right, row, k),
+            multiply=multiply(operands, tile, pieces, right, row, k),
             mix_weights=wide.assign(**{f"pre{j}": weight for j, weight in enumerate(self.mix_weights)}),
             store_mixed=wide.write(self.mixed[token, column], mix) if self.mix_weights else "",
             store_product=result.write(product, "product"),

@@ -29,7 +29,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.mhc import one_pass, tiles
+from fusion_backend.lowerings.mhc import one_pass, overflow, tiles
 from fusion_backend.lowerings.mhc.operands import PIECES, TEMPLATES, gate_tokens, row_tile
 from fusion_backend.lowerings.mhc.post import load_as_floats, plan_row_gradient
 from fusion_backend.lowerings.mhc.streams import element
@@ -56,27 +56,16 @@ class Factors:
 
     mix: Buffer
     squares_grad: Buffer
-    product_grad: Buffer  # in three bfloat16 pieces for a bfloat16 residual, else whole
+    product_grad: Buffer
+    pieces: Buffer | None  # of `product_grad`, for a bfloat16 residual
 
 
-def _pieces(value: Term, count: int) -> list[Term]:
-    """Terms that add up to `value`, all but the last rounded to bfloat16."""
-    if count == 1:
-        return [value]
-    high = tm.cast(tm.cast(value, torch.bfloat16), torch.float32)
-    rest = tm.where(tm.apply("eq", value, high), 0.0, value - high)  # inf - inf would be NaN
-    return [high, *_pieces(rest, count - 1)]
-
-
-def _padding(
-    product_grad: Buffer, token: Axis, vectors: int, rows: Expr, taken: set[Axis]
-) -> dict[Term, Term]:
-    """The stores of zeros past `rows`, for each of a token's vectors."""
-    pieces, _, block = product_grad.shape
-    [at] = ix.fresh_axes([vectors * (block - rows)], taken)
-    which, row = ix.unflatten(at, (vectors, block - rows))
-    zero = tm.const(0.0, torch.float32)
-    return {product_grad[piece, token * vectors + which, rows + row]: zero for piece in range(pieces)}
+def _padding(product_grad: Buffer, token: Axis, vectors: int, rows: Expr, taken: set[Axis]) -> Term:
+    """The elements past `rows`, for each of a token's vectors."""
+    extra = product_grad.shape[1] - rows
+    [at] = ix.fresh_axes([vectors * extra], taken)
+    which, row = ix.unflatten(at, (vectors, extra))
+    return product_grad[token * vectors + which, rows + row]
 
 
 def _position(read: Term, token: Axis) -> Expr:
@@ -219,20 +208,19 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         tokens, streams = operands.token.size, operands.stream.size
         mix_grad = planner.workspace("mix_grad", (tokens, streams), torch.float32)
         is_cut = operands.residual.dtype == torch.bfloat16 and not one_pass.suits(self.forward)
-        pieces, dtype = (len(PIECES), torch.bfloat16) if is_cut else (1, torch.float32)
+        shape = tokens * operands.vectors, operands.row_block
         factors = Factors(
             planner.workspace("mix", (streams, tokens), torch.float32),
             planner.workspace("squares_grads", (tokens * operands.vectors,), torch.float32),
-            planner.workspace(
-                "product_grads", (pieces, tokens * operands.vectors, operands.row_block), dtype
-            ),
+            planner.workspace("product_grads", shape, torch.float32),
+            planner.workspace("pieces", (len(PIECES), *shape), torch.bfloat16) if is_cut else None,
         )
         stores = self._hole_stores(mix_grad, factors)
         if one_pass.suits(self.forward):
             return one_pass.plan_backward(planner, self, mix_grad, factors, stores)
         if self.forward.mix is not None:
             self._plan_mix(planner, mix_grad)
-        self._plan_holes(planner, stores)
+        self._plan_holes(planner, stores, factors)
         if self.for_residual or self.for_weight:
             self._plan_wide(planner, factors)
 
@@ -257,10 +245,11 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             (g.value, grad[(token, *g.axes)], g.axes)
             for g, grad in zip(forward.gates, self.grads, strict=False)
         ]
-        stores = {}
         if forward.mix is not None:
             seeds.append((forward.mix, mix_grad[token, stream], (stream,)))
-            stores[factors.mix[stream, token]] = forward.mix
+        holes = overflow.in_units(operands, [hole for hole, *_ in seeds])
+        seeds = [(hole, grad, axes) for hole, (_, grad, axes) in zip(holes, seeds, strict=True)]
+        stores = {factors.mix[stream, token]: holes[-1]} if forward.mix is not None else {}
         targets = [operands.sums, *(window.buffer for window in self.windows)]
         found = gradient.of_reads(seeds, lambda read: read.tensor in targets, kept=token)
         taken = {axis for term in tm.walk(found.values()) for axis in term.free}
@@ -282,10 +271,13 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             [own] = ix.fresh_axes([vectors], taken)
             which, row = (ix.floordiv(at, rows), ix.mod(at, rows)) if vectors > 1 else (0, at)
             grad = gradient.scattered(parts(operands.sums, 0, vectors * rows), at, kept=token)
-            for piece, value in enumerate(_pieces(grad, int(factors.product_grad.shape[0]))):
-                stores[factors.product_grad[piece, token * vectors + which, row]] = value
+            stores[factors.product_grad[token * vectors + which, row]] = grad / overflow.unit_of(
+                operands, which
+            )
             if vectors > 1 and rows < operands.row_block and not one_pass.suits(forward):
-                stores |= _padding(factors.product_grad, token, vectors, rows, taken)
+                stores[_padding(factors.product_grad, token, vectors, rows, taken)] = tm.const(
+                    0.0, torch.float32
+                )
             stores[factors.squares_grad[token * vectors + own]] = gradient.scattered(
                 parts(operands.sums, vectors * rows, vectors), vectors * rows + own, kept=token
             )
@@ -297,18 +289,25 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
                 parts(window.buffer, window.start, window.size), window.start + at, kept=token
             )
             stores[self.outputs[-1][token, offset + at]] = grad
-        return stores
+        return dict(
+            zip(stores, overflow.from_stored(operands, [*stores.values()], operands.sums), strict=True)
+        )
 
-    def _plan_holes(self, planner: Planner, stores: dict[Term, Term]) -> None:
+    def _plan_holes(self, planner: Planner, stores: dict[Term, Term], factors: Factors) -> None:
         forward, token = self.forward, self.forward.operands.token
         count = gate_tokens(token, [*(gate.value for gate in forward.gates), *filter(None, [forward.mix])])
         tile = Tile(planner, {token: count}, [*stores, *stores.values()])
+        lines = [tile.store(stores)]
+        for whole, value in stores.items():
+            if factors.pieces and whole.tensor == factors.product_grad:
+                lines += [tile.assign(product_grad=value), f"{', '.join(PIECES)} = cut_float32(product_grad)"]
+                lines += [tile.write(factors.pieces[(at, *whole.indices)], p) for at, p in enumerate(PIECES)]
         planner.launch(
             TEMPLATES / "mhc_pre_backward_gates.py.jinja",
             [ix.ceildiv(token.size, count)],
             tile=tile,
             tokens=count,
-            code=tile.store(stores),
+            code="\n".join(lines),
         )
 
     def _plan_wide(self, planner: Planner, factors: Factors) -> None:
@@ -348,15 +347,13 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
             tokens=token.size,
             width=width,
             rows=operands.row_block,
-            exact=exact,
             chunk=planner.scalar(
                 "chunk", ix.ceildiv(token.size, self._token_splits * config.tokens) * config.tokens
             ),
             loads={name: wide.load(read) for name, read in terms.items()},
-            load_product_grad={
-                name: small.load(factors.product_grad[piece, vector, padded])
-                for piece, name in enumerate(PIECES if exact else ["product_grad"])
-            },
+            load_product_grad=small.load(factors.product_grad[vector, padded]),
+            load_pieces=factors.pieces
+            and {name: small.load(factors.pieces[at, vector, padded]) for at, name in enumerate(PIECES)},
             load_weight=weights.load(operands.weight[row, k]),
             store_residual=self.for_residual
             and wide.write(element(outputs["residual_grad"], token, stream, column), "grad"),

@@ -24,7 +24,7 @@ from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.lowerings.mhc.post_product import PostProduct
-from fusion_backend.lowerings.mhc.weight import cut_weight, fitted, method, weight_loads
+from fusion_backend.lowerings.mhc.weight import cut_weight, fitted, is_presplit, multiply
 
 Config = tiles.ProductTile | tiles.RowsTile
 
@@ -75,9 +75,7 @@ class ProductPass:
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
         if self.post and (apart := sum(variant.active for variant in variants if not variant.post)) != 0:
             self.post.plan(planner, apart)
-        presplit = [
-            variant.active for variant in variants if method(self.operands, variant.tile) == "presplit"
-        ]
+        presplit = [variant.active for variant in variants if is_presplit(self.operands, variant.tile)]
         pieces = cut_weight(planner, self.operands.weight, sum(presplit)) if presplit else None
         for variant in variants:
             if isinstance(variant.tile, tiles.RowsTile):
@@ -205,7 +203,7 @@ class ProductPass:
             steps=steps,
             whole_splits=ix.is_static(steps) and steps * split.size == variant.total,
             load_residual=left.load(element, once=bool(post)),
-            weight=weight_loads(operands, tile, pieces, right, row, position),
+            multiply=multiply(operands, tile, pieces, right, row, position),
             store_product=result.write(product, "product"),
             store_squares=result.write(squares, "tl.sum(squares, 1, keep_dims=True)"),
         )

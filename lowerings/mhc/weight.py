@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,26 +18,29 @@ from fusion_backend.lowerings.mhc.tiles import ProductTile, RowsTile
 
 Config = TypeVar("Config", bound=ProductTile | RowsTile)
 
-
-def method(operands: Operands, tile: ProductTile | RowsTile) -> str:
-    """The case of `multiply` in `pieces.jinja`."""
-    if operands.residual.dtype != torch.bfloat16 or isinstance(tile, RowsTile):
-        return "float32"
-    if operands.weight.dtype == torch.bfloat16:
-        return "bfloat16"
-    return "presplit" if tile.presplit else "cut"
+_NOT_IN_PLACE = """\
+# Not `+=`, which Triton folds into the dot: long runs in the tensor cores' accumulator lose
+# accuracy, and a dot left in flight races with the next load of `x`."""
 
 
-def weight_loads(
+def is_presplit(operands: Operands, tile: ProductTile | RowsTile) -> bool:
+    """Whether the product's kernel loads the pieces that `cut_weight` wrote."""
+    needs_pieces = operands.residual.dtype == torch.bfloat16 != operands.weight.dtype
+    return needs_pieces and isinstance(tile, ProductTile) and tile.presplit
+
+
+def multiply(
     operands: Operands, config: ProductTile, pieces: Buffer | None, tile: Tile, row: Axis, position: Expr
-) -> dict[str, Any]:
-    """The argument of `multiply` in `pieces.jinja`."""
-    cut = {name: tile.load(pieces[at, row, position]) for at, name in enumerate(PIECES)} if pieces else {}
-    return {
-        "method": method(operands, config),
-        "whole": tile.load(operands.weight[row, position]),
-        "pieces": cut,
-    }
+) -> str:
+    """Statements that add `x` times the weight's tile to `product`. `overflow.py` deals with an overflow."""
+    weight = tile.load(operands.weight[row, position])
+    if pieces and is_presplit(operands, config):
+        loads = [f"{name} = {tile.load(pieces[at, row, position])}" for at, name in enumerate(PIECES)]
+        step = "tl.dot(x, high, tl.dot(x, middle, tl.dot(x, low)))"
+        return "\n".join([*loads, _NOT_IN_PLACE, f"product = tl.fma({step}, 2.0**-16, product)"])
+    if operands.residual.dtype == operands.weight.dtype == torch.bfloat16:
+        return f"w = {weight}\n{_NOT_IN_PLACE}\nproduct = tl.fma(tl.dot(x, w), 1.0, product)"
+    return f"w = {weight}\nproduct = fast_dot(x, w, product)"
 
 
 def cut_weight(planner: Planner, weight: Buffer, active: Expr) -> Buffer:

@@ -1,5 +1,7 @@
 """Contractions whose scales keep their values within a dtype's range."""
 
+import math
+
 import torch
 
 from fusion_backend import explain
@@ -49,3 +51,31 @@ SCALED = {
         1e-10,
     ),
 }
+
+
+def fused(function, patterns, options=None):
+    """`function` compiled. A call checks that exactly `patterns` matched."""
+
+    def call(*args):
+        report = explain(function, options=({} if args[0].is_cuda else INTERPRET) | (options or {}))(*args)
+        assert sorted(match.pattern for match in report.matches) == sorted(patterns), report
+        return report.output
+
+    return call
+
+
+def with_gradients(function, upstream, count=None):
+    """`function`, which also returns the gradients of `count` arguments, for seeded ones of about `upstream`."""
+
+    def call(*args):
+        leaves = [arg.detach().requires_grad_() for arg in args[:count]]
+        results = function(*leaves, *args[len(leaves) :])
+        results = results if isinstance(results, tuple) else (results,)
+        random = torch.Generator().manual_seed(0)
+        grads = [
+            torch.randint(-4, 5, r.shape, generator=random).to(r) * 2.0 ** round(math.log2(upstream))
+            for r in results
+        ]
+        return *results, *torch.autograd.grad(results, leaves, grads)
+
+    return call
