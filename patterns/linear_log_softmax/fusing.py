@@ -86,14 +86,14 @@ class Fusion:
 
     def _sort(self, taken: Collection[Value]) -> bool:
         """Finds the results, last first. Says whether other code still needs the product."""
-        region, reasons = self.region, list[Unfusable]()
-        users = {user for value in region.wide for user in value.users}
+        region, large, reasons = self.region, self.region.large, list[Unfusable]()
+        users = {user for value in large for user in value.users}
         # One such as `zeros_like` takes only a shape or a dtype.
-        inside = [user for user in users if user.body and not _reads_any(user, region.wide)] + [*taken]
+        inside = [user for user in users if user.body and not _reads_any(user, large)] + [*taken]
         for value in reversed(self._after):
             if not value.outside_uses(inside, self.results) or value in region.origin:
                 inside.append(value)
-            elif value in region.wide:
+            elif value in large:
                 raise next(iter(reasons), Unfusable(_why_needed(value)))
             elif self._is_result(value) and value not in taken:
                 try:
@@ -103,7 +103,7 @@ class Fusion:
                     reasons.append(reason)
         if not any(read.tensor == self.readers.log_total for read in tm.reads(*self.results.values())):
             raise next(iter(reasons), Unfusable(_why_needed(self.logits)))
-        return any(value.outside_uses([*inside, *region.wide], self.results) for value in region.wide)
+        return any(value.outside_uses([*inside, *large], self.results) for value in large)
 
     def _is_result(self, value: Value) -> bool:
         """It reads logits, or it may subtract a logsumexp from one, which `readers` does as `log_softmax` would."""
@@ -115,7 +115,7 @@ class Fusion:
     def _expressed(self, value: Value) -> Term:
         term = self.readers.express(value)
         weights = (own.weight for own in self.readers.sums)
-        if any(read.tensor in self.region.wide for read in tm.reads(term, *weights)):
+        if not self.region.large.isdisjoint(read.tensor for read in tm.reads(term, *weights)):
             raise Unfusable("it mixes its logits with others of the same product. Use one softmax to fuse.")
         return term
 

@@ -42,17 +42,29 @@ def bare(term: Term) -> Term:
     return term
 
 
+def _moved(body: Term | None) -> Term | None:
+    """The read in `body`, if that is a view or a copy."""
+    read = body.args[0] if body and body.op == "detach" else body
+    return read if read and read.op == "read" and not read.args else None
+
+
 class Region:
     """What follows from `product`, whose words lie along `dim`, for as long as each token keeps to itself."""
 
     def __init__(self, product: Value, dim: int) -> None:
         self.product = product
         self.wide = {product: dim}  # the values that have an axis of words, and which that is
+        self.mixed: set[Value] = set()  # views and copies of those with no such axis, as after `flatten()`
         self.small: set[Value] = set()  # those that read wide ones, and pointwise code over nothing else
         # For each wide value that is pointwise code over the product: the one of which it is only a view or an upcast.
         self.origin = {product: product}
         self._sole_views = {product}  # those through which every use of their origin passes
         self.values = [product, *growing.forward(product, lambda value: value.users, self._joins)]
+
+    @property
+    def large(self) -> set[Value]:
+        """The values that hold whole rows."""
+        return self.wide.keys() | self.mixed
 
     @property
     def logits(self) -> list[Value]:
@@ -67,7 +79,11 @@ class Region:
         return sorted(found, key=lambda value: -value.position)
 
     def _joins(self, value: Value) -> bool:
-        if value.body is None or len(self.wide) + len(self.small) > limits.MOST_VALUES:
+        if value.body is None or len(self.wide) + len(self.mixed) + len(self.small) > limits.MOST_VALUES:
+            return False
+        if moved := self._rearranged(value):
+            return self._joins_rearranged(value, moved)
+        if not self.mixed.isdisjoint(value.sources):
             return False
         reads = [read for read in tm.reads(value.body) if read.tensor in self.wide]
         dims = {dim for read in reads for dim in self._words_in(value, read)}
@@ -84,6 +100,32 @@ class Region:
             self._note_origin(value, reads[0])
         return True
 
+    def _rearranged(self, value: Value) -> Term | None:
+        """The read of a wide value, if `value` has just its elements and it, or what it is made from, is mixed."""
+        direct = read = _moved(value.body)
+        while read and read.tensor in self.mixed:
+            read = _moved(algebra.opened(read))
+        if not read or read.tensor not in self.wide or value.count != read.tensor.count:
+            return None
+        return read if read is not direct or not self._words_in(value, read) else None
+
+    def _joins_rearranged(self, value: Value, read: Term) -> bool:
+        [source] = value.sources
+        if dims := self._words_in(value, read):
+            [self.wide[value]] = dims
+        else:
+            self.mixed.add(value)
+        if source in self.origin:
+            is_whole = not dims or read.indices[self.wide[read.tensor]] == value.axes[dims[0]]
+            self.origin[value] = self.origin[source] if is_whole else value
+            self._sole_views |= {value} if self._is_sole_use_of(source) or not is_whole else set()
+        return True
+
+    def _is_sole_use_of(self, source: Value) -> bool:
+        """Whether every use of the origin of `source` passes through one user of `source`."""
+        users = [node for node in source.node.users if not dynamo.is_shape_query(node)]
+        return source in self._sole_views and len(users) == len(source.users) == 1
+
     def _words_in(self, value: Value, read: Term) -> list[int]:
         """The dimension of `value` that runs through the words of `read`, and through nothing else of it."""
         rows = [*read.indices]
@@ -95,8 +137,7 @@ class Region:
     def _note_origin(self, value: Value, read: Term) -> None:
         """A slice that every use passes through is an origin too, so that the rest is never computed."""
         source, axis = read.tensor, value.axes[self.wide[value]]
-        users = [node for node in source.node.users if not dynamo.is_shape_query(node)]
-        is_sole = source in self._sole_views and len(users) == len(source.users) == 1
+        is_sole = self._is_sole_use_of(source)
         is_view = algebra.peel(value.body or read, keep=lambda term: term is read) in (
             read,
             tm.apply("detach", read),

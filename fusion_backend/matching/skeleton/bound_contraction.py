@@ -96,8 +96,17 @@ class BoundContraction:
         if not element or len(totals) != 1 or not epilogue.end.dtype.is_floating_point:
             return None
 
+        overwritten: set[Value] = set()
+
+        def is_reachable(value: Value) -> bool:
+            """A value that was overwritten, as `a * b` is in `(a * b).mul_(s).sum()`, must be opened in turn."""
+            is_overwritten = value.position < root.position and not value.is_available(root)
+            if is_overwritten and is_spelt_out(own) and value.body and opens(value, value.body):
+                overwritten.add(value)
+            return value in overwritten or value.is_available(root)
+
         def opens(value: Value, body: Term) -> bool:
-            if value in self.taken or not all(read.tensor.is_available(root) for read in tm.reads(body)):
+            if value in self.taken or not all(is_reachable(read.tensor) for read in tm.reads(body)):
                 return False
             if body.op in ("mul", "div") and growing.sole_use(value):
                 return (scales and _only_scales(body)) or (is_spelt_out(own) and value.count > root.count)
@@ -106,6 +115,8 @@ class BoundContraction:
             )
 
         found = _factors(totals[0], own, opens)
+        if any(read.tensor in overwritten for read in tm.reads(*found.inner, *found.outer)):
+            return None
         # The user's order of several scales is lost here, and `einsum` may apply a scale to an operand.
         if len(found.outer) > 1 or algebra.contraction(own, lambda term: term.op == "read").outer:
             return None

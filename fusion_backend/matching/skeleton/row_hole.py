@@ -65,6 +65,7 @@ class RowHole:
         self.projections: dict[Buffer, Projection] = {}  # by placeholder
         self.small: dict[Value, tuple[Layout, Term]] = {}
         self.wide: set[Value] = set()  # multiples and sums, of the rows or of small values, that are large
+        self._shuffled: set[Value] = set()  # views and copies of small values, with the rows in another order
         self.reasons: dict[Value, str] = {}  # why the others are not in `small`
         self.refused: list[Value] = []  # those of them that would be products but for their weight
         self.row_inputs: dict[Buffer, tuple[Term, tuple[Axis, ...]]] = {}
@@ -72,14 +73,14 @@ class RowHole:
         self._summing: set[Value] = set()
         self._done: dict[Term, Term] = {}
         self._distance = {self._source: 0}  # from the nearest small value
-        for _ in growing.forward(self._source, self._users, lambda v: self._admit(v) or self._carries(v)):
+        for _ in growing.forward(self._source, self._users, self._joins):
             if self.is_too_large:
                 break
 
     @property
     def is_too_large(self) -> bool:
         """Whether it stopped growing at the limit."""
-        return len(self.small) + len(self.wide) > limits.MOST_VALUES
+        return len(self.small) + len(self.wide) + len(self._shuffled) > limits.MOST_VALUES
 
     def is_leaf(self, term: Term) -> bool:
         """For `contraction`'s `keep`: whether `term` owes nothing to a wide value, other than as the rows."""
@@ -97,7 +98,7 @@ class RowHole:
     def outputs(self, replaced: list[Value]) -> list[Value]:
         """The small values that something else still needs once they, and `replaced`, are fused."""
         inside = [*self.small, *replaced]
-        for value in sorted(self.wide, key=lambda value: -value.position):
+        for value in sorted(self.wide | self._shuffled, key=lambda value: -value.position):
             if not value.outside_uses(inside, replaced):
                 inside.append(value)
         return [value for value in self.small if not value.is_view and value.outside_uses(inside)]
@@ -107,6 +108,19 @@ class RowHole:
         users = value.users if steps <= _FARTHEST else []
         self._distance |= {user: min(steps, self._distance.get(user, steps)) for user in users}
         return users
+
+    def _joins(self, value: Value) -> bool:
+        return self._admit(value) or self._shuffles(value) or self._carries(value)
+
+    def _shuffles(self, value: Value) -> bool:
+        """Whether `value` only rearranges a small value. It needs no layout: its users read through it."""
+        if value.body is None or value.body.op != "read" or value.body.args:
+            return False
+        source = value.body.tensor
+        if value.count != source.count or not (source in self.small or source in self._shuffled):
+            return False
+        self._shuffled.add(value)
+        return True
 
     def _admit(self, value: Value) -> bool:
         count = self.rows.per_row(value)
@@ -164,6 +178,8 @@ class RowHole:
             return None
         if value is self._source or value in self.wide:
             raise Unfusable("it reads the normalised tensor other than through the norm and the product.")
+        if value in self._shuffled:
+            return algebra.opened(term)
         if value not in self.small:
             return self._side_input(term)
         if value not in self._summing:
@@ -210,7 +226,7 @@ class RowHole:
 
     def _objection(self, weight: Term) -> str | None:
         reads = tm.reads(weight)
-        if any(read.tensor in self.wide for read in reads):
+        if any(read.tensor in self.wide or read.tensor in self._shuffled for read in reads):
             return "its weight differs from token to token."
         if any(may_be_one_sample(read.tensor) for own in reads for read in tm.reads(algebra.peel(own))):
             return "its weight has a dimension of size 1, which may be the batch. Squeeze that to fuse."
