@@ -228,6 +228,32 @@ def test_a_plain_norm_matches_llamas_in_bfloat16(dynamic):
         fuses(LlamaRMSNorm(16).bfloat16(), torch.randn(2, 3, 16).bfloat16(), dynamic=dynamic)
 
 
+OF_ONE_DTYPE = {
+    "matmul": lambda x, w: x @ w,
+    "bmm": lambda x, w: torch.bmm(x[None], w[None])[0],
+    "linear": F.linear,
+    "addmm": lambda x, w: torch.addmm(w, x, x),
+    "mv": lambda x, w: torch.mv(x, w[0]),
+    "einsum": lambda x, w: torch.einsum("ik,kj->ij", x, w),
+    "tensordot": lambda x, w: torch.tensordot(x, w, 1),
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w),
+    "attention": lambda x, w: F.scaled_dot_product_attention(x, x, w),
+    "lerp": lambda x, w: torch.lerp(x, w, 0.25),
+    "convolution": lambda x, w: F.conv1d(x, w[..., None]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("name", OF_ONE_DTYPE)
+@pytest.mark.quick(3)
+def test_an_operand_keeps_its_upcast_where_the_pattern_does_not_promote(name, dtype):
+    def pattern(x, w):
+        return OF_ONE_DTYPE[name](x, w).tanh()
+
+    with registered(pattern, lambda: two(4, 4)):
+        fuses(lambda x, w: pattern(x, w.float()), torch.randn(4, 4), (torch.randn(4, 4) * 2).to(dtype))
+
+
 def test_a_rounding_that_a_difference_brings_out_is_kept():
     with registered(lambda x, y: (x.exp() - y).bfloat16()):
         fuses(lambda x, y: (x.exp().bfloat16().float() - y).bfloat16(), *two(), count=0)

@@ -16,6 +16,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.by_example import fingerprint, ranges
 from fusion_backend.matching.lifting.array import RULES, Array
 from fusion_backend.matching.lifting.lift import lift
@@ -23,6 +24,8 @@ from fusion_backend.matching.lifting.rules.arithmetic import POWERS
 
 _PLAIN_EXPONENT = 1.375  # one with no form but `pow`
 _MOST_FORMS = 64
+# These refuse real tensors of mixed dtypes, but may take fake ones. Those left out check fake ones too.
+_OF_ONE_DTYPE = prefilter.PRODUCTS - {"einsum", "tensordot", prefilter.SDPA} | {"layer_norm"}
 
 
 class Formula:
@@ -126,6 +129,8 @@ class Formula:
             raise ValueError(
                 f"the pattern {self.name!r} must not modify its arguments, draw random numbers or communicate"
             )
+        if mixed := next((call.name for call in recording.calls if _mixes_dtypes(call)), None):
+            raise ValueError(f"the pattern {self.name!r} gives `{mixed}` tensors of different dtypes")
         results = lift(recording, known, size, opaque=True, mark=ranges.stored if stored else None)
         if not results or None in results or _writes_through_a_view(recording):
             raise ValueError(
@@ -166,6 +171,11 @@ class Anchor:
 
 def _array(buffer: Buffer) -> Array:
     return Array(buffer.shape, buffer.dtype, lambda indices: tm.read(buffer, indices))
+
+
+def _mixes_dtypes(call: dynamo.AtenCall) -> bool:
+    dtypes = {leaf.dtype for leaf in dynamo.leaves(call.arguments) if isinstance(leaf, torch.Tensor)}
+    return call.name in _OF_ONE_DTYPE and len(dtypes) > 1
 
 
 def _writes_through_a_view(recording: dynamo.Recording) -> bool:
