@@ -120,6 +120,11 @@ def _is_reciprocal(term: Term) -> bool:
     return term.op == "div" and term.args[0].op == "const" and term.args[0].detail == 1
 
 
+def is_extreme(alpha: float) -> bool:
+    """Whether it matters where BLAS applies this `alpha`, which may be before the sum or after it."""
+    return 0 < abs(alpha) < 2.0**-16 or 2.0**16 < abs(alpha) < math.inf
+
+
 def may_regroup(*products: Term) -> bool:
     """Whether the factors of `products` may be multiplied together in float32, if eager never does so.
 

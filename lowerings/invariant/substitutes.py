@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fusion_backend import arguments
+from fusion_backend.ir import algebra
 from fusion_backend.lowerings.attention import sdpa
 from fusion_backend.lowerings.attention.segment import WIDEST
 from fusion_backend.lowerings.einsum import functions as contractions
@@ -55,9 +56,31 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _added(expr: str) -> Callable[..., Tensor]:
     def product(x: Tensor, beta: Any, alpha: Any, out_dtype: Any = None, **factors: Tensor) -> Tensor:
         a, b = factors.values()
-        return contract(expr, a, b, x, dtype=out_dtype or a.dtype, alpha=alpha, beta=beta)
+        alpha = arguments.number("alpha", alpha)
+        added = functools.partial(contract, expr, bias=x, dtype=out_dtype or a.dtype, beta=beta)
+        late = added(a, b, alpha=alpha)
+        if a.dtype == torch.float16 or not algebra.is_extreme(alpha):
+            return late
+        # The sum may leave float32's range before `alpha` brings it back, where eager's does not.
+        root = 2.0 ** int(math.log2(abs(alpha)) / 2)
+        with torch.no_grad():
+            early = added(a * root, b * root, alpha=alpha / root**2)
+            is_better = early.isfinite() if root > 1 else early.isfinite() & ~late.isfinite()
+        return _Corrected.apply(late, is_better, early)
 
     return product
+
+
+class _Corrected(torch.autograd.Function):
+    """`x` with other values in some places, and its own gradient in all."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Tensor, values: Tensor) -> Tensor:
+        return torch.where(places, values, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
 
 
 SUBSTITUTES.update(

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from fusion_backend.testing import in_float64
 from tests.support.properties import blocks
 from tests.support.properties.blocks import BLOCKS, Draw, with_seeds
-from tests.support.running import INTERPRET
+from tests.support.running import INTERPRET, left_to_inductor
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
@@ -33,7 +33,7 @@ def trained(function, upstream, *inputs):
 
 def error(tensor, exact):
     """As a share of the largest element. It is 1 for a flush to zero."""
-    return float((tensor.double() - exact).abs().max() / exact.abs().max())
+    return float((tensor.double() - exact).abs().max().detach() / exact.detach().abs().max())
 
 
 def is_held(tensor, exact):
@@ -65,3 +65,29 @@ def test_what_eager_holds_is_held(block, seed, dtype):
 def test_a_few_queries_over_codes_keep_their_gradients_at_huge_scores():
     """The backward pass subtracts the forward pass's maximum, so both must round a score alike."""
     test_what_eager_holds_is_held(blocks.attention, 5, torch.float32)
+
+
+ADDED = {
+    "addmm": lambda x, a, b, alpha: torch.addmm(x, a[0], b[0], alpha=alpha),
+    "addbmm": lambda x, a, b, alpha: torch.addbmm(x, a, b, alpha=alpha),
+}
+
+
+@pytest.mark.parametrize("invariant", [True, False])
+@pytest.mark.parametrize(("size", "alpha"), [(2.0**-90, 2.0**76), (2.0**80, -(2.0**-76))])
+@pytest.mark.parametrize("name", ADDED)
+@pytest.mark.quick(2)
+def test_a_product_that_only_alpha_brings_into_range(name, size, alpha, invariant):
+    """BLAS may apply `alpha` before the sum. Under batch invariance we hold what either order holds."""
+    inputs = torch.zeros(20), torch.rand(2, 3, 20) * size, torch.rand(2, 20, 20) * size
+
+    def function(*inputs):
+        return ADDED[name](*inputs, alpha)
+
+    fused = torch.compile(
+        function, backend="fusion", options=INTERPRET | {"fusion.batch_invariant": invariant}
+    )
+    with left_to_inductor(run_eagerly=True):
+        ours, eager = (trained(own, 1.0, *inputs) for own in (fused, function))
+    exact = in_float64(lambda *own: trained(function, 1.0, *own), *inputs)
+    torch.testing.assert_close(ours, [t.float() for t in exact] if invariant else eager, rtol=1e-5, atol=0)

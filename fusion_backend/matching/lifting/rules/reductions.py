@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
@@ -236,6 +237,8 @@ def _linear(call: Call) -> Element:
 
 def _with_addend(call: Call, product: Element) -> Element:
     if call.alpha == 0:  # BLAS then skips the product, so its NaNs do not spread.
+        raise NoRule
+    if isinstance(call.alpha, int | float) and algebra.is_extreme(call.alpha):
         raise NoRule
 
     def element(at: Indices) -> Term:
