@@ -266,6 +266,27 @@ def exp_of_log_softmax(x, dim):
     return x.log_softmax(dim).exp()
 
 
+@respelling("log_softmax")
+def less_the_logsumexp(x, dim):
+    return x - x.logsumexp(dim, keepdim=True)
+
+
+@respelling("log_softmax")
+def log_softmax_spelt_out(x, dim):
+    shifted = x - x.detach().amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+@respelling("cross_entropy")
+def nll_of_log_softmax(logits, labels, **options):
+    return F.nll_loss(logits.log_softmax(1), labels, **options)
+
+
+@respelling("gather")
+def gather_along_the_first_axis(x, dim, index):
+    return x.transpose(dim, 0).gather(0, index.transpose(dim, 0)).transpose(0, dim)
+
+
 @respelling("masked_fill")
 def fill_by_where(x, mask, value):
     return torch.where(~mask, x, value)
@@ -464,3 +485,48 @@ def write_by_flag(x):
 
 
 WRITES = [write_all, write_a_slice, write_through_a_view, write_by_out, write_by_flag]
+
+
+# Casts that leave the dtype as it was.
+
+
+def through_bfloat16(x):
+    return x.bfloat16().to(x.dtype)
+
+
+def through_float16(x):
+    return x.to(torch.float16).type_as(x)
+
+
+def through_float64(x):
+    return x.double().to(x.dtype)
+
+
+def through_an_integer(x):
+    return x.int().to(x.dtype)
+
+
+CASTS = [through_bfloat16, through_float16, through_float64, through_an_integer]
+
+
+# What a training loop logs, or adds to its loss.
+
+
+def detached_maximum(x):
+    return x.detach().amax(-1)
+
+
+def logsumexp(x):
+    return x.logsumexp(-1)
+
+
+def mean_square(x):
+    return x.square().mean(-1)
+
+
+def sum_without_a_gradient(x):
+    with torch.no_grad():
+        return x.sum(-1)
+
+
+STATISTICS = [detached_maximum, logsumexp, mean_square, sum_without_a_gradient]

@@ -8,7 +8,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 from fusion_backend._torch.dynamo import target_name
-from tests.support.properties.changes import EDITS, RESPELLINGS, RESULT, WRITES
+from tests.support.properties.changes import CASTS, EDITS, RESPELLINGS, RESULT, STATISTICS, WRITES
 
 ATTEMPTS = 200
 
@@ -17,31 +17,61 @@ class Program:
     """`module(*inputs)` returns a tuple. `history` lists the changes, for a failing test to print."""
 
     def __init__(self, function, *args):
+        copies = _copies(args)
+
         def capture(module, inputs):
+            self._places = [next((at for at, c in enumerate(copies) if c is t), None) for t in inputs]
             graph = fx.Graph()
             graph.output(graph.graph_copy(module.graph, {}))
             self.module, self.inputs = fx.GraphModule(module, graph), _copies(inputs)
             return module
 
-        torch.compile(function, backend=capture, dynamic=False, fullgraph=True)(*_copies(args))
+        torch.compile(function, backend=capture, dynamic=False, fullgraph=True)(*copies)
         for node in self.module.graph.nodes:
             node.meta, node.type = {}, None
             if node.op == "call_method" and node.target in ("view", "view_as"):  # Changes move strides.
                 node.target = node.target.replace("view", "reshape")
         self.module.recompile()
-        self.history = []
+        self.original, self.history = self.module.graph, []
 
     def __str__(self):
         return "\n".join([*self.history, self.module.code])
 
+    def store_inputs_in(self, dtype):
+        """The float32 inputs become `dtype`, and the program upcasts them first."""
+        graph = self.module.graph
+        inputs = list(graph.find_nodes(op="placeholder"))
+        for at, (node, tensor) in enumerate(zip(inputs, self.inputs, strict=True)):
+            if tensor.dtype == torch.float32 and tensor.to(dtype).isfinite().all():
+                self.inputs[at] = tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
+                _after(graph, node, upcast, place=inputs[-1])
+        self.module.recompile()
+        self.history.append(f"inputs in {dtype}")
+
+    def cast_results_to(self, dtype):
+        graph = self.module.graph
+        [output] = graph.find_nodes(op="output")
+        with graph.inserting_before(output):
+            output.args = (tuple(graph.call_method("to", (node, dtype)) for node in output.args[0]),)
+        self.module.recompile()
+        self.history.append(f"results in {dtype}")
+
     def arguments(self):
         return _copies(self.inputs)
 
-    def change(self, how, rng, but=()):
-        """Applies `how(graph, node, values, rng)` at a random call where it applies and the program still runs."""
+    def in_its_order(self, args):
+        """The module's arguments for other `args` of the function."""
+        return [own if at is None else args[at] for at, own in zip(self._places, self.inputs, strict=True)]
+
+    def values(self):
+        """What each node computes, by its name, which changes keep."""
         run = fx.Interpreter(self.module, garbage_collect_values=False)
         run.run(*self.arguments())
-        values = {node.name: value for node, value in run.env.items()}
+        return {node.name: value for node, value in run.env.items()}
+
+    def change(self, how, rng, but=()):
+        """Applies `how(graph, node, values, rng)` at a random call where it applies and the program still runs."""
+        values = self.values()
         calls = [n.name for n in self.module.graph.nodes if n.op.startswith("call") and n.users]
         for _ in range(ATTEMPTS):
             graph, name = copy.deepcopy(self.module.graph), rng.choice(calls)
@@ -85,8 +115,12 @@ def _is_close(a, b):
     return torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True)
 
 
-def _after(graph, node, function):
-    with graph.inserting_after(node):
+def upcast(x):
+    return x.float()
+
+
+def _after(graph, node, function, place=None):
+    with graph.inserting_after(place or node):
         new = graph.call_function(function, (node,))
     node.replace_all_uses_with(new, lambda user: user is not new)
 
@@ -171,6 +205,32 @@ def return_it_too(graph, node, values, rng):
     return "returned"
 
 
+def return_a_statistic_of_it(graph, node, values, rng):
+    statistic = rng.choice(STATISTICS)
+    if not values[node.name].is_floating_point():
+        return None
+    with graph.inserting_before(rng.choice([node.next, *graph.find_nodes(op="output")])):
+        return_it_too(graph, graph.call_function(statistic, (node,)), values, rng)
+    return f"{statistic.__name__} returned"
+
+
+def cast_it_and_back(graph, node, values, rng):
+    tensor, cast = values[node.name], rng.choice(CASTS)
+    if not tensor.is_floating_point() or not tensor.abs().max() < 1e4:  # A mask's fill would overflow.
+        return None
+    _after(graph, node, cast)
+    return cast.__name__
+
+
+def stop_its_gradient_to_one_user(graph, node, values, rng):
+    if not values[node.name].requires_grad or len(node.users) < 2:
+        return None
+    user = rng.choice(list(node.users))
+    with graph.inserting_before(user):
+        user.replace_input_with(node, graph.call_function(torch.detach, (node,)))
+    return f"detached for {user}"
+
+
 def stop_its_gradient(graph, node, values, rng):
     if not values[node.name].requires_grad:
         return None
@@ -179,3 +239,7 @@ def stop_its_gradient(graph, node, values, rng):
 
 
 EDIT_KINDS = [edit_a_call, edit_a_call, edit_a_constant, edit_an_operand, write_in_place, return_it_too]
+TRAINING_KINDS = [
+    *(stop_its_gradient, stop_its_gradient_to_one_user),
+    *(cast_it_and_back, return_it_too, return_a_statistic_of_it),
+]

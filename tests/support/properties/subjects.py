@@ -1,0 +1,169 @@
+"""Programs of each family that fuse, for the tests that change them at random."""
+
+import contextlib
+import random
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from tests.support import heads
+from tests.support.attention import blocks
+from tests.support.attention import spellings as attention
+from tests.support.attention.caches import decode_inputs
+from tests.support.contractions import LONG_SUMS, PER_HEAD
+from tests.support.mhc import post
+from tests.support.mhc import spellings as mhc
+from tests.support.mhc.relatives import RELATIVES
+from tests.support.patterns import registered, rms_norm, swiglu
+from tests.support.properties import programs
+
+
+@dataclass
+class Subject:
+    function: object
+    inputs: list
+    patterns: list
+    unpromised: frozenset = frozenset()  # respellings that it need not see through
+    registration: object = field(default_factory=contextlib.nullcontext)
+
+    def expected(self, program):
+        """The patterns that fuse in a respelling of the function."""
+        return self.patterns
+
+
+class TwoLayers(Subject):
+    def expected(self, program):
+        """As the manual says, a post step is not joined to the next pre step if its streams lie among the tokens.
+
+        A respelling can lead to that, since the residual takes its memory order from the gates.
+        """
+        [cast] = (node for node in program.original.nodes if node.name == "x")
+        token, stream, column = program.values()[cast.args[0].name].stride()
+        return ["mhc_pre", "mhc_post"] * 2 if stream > token > column else self.patterns
+
+
+# Sizes are often equal, so that an edit to an axis still runs.
+
+
+# Loops are recognised only if each turn is spelt alike, so these get edits but no respellings.
+LOOPS = [mhc.LOGITS["stream_by_stream"], mhc.COLLAPSES["stack_then_sum"], *post.STACKED.values()]
+
+
+def choice(rng, functions):
+    return rng.choice([function for function in functions if function not in LOOPS])
+
+
+def loops(rng):
+    if (function := rng.choice(LOOPS)) in post.STACKED.values():
+        return Subject(function, post.post_inputs(4, 4, hidden=4, dtype=torch.float32), ["mhc_post"])
+    inputs = mhc.mhc_inputs(4, hidden=rng.choice([4, 40]), dtype=torch.float32)
+    return Subject(mhc.block(logits=LOOPS[0], collapse=LOOPS[1]), inputs, ["mhc_pre"])
+
+
+def pre_step(rng):
+    parts = [
+        rng.choice([plain, choice(rng, table.values())])
+        for plain, table in [
+            (mhc.product_then_norm, mhc.LOGITS),
+            (lambda logits: mhc.sinkhorn(logits, 2), mhc.SINKHORNS),
+            (mhc.multiply_and_sum, mhc.COLLAPSES),
+        ]
+    ]
+    tokens, hidden = rng.choice([(4,), (4,), (2, 3), (1,)]), rng.choice([4, 6, 40])
+    inputs = mhc.mhc_inputs(*tokens, hidden=hidden, dtype=torch.float32)
+    return Subject(mhc.block(*parts), inputs, ["mhc_pre"])
+
+
+def post_step(rng):
+    spellings = [function for name, function in post.SPELLINGS.items() if name != "without comb"]
+    tokens, hidden = rng.choice([(4,), (2, 3)]), rng.choice([4, 12])
+    return Subject(
+        rng.choice(spellings), post.post_inputs(*tokens, hidden=hidden, dtype=torch.float32), ["mhc_post"]
+    )
+
+
+def relative(rng):
+    function, inputs, patterns = RELATIVES[
+        rng.choice(["per stream", "streams in the batch", "bias", "attention residual"])
+    ]
+    return Subject(function, inputs(4, 4, hidden=rng.choice([4, 12]), dtype=torch.float32), patterns)
+
+
+def two_layers(rng):
+    pre = mhc.block(normalise=lambda logits: mhc.sinkhorn(logits, 1))
+    inputs = mhc.mhc_inputs(4, hidden=rng.choice([4, 40]), dtype=torch.float32)
+    return TwoLayers(lambda *inputs: post.layers(*inputs, pre=pre), inputs, post.CHAIN)
+
+
+def decoding(rng):
+    names = sorted(attention.SPELLINGS.keys() - {"garbage_and_nan_zeroed"})  # Masked NaNs need not spread.
+    function, prepare = attention.SPELLINGS[rng.choice(names)]
+    inputs = prepare(*decode_inputs((15, 7), capacity=16, size=16, dtype=torch.float32))
+    return Subject(function, inputs, ["quantized_attention"])
+
+
+def plain_attention(rng):
+    function, prepare = blocks.BLOCKS[rng.choice(sorted(blocks.BLOCKS))]
+    queries, keys = rng.choice([(16, 16), (2, 16), (9, 20)])
+    return Subject(function, prepare(*blocks.operands(queries, keys)), ["attention"])
+
+
+def head(rng):
+    others = {"looped", "looped_logsumexp", "entropy_in_chunks", "padded_labels"}  # loops, and a slow import
+    function = heads.SPELLINGS[rng.choice(sorted(heads.SPELLINGS.keys() - others))]
+    return Subject(function, heads.head_inputs(depth=rng.choice([16, 37])), [heads.NAME])
+
+
+def contraction(rng):
+    if rng.random() < 0.5:
+        name = rng.choice(sorted(LONG_SUMS.keys() - {"flattened"}))  # Some layouts make that a plain product.
+        return Subject(LONG_SUMS[name], [*torch.randn(2, 4, 4, 16)], ["einsum"])
+    return Subject(PER_HEAD["merged_heads"], [torch.randn(4, 4, 16), torch.randn(4, 16, 16)], ["einsum"])
+
+
+def softmax_of_a_product(x, w, temperature):
+    return (x @ w / temperature).softmax(-1)
+
+
+def users_pattern(rng):
+    pattern, numbers = rng.choice([(swiglu, ()), (rms_norm, (0.125,)), (softmax_of_a_product, (3.0,))])
+    example = torch.randn(3, 3), torch.randn(3, 3), *(7.0 for _ in numbers)
+    return Subject(
+        lambda x, w: pattern(x.cos(), w, *numbers).sin(),
+        [*torch.randn(2, 4, 4)],
+        ["mine"],
+        unpromised=frozenset({"exp_of_log_softmax"}),
+        registration=registered(pattern, lambda: example),
+    )
+
+
+FAMILIES = [
+    *(pre_step, post_step, relative, two_layers),
+    *(decoding, plain_attention, head, contraction, users_pattern),
+]
+SEEDS, FEWER_SEEDS = 100, {plain_attention: 25, head: 25}
+
+
+def with_seeds(families, quick=2, seeds=SEEDS):
+    """The first `quick` seeds of each family run without `-m slow`."""
+    cases = [
+        pytest.param(family, seed, marks=[pytest.mark.slow] * (seed >= quick))
+        for family in families
+        for seed in range(min(seeds, FEWER_SEEDS.get(family, seeds)))
+    ]
+    return pytest.mark.parametrize(("family", "seed"), cases)
+
+
+def start(family, seed, trains=0.0):
+    """`trains` is the chance that inputs need gradients."""
+    rng = random.Random(f"{family.__name__} {seed}")
+    torch.manual_seed(seed)
+    subject = family(rng)
+    if trains and rng.random() < trains and subject.function is not attention.updated_in_place:
+        floats = [t for t in subject.inputs if isinstance(t, torch.Tensor) and t.dtype == torch.float32]
+        for tensor in floats:
+            tensor.requires_grad_(rng.random() < 0.7)
+        if trains == 1:
+            rng.choice(floats).requires_grad_()
+    return rng, subject, programs.Program(subject.function, *subject.inputs)
