@@ -42,7 +42,7 @@ def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> Non
         is_sum = term.tensor == op.operands.sums
         return tm.reduce("sum", splits, partials.sums[(*splits, *term.indices)]) if is_sum else None
 
-    gates = _gate_programs(planner, op, config, splits, merged)
+    gates = _gate_programs(planner, op, config, splits, merged, partials.sums)
     mix = _mix_programs(planner, op, config, splits, merged) if partials.unmixed != 0 else None
     if gates or mix:
         planner.launch(
@@ -69,7 +69,7 @@ def _period(planner: Planner, partials: Partials, mixers: int) -> Expr:
 
 
 def _gate_programs(
-    planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any
+    planner: Planner, op: MhcPre, config: tiles.FinishTile, splits: Splits, merged: Any, partials: Buffer
 ) -> dict[str, Any] | None:
     operands, token, sums = op.operands, op.operands.token, op.operands.sums
     stores = {
@@ -89,8 +89,7 @@ def _gate_programs(
     count = config.gate_tokens
     count = count if op.batch_invariant else gate_tokens(token, [gate.value for gate in op.gates], count)
     values = tm.rewrite(list(stores.values()), merged)
-    overflowed = overflow.happened(operands, holes, merged)
-    terms = [*stores, *values, *filter(None, [overflowed])]
+    may_overflow, terms = bool(overflow.products_in(operands, holes)), [*stores, *values]
     tile = Tile(planner, {token: count, **splits}, terms)
     masked = tile.sibling({token: count, **splits}, terms)
     masked.ragged.add(token)
@@ -99,10 +98,10 @@ def _gate_programs(
         "tokens": count,
         "programs": ix.ceildiv(token.size, count),
         "all_tokens": token.size,
-        "test": overflowed and tile.assign(gates_overflowed=overflowed),
         "code": tile.store(dict(zip(stores, values, strict=True))),
-        "sums_again": overflowed and overflow.sums_again(operands, tile, stored),
-        "code_again": overflowed and masked.store(again),
+        "suspects": may_overflow and overflow.suspects(tile, partials),
+        "sums_again": may_overflow and overflow.sums_again(operands, tile, stored),
+        "code_again": may_overflow and masked.store(again),
     }
 
 
@@ -155,7 +154,7 @@ class Mix:
             tile,
             load_as_floats(tile, streams),
             _as_scalars(sums, named | ({"overflowed": overflowed} if overflowed else {})),
-            overflowed and overflow.sums_again(op.operands, sums, stored),
+            overflow.sums_again(op.operands, sums, stored) if overflowed else None,
             _as_scalars(sums, dict(zip(named, again, strict=True))),
             tile.store({op.mixed[token, column]: mixed}),
         )

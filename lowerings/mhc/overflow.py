@@ -86,6 +86,10 @@ def from_stored(operands: Operands, terms: Sequence[Term], stored: Buffer) -> li
     return tm.rewrite(terms, read)
 
 
+def products_in(operands: Operands, holes: Sequence[Term]) -> list[Term]:
+    return [r for r in tm.reads(*holes) if r.tensor == operands.sums and not _is_squares(operands, r)]
+
+
 def happened(operands: Operands, holes: Sequence[Term], rule: Callable[[Term], Term | None]) -> Term | None:
     """Whether a token's products in `holes` overflowed, as 1 or 0. `rule` says where the sums are.
 
@@ -96,14 +100,21 @@ def happened(operands: Operands, holes: Sequence[Term], rule: Callable[[Term], T
         sums = (tm.reduce("sum", ix.by_name(term.free - {operands.token}), term) for term in terms)
         return functools.reduce(operator.add, sums)
 
-    reads = [read for read in tm.reads(*holes) if read.tensor == operands.sums]
-    squares = [read for read in reads if _is_squares(operands, read)]
-    if not (zeros := [read * 0.0 for read in reads if read not in squares]):
+    squares = [read for read in tm.reads(*holes) if _is_squares(operands, read)]
+    if not (zeros := [read * 0.0 for read in products_in(operands, holes)]):
         return None
     found = tm.apply("ne", total(zeros), 0.0)
     if squares:
         found = tm.apply("logical_and", found, tm.apply("ge", total(squares), 0.0))
     return tm.rewrite([tm.cast(found, torch.int32)], rule)[0]
+
+
+def suspects(beside: Tile, partials: Buffer) -> dict[str, Any]:
+    """The first argument of `suspects_again` in `overflow.jinja`."""
+    part, token, place = map(Axis, ("part", "suspect", "place"), partials.shape)
+    width = block_for(place.size)
+    load = beside.sibling({place: width}).load(partials[part, token, place])
+    return {"parts": part.size, "width": width, "load": load}
 
 
 def sums_again(operands: Operands, beside: Tile, stored: Buffer) -> dict[str, Any]:

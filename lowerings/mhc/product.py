@@ -73,6 +73,7 @@ class ProductPass:
         splits = planner.scalar("splits", sum(variant.active * variant.splits for variant in variants))
         steps = planner.scalar("steps", sum(variant.active * variant.steps for variant in variants))
         partials = planner.workspace("partials", (splits, *self.operands.sums.shape), torch.float32)
+        planner.workspace("alarm", (1,), torch.int32)  # See `overflow.jinja`.
         if self.post and (apart := sum(variant.active for variant in variants if not variant.post)) != 0:
             self.post.plan(planner, apart)
         presplit = [variant.active for variant in variants if is_presplit(self.operands, variant.tile)]
@@ -169,7 +170,7 @@ class ProductPass:
             streams=parts,
             real=wide.mask([column]) if post else "",
             steps=variant.steps,
-            store_product=wide.write(product, "tl.sum(product, 1, keep_dims=True)"),
+            store_product=wide.write(product, "total"),
             store_squares=scalars.write(squares, "tl.sum(squares)"),
         )
 
