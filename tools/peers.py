@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,3 +98,23 @@ def cut_cross_entropy_loss() -> Callable[..., Tensor]:
     from cut_cross_entropy import linear_cross_entropy
 
     return lambda x, weight, labels: linear_cross_entropy(x, weight, labels, reduction="sum", filter_eps=None)
+
+
+def fla_delta_rule(name: str) -> Callable[..., Any]:
+    """flash-linear-attention's "gated_delta_rule" or "kda", with the norms of queries and keys."""
+    function = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
+    return functools.partial(function, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+
+def fla_mamba() -> Callable[..., Any]:
+    """It takes neither shared heads nor a step size, so its inputs are copied first."""
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    def run(x: Tensor, step: Tensor, rate: Tensor, *shared: Tensor) -> tuple[Tensor, Tensor]:
+        k, q = (tensor.repeat_interleave(x.shape[2] // tensor.shape[2], 2) for tensor in shared)
+        out, state = chunk_simple_gla(
+            q, k, x * step[..., None], rate * step, scale=1.0, output_final_state=True
+        )
+        return out, state.mT
+
+    return run
