@@ -85,6 +85,7 @@ class Attention(TemplateOp, name="attention"):
         found = {element("out", self.axes, self.result.dtype): self.result}
         found |= {element(name, (*self.caches, *self.rows.axes), t.dtype): t for name, t in by_row.items()}
         if self._saves_unrounded_result:
+            assert self.coefficient is not None
             total = functools.reduce(operator.add, (accumulator_of(own.name) for own in self.segments))
             found[element("unrounded", self.axes)] = total * self.coefficient
         return found

@@ -131,6 +131,10 @@ class Segment:
             return live(tm.cast(product.left, torch.float32)) * live(tm.cast(product.cached, torch.float32))
 
         sums = {at: tm.reduce("sum", [p.axis], summand(p)) for at, p in zip(products, self.keys, strict=True)}
+        if self.score.op == "where" and self.score.args[2].op == "const":
+            # A filled score has a gradient of 0, which a masked scale of NaN must not change on its way here.
+            is_kept = tm.rewrite([self.score.args[0]], sums.get)[0]
+            sums = {at: tm.where(is_kept, total, tm.apply("detach", total)) for at, total in sums.items()}
         [score] = tm.rewrite([self.score], sums.get)
         summands = {sum_of(self.name, at): live(factor) for at, factor in enumerate(self.factors)}
         return score, summands | {accumulator_of(self.name): summand(self.values)}
