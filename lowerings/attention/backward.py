@@ -33,6 +33,9 @@ from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
 from fusion_backend.lowerings.attention.walk import Matrix, Program, QueryRows, Store, Walk, mask_bytes
 
 GRAD_SCORE = placeholder("grad_score")
+ROW_SHIFT = placeholder(
+    "row_shift"
+)  # A parameter that is added to a row's scores. Its gradient is the sum of theirs.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class _Gradients(TermOp):
         # A masked score's weight of 0 stops its gradient, unless that is NaN.
         score = self.segment.score if passes_nan(self.segment) else Masks.of(self.segment).score
         found = gradient.of_reads([(score, GRAD_SCORE, ())], wanted.__contains__, None)
+        found[ROW_SHIFT] = GRAD_SCORE
         return [found.get(term, GRAD_SCORE * ZERO) for term in wanted]
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:

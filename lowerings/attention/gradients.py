@@ -23,7 +23,7 @@ from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import tiles
-from fusion_backend.lowerings.attention.backward import KeyGradients, QueryGradients
+from fusion_backend.lowerings.attention.backward import ROW_SHIFT, KeyGradients, QueryGradients
 from fusion_backend.lowerings.attention.masking import Masks, Span, joined, passes_nan
 from fusion_backend.lowerings.attention.segment import MAX, ONE, CacheProduct, Segment, element, sum_of
 from fusion_backend.lowerings.attention.summary import MaskSummary
@@ -59,10 +59,10 @@ class Backward:
         grad, result = self._add("grad_out", op.axes, self._grads[0]), self._add("result", op.axes, out)
         total = tm.reduce("sum", op.channels, tm.cast(grad, torch.float32) * tm.cast(result, torch.float32))
         grad_coefficient = tm.where(tm.apply("eq", coefficient, 0.0), 0.0, total / coefficient)
-        seeds: list[Seed] = [(coefficient, self._by_row, self._tensor(grad_coefficient, self._by_row))]
-        seeds += [(t, self._by_row, g) for t, g in zip(row_results, self._grads[1:], strict=False)]
-        sums = [read.tensor for read in statistics.values()][1:]
-        found = self._pulled_back(seeds, self._wanted | set(sums))
+        seeds: list[Seed] = [(t, self._by_row, g) for t, g in zip(row_results, self._grads[1:], strict=False)]
+        _, *sums = statistics.values()
+        estimate = coefficient, self._by_row, self._tensor(grad_coefficient, self._by_row)
+        grad_sums = self._pulled_back([estimate, *seeds], {read.tensor for read in sums})
 
         # A dead row has no live key, so the kernels find all its weights 0. Eager's may be NaN.
         is_dead = tm.apply("eq", statistics[MAX], -math.inf)
@@ -78,20 +78,33 @@ class Backward:
             is_nan = masks.all_of([is_dead, _is_nan_or_infinite(coefficient)])
             nan = tm.reduce("amax", op.rows.axes, tm.where(is_nan, math.nan, 0.0))
             values_nan = self._add("values_nan", op.caches, self._tensor(nan, op.caches))
-        seeds = []
-        for segment, buffer in zip(op.segments, sums, strict=True):
-            own = found.pop(buffer, torch.zeros_like(row_max))
+        # A sink's gradient adds up that estimate over all the rows, and with it the rounding of 16-bit weights and
+        # results. The scores' gradients give it unrounded.
+        refines = self._is_wanted([(coefficient, ())]) and op.segments[0].values.dtype.itemsize < 4
+        shares = []
+        for segment, denominator in zip(op.segments, sums, strict=True):
+            own = grad_sums.get(denominator.tensor, torch.zeros_like(row_max))
             shared["grad_denominator"] = by_row(
-                "grad_denominators", self._add("grad_sums", self._by_row, own), passes_nan(segment)
+                f"{segment.name}grad_denominators",
+                self._add("grad_sums", self._by_row, own),
+                passes_nan(segment),
             )
-            seeds += self._through_kernels(segment, shared, values_nan)
-        more = self._pulled_back(seeds, self._wanted)
-        parts = [[own[buffer] for own in (found, more) if buffer in own] for buffer in op.inputs]
-        return [sum(own[1:], own[0]) if own else None for own in parts]
+            more, grad_shift = self._through_kernels(segment, shared, values_nan, refines)
+            seeds += more
+            if grad_shift:
+                shares.append((grad_shift - shared["grad_denominator"] * denominator) / coefficient)
+        if len(shares) == len(op.segments):
+            refined = sum(shares[1:], shares[0])
+            is_unusable = joined("logical_or", [is_dead, _is_nan_or_infinite(refined + grad_coefficient)])
+            grad_coefficient = tm.where(is_unusable, grad_coefficient, refined)
+        seeds.append((coefficient, self._by_row, self._tensor(grad_coefficient, self._by_row)))
+        found = self._pulled_back(seeds, self._wanted)
+        return [found.get(buffer) for buffer in op.inputs]
 
     def _through_kernels(
-        self, segment: Segment, shared: dict[str, Term], values_nan: Term | None
-    ) -> list[Seed]:
+        self, segment: Segment, shared: dict[str, Term], values_nan: Term | None, sums_rows: bool
+    ) -> tuple[list[Seed], Term | None]:
+        """Also gives the sum of each row's scores' gradients, if it `sums_rows` and the queries' kernel runs."""
         op, token = self._op, segment.token
         per_query = [axis for axis in op.axes if axis not in op.channels]
         queries = [(tm.cast(p.left, p.dtype), (*per_query, p.axis)) for p in segment.keys]
@@ -128,16 +141,22 @@ class Backward:
             if read not in of_keys
         ]
         seeds: list[Seed] = []
+        grad_shift = None
         if self._is_wanted(wanted := queries + of_queries):
             outputs = [element(f"grad{at}", axes, term.dtype) for at, (term, axes) in enumerate(wanted)]
-            pairs = zip([read for read in parameters if read not in of_keys], outputs[count:], strict=True)
+            pairs = [*zip([read for read in parameters if read not in of_keys], outputs[count:], strict=True)]
+            pairs += [(ROW_SHIFT, element("grad_shifts", self._by_row))] * sums_rows
             span = op.span(segment)
             if passes_nan(segment):
                 span = span.whole_where(_is_nan_or_infinite(shared["grad_denominator"]), token)
             kernel = QueryGradients(
                 **fields, span=span, operands=tuple(outputs[:count]), parameters=tuple(pairs)
             )
-            seeds += [(*pair, grad) for pair, grad in zip(wanted, kernel.on(self._memory), strict=True)]
+            found = kernel.on(self._memory)
+            seeds += [(*pair, grad) for pair, grad in zip(wanted, found, strict=False)]
+            grad_shift = (
+                self._add(f"{segment.name}grad_shifts", self._by_row, found[-1]) if sums_rows else None
+            )
         if self._is_wanted(
             wanted := keys + [(tm.cast(r, torch.float32), (*op.caches, token)) for r in of_keys]
         ):
@@ -159,7 +178,7 @@ class Backward:
             ).on(self._memory)
             for (term, axes), grad in zip(wanted, found, strict=True):
                 seeds.append((term, axes, grad if part.size == 1 else grad.sum(0).to(term.dtype)))
-        return seeds
+        return seeds, grad_shift
 
     def _span_of_rows(self, segment: Segment) -> Span:
         op = self._op

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_backend.testing import assert_fuses
-from tests.support.attention.blocks import operands, repeated, scores_of
-from tests.support.running import assert_gradients
+from fusion_backend.testing import assert_fuses, in_float64
+from tests.support.attention.blocks import learned, operands, repeated, scores_of
+from tests.support.running import INTERPRET, assert_gradients, gradients
 
 pytestmark = pytest.mark.usefixtures("left")
 
@@ -73,3 +73,17 @@ def test_a_cast_of_the_result_spoils_no_logsumexp(queries, device):
 
     q, k, v = operands(queries, 40, (2, 2), batch=1, device=device)
     assert_fuses(attend, q * 4, k, v, patterns=["attention"])
+
+
+@pytest.mark.parametrize("segments", [1, 2])
+@pytest.mark.quick(1)
+def test_a_sinks_gradient_holds_no_rounding_of_the_weights_or_the_result(segments, device):
+    def attend(q, k, v, sinks):
+        keys, values = (torch.cat([t, t[:, :, :9] * 2], 2) if segments == 2 else t for t in (k, v))
+        scores = torch.cat([sinks.view(-1, 1, 1).expand(*q.shape[:3], 1), scores_of(q, keys).float()], -1)
+        return scores.softmax(-1)[..., 1:].to(q.dtype) @ repeated(values, q)
+
+    inputs = learned([t.to(device) for t in (*operands(40, 70, (2, 1), 16, torch.bfloat16), torch.randn(2))])
+    *_, ours = gradients(torch.compile(attend, backend="fusion", options=INTERPRET), *inputs)
+    *_, exact = in_float64(lambda *own: gradients(attend, *own), *inputs)
+    torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-4 * float(exact.abs().max()))

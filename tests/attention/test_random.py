@@ -2,15 +2,12 @@
 
 import math
 import random
-from functools import partial
 
 import pytest
 import torch
 
-from fusion_backend import explain
 from tests.support.attention.blocks import distance, learned, operands, repeated, scores_of
-from tests.support.properties.accuracy import assert_as_accurate_as_eager
-from tests.support.running import INTERPRET, gradients
+from tests.support.running import assert_gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
@@ -76,12 +73,5 @@ def test_random_attention_has_eagers_values_and_gradients(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     attend, inputs = drawn(draw)
-    options = INTERPRET | {"fusion.batch_invariant": draw.random() < 0.25}
-    explained = explain(attend, options=options, dynamic=draw.random() < 0.1)
-
-    def fused(*inputs):
-        report = explained(*inputs)
-        assert [match.pattern for match in report.matches] == ["attention"], report
-        return report.output
-
-    assert_as_accurate_as_eager(partial(gradients, fused), partial(gradients, attend), *inputs)
+    options = {"fusion.batch_invariant": draw.random() < 0.25}
+    assert_gradients(attend, *inputs, patterns=["attention"], options=options, dynamic=draw.random() < 0.1)

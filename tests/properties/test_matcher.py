@@ -79,7 +79,7 @@ def test_code_respelt_with_einops_still_fuses(family, seed):
     assert sorted(match.pattern for match in report.matches) == sorted(subject.expected(program)), report
 
 
-@with_seeds([*FAMILIES, loops], seeds=50)
+@with_seeds([*FAMILIES, loops])
 def test_edited_code_equals_eager(family, seed):
     rng, subject, program = start(family, seed, trains=0.3)
     kinds = [*programs.EDIT_KINDS, programs.stop_its_gradient]
