@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
+import sympy
 import torch
 
 from fusion_backend.ir import index as ix
@@ -59,6 +60,32 @@ def scattered(parts: Iterable[tuple[Expr, Term]], position: Expr, kept: Axis) ->
         )
         totals.append(tm.reduce("sum", ix.by_name(tm.index(source).free - {kept}), hit))
     return functools.reduce(operator.add, totals) if totals else tm.const(0.0, torch.float32)
+
+
+def placed(parts: Sequence[tuple[Expr, Term]], size: int, kept: Axis, taken: set[Axis]) -> dict[Expr, Term]:
+    """The same for all `size` elements: the gradient at each of some positions, which cover them once.
+
+    Reads that share no element keep their own positions. `scattered` would compare each with all the others.
+    """
+    runs = [_run(source) for source, _ in parts]
+    edges = [0, *(edge for run in sorted(filter(None, runs)) for edge in run), size]
+    if None in runs or edges != sorted(edges):
+        [position] = ix.fresh_axes([size], taken)
+        return {position: scattered(parts, position, kept)}
+    unread = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+    zero = tm.const(0.0, torch.float32)
+    return dict(parts) | {start + ix.fresh_axes([end - start], taken)[0]: zero for start, end in unread}
+
+
+def _run(position: Expr) -> tuple[int, int] | None:
+    """The start and the end of the run whose elements `position` takes once each, if there is one."""
+    addends = dict(ix.addends(position))
+    start, length = addends.pop(sympy.S.One, 0), 1
+    for axis, step in sorted(addends.items(), key=lambda pair: pair[1]):
+        if not isinstance(axis, Axis) or step != length:
+            return None
+        length *= int(axis.size)
+    return int(start), int(start) + length
 
 
 def _of_arguments(term: Term, grad: Term) -> Sequence[object]:

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -254,41 +254,29 @@ class MhcPreBackward(TemplateOp, name="mhc_pre_backward"):
         found = gradient.of_reads(seeds, lambda read: read.tensor in targets, kept=token)
         taken = {axis for term in tm.walk(found.values()) for axis in term.free}
 
-        def parts(buffer: Buffer, start: int, size: int) -> list[tuple[Expr, Term]]:
-            """The reads of `buffer` that may lie in this run, each with its gradient."""
-            placed = [(_position(read, token), grad) for read, grad in found.items() if read.tensor == buffer]
-            limits = [ix.bounds(position) for position, _ in placed]
-            return [
-                part
-                for part, (low, high) in zip(placed, limits, strict=True)
-                if low < start + size and high >= start
+        def placed(buffer: Buffer, start: int, size: int) -> Iterable[tuple[Expr, Term]]:
+            """The gradient of a run of `buffer`, by position in that run."""
+            parts = [
+                (_position(read, token) - start, g) for read, g in found.items() if read.tensor == buffer
             ]
+            inside = [(at, g) for at, g in parts if ix.bounds(at)[0] < size and ix.bounds(at)[1] >= 0]
+            return gradient.placed(inside, size, token, taken).items()
 
         if self.for_residual or self.for_weight:
-            rows, vectors = operands.weight.shape[0], operands.vectors
-            # A lone vector's gradient comes out as 0 in the rows that pad. Several lie side by side, to save registers.
-            [at] = ix.fresh_axes([vectors * rows if vectors > 1 else operands.row_block], taken)
-            [own] = ix.fresh_axes([vectors], taken)
-            which, row = (ix.floordiv(at, rows), ix.mod(at, rows)) if vectors > 1 else (0, at)
-            grad = gradient.scattered(parts(operands.sums, 0, vectors * rows), at, kept=token)
-            stores[factors.product_grad[token * vectors + which, row]] = grad / overflow.unit_of(
-                operands, which
-            )
-            if vectors > 1 and rows < operands.row_block and not one_pass.suits(forward):
-                stores[_padding(factors.product_grad, token, vectors, rows, taken)] = tm.const(
-                    0.0, torch.float32
-                )
-            stores[factors.squares_grad[token * vectors + own]] = gradient.scattered(
-                parts(operands.sums, vectors * rows, vectors), vectors * rows + own, kept=token
-            )
-        for window, offset in zip(
-            self.windows, itertools.accumulate((w.size for w in self.windows), initial=0), strict=False
-        ):
-            [at] = ix.fresh_axes([window.size], taken)
-            grad = gradient.scattered(
-                parts(window.buffer, window.start, window.size), window.start + at, kept=token
-            )
-            stores[self.outputs[-1][token, offset + at]] = grad
+            rows, vectors = int(operands.weight.shape[0]), operands.vectors
+            for at, grad in placed(operands.sums, 0, vectors * rows):
+                which, row = ix.unflatten(at, (vectors, rows))
+                unit = overflow.unit_of(operands, which)
+                stores[factors.product_grad[token * vectors + which, row]] = grad / unit
+            if rows < operands.row_block and not one_pass.suits(forward):
+                padding = _padding(factors.product_grad, token, vectors, rows, taken)
+                stores[padding] = tm.const(0.0, torch.float32)
+            for at, grad in placed(operands.sums, vectors * rows, vectors):
+                stores[factors.squares_grad[token * vectors + at]] = grad
+        offsets = itertools.accumulate((window.size for window in self.windows), initial=0)
+        for window, offset in zip(self.windows, offsets, strict=False):
+            for at, grad in placed(window.buffer, window.start, window.size):
+                stores[self.outputs[-1][token, offset + at]] = grad
         return dict(
             zip(stores, overflow.from_stored(operands, [*stores.values()], operands.sums), strict=True)
         )

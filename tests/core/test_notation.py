@@ -160,6 +160,19 @@ def test_terms_kernels_and_gradients_equal_pytorch(name):
         torch.testing.assert_close(ours.view(3, 5), grad, **close)
 
 
+def test_reads_that_share_no_element_keep_their_positions_and_others_are_scattered():
+    row, column, token = ix.Axis("r0", 2), ix.Axis("r1", 3), ix.Axis("token", 1)
+    grads, taken = Buffer("grads", (2, 3), torch.float32), {row, column}
+    matrix, vector = (4 + row + 2 * column, grads[row, column]), (1 + row, grads[row, 0])
+    found = gradient.placed([matrix, vector], 12, token, taken)
+    assert {ix.bounds(at): grad.op for at, grad in found.items()} == {
+        (0, 0): "const", (1, 2): "read", (3, 3): "const", (4, 9): "read", (10, 11): "const",
+    }  # fmt: skip
+    for other in (3 + row, 2 * row, row + column, 11 + row):
+        [position] = gradient.placed([matrix, (other, vector[1])], 12, token, taken)
+        assert ix.bounds(position) == (0, 11)
+
+
 def test_every_operation_compiles():
     inputs = [torch.randn(3, 5), torch.randn(3, 5)]
     everything = Hole(*as_term(lambda x, y: sum(f(x, y) for f in FUNCTIONS.values()), inputs))
