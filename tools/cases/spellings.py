@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tools.cases import Case
+from fusion_backend.lowerings.einsum import tiles
+from tools.cases import Case, Search
 from tools.cases.sweep.drawn import Drawn
 from tools.cases.sweep.products import FORMATS
 
@@ -48,12 +49,12 @@ def _channels_first(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("bts,bcs->bct", torch.einsum("bct,bcs->bts", q / 8, k).softmax(-1), v)
 
 
-def _blocks_of_34_bytes() -> Drawn:
+def _blocks_of_34_bytes(rows: int = 3, outputs: int = 4096) -> Drawn:
     store, decode = FORMATS["blocks_of_34"]
     return Drawn(
         ["blocks_of_34_bytes"],
         lambda x, stored: F.linear(x, decode(stored).to(x.dtype)),
-        lambda: [_normal(3, 4096), *store(4096, 4096)],
+        lambda: [_normal(rows, 4096), *store(outputs, 4096)],
     )
 
 
@@ -83,3 +84,13 @@ BLOCKS = [
 
 def cases() -> Iterator[Case]:
     return (block.as_case("spellings") for block in BLOCKS)
+
+
+def searches() -> Iterator[Search]:
+    """A sum is split where the weight has few outputs."""
+    choices = {"rows": (16, 32, 64), "depth": (64, 128, 256), "num_warps": (2, 4), "num_stages": (1, 2, 3)}
+    for table, outputs in zip(tiles.UNALIGNED, (14336, 1024), strict=True):
+        for row in table.rows:
+            yield Search(
+                row, choices, [_blocks_of_34_bytes(row.stored.columns, outputs).as_case("spellings")]
+            )
