@@ -136,3 +136,24 @@ def test_a_small_post_step_is_left_unless_a_pre_step_follows():
     assert verdict("mhc_post", mhc.post, *inputs(1024)) == "fused"
     parameters = mhc.pre_inputs(1, 4096, "cpu")[1:]
     assert verdict("mhc_post", mhc.post_then_pre, *inputs(1), *parameters) == "fused"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "streams", "dtype", "is_fused"),
+    [
+        (2048, 8, torch.float32, False),
+        (2048, 8, torch.bfloat16, True),
+        (2048, 4, torch.float32, True),
+        (8, 8, torch.float32, True),
+    ],
+)
+def test_eight_wide_streams_train_fused_in_bfloat16_only(tokens, streams, dtype, is_fused):
+    def step(x, weight):
+        logits = F.linear(F.rms_norm(x.flatten(1).float(), (streams * 4096,)), weight)
+        pre, post, comb = logits.split([streams, streams, streams**2], -1)
+        comb = comb.unflatten(-1, (streams, streams)).softmax(-1)
+        return post.sigmoid(), comb / comb.sum(-2, keepdim=True), (pre.sigmoid()[..., None] * x).sum(1)
+
+    weight = empty(streams * (streams + 2), streams * 4096, dtype=torch.float32, trains=True)
+    found = verdict("mhc_pre", step, empty(tokens, streams, 4096, dtype=dtype, trains=True), weight)
+    assert found == "fused" if is_fused else "backward pass is faster" in found

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
@@ -18,6 +21,10 @@ from fusion_backend.patterns.mhc.norm import row_epilogue
 from fusion_backend.skeleton import BoundRows
 
 _LOGITS = {n * (n + 2): n for n in range(2, MOST_STREAMS + 1)}  # how many there are for n streams
+_WIDE_PRODUCT = 128  # rows of the weight, padded: those of eight streams
+_ELEMENTS_PER_SUM = (
+    2**20
+)  # of a residual, on which we then lose what Inductor's launches for one sum in the gates take
 
 
 def may_be_step(m: BoundRows) -> bool:
@@ -97,6 +104,12 @@ def _lowered(m: BoundRows) -> Match | Miss:
     gates = tuple(Gate(out.indices[1:], value, out.dtype) for out, value in terms.results)
     mix, after = m.weighted_sums[0].layout if m.weighted_sums else None, None
     trains = any(layout.value.fake.requires_grad for layout in [*layouts, *filter(None, [mix])])
+    if trains and _trains_faster_in_inductor(m, operands, gates):
+        return Miss(
+            m.at,
+            "with this many streams and tokens in float32 or float16, Inductor's backward pass is faster. "
+            "Keep the residual in bfloat16 to fuse.",
+        )
     # In training the mix must be written anyway, so a norm after it stays apart.
     if mix and not trains and operands.column.size <= WIDEST_NORM:
         placeholder = operands.mixed_element(mix.value.dtype)
@@ -113,6 +126,17 @@ def _lowered(m: BoundRows) -> Match | Miss:
         after_mix=after,
     )
     return m.replace(op, [*layouts, *filter(None, [mix])])
+
+
+def _trains_faster_in_inductor(m: BoundRows, operands: Operands, gates: Sequence[Gate]) -> bool:
+    """Whether cutting a wide product's gradient for each block of columns costs more than the launches that we save."""
+    options, elements = m.at.graph.options, ix.numel(operands.residual.shape)
+    if options.batch_invariant or options.interpret or not ix.is_static(elements):
+        return False
+    if operands.residual.dtype == torch.bfloat16 or operands.row_block < _WIDE_PRODUCT:
+        return False
+    sums = sum(term.op in tm.REDUCTIONS for term in tm.walk(gate.value for gate in gates))
+    return elements > _ELEMENTS_PER_SUM * sums
 
 
 def has_sinkhorn(result: Term) -> bool:
