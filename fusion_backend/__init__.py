@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusion_backend import ops
 from fusion_backend import stored as _stored  # noqa: F401  # defines the ops that exported programs call
+from fusion_backend.decorators import recurrence
 from fusion_backend.matching.by_example import register_pattern
 from fusion_backend.registry import register_search, unregister_pattern
 from fusion_backend.report import Report, RetreatWarning
@@ -22,6 +23,7 @@ __all__ = [
     "backend",
     "explain",
     "ops",
+    "recurrence",
     "register_pattern",
     "register_search",
     "unregister_pattern",

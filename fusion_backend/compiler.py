@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import fx
 
-from fusion_backend import listening, registry, versions
+from fusion_backend import listening, offers, registry, versions
 from fusion_backend import options as fusion_options
-from fusion_backend._torch import breaks, dynamo, whole
+from fusion_backend._torch import breaks, dynamo, taking, whole
 from fusion_backend.options import Options
 from fusion_backend.report import Break, Report, definition_of, warn_once
 
@@ -80,3 +80,4 @@ def _reset() -> None:
 
 backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls this.
 breaks.overhear(listening.break_listener)
+taking.intercept(offers.hook_for)

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from fusion_backend._torch.dynamo import Modes
     from fusion_backend.matching.graph import Graph
     from fusion_backend.matching.match import Match, Miss
+    from fusion_backend.offers import Offer, Replacement
     from fusion_backend.options import Options
     from fusion_backend.report import Findings
 
 Search: TypeAlias = "Callable[[Graph], Iterable[Match | Miss]]"
+Take: TypeAlias = "Callable[[Offer], Replacement | str]"  # The text says why it does not take the function.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Pattern:
     priority: int
     is_replaceable: bool = False
     is_built_in: bool = False  # A failure in it is this backend's, and costs the user only speed.
+    take: Take | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,11 @@ def unregister_pattern(name: str) -> None:
     if name in _replaced:
         _patterns[name] = _replaced.pop(name)
     _changed()
+
+
+def register_take(name: str, take: Take) -> None:
+    """Lets a registered pattern replace the functions that are offered to it, before Dynamo traces them."""
+    _patterns[name] = replace(_patterns[name], take=take)
 
 
 def mark_as_built_in() -> None:

@@ -1,8 +1,8 @@
 """What to recognise, one package per family. Importing one registers its searches."""
 
 from fusion_backend import registry
-from fusion_backend.patterns import attention, einsum, invariant, linear_log_softmax, mhc
+from fusion_backend.patterns import attention, einsum, invariant, linear_log_softmax, mhc, recurrence
 
-__all__ = ["attention", "einsum", "invariant", "linear_log_softmax", "mhc"]
+__all__ = ["attention", "einsum", "invariant", "linear_log_softmax", "mhc", "recurrence"]
 
 registry.mark_as_built_in()  # Registering a pattern imports this package first, so no user's is among them.

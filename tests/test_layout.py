@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FAMILIES = r"fusion_backend\.(patterns|lowerings)\.(mhc|attention|einsum|invariant|linear_log_softmax)"
+FAMILIES = (
+    r"fusion_backend\.(patterns|lowerings)\.(mhc|attention|einsum|invariant|linear_log_softmax|recurrence)"
+)
 PRIVATE = r"torch(\.\w+)*\._[a-zA-Z]|triton\.(?!jit$|language$|testing|tools\.tensor_descriptor|__version__)"
 
 # Source in the folder may not name a module that the expression matches.

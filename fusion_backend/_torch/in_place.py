@@ -19,9 +19,9 @@ from fusion_backend.codegen.op import TemplateOp
 
 aten = torch.ops.aten
 _CONVERSIONS = {torch.ops.prims.convert_element_type.default, aten.clone.default, aten.copy.default}
-_REARRANGEMENTS = {  # keep each element, once
+_REARRANGEMENTS = {  # keep each element. One that repeats any fails `_is_same_view`.
     aten.permute.default, aten.reshape.default, aten.view.default, aten.squeeze.dim, aten.squeeze.dims,
-    aten.unsqueeze.default,
+    aten.unsqueeze.default, aten.expand.default,
 }  # fmt: skip
 
 

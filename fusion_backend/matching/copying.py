@@ -11,5 +11,7 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
     return stored.clone().expand(tensor.shape)
 
 
-torch.library.custom_op("fusion::_copy", _copied, mutates_args=()).register_fake(_copied)
+_op = torch.library.custom_op("fusion::_copy", _copied, mutates_args=())
+_op.register_fake(_copied)
+_op.register_autograd(lambda ctx, grad: grad)
 COPY = torch.ops.fusion._copy.default

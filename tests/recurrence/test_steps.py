@@ -1,0 +1,145 @@
+"""A decode step fuses with no decorator."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusion_backend
+from fusion_backend.testing import assert_fuses, record_launches
+from tests.support.recurrence.layers import inductors_modules
+from tests.support.recurrence.spellings import kimi, nemotron, qwen, tensors
+from tests.support.running import assert_gradients, compiled
+
+
+def qwen_step(q, k, v, g, beta, state):
+    q, k = (x.repeat_interleave(2, 2) for x in (q, k))
+    out, new = qwen.torch_recurrent_gated_delta_rule(q, k, v, g, beta, state, True, True)
+    return out, state.copy_(new) * 1
+
+
+def kimi_step(q, k, v, g, beta, state):
+    return kimi.recurrent_kimi_delta_attention(q, k, v, g, beta, state, True, True)
+
+
+def mamba_step(x, dt, a, b, c, d, state):
+    a, d = a[:, None, None].expand(state.shape[1:]), d[:, None].expand(state.shape[1:3])
+    dt = dt.mT.expand(state.shape[:3])
+    return nemotron.mamba2_selective_state_update(state, x[:, 0], dt, a, b[:, 0], c[:, 0], d, d, True)
+
+
+def step(q, k, v, g, beta, state, *, kept=torch.exp, predicted=lambda state, k: (state * k).sum(-2)):
+    q, k, v, g, beta = (x[:, 0] for x in (q, k[..., None], v, g[..., None, None], beta[..., None]))
+    state = kept(g) * state
+    state = (beta * (v - predicted(state, k)))[:, :, None] * k + state
+    return (q[..., None] * state).sum(-2), state
+
+
+def by_einsum(q, k, v, g, beta, state):
+    q, k, v, g, beta = (x[:, 0] for x in (q, k, v, g, beta))
+    state = state * g.exp()[..., None, None]
+    update = (v - torch.einsum("bhk,bhkv->bhv", k, state)) * beta[..., None]
+    state = state + torch.einsum("bhk,bhv->bhkv", k, update)
+    return torch.einsum("bhk,bhkv->bhv", q, state), state
+
+
+def retention(q, k, v, state):
+    q, k, v = (F.elu(x).transpose(1, 2) for x in (q, k, v))
+    state = 0.9 * state + k.mT @ v
+    return q @ state, state
+
+
+DELTA = "q k v g beta state"
+STEPS = {
+    "Qwen3.5": (qwen_step, "shared shared v g beta state"),
+    "Kimi": (kimi_step, "q k v channels beta state"),
+    "Mamba-2": (mamba_step, "v raw rate shared shared rate flipped"),
+    "commuted": (step, DELTA),
+    "einsum": (by_einsum, DELTA),
+    "retention": (retention, "q k v state"),
+}
+# The kernel may take these, but must leave what differs to a hole.
+NEAR = {
+    "a coefficient": lambda *args: step(*args, predicted=lambda state, k: (state * k * 0.9).sum(-2)),
+    "the other axis": lambda *args: step(*args, predicted=lambda state, k: (state.mT * k).sum(-2)),
+    "a mean": lambda *args: step(*args, predicted=lambda state, k: (state * k).mean(-2)),
+    "no decay in the prediction": lambda *args: step(*args, predicted=lambda _, k: (args[-1] * k).sum(-2)),
+    "a detached prediction": lambda *args: step(
+        *args, predicted=lambda state, k: (state.detach() * k).sum(-2)
+    ),
+}
+
+
+def arguments(names, device, **sizes):
+    return [x.detach() for x in tensors(names, length=1, device=device, **sizes)]
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("sizes", [{}, {"batch": 1, "values": 16}], ids=["batch", "square"])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_is_one_kernel(name, sizes, device, layers, left):
+    function, names = STEPS[name]
+    args = arguments(names, device, **sizes)
+    with record_launches() as launched:
+        assert_fuses(function, *args, patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+    assert {launch.kernel.name for launch in launched} == {"recurrence_steps"}
+    assert [layer.delta_rule for layer in layers] == ["beta" in names]
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", ["the delta rule", *NEAR])
+def test_a_step_has_eagers_gradients_whatever_it_predicts(name, device, left):
+    assert_gradients(
+        NEAR.get(name, step), *tensors(DELTA, length=1, values=16, device=device), patterns=["recurrence"]
+    )
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [torch.tanh, lambda g: (g * torch.arange(8, device=g.device)).exp()],
+    ids=["any sign", "by value channel"],
+)
+def test_another_decay_is_a_miss(kept, device, left):
+    report = assert_fuses(
+        lambda *args: step(*args, kept=kept), *arguments(DELTA, device), patterns=[], atol=1e-5
+    )
+    assert ["exp(g)" in miss.reason for miss in report.misses if miss.pattern == "recurrence"] == [True]
+
+
+def test_one_dynamic_graph_serves_every_batch(device, left):
+    function = compiled(step, dynamic=True)
+    with fusion_backend.listening.collecting() as report:
+        function(*arguments(DELTA, device, batch=3))
+    assert [match.pattern for match in report.matches] == ["recurrence"]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        args = arguments(DELTA, device, batch=5)
+        torch.testing.assert_close(function(*args), step(*args))
+
+
+def cached(function):
+    def run(*args):
+        out, new = function(*args, True, True)
+        args[-1].copy_(new)
+        return out
+
+    return run
+
+
+CACHED = {
+    "Qwen3.5": (cached(qwen.torch_recurrent_gated_delta_rule), DELTA),
+    "Qwen3.5, taken whole": (cached(fusion_backend.recurrence(qwen.torch_recurrent_gated_delta_rule)), DELTA),
+    "Mamba-2": STEPS["Mamba-2"],
+}
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("name", CACHED)
+def test_a_models_step_writes_over_its_cache(name, device):
+    function, names = CACHED[name]
+    *args, state = arguments(names, device)
+    ours = state.clone()
+    with inductors_modules(device) as modules:
+        torch.testing.assert_close((compiled(function)(*args, ours), ours), (function(*args, state), state))
+    [signature] = re.findall(r"def recurrence_steps\w*\(.*", modules[0])
+    assert "last_state" not in signature
