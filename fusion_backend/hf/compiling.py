@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 
-from fusion_backend import compiler
+from fusion_backend import compiler, offers
 from fusion_backend._torch import replicas, tracing
 from fusion_backend._torch.marks import mark_constant, mark_static_address
 from fusion_backend._torch.whole import Compiler
+from fusion_backend.hf import recurrences
 from fusion_backend.hf.caches import CheckedCache
 from fusion_backend.hf.layers import QuantizedLayer
 from fusion_backend.hf.states import plain_tensors
@@ -116,7 +117,8 @@ class Forward:
         run = self._as_asked if replays else self._without_cuda_graphs
         token = _is_running.set(True)
         try:
-            result = run(self.__wrapped__, *args, **kwargs)
+            with offers.offering(recurrences.pattern_for):
+                result = run(self.__wrapped__, *args, **kwargs)
         finally:
             _is_running.reset(token)
         if cache is not None and not is_step:
