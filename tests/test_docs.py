@@ -112,6 +112,14 @@ def log_probabilities():
     yield {"linear_log_softmax"}
 
 
+@scene("recurrences.md")
+def recurrences():
+    names = yield {}
+    args = *torch.randn(3, 2, 7, 3, 16), -torch.rand(2, 7, 3), torch.rand(2, 7, 3)
+    torch.testing.assert_close(names["fast"](*args), names["gated_delta_rule"](*args), atol=1e-4, rtol=1e-4)
+    yield {"recurrence"}
+
+
 @scene("skeletons.md")
 def skeletons():
     yield {}
