@@ -23,7 +23,6 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import overflow, tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
-from fusion_backend.lowerings.mhc.post import load_as_floats
 from fusion_backend.lowerings.mhc.product import Partials
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ class Mix:
     """The code that mixes some columns of one token's streams."""
 
     tile: Tile
-    loads: str  # of the streams
+    loads: str  # of the streams. `store` widens them, so they take few registers while the weights are computed.
     weights: str  # They end as scalars. Else Triton may lay the streams out like the sums, and spill.
     sums_again: dict[str, Any] | None  # for a product that overflowed
     weights_again: str
@@ -150,13 +149,14 @@ class Mix:
             tile.define(term, name)
         overflowed = overflow.happened(op.operands, op.mix_weights, merged)
         again = overflow.from_stored(op.operands, overflow.in_units(op.operands, op.mix_weights), stored)
+        widened = (f"{name} = {name}.to(tl.float32)" for name in streams)
         return Mix(
             tile,
-            load_as_floats(tile, streams),
+            "\n".join(f"{name} = {tile.load(element)}" for name, element in streams.items()),
             _as_scalars(sums, named | ({"overflowed": overflowed} if overflowed else {})),
             overflow.sums_again(op.operands, sums, stored) if overflowed else None,
             _as_scalars(sums, dict(zip(named, again, strict=True))),
-            tile.store({op.mixed[token, column]: mixed}),
+            "\n".join([*widened, tile.store({op.mixed[token, column]: mixed})]),
         )
 
 
