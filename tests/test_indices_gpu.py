@@ -5,7 +5,7 @@ import torch
 
 import fusion_backend
 from tests.support.indices import USES, Take
-from tests.support.running import in_new_process
+from tests.support.running import INTERPRET, in_new_process
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,8 @@ def error_of(function, *args):
 def misused(name, options):
     """The error of a call with an index just past the end, after a good call."""
     use = USES[name]
-    options |= {"fusion.batch_invariant": use.pattern == "linear_log_softmax"}  # A small head fuses only so.
+    options |= INTERPRET  # Small blocks fuse only so, and a small head only under batch invariance.
+    options |= {"fusion.batch_invariant": use.pattern == "linear_log_softmax"}
     good, bad = use.inputs(use.size - 1, "cuda"), use.inputs(use.size, "cuda")
     report = fusion_backend.explain(use.function, options=options)(*good)
     assert any(kernel.asserts for kernel in report.kernels), report

@@ -24,11 +24,10 @@ def assert_fuses(
 ) -> Report:
     """Compiles and runs `function`, and checks that exactly `patterns` matched, in any order.
 
-    On CPU tensors the kernels run in the interpreter. The results and the arguments afterwards must
+    It sets `fusion.interpret`, so small blocks fuse too. The results and the arguments afterwards must
     be as accurate as eager's (see `assert_accurate`), and the results must have eager's strides.
     """
-    if not any(t.is_cuda for t in tree_leaves(args) if isinstance(t, torch.Tensor)):
-        compile_kwargs["options"] = {"fusion.interpret": True, **compile_kwargs.get("options", {})}
+    compile_kwargs["options"] = {"fusion.interpret": True, **compile_kwargs.get("options", {})}
     eager_args = _copied(args, lambda t: t)
     expected, (oracle, oracle_args) = function(*eager_args), _run_in_float64(function, args)
     report = explain(function, **compile_kwargs)(*args)

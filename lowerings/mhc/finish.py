@@ -128,7 +128,9 @@ class Mix:
     """The code that mixes some columns of one token's streams."""
 
     tile: Tile
-    loads: str  # of the streams. `store` widens them, so they take few registers while the weights are computed.
+    loads: (
+        str  # of the streams. `store` widens them, so they take few registers while the weights are computed.
+    )
     weights: str  # They end as scalars. Else Triton may lay the streams out like the sums, and spill.
     sums_again: dict[str, Any] | None  # for a product that overflowed
     weights_again: str

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.tile import block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
@@ -29,7 +30,7 @@ CUBLAS = {"half": 6e8, "tf32": 2.5e8, "float": 4.5e7}
 FORWARD = {2: (3.2e6, 3.2e6, 3.2e6), 4: (3.3e5, 1.8e5, 5e4)}
 BACKWARD = {2: (3.2e6, 3.2e6, 3.2e6), 4: (2.7e5, 4.5e4, 4e4)}
 SHORTEST_STEP = 0.45  # microseconds
-SHORTEST_FLOAT32_PRODUCT = 0.85  # microseconds for each product of a step, with its operands' cutting
+SHORTEST_FLOAT32_PRODUCT = 0.85  # microseconds for each product of a step 64 wide, with its operands' cutting
 SMALL_LAUNCH = 1.3  # of one of Inductor's kernels over the rows
 SETUP_STEPS = 1.5  # A program's first loads and its stores take as long as this many steps.
 DENSE_BIAS = 2.5  # times slower
@@ -119,7 +120,8 @@ def _tiled(work: Work, device: Device) -> float:
         programs = work.caches * math.ceil(held / tile.held)
         in_all = programs * (live * walked / tile.step + SETUP_STEPS) * step / device.multiprocessors
         walked = min(walked, tiles.FEWEST_ROWS_PER_PART) if by_keys else walked
-        shortest = SHORTEST_STEP if itemsize == 2 else SHORTEST_FLOAT32_PRODUCT * products
+        cutting = SHORTEST_FLOAT32_PRODUCT * products * min(block_for(widest), 64) / 64
+        shortest = max(SHORTEST_STEP, cutting * (itemsize == 4))
         in_a_row = (math.ceil(longest * walked / tile.step) + SETUP_STEPS) * max(step, shortest * slowdown)
         return LAUNCH + max(in_all, in_a_row)
 

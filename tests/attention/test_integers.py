@@ -91,7 +91,7 @@ def test_a_symbolic_offset_near_the_end_of_int32(spelling, device):
 
     tensors = inputs(device)
     for n in [5, 2**31 - 20, 2**40, *[-20, -(2**31) - 20] * (spelling != "shape")]:
-        args = *tensors, torch.zeros((), device=device).expand(n) if spelling == "shape" else n
+        args = *tensors, torch.empty(n, 0, device=device) if spelling == "shape" else n
         fuses(attend, *args, dynamic=True)
 
 

@@ -57,7 +57,7 @@ def fused(function, patterns, options=None):
     """`function` compiled. A call checks that exactly `patterns` matched."""
 
     def call(*args):
-        report = explain(function, options=({} if args[0].is_cuda else INTERPRET) | (options or {}))(*args)
+        report = explain(function, options=INTERPRET | (options or {}))(*args)
         assert sorted(match.pattern for match in report.matches) == sorted(patterns), report
         return report.output
 
