@@ -3,6 +3,8 @@
 `-m slow` runs more seeds. A failure prints the changes and the code.
 """
 
+import itertools
+
 import pytest
 import torch
 
@@ -79,15 +81,39 @@ def test_code_respelt_with_einops_still_fuses(family, seed):
     assert sorted(match.pattern for match in report.matches) == sorted(subject.expected(program)), report
 
 
-@with_seeds([*FAMILIES, loops])
-def test_edited_code_equals_eager(family, seed):
+def edited(family, seed):
     rng, subject, program = start(family, seed, trains=0.3)
     kinds = [*programs.EDIT_KINDS, programs.stop_its_gradient]
     edits = rng.randint(1, 2)
     while len(program.history) < edits:
         program.change(rng.choice(kinds), rng)
     program.change(programs.respell, rng)
-    run_beside_eager(subject, program)
+    return subject, program
+
+
+def is_ill_conditioned(program):
+    """Whether the exact results magnify a small change of the inputs over ten times. Most programs do so once or twice.
+
+    An edit may divide by a number near 0. A single rounding then makes up the whole error, ours or eager's.
+    """
+
+    def exact(change):
+        generator = torch.Generator().manual_seed(0)
+
+        def moved(tensor):
+            noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+            return tensor * (1 + change * noise) if tensor.dtype == torch.float64 else tensor
+
+        return in_float64(lambda *own: program.module.forward(*map(moved, own)), *program.arguments())
+
+    pairs = zip(exact(0), exact(1e-7), strict=True)
+    return any((a - b).norm() > 1e-6 * a.norm() for a, b in pairs if a.dtype == torch.float64)
+
+
+@with_seeds([*FAMILIES, loops])
+def test_edited_code_equals_eager(family, seed):
+    draws = (edited(family, own) for own in itertools.count(seed, 1000))
+    run_beside_eager(*next(drawn for drawn in draws if not is_ill_conditioned(drawn[1])))
 
 
 @with_seeds(FAMILIES, quick=1, seeds=12)
