@@ -36,7 +36,7 @@ class Overwrite:
         """After `op` is lowered on `aligned`: the results of the op that it stands for. The steps are not lowered."""
         # The kernel wrote to a copy if the input had moved. Otherwise both are one memory, and `copy_` does nothing.
         ir.InplaceCopyFallback.create(given[self.input], aligned[self.input])
-        V.graph.env |= dict.fromkeys(self.steps, V.graph.env[self.steps[-1].args[0]])
+        V.graph.env |= dict.fromkeys(self.steps, V.graph.env[self.steps[-1].all_input_nodes[0]])
         return [*results[: self.output], None, *results[self.output :]]
 
 

@@ -36,7 +36,8 @@ def _call_if_traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 def compiled(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """`torch.compile`, on a copy of the options: it removes some from the dictionary that it is given."""
-    return torch.compile(function, **settings | {"options": copy.copy(settings.get("options"))})
+    settings["options"] = copy.copy(settings.get("options"))
+    return torch.compile(function, **settings)
 
 
 class Compiler:

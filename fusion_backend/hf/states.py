@@ -43,7 +43,7 @@ def with_states(quantised: type[QuantizedLayer], stock: Any) -> type[QuantizedLa
 
         @property
         def is_croppable(self) -> bool:
-            return quantised.is_croppable and super(QuantizedLayer, self).is_croppable
+            return quantised.is_croppable and super(QuantizedLayer, self).is_croppable  # type: ignore[misc]
 
         def get_max_length(self) -> int:
             return self.max_cache_len
@@ -66,5 +66,5 @@ def with_states(quantised: type[QuantizedLayer], stock: Any) -> type[QuantizedLa
     return LayerWithStates
 
 
-def _blank(quantised: type[QuantizedLayer], stock: type) -> QuantizedLayer:
+def _blank(quantised: Any, stock: Any) -> QuantizedLayer:
     return object.__new__(with_states(quantised, stock))

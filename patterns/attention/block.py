@@ -14,6 +14,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment, tiles
+from fusion_backend.lowerings.attention.finite_masks import ScoreCheck
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import WIDEST, CacheProduct, Segment, is_placeholder
 from fusion_backend.matching.builder import Builder
@@ -94,7 +95,7 @@ class Block:
                     summaries[key] = inputs.call(summary, builder)[0]
                 inputs.add(summary.outputs[0], functools.partial(Builder.adopt, proxy=summaries[key]))
             for check in self.op.score_checks.values():
-                inputs.add(check.element.tensor, lambda at, check=check: check.tensor(inputs.evaluator(at)))
+                inputs.add(check.element.tensor, functools.partial(_checked_scores, check, inputs))
             for buffer in self.op.tensors if self._needs_gradient else ():
                 inputs.add(buffer, functools.partial(Builder.saveable, value=inputs.value(buffer)))
             outs = inputs.call(self.op, builder)
@@ -227,6 +228,10 @@ class Block:
         # Under batch invariance the number of rows may not decide.
         if obstacle and not self._candidate.is_quantised and (self._many_rows or op.batch_invariant):
             raise Unfusable(obstacle)
+
+
+def _checked_scores(check: ScoreCheck, inputs: Inputs, builder: Builder) -> Any:
+    return check.tensor(inputs.evaluator(builder))
 
 
 def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Term]:
