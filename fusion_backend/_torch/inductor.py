@@ -29,6 +29,7 @@ from fusion_backend._torch import (
     ordering,
     patching,
     saving,
+    tiling,
 )
 from fusion_backend.codegen import op as template_op
 from fusion_backend.codegen.device import describe
@@ -58,6 +59,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     for op in template_op.CUSTOM_OPS.values():
         _register(op)
+    tiling.count_reads_of_results()
     compile_aten = backward.inner_compiler()
     is_ordered = bool(patches.get("deterministic"))
     marked = functools.partial(cache_keys.marked, is_ordered=is_ordered)
