@@ -1,8 +1,16 @@
 """What to recognise, one package per family. Importing one registers its searches."""
 
 from fusion_backend import registry
-from fusion_backend.patterns import attention, einsum, invariant, linear_log_softmax, mhc, recurrence
+from fusion_backend.patterns import (
+    attention,
+    einsum,
+    invariant,
+    linear_log_softmax,
+    mhc,
+    recurrence,
+    short_convolution,
+)
 
-__all__ = ["attention", "einsum", "invariant", "linear_log_softmax", "mhc", "recurrence"]
+__all__ = ["attention", "einsum", "invariant", "linear_log_softmax", "mhc", "recurrence", "short_convolution"]
 
 registry.mark_as_built_in()  # Registering a pattern imports this package first, so no user's is among them.

@@ -157,3 +157,13 @@ def test_eight_wide_streams_train_fused_in_bfloat16_only(tokens, streams, dtype,
     weight = empty(streams * (streams + 2), streams * 4096, dtype=torch.float32, trains=True)
     found = verdict("mhc_pre", step, empty(tokens, streams, 4096, dtype=dtype, trains=True), weight)
     assert found == "fused" if is_fused else "backward pass is faster" in found
+
+
+@pytest.mark.parametrize(
+    ("tokens", "taps", "trains", "is_fused"),
+    [(4096, 4, True, True), (100, 4, True, False), (4096, 8, True, False), (100, 8, False, True)],
+)
+def test_a_convolution_whose_tokens_lie_side_by_side(tokens, taps, trains, is_fused):
+    inputs = empty(2, 256, tokens, trains=trains), empty(256, 1, taps)
+    found = verdict("short_convolution", lambda x, w: F.conv1d(x, w, groups=256), *inputs)
+    assert found == "fused" if is_fused else "too small or has too many taps" in found

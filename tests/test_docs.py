@@ -67,6 +67,12 @@ def quantisation():
     yield {"einsum"}
 
 
+@scene("short-convolutions.md")
+def short_convolutions():
+    yield {"x": torch.randn(2, 5, 16), "conv": torch.nn.Conv1d(16, 16, 4, padding=3, groups=16)}
+    yield {"short_convolution"}
+
+
 @scene("transformers.md")
 def transformers():
     from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.

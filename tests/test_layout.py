@@ -8,7 +8,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = (
-    r"fusion_backend\.(patterns|lowerings)\.(mhc|attention|einsum|invariant|linear_log_softmax|recurrence)"
+    r"fusion_backend\.(patterns|lowerings)\."
+    r"(mhc|attention|einsum|invariant|linear_log_softmax|recurrence|short_convolution)"
 )
 PRIVATE = r"torch(\.\w+)*\._[a-zA-Z]|triton\.(?!jit$|language$|testing|tools\.tensor_descriptor|__version__)"
 

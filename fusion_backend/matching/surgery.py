@@ -114,7 +114,7 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
     """`new` with the strides, ownership and `requires_grad` of the value that it replaces."""
     if (value.is_view and not value.is_slice) or value.position < builder.at.position:
         raise ValueError(f"a match cannot replace {value}: it is a view, or it comes before the match")
-    if value.is_view and not _is_only_read(value):
+    if value.is_view and not is_only_read(value):
         raise Unfusable(
             f"`{value.name}` ({value.source}) is a slice of a larger result, and it is returned, or goes to a call "
             "that may modify it in place or see its strides. Pass on a copy of it to fuse."
@@ -140,7 +140,7 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
     return new
 
 
-def _is_only_read(view: Value) -> bool:
+def is_only_read(view: Value) -> bool:
     """Whether nothing could tell a slice from a dense copy of it.
 
     A `reshape` or a `contiguous` that copies the slice might return that copy itself, so their results count too.

@@ -12,38 +12,11 @@ from fusion_backend import hf
 from fusion_backend.hf.formats import FORMATS
 from fusion_backend.hf.layers import QuantizedLayer
 from fusion_backend.hf.states import plain_tensors
-from tests.support.attention.models import COMMON, GROUPED
-from tests.support.hf import cache_of, greedy, logits_over, model_of, over
+from tests.support.hf import WITH_STATES, cache_of, greedy, logits_over, model_of, model_with_states, over
 from tests.support.running import INTERPRET
 
-MODELS = {
-    "Qwen3_5": {  # a recurrent layer, then one of attention
-        "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
-    },
-    "NemotronH": {  # with a layer that has no state
-        "layers_block_type": ["mamba", "mlp", "attention"], "num_hidden_layers": 3, "mamba_num_heads": 4,
-        "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8,
-    },
-    "FalconH1": {  # both in each layer
-        "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8,
-    },
-    "Lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
-    "DeepseekV32": {
-        "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8, "v_head_dim": 16, "index_topk": 6, "index_head_dim": 16, "index_n_heads": 8,
-        "mlp_layer_types": ["dense"] * 2,
-    },
-}  # fmt: skip
 HAS_STATIC_V4 = "compressed_sparse_attention" in STATIC_LAYER_TYPE_MAPPING
 EAGER = {"disable_compile": True}
-
-
-def model_with_states(name, device="cpu"):
-    kind = getattr(transformers, f"{name}ForCausalLM")
-    settings = COMMON | GROUPED | {"use_cache": True, "eos_token_id": None, "pad_token_id": 0} | MODELS[name]
-    del settings["sliding_window"]
-    return kind(kind.config_class(**settings)).to(device).eval().requires_grad_(False)
 
 
 class RoundingCache(transformers.StaticCache):
@@ -65,7 +38,7 @@ def sampled_logits(model, prompt, cache, **options):
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", WITH_STATES)
 def test_only_keys_and_values_are_rounded_and_a_reset_clears_every_state(name, format, device):
     model, classes = model_with_states(name, device), dict(STATIC_LAYER_TYPE_MAPPING)
     cache = cache_of(format, model, 16)

@@ -6,12 +6,31 @@ import torch
 import transformers
 
 from fusion_backend import hf
-from tests.support.attention.models import GROUPED, small_model
+from tests.support.attention.models import COMMON, GROUPED, small_model
 
 FORMATS = ["int8", "fp8", "int4"]
 CACHES = [*FORMATS, "Int8Cache"]
 WINDOW = 12
 IDS = torch.tensor([[1, 2, 3]])
+WITH_STATES = {
+    "Qwen3_5": {  # a recurrent layer, then one of attention
+        "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
+    },
+    "NemotronH": {  # with a layer that has no state
+        "layers_block_type": ["mamba", "mlp", "attention"], "num_hidden_layers": 3, "mamba_num_heads": 4,
+        "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8,
+    },
+    "FalconH1": {  # both in each layer
+        "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8,
+    },
+    "Lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "DeepseekV32": {
+        "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8, "v_head_dim": 16, "index_topk": 6, "index_head_dim": 16, "index_n_heads": 8,
+        "mlp_layer_types": ["dense"] * 2,
+    },
+}  # fmt: skip
 # The newest releases call `past_key_values` `cache`.
 KEYWORD = (
     "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
@@ -37,6 +56,15 @@ def model_of(name, device="cpu", **settings):
     settings = {"use_cache": True, "eos_token_id": None, "pad_token_id": 0} | settings
     settings |= {"sliding_window": None if name == "llama" else WINDOW}
     return small_model(name, device, **settings).eval().requires_grad_(False)
+
+
+def model_with_states(name, device="cpu"):
+    kind = getattr(transformers, f"{name}ForCausalLM")
+    settings = (
+        COMMON | GROUPED | {"use_cache": True, "eos_token_id": None, "pad_token_id": 0} | WITH_STATES[name]
+    )
+    del settings["sliding_window"]
+    return kind(kind.config_class(**settings)).to(device).eval().requires_grad_(False)
 
 
 def qwen3(device="cpu", kind=transformers.Qwen3ForCausalLM, **settings):
