@@ -93,7 +93,7 @@ class Backward:
             seeds += more
             if grad_shift:
                 shares.append((grad_shift - shared["grad_denominator"] * denominator) / coefficient)
-        if len(shares) == len(op.segments):
+        if refines:
             refined = sum(shares[1:], shares[0])
             is_unusable = joined("logical_or", [is_dead, _is_nan_or_infinite(refined + grad_coefficient)])
             grad_coefficient = tm.where(is_unusable, grad_coefficient, refined)
@@ -104,7 +104,7 @@ class Backward:
     def _through_kernels(
         self, segment: Segment, shared: dict[str, Term], values_nan: Term | None, sums_rows: bool
     ) -> tuple[list[Seed], Term | None]:
-        """Also gives the sum of each row's scores' gradients, if it `sums_rows` and the queries' kernel runs."""
+        """Also gives the sum of each row's scores' gradients, if it `sums_rows`."""
         op, token = self._op, segment.token
         per_query = [axis for axis in op.axes if axis not in op.channels]
         queries = [(tm.cast(p.left, p.dtype), (*per_query, p.axis)) for p in segment.keys]
@@ -142,7 +142,7 @@ class Backward:
         ]
         seeds: list[Seed] = []
         grad_shift = None
-        if self._is_wanted(wanted := queries + of_queries):
+        if self._is_wanted(wanted := queries + of_queries) or sums_rows:
             outputs = [element(f"grad{at}", axes, term.dtype) for at, (term, axes) in enumerate(wanted)]
             pairs = [*zip([read for read in parameters if read not in of_keys], outputs[count:], strict=True)]
             pairs += [(ROW_SHIFT, element("grad_shifts", self._by_row))] * sums_rows

@@ -75,15 +75,16 @@ def test_a_cast_of_the_result_spoils_no_logsumexp(queries, device):
     assert_fuses(attend, q * 4, k, v, patterns=["attention"])
 
 
-@pytest.mark.parametrize("segments", [1, 2])
+@pytest.mark.parametrize(("segments", "is_frozen"), [(1, False), (2, False), (1, True)])
 @pytest.mark.quick(1)
-def test_a_sinks_gradient_holds_no_rounding_of_the_weights_or_the_result(segments, device):
+def test_a_sinks_gradient_holds_no_rounding_of_the_weights_or_the_result(segments, is_frozen, device):
     def attend(q, k, v, sinks):
         keys, values = (torch.cat([t, t[:, :, :9] * 2], 2) if segments == 2 else t for t in (k, v))
         scores = torch.cat([sinks.view(-1, 1, 1).expand(*q.shape[:3], 1), scores_of(q, keys).float()], -1)
         return scores.softmax(-1)[..., 1:].to(q.dtype) @ repeated(values, q)
 
     inputs = learned([t.to(device) for t in (*operands(40, 70, (2, 1), 16, torch.bfloat16), torch.randn(2))])
+    inputs[:3] = [t.detach() for t in inputs[:3]] if is_frozen else inputs[:3]
     *_, ours = gradients(torch.compile(attend, backend="fusion", options=INTERPRET), *inputs)
     *_, exact = in_float64(lambda *own: gradients(attend, *own), *inputs)
     torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-4 * float(exact.abs().max()))
