@@ -119,12 +119,6 @@ def _plan_merge(
     # With more threads than parts, Triton would give up its vector loads.
     warps = max(1, min(parts // 32, merge.most_warps))
     width = min(block_for(channel.size), max(1, warps * merge.elements_per_warp // parts))
-    rows = ix.numel(axis.size for axis in (*op.caches, row))
-    if ix.is_static(rows) and not op.batch_invariant:  # Wider programs, until they are all resident at once.
-        resident = tiles.MERGES_PER_MULTIPROCESSOR * planner.device.multiprocessors
-        widest = min(block_for(channel.size), tiles.WIDEST_MERGE * width)
-        while width < widest and rows * ix.ceildiv(channel.size, width) > resident:
-            width *= 2
     grid = Grid.over([*op.caches, row, Axis("column", ix.ceildiv(channel.size, width))])
     tile = Tile(planner, blocks | {channel: width}, stores.values())
     # A kernel that started beside more than these might find its registers in pieces, and take two waves.

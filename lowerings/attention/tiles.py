@@ -58,8 +58,6 @@ FEWEST_TOKENS, MOST_TOKENS = 16, 64  # per step
 # Parts fill the GPU once. If that leaves a sequence too few, a long one among short ones would hold up the
 # rest, and they fill it several times.
 FEWEST_PARTS, WAVES = 3, 4
-MERGES_PER_MULTIPROCESSOR = 16  # programs of the merge that are resident at once
-WIDEST_MERGE = 4  # times as many elements as its tile has, where that saves a wave
 MOST_PARTS = 512
 INVARIANT_PARTS = 64
 PARTS_LIMIT = 4096  # a caller's larger `parts` counts as this
