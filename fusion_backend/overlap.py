@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import operator
 import types
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,20 +17,26 @@ _MOST_WORK = 100_000  # steps of NumPy's exact search
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
     """Whether two elements of `tensor` are at one address, as after `expand` or `unfold`."""
-    if tensor.is_contiguous():
+    dims = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    if tensor.is_contiguous() or _are_nested(dims):
         return False
-    if (
-        torch.compiler.is_compiling()
-    ):  # Sizes may be symbols. This finds a step that is some steps of another.
-        dims = [
-            (size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-        ]
-        return any(stride == 0 for _, stride in dims) or any(
-            stride < size * step and stride % step == 0
-            for (size, step), (_, stride) in itertools.permutations(dims, 2)
-        )
+    return _repeats([(operator.index(size), operator.index(stride)) for size, stride in dims])
+
+
+def _are_nested(dims: Sequence[tuple[int, int]]) -> bool:
+    """Whether each step is longer than all the shorter ones reach, as in any slice. Sizes may be symbols."""
+    return all(
+        stride > sum((n - 1) * step for other, (n, step) in enumerate(dims) if other != at and step <= stride)
+        for at, (_, stride) in enumerate(dims)
+    )
+
+
+@torch.compiler.assume_constant_result
+def _repeats(dims: Sequence[tuple[int, int]]) -> bool:
     # If two elements meet, so do two whose first index that differs is 0 for one of them.
-    whole = _addresses(tensor, start=tensor.element_size())
+    whole = _addresses(
+        torch.empty_strided(*zip(*dims, strict=True), dtype=torch.uint8, device="meta"), start=1
+    )
     corners = [whole[(0,) * dim] for dim in range(whole.ndim)]
     return any(_share_a_byte(corner[:1], corner[1:]) for corner in corners)
 

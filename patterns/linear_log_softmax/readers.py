@@ -192,7 +192,22 @@ class Readers:
             plain = self._expanded(body, logit, is_shifted=False)
             if all(m.power == 1 for m in plain):
                 return _with_joined_weights(plain), False
-        return _with_joined_weights(self._expanded(body, logit, is_shifted=True)), True
+        shifted = self._expanded(body, logit, is_shifted=True)
+        linear = [m for m in shifted if not m.offset]
+        if any(m.power for m in linear) and not all(m.power or self._normalises(m.scale) for m in linear):
+            raise Unfusable(
+                "it adds a number to each logit before the sum over words, and summed apart the two may cancel. "
+                "Sum each by itself to fuse."
+            )
+        return _with_joined_weights(shifted), True
+
+    def _normalises(self, scale: Term) -> bool:
+        """Whether each addend of `scale` is a multiple of one of the token's own statistics."""
+        if scale.op in ("add", "sub"):
+            return all(map(self._normalises, scale.args))
+        if scale.op in ("mul", "div", "neg", "cast", "detach"):
+            return any(map(self._normalises, scale.args))
+        return any(read.tensor in (self.max, self.log_total) for read in tm.reads(scale))
 
     def _expanded(self, term: Term, logit: Term, is_shifted: bool) -> list[_Monomial]:
         """`term` as a sum of monomials."""

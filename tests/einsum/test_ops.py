@@ -174,8 +174,10 @@ def test_a_compiled_call_refuses_windows_that_overlap(dynamic):
 
     a, compiled = torch.randn(4, 4), torch.compile(into, backend="eager", fullgraph=True, dynamic=dynamic)
     torch.testing.assert_close(compiled(a, torch.zeros(19).unfold(0, 4, 5)), a @ a)
-    with pytest.raises(Exception, match="d overlaps itself"):
-        compiled(a, torch.zeros(7).unfold(0, 4, 1))
+    torch.testing.assert_close(compiled(a, torch.zeros(30).as_strided((4, 4), (4, 5))), a @ a)
+    for d in (torch.zeros(7).unfold(0, 4, 1), torch.zeros(30).as_strided((4, 4), (2, 3))):
+        with pytest.raises(Exception, match="d overlaps itself"):
+            compiled(a, d)
 
 
 def test_an_addend_that_overlaps_the_result_through_another_storage():

@@ -43,6 +43,23 @@ def test_terms_that_cancel_only_by_their_data_are_a_miss(calls):
     assert "may cancel" in miss.reason
 
 
+ADDENDS = {
+    "a_prior": lambda z, banned: z.log_softmax(-1) - (-1e9 * banned - 7),
+    "the_fill_by_word": lambda z, banned: z.log_softmax(-1) + 1e9 * banned,
+    "the_fill_under_a_weight": lambda z, banned: (z.log_softmax(-1) + 1e9) * banned,
+}
+
+
+@pytest.mark.parametrize("name", ADDENDS)
+def test_a_number_that_is_added_to_each_logit_is_a_miss(name, calls):
+    def head(x, w, banned):
+        logits = F.linear(x, w).masked_fill(banned > 0, -1e9)
+        return logits.logsumexp(-1), ADDENDS[name](logits, banned).sum(-1)
+
+    [miss] = assert_fuses(head, *banned_inputs(), patterns=[], rtol=1e-6).misses
+    assert "may cancel" in miss.reason
+
+
 def test_a_sum_of_logits_that_leaves_out_their_huge_maximum(calls):
     def head(x, w, forced):
         logits = F.linear(x, w).masked_fill(forced > 0, 1e9)
