@@ -72,7 +72,7 @@ def safe_dot(x: tl.tensor, y: tl.tensor, total: tl.tensor = 0.0, pieces: tl.cons
     unit: tl.constexpr = 2.0**-16 if x.dtype == tl.bfloat16 or y.dtype == tl.bfloat16 else 2.0**-32
     result = tl.fma(product, unit, total)
     if not all_finite(product):  # Not `result`: after one NaN in `total`, each step would be slow.
-        result = finite_or(result, plain_dot(x, y, zeros_as(product) + total))
+        result = finite_or(result, plain_dot(x, y, zeros_as(result) + total))
     return result
 
 

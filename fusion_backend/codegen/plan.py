@@ -276,7 +276,9 @@ def _templates(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=show,
     )
-    environment.filters["unpipelined"] = functools.partial(_LOOP.sub, r" in tl.range(\1, num_stages=1):")
+    environment.filters["unpipelined"] = functools.partial(
+        _LOOP.sub, r" in tl.range(\1, num_stages=1, disable_licm=True):"
+    )
     return environment
 
 
