@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusion_backend
+from examples.on_policy import sample, score
 from fusion_backend import hf, listening
 from fusion_backend.testing import assert_accurate, in_float64
 from tests.support.hf import greedy
@@ -113,3 +114,23 @@ def test_training_with_padding_under_autocast_and_checkpointing(name, device):
         ours = gradient(hf.compile(model, options=INTERPRET))
     assert recurrences(report) == (2, [])
     assert (ours - exact).norm() < 2 * (eager - exact).norm()
+
+
+@pytest.mark.gpu if torch.cuda.is_available() else pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*not batch invariant")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("Qwen3.5", torch.bfloat16),
+        ("Qwen3.5", torch.float32),
+        ("Kimi Linear", torch.bfloat16),
+        ("Bamba", torch.float32),
+    ],
+    ids=str,
+)
+def test_left_padded_sampling_has_the_trainers_bits(name, dtype, device):
+    model = hybrid(name, device, use_cache=True).to(dtype)
+    hf.compile(model, options=INTERPRET | {"fusion.batch_invariant": True})
+    prompts = [torch.randint(1, 64, (length,), device=device) for length in (14, 4)]
+    answers, logits = sample(model, prompts, 3)
+    assert torch.equal(score(model, prompts, answers), logits)
