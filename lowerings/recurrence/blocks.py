@@ -55,6 +55,7 @@ class Blocks:
     def store(self, name: str, indices: str, value: str) -> str:
         element, lanes = self._element(name, indices)
         if matrices := self._matrices(element, lanes):
+            value = f"({value})" if " " in value else value
             return matrices.store(self._describe(matrices, lanes), *self._place(lanes), {}, value)
         return self._tile(lanes).write(element, value)
 

@@ -29,12 +29,15 @@ class Kernels:
     ) -> None:
         self._planner, self._layer = planner, layer
         self._chunk = tiles.chunk_length(layer, planner.device)
+        self._levels = self._chunk.bit_length() - 1  # of halving, from a chunk down to a token
         self._chunks = planner.scalar("chunks", ix.ceildiv(LENGTH, self._chunk))
         self._buffers = {buffer.name: buffer for buffer in (*inputs, *outputs, *self._workspaces())}
         self._unaligned = {buffer.name for buffer in inputs if buffer not in planner.aligned}
 
     def chunks(self, active: Expr = 1, for_backward: bool = False) -> None:
         """Reduces each chunk to the few matrices that the scans need. All chunks run side by side."""
+        if self._layer.channel_decay:
+            self._launch("levels", tiles.LEVELS, Grid(level=self._levels).when(active))
         name = "channel_chunks" if self._layer.channel_decay else "head_chunks"
         grid = Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(active)
         self._launch(name, self._tiling(name), grid, for_backward=for_backward)
@@ -95,9 +98,18 @@ class Kernels:
             "states": ((values, keys), operand),
             "grad_states": ((values, keys), operand),
         }
+        masks = {
+            "pairs": operand,
+            "spanned": operand,
+            "spans": torch.float16 if operand == torch.bfloat16 else operand,
+        }
+        add = self._planner.workspace
         return [
-            self._planner.workspace(name, (BATCH, layer.heads, self._chunks, *shape), dtype)
-            for name, (shape, dtype) in kinds.items()
+            *(
+                add(name, (BATCH, layer.heads, self._chunks, *own), dtype)
+                for name, (own, dtype) in kinds.items()
+            ),
+            *(add(name, (self._levels, chunk, chunk), dtype) for name, dtype in masks.items()),
         ]
 
     def _launch(self, template: str, tiling: tiles.Tiling, grid: Grid, **context: Any) -> None:
@@ -127,7 +139,7 @@ class Kernels:
             dtypes={name: buffer.dtype for name, buffer in self._buffers.items()},
             tiling=tiling,
             chunk_length=self._chunk,
-            levels=self._chunk.bit_length() - 1,
+            levels=self._levels,
             key_blocks=ix.ceildiv(layer.key_size, tiling.keys),
             value_blocks=ix.ceildiv(layer.value_size, tiling.values),
             number=printer.number,

@@ -24,18 +24,21 @@ _STEP_ELEMENTS_PER_WARP = 2048  # of the state, in the token-by-token kernel
 _SCHEDULERS = 4  # of warps, in a multiprocessor
 _WARPGROUP_ROWS = 64  # of one product on Hopper's tensor cores
 _CHUNK_BYTES = 16384  # of a chunk's keys, so that a few chunks fit in shared memory
+_CROWDED_ELEMENTS = 2048  # of a chunk's keys, past which four warps spill
 _ROOMY_BYTES = 160 * 1024  # of shared memory, in which a scan can load two chunks ahead
 
 
 @dataclass(frozen=True)
 class Tiling:
-    keys: int  # channels of the keys that are worked on at once. A scan takes them all.
+    keys: int  # channels of the keys that are worked on at once. Only the gradients' kernels take fewer than all.
     values: int  # the same for the values
     num_warps: int
     num_stages: int
     descriptors: bool = False
 
 
+LEVELS = Tiling(keys=1, values=1, num_warps=8, num_stages=1)
+# The gradients' kernels must take at least 64 keys: Triton 3.6 miscompiles their narrower products.
 HOPPER = {
     name: Tuned(Path(__file__).with_suffix(".json"), name, Tiling)
     for name in ("head_chunks", "channel_chunks", "scan", "head_gradients", "channel_gradients")
@@ -67,16 +70,19 @@ def chunk_length(layer: Layer, device: Device) -> int:
 def tiling(kernel: str, layer: Layer, device: Device) -> Tiling:
     """The tile of a kernel that `HOPPER` names."""
     is_scan = kernel == "scan"  # Its products' rows are channels of the values. The others' are tokens.
+    keys, values = padded(layer.key_size), padded(layer.value_size)
     if _takes_warpgroups(layer, device) and (is_scan or chunk_length(layer, device) == _WARPGROUP_ROWS):
         tile = HOPPER[kernel].on(device)
     elif is_scan:
         values = 16 if precision(layer) == "float32" else 32
         tile = Tiling(0, values, num_warps=4, num_stages=3 if device.shared_memory > _ROOMY_BYTES else 1)
     else:
-        tile = Tiling(32, 32, num_warps=4, num_stages=1)
-    keys, values = padded(layer.key_size), padded(layer.value_size)
+        is_crowded = kernel == "channel_chunks" and chunk_length(layer, device) * keys > _CROWDED_ELEMENTS
+        tile = Tiling(32, 32, num_warps=8 if is_crowded else 4, num_stages=1)
     return dataclasses.replace(
-        tile, keys=keys if is_scan else min(tile.keys, keys), values=min(tile.values, values)
+        tile,
+        keys=min(tile.keys, keys) if kernel.endswith("gradients") else keys,
+        values=min(tile.values, values),
     )
 
 
@@ -90,7 +96,7 @@ def step_tilings(layer: Layer, device: Device, may_be_long: bool) -> Iterator[tu
     if may_be_long:  # A narrow tile repeats more work on the keys, but takes less time over a token.
         programs = BATCH * layer.heads * ix.ceildiv(layer.value_size, 16)
         leaves_idle = variants.at_most(programs, _SCHEDULERS * device.multiprocessors)
-        yield of(8), variants.all_of(leaves_idle, variants.at_least(LENGTH, FEW_TOKENS + 1))
+        yield of(4), variants.all_of(leaves_idle, variants.at_least(LENGTH, FEW_TOKENS + 1))
     yield of(16), variants.ALWAYS
 
 

@@ -1,5 +1,7 @@
 """The generated kernels at real sizes: their text, and that they compile without atomics and fit each GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -34,3 +36,5 @@ def test_the_kernels_compile_and_fit(kind, sizes, dtype, capability):
     inputs = layer(kind, length=64, sizes=sizes, dtype=dtype)
     for binary in compile_kernels(results, with_kernels, *inputs, capability=capability):
         assert "atom." not in binary.ptx
+        if binary.kernel.name.endswith("gradients"):
+            assert not re.search(r"wgmma\S*\.m64n(8|16|32)k", binary.ptx), "narrow products are miscompiled"

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fusion_backend.lowerings.recurrence.layer import Layer
 from fusion_backend.lowerings.recurrence.op import Recurrence
@@ -73,14 +74,26 @@ def test_a_query_that_is_nan_spoils_only_its_own_result(device):
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.05)
 
 
-def test_under_batch_invariance_the_bits_do_not_depend_on_where_a_sequence_is_cut(device):
-    tensors, options = layer("gated_delta", length=12, batch=2, device=device)
-    dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
-    op = Recurrence(Layer(2, 1, 16, 16, dtypes, **options)).as_batch_invariant()
-    *sequences, state = tensors.values()
-    out, last_state = op(*sequences, state)
-    state = state[:1]
-    for tokens in (slice(0, 7), slice(7, 8), slice(8, 12)):
-        part, state = op(*(x[:1, tokens] for x in sequences), state)
+@pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba"])
+@pytest.mark.quick(1)
+def test_under_batch_invariance_a_tokens_bits_depend_only_on_its_past(kind, device):
+    size = 128 if device == "cuda" else 16  # Only a GPU has layouts, by which a sum could go.
+    tensors, options = layer(kind, 12, sizes=(size, size), batch=2, state=False, device=device)
+
+    def run(tensors):
+        dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
+        own = Layer(
+            2, 1, size, size, dtypes, **options | {"out_dtype": torch.float32}, channel_decay=kind == "kda"
+        )
+        return Recurrence(own).as_batch_invariant()(*tensors.values())
+
+    out, last_state = run(tensors)
+    # One sample alone: a prompt with left padding and its tokens last in memory, a decode step, then the rest.
+    prompt = {name: F.pad(x[:1, :6].movedim(1, -1), (3, 0)).movedim(-1, 1) for name, x in tensors.items()}
+    part, state = run(prompt)
+    assert torch.equal(part[:, 3:], out[:1, :6])
+    for tokens in (slice(6, 7), slice(7, 12)):
+        part, state = run({name: x[:1, tokens] for name, x in tensors.items()} | {"state": state})
         assert torch.equal(part, out[:1, tokens])
+        state = state.mT.contiguous().mT
     assert torch.equal(state, last_state[:1])
