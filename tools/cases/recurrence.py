@@ -59,7 +59,7 @@ class Kind:
     keywords: dict[str, Any]
     inputs: Callable[[int, int], list[Tensor]]
     op: Function
-    peer: Callable[[], Function]
+    peer: Callable[[bool], Function]  # from whether it trains
     token_bytes: int  # of the inputs and the result
 
     def call(self, wrap: Callable[[Function], Function] = lambda function: function) -> Function:
@@ -89,7 +89,7 @@ KINDS = {
         {"chunk_size": 128, "return_final_states": True},
         _mamba_inputs,
         _mamba_op,
-        peers.fla_mamba,
+        lambda trains: peers.fla_mamba(),
         token_bytes=128 * 64 * 6 + 8 * SIZE * 4,
     ),
 }
@@ -145,7 +145,7 @@ def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
         inputs,
         functools.partial(_check, runs(function)),
         moved_bytes=batch * tokens * kind.token_bytes * (2 if trains else 1),
-        others={"fusion": Contender(ours, ours=True), "FLA": Contender(lambda: runs(kind.peer()))},
+        others={"fusion": Contender(ours, ours=True), "FLA": Contender(lambda: runs(kind.peer(trains)))},
         runs=runs,
         is_captured=False,
         op=kind.op,
@@ -163,7 +163,7 @@ def cases() -> Iterator[Case]:
 
 def searches() -> Iterator[Search]:
     loads = {"num_stages": (1, 2, 3), "descriptors": (False, True)}
-    blocks = {"keys": (32, 64), "values": (64, 128), **loads}
+    blocks = {"keys": (64, 128), "values": (64, 128), **loads}
     yield Search(tiles.HOPPER["scan"], loads, [_case("gated_delta", 1, 8192), _case("mamba", 1, 2048)])
     for decay, name, tokens in (("head", "gated_delta", 8192), ("channel", "kda", 2048)):
         yield Search(tiles.HOPPER[f"{decay}_chunks"], loads, [_case(name, 1, tokens)])
