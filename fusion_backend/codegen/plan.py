@@ -34,7 +34,7 @@ _LOWERINGS = Path(__file__).parents[1] / "lowerings"  # A template may import ma
 _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
-_LOOP = re.compile(r" in (?:tl\.)?range\((.*)\):")
+_LOOP = re.compile(r" in (?:tl\.)?range\((.*?)(?:, disable_licm=True)?\):")
 _FLOAT32_CALL = re.compile(r"\b(cut_float32|fast_dot|safe_dot|mended|all_finite)\(")
 
 

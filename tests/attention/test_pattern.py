@@ -328,7 +328,7 @@ def test_masked_tiles_are_not_read(case, tiles, monkeypatch):
 
 
 def test_a_scan_of_several_rounds(monkeypatch):
-    monkeypatch.setattr("fusion_backend.lowerings.attention.parts._filling", lambda *_: 1)
+    monkeypatch.setattr("fusion_backend.lowerings.attention.parts.filling", lambda *_: 1)
     *inputs, _ = decode_inputs((1,), 4200, (2, 1))
     mask = torch.zeros(1, 4200, dtype=torch.int64)
     mask[0, [31 * 64, 32 * 64, 4199]] = 1
