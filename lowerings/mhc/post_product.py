@@ -44,7 +44,7 @@ class PostProduct:
         if not (is_bfloat16 and fits) or any(hidden % tile.depth for tile in rows):
             return []
         if device.shared_memory < tiles.ROOMY:
-            return [dataclasses.replace(tile, tokens=64, num_warps=4, num_stages=2) for tile in rows]
+            return [dataclasses.replace(tile, tokens=64, num_warps=8, num_stages=2) for tile in rows]
         return rows
 
     def plan(
