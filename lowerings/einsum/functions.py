@@ -188,7 +188,7 @@ def _contract(
         labels[2],
         precision,
         dtype,
-        scales,
+        tuple(map(arguments.static, scales)),
         allows_tf32(),
         invariant,
         out is not None,

@@ -281,6 +281,8 @@ def _raw_factor(q, k, v, kept):
 
 def edited(function, old, new):
     """A copy of one of `transformers`' functions, with one change to its source."""
+    if isinstance(function, torch.nn.Module):  # The package `kernels` wraps it in one.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     function = inspect.unwrap(function)
     source, scope = inspect.getsource(function).partition("\ndef ")[2], dict(function.__globals__)
     assert old in source
