@@ -4,7 +4,7 @@ Three bfloat16 pieces have a float32's 24 bits, but a bfloat16 has no bit below 
 2**-149. So a number is multiplied by 2**16 before it is cut, which makes the pieces exact down to the least subnormal.
 At the other end, whatever the pieces cannot hold leaves an infinity or a NaN in their product, never a wrong finite
 number. A kernel looks for those after its loop, where that costs little, and computes them again in plain float32:
-see `with_second_pass` in `lowerings/float32.jinja`.
+see `with_second_pass` in `codegen/float32.jinja`.
 
 A template calls these functions by name, and its kernel imports them.
 """

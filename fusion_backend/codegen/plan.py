@@ -30,7 +30,8 @@ from fusion_backend.ir.index import Expr
 
 Strides = tuple[Expr, ...]
 
-_LOWERINGS = Path(__file__).parents[1] / "lowerings"  # A template may import macros as "family/file.jinja".
+# A template may import macros from these folders, as "float32.jinja" or "family/file.jinja".
+_MACROS = Path(__file__).parent, Path(__file__).parents[1] / "lowerings"
 _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
@@ -270,7 +271,7 @@ def _templates(folder: Path) -> jinja2.Environment:
         return printer.expression(value) if isinstance(value, sympy.Expr) else value
 
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, _LOWERINGS]),
+        loader=jinja2.FileSystemLoader([folder, *_MACROS]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

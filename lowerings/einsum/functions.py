@@ -13,13 +13,8 @@ from fusion_backend import arguments, overlap, sharding
 from fusion_backend._torch import eager
 from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.ir import index as ix
-from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
-from fusion_backend.lowerings.einsum import notation
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.notation import Labels
-from fusion_backend.lowerings.einsum.product import (
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.product import (
     ALIGNMENT,
     FLOAT8,
     LONGEST_AXIS,
@@ -27,6 +22,11 @@ from fusion_backend.lowerings.einsum.product import (
     allows_tf32,
     shape_of,
 )
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.lowerings.einsum import notation
+from fusion_backend.lowerings.einsum.notation import Labels
 
 
 def einsum(

@@ -19,17 +19,17 @@ from fusion_backend import arguments
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.kernels import Output, Tiled
+from fusion_backend.codegen.products.places import place
+from fusion_backend.codegen.products.product import Product, allows_tf32
+from fusion_backend.codegen.products.schedule import Schedule, clamped
+from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import block_for
 from fusion_backend.codegen.variants import at_least, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.kernels import Output, Tiled
-from fusion_backend.lowerings.einsum.places import place
-from fusion_backend.lowerings.einsum.product import Product, allows_tf32
-from fusion_backend.lowerings.einsum.schedule import Schedule, clamped
-from fusion_backend.lowerings.einsum.tiles import Tiling
 
 _IN_GROUP = Axis("m", ix.size_symbol("count"))
 

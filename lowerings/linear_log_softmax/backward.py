@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.product import Product
 from fusion_backend.ir import gradient
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.product import Product
 from fusion_backend.lowerings.linear_log_softmax import tiles
 from fusion_backend.lowerings.linear_log_softmax.head import Head, Tensors, element, shift_for
 

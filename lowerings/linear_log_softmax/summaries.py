@@ -13,12 +13,12 @@ from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.products.blocks import Matrices
+from fusion_backend.codegen.products.schedule import covering
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
-from fusion_backend.lowerings.einsum.blocks import Matrices
-from fusion_backend.lowerings.einsum.schedule import covering
 from fusion_backend.lowerings.invariant.tiles import MOST_WARPS
 from fusion_backend.lowerings.linear_log_softmax import tiles
 from fusion_backend.lowerings.linear_log_softmax.head import Head

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tuning import Tuned
-from fusion_backend.lowerings.einsum.tiles import Tiling
 
 MOST_KEPT_BYTES = 8 * 2**30  # of logits. Training computes larger ones again in the backward pass.
 SLAB = 8192  # words whose logits, or their gradients, are in memory at once

@@ -15,11 +15,11 @@ import torch
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
+from fusion_backend.codegen.products.blocks import Matrices
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.blocks import Matrices
 from fusion_backend.lowerings.mhc import tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, Operands
 from fusion_backend.lowerings.mhc.post import MhcPost, load_as_floats

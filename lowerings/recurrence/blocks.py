@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
+from fusion_backend.codegen.products.blocks import Matrices
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.blocks import Matrices
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.products.product import allows_tf32
 from fusion_backend.codegen.tile import block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
@@ -21,7 +22,6 @@ from fusion_backend.lowerings.attention.masking import Masks
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.parts import filling
 from fusion_backend.lowerings.attention.segment import Segment
-from fusion_backend.lowerings.einsum.product import allows_tf32
 
 LAUNCH = 2.2
 BYTES = 3.8e6  # per microsecond, as are the operations below

@@ -16,12 +16,12 @@ import torch
 from fusion_backend._torch import eager
 from fusion_backend.codegen import decoding
 from fusion_backend.codegen.device import Device, describe
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.kernels import tables_for, weight_bytes_per_load
+from fusion_backend.codegen.products.product import ALIGNMENT
+from fusion_backend.codegen.products.schedule import Sizes, schedules
+from fusion_backend.codegen.products.tiles import NARROWEST_PIPELINED_LOAD, WHOLE_TABLE, Tables, Tiling
 from fusion_backend.ir import index as ix
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.kernels import tables_for, weight_bytes_per_load
-from fusion_backend.lowerings.einsum.product import ALIGNMENT
-from fusion_backend.lowerings.einsum.schedule import Sizes, schedules
-from fusion_backend.lowerings.einsum.tiles import NARROWEST_PIPELINED_LOAD, WHOLE_TABLE, Tables, Tiling
 from fusion_backend.patterns.einsum.pairs import OpWithInputs, Pair
 
 LAUNCH = 2.0

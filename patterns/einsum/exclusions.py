@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fusion_backend.lowerings.einsum.product import FLOAT8
+from fusion_backend.codegen.products.product import FLOAT8
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.skeleton.bound_contraction import product_in

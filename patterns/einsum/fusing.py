@@ -13,12 +13,12 @@ import torch
 from fusion_backend._torch import dynamo
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.products.contraction import Contraction, is_affine
+from fusion_backend.codegen.products.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.algebra import reductions
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.contraction import Contraction, is_affine
-from fusion_backend.lowerings.einsum.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.skeleton import growing

@@ -9,12 +9,12 @@ from typing import Any
 
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.product import ALIGNMENT, Product, shape_of
 from fusion_backend.ir import algebra, codes, index_checks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.product import ALIGNMENT, Product, shape_of
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.skeleton.bound_contraction import TOTAL

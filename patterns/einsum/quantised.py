@@ -12,6 +12,8 @@ from torch import fx
 
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, allows_tf32, extent
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
@@ -19,8 +21,6 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, allows_tf32, extent
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable

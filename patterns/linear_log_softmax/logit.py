@@ -8,13 +8,13 @@ from typing import Any
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.naming import POINTER, roles
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products.product import allows_tf32
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.product import allows_tf32
 from fusion_backend.lowerings.linear_log_softmax.head import PRODUCT, Head, WeightedSum, element
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder

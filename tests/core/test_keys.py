@@ -154,7 +154,7 @@ def test_every_file_of_the_package_is_in_the_key(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "package_digest", keys.package_digest.__wrapped__)
     assert keys.package_digest() == here  # The links of a checkout are followed.
     seen = {Holder(1).key}
-    for name in ("ir/algebra.py", "patterns/einsum/cost.py", "arguments.py", "lowerings/einsum/tiles.json"):
+    for name in ("ir/algebra.py", "patterns/einsum/cost.py", "arguments.py", "codegen/products/tiles.json"):
         (package / name).write_text((package / name).read_text() + "\n")
         seen.add(Holder(1).key)
     assert len(seen) == 5

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import RetreatWarning, VerificationError, explain
-from fusion_backend.lowerings.einsum.contraction import Contraction
+from fusion_backend.codegen.products.contraction import Contraction
 from fusion_backend.lowerings.mhc import post
 from fusion_backend.testing import assert_fuses, record_launches, through_inductor
 from tests.support.contractions import long_sum, long_sum_inputs

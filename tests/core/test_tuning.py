@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
+import fusion_backend
 from fusion_backend import ops
 from fusion_backend.codegen.device import trying
 from fusion_backend.codegen.tuning import Tuned
@@ -64,7 +66,7 @@ def test_the_stored_tile_yields_only_to_a_clear_gain(times, kept):
 
 
 def test_every_row_of_every_table_has_a_search():
-    files = tiles.POST.file.parent.parent.glob("*/tiles.json")
+    files = Path(fusion_backend.__file__).parent.glob("*/*/tiles.json")
     assert set(SEARCHES) == {
         f"{file.parent.name}/{row}" for file in files for row in json.loads(file.read_text())
     }

@@ -8,8 +8,8 @@ import torch
 
 from fusion_backend import ops
 from fusion_backend.codegen.device import GPUS, planning_for
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.tiles import Tables, Tiling
 from fusion_backend.testing import assert_accurate, interpret, record_launches, through_inductor
 from tests.support.contractions import pinned
 

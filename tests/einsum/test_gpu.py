@@ -9,9 +9,9 @@ import torch
 
 from fusion_backend import explain, ops
 from fusion_backend.codegen.device import GPUS
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.product import allows_tf32
-from fusion_backend.lowerings.einsum.tiles import Tables
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.product import allows_tf32
+from fusion_backend.codegen.products.tiles import Tables
 from fusion_backend.testing import assert_accurate, assert_fuses, in_float64
 from tests.support.contractions import pinned
 from tools.cases.einsum import LONG_SUMS, difference, linear_inputs, long_sum_inputs, per_head_inputs, random

@@ -7,13 +7,13 @@ from fusion_backend import ops
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.device import GPUS, planning_for, trying
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.product import Product
+from fusion_backend.codegen.products.tiles import Tables
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.product import Product
-from fusion_backend.lowerings.einsum.tiles import Tables
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace

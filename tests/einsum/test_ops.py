@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.contraction import Contraction
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.contraction import Contraction
 from fusion_backend.lowerings.einsum.functions import contract
 from fusion_backend.testing import assert_accurate, interpret, record_launches, through_inductor
 

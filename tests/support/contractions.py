@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.product import Product
+from fusion_backend.codegen.products.tiles import WHOLE_TABLE
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
-from fusion_backend.lowerings.einsum.contraction import Contraction
-from fusion_backend.lowerings.einsum.product import Product
-from fusion_backend.lowerings.einsum.tiles import WHOLE_TABLE
 
 
 def random(*shape, dtype=torch.bfloat16):

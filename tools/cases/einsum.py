@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusion_backend import ops
-from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.codegen.products import tiles
 from fusion_backend.lowerings.einsum.groups import grouped_product
 from tools import peers
 from tools.cases import Case, Contender, Search

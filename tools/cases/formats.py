@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusion_backend.codegen.products import tiles as einsum_tiles
 from fusion_backend.lowerings.attention import tiles as attention_tiles
-from fusion_backend.lowerings.einsum import tiles as einsum_tiles
 from fusion_backend.testing import in_float64
 from tools.cases import Case, Search
 from tools.cases.invariant import INVARIANT

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_backend.lowerings.einsum import tiles
+from fusion_backend.codegen.products import tiles
 from tools.cases import Case, Search
 from tools.cases.sweep.drawn import Drawn
 from tools.cases.sweep.products import FORMATS

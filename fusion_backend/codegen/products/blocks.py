@@ -10,12 +10,12 @@ import torch
 from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Descriptor, Planner
+from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent, shape_of, undetached
 from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.product import LONGEST_AXIS, Product, extent, shape_of, undetached
 
 _MOST_DIMENSIONS = 5  # of a descriptor
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.product import Product
+from fusion_backend.codegen.products.schedule import Sizes
+from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.product import Product
-from fusion_backend.lowerings.einsum.schedule import Sizes
-from fusion_backend.lowerings.einsum.tiles import Tiling
 
 
 @dataclass(frozen=True)

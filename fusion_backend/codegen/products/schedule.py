@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from fusion_backend.codegen.block import SMALLEST_BLOCK
 from fusion_backend.codegen.device import Device
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.tiles import Tables, Tiling
 from fusion_backend.codegen.tile import block_for
 from fusion_backend.codegen.variants import ALWAYS, all_of, at_least, first_fitting
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
 
 _WARPGROUP_ROWS = 64  # Hopper multiplies this many rows, half of them padding, faster than 32
 _SAMPLED_ROWS = (16, 32, *range(64, 512, 64), *range(512, 2048, 128), 2048, 3072, 4096, 2**14, 2**20)

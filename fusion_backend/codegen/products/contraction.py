@@ -13,14 +13,14 @@ from fusion_backend.codegen import sweep
 from fusion_backend.codegen.device import Overrides
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.products import kernels
+from fusion_backend.codegen.products.product import Product, shape_of
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum import kernels
-from fusion_backend.lowerings.einsum.product import Product, shape_of
 
 
 @dataclass(frozen=True)

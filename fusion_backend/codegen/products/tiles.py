@@ -1,6 +1,6 @@
 """Tile sizes of the contraction kernels. The first row of a table whose conditions hold is used.
 
-`python -m tools.tune "einsum/*"` writes the rows in `tiles.json`.
+`python -m tools.tune "products/*"` writes the rows in `tiles.json`.
 """
 
 from __future__ import annotations

@@ -15,24 +15,24 @@ from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
-from fusion_backend.codegen.tile import Tile, block_for
-from fusion_backend.ir import codes
-from fusion_backend.ir import index as ix
-from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis, Expr
-from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum import tiles
-from fusion_backend.lowerings.einsum.blocks import Matrices, decoded, lanes, loaded
-from fusion_backend.lowerings.einsum.places import TilePosition, place
-from fusion_backend.lowerings.einsum.product import (
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.blocks import Matrices, decoded, lanes, loaded
+from fusion_backend.codegen.products.places import TilePosition, place
+from fusion_backend.codegen.products.product import (
     Product,
     extent,
     is_stored,
     shape_of,
     undetached,
 )
-from fusion_backend.lowerings.einsum.schedule import Schedule, covering, schedules
-from fusion_backend.lowerings.einsum.tiles import Tables, Tiling
+from fusion_backend.codegen.products.schedule import Schedule, covering, schedules
+from fusion_backend.codegen.products.tiles import Tables, Tiling
+from fusion_backend.codegen.tile import Tile, block_for
+from fusion_backend.ir import codes
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
 
 TEMPLATES = Path(__file__).parent
 _RESERVED = 2048  # bytes of shared memory for barriers and alignment

@@ -9,10 +9,10 @@ import torch
 
 from fusion_backend._torch.marks import mark_constant
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products.schedule import Sizes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.einsum.schedule import Sizes
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 LONGEST_AXIS = 2**31 - 2**16  # that a 32-bit index can pad to whole tiles

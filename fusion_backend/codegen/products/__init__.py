@@ -1,0 +1,1 @@
+"""The generator of matrix products: one main loop, with holes on its operands and on its results."""
