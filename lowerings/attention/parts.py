@@ -8,8 +8,11 @@ merges the parts in a fixed order and finishes with the user's normalisation.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
+
+import torch
 
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
@@ -28,7 +31,6 @@ from fusion_backend.lowerings.attention.segment import (
     accumulator_of,
     finite,
     largest,
-    max_with_nan,
     product_at,
     sum_of,
 )
@@ -206,4 +208,11 @@ def _merged(segments: Sequence[Segment], parts_of: dict[str, split.Partials]) ->
             at: tm.reduce("sum", [own.part], segment.weight_in(at, weight) * total)
             for at, total in sums.items()
         }
-    return merged | {MAX: tm.rewrite([max_with_nan(segments)], merged.get)[0]}
+    # PyTorch's maximum is NaN if a score is. The parts' maxima pass over a NaN, which their denominators keep.
+    # Testing the merged denominator instead would make Triton move the accumulators through shared memory.
+    for own in (parts_of[segment.name] for segment in segments if segment.has_denominator):
+        is_nan = tm.cast(tm.apply("ne", own.sums[0], own.sums[0]), torch.int32)
+        merged[MAX] = tm.where(
+            tm.apply("gt", tm.reduce("amax", [own.part], is_nan), 0), math.nan, merged[MAX]
+        )
+    return merged

@@ -110,6 +110,11 @@ class Segment:
             self, keys=keys, score=change(self.score), factors=factors, values=self.values.map(change)
         )
 
+    @property
+    def has_denominator(self) -> bool:
+        """Whether its first sum is that of the bare weights."""
+        return self.factors[:1] == (ONE,)
+
     def weight_in(self, total: Term, weight: Term) -> Term:
         """`weight` as the sum `total` takes it. Beside a finite maximum, no weight is more than a rounded 1."""
         is_cleared = self.drops_nan and total is not sum_of(self.name, 0)
@@ -155,7 +160,7 @@ def definitions(segments: Sequence[Segment]) -> dict[Term, Term]:
 
 def max_with_nan(segments: Sequence[Segment]) -> Term:
     """`MAX` as PyTorch has it. The kernels' own maximum passes over a NaN score, which their denominator keeps."""
-    if not (totals := [sum_of(own.name, 0) for own in segments if own.factors[:1] == (ONE,)]):
+    if not (totals := [sum_of(own.name, 0) for own in segments if own.has_denominator]):
         return MAX
     total = functools.reduce(operator.add, totals)
     return tm.where(tm.apply("ne", total, total), total, MAX)
