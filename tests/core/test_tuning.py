@@ -78,9 +78,7 @@ class WithoutGpu(torch.overrides.TorchFunctionMode):
     """Makes the cases' tensors on the CPU. Random floats stay unwritten, so real sizes cost nothing."""
 
     def __torch_function__(self, function, _, args=(), kwargs=None):
-        kwargs = {
-            name: value for name, value in (kwargs or {}).items() if (name, value) != ("device", "cuda")
-        }
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "device"}
         return (torch.empty if function in (torch.rand, torch.randn) else function)(*args, **kwargs)
 
 
