@@ -45,7 +45,7 @@ def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
     assert bool(results.failures(found)) == ours
 
 
-def test_only_a_case_that_runs_out_of_memory_runs_again_alone(monkeypatch):
+def test_only_a_case_that_runs_out_of_memory_or_is_slow_runs_again_alone(monkeypatch):
     full, wrong = (
         {"error": "OutOfMemoryError: CUDA out of memory."},
         {"error": "the bits change from run to run"},
@@ -55,6 +55,8 @@ def test_only_a_case_that_runs_out_of_memory_runs_again_alone(monkeypatch):
         "large contender": {"contenders": {"inductor": full}},
         "crash": {"error": "it crashed, or took more than 9 s", "contenders": {}},
         "wrong op": wrong | {"contenders": {}},
+        "sweep/slow": timed(fusion=2, inductor=1),
+        "sweep/fast": timed(fusion=2, inductor=3),
         "wrong and large": {"contenders": {"fusion": wrong, "inductor": full}},
     }
 
@@ -62,8 +64,10 @@ def test_only_a_case_that_runs_out_of_memory_runs_again_alone(monkeypatch):
         return [(name, crowded[name] if len(names) > 1 else timed(fusion=1)) for name in names]
 
     monkeypatch.setattr(bench, "_wave", wave)
-    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=5)))
-    assert found == crowded | dict.fromkeys(["large inputs", "large contender"], timed(fusion=1))
+    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=7)))
+    assert found == crowded | dict.fromkeys(
+        ["large inputs", "large contender", "sweep/slow"], timed(fusion=1)
+    )
 
 
 def test_each_target_names_a_case_and_its_contender():

@@ -3,7 +3,7 @@
     python -m tools.bench "mhc_pre/*" --out bench-results
 
 Cases compile side by side in processes of their own, each with a time limit and an empty cache.
-They are then timed one at a time. A case that runs out of memory beside others runs again alone.
+They are then timed one at a time. A case that runs out of memory or misses a target beside others runs again alone.
 """
 
 from __future__ import annotations
@@ -87,13 +87,18 @@ def _time(pipes: Mapping[str, Connection], limit: float) -> dict[str, Any]:
     return found
 
 
+def _may_pass_alone(name: str, result: dict[str, Any]) -> bool:
+    """Inductor tunes its kernels by timing them as it compiles, so on a busy GPU it may keep a slow one."""
+    errors = results.errors(name, result)
+    return bool(results.failures({name: result})) and all("out of memory" in error for error in errors)
+
+
 def _measured(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     crowded_out = []
     for at in range(0, len(names), args.workers):
         wave = names[at : at + args.workers]
         for name, result in _wave(wave, args):
-            errors = results.errors(name, result)
-            if len(wave) > 1 and errors and all("out of memory" in error for error in errors):
+            if len(wave) > 1 and _may_pass_alone(name, result):
                 crowded_out.append(name)
             else:
                 yield name, result
