@@ -89,6 +89,11 @@ def numel(shape: Iterable[Expr]) -> Expr:
     return sympy.sympify(math.prod(shape))
 
 
+def extent(axes: Iterable[Axis]) -> Expr:
+    """How many points `axes` span."""
+    return numel(axis.size for axis in axes)
+
+
 def least(a: Expr, b: Expr) -> Expr:
     return sympy.Integer(min(a, b)) if is_static(a, b) else Least(a, b)
 
@@ -277,6 +282,11 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     if dims:
         indices[dims[0]] = sympy.sympify(position)
     return tuple(indices)
+
+
+def position_in(axes: Sequence[Axis]) -> Expr:
+    """The row-major position that runs through `axes`."""
+    return flatten(axes, [axis.size for axis in axes])
 
 
 def flattened(axes: Sequence[Axis], position: Expr) -> dict[Axis, Expr]:

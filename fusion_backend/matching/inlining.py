@@ -10,10 +10,9 @@ from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import limits, prefilter
+from fusion_backend.matching import limits, prefilter, regions
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton import growing
 
 _FARTHEST = 128  # values looked at for one question
 
@@ -76,7 +75,7 @@ def inlined(
             raise Unfusable(limits.TOO_LARGE)
         return True
 
-    return growing.backward(root, opens), opened
+    return regions.backward(root, opens), opened
 
 
 def is_computable(value: Value, at: Value) -> bool:

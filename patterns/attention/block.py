@@ -17,11 +17,11 @@ from fusion_backend.lowerings.attention import normalisation, segment, tiles
 from fusion_backend.lowerings.attention.finite_masks import ScoreCheck
 from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import WIDEST, CacheProduct, Segment, is_placeholder
+from fusion_backend.matching import regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton import growing
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import points
 from fusion_backend.patterns.attention import checks, library
@@ -37,7 +37,7 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
     ends = [candidate.mix]
 
     def joins(after: Value) -> bool:
-        if len(ends) == _LONGEST_EPILOGUE or not growing.sole_use(before := ends[-1]) or after.node in taken:
+        if len(ends) == _LONGEST_EPILOGUE or not regions.sole_use(before := ends[-1]) or after.node in taken:
             return False
         narrows = after.dtype.is_floating_point and 1 < after.dtype.itemsize <= before.dtype.itemsize
         is_simple = after.body and after.body.op in _EPILOGUE and not algebra.reductions(after.body)
@@ -46,7 +46,7 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
         zeroes = after.body and after.body.op == "where" and after.fake.requires_grad
         return bool(fits) and not zeroes and candidate.joins(after)
 
-    for end in growing.forward(candidate.mix, growing.consumers, joins):
+    for end in regions.forward(candidate.mix, regions.consumers, joins):
         ends.append(end)
     refusals = []
     for end in reversed(ends):

@@ -15,7 +15,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton.growing import descendants
+from fusion_backend.matching.regions import descendants
 
 _MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
 

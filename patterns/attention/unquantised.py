@@ -15,7 +15,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss, Unfusable
-from fusion_backend.matching.skeleton.growing import descendants
+from fusion_backend.matching.regions import descendants
 from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable, with_row_results
 from fusion_backend.patterns.attention.softmax import CHAINED, MOST_SEGMENTS, Chains
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter, quantisation
-from fusion_backend.matching.graph import Graph
+from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.patterns.einsum import exclusions, fusing, quantised
 from fusion_backend.patterns.recurrence.shapes import products_of_steps
 from fusion_backend.registry import register_search
-from fusion_backend.skeleton import BoundContraction, Group, Hole, Match, Miss, Sum, skeleton
+from fusion_backend.skeleton import Bound, Group, Hole, Match, Miss, Sum, skeleton
 
 b, m, n, k = Group("batch"), Group("rows"), Group("columns"), Group("summed")
 
@@ -33,15 +33,14 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     steps = functools.cache(lambda: products_of_steps(graph))
     decoded = functools.cache(lambda: quantisation.decoded_values(graph))
 
-    def is_ours(m: BoundContraction) -> bool:
-        value = m.at
+    def is_ours(value: Value) -> bool:
         is_quantised = any(operand.node in decoded() for operand in value.operands)
         is_plain = not is_quantised and exclusions.is_linear_layer(value)
         return not (
             is_plain or prefilter.SDPA in value.operations or value in attention() or value.node in steps()
         )
 
-    def lower(m: BoundContraction) -> Iterator[Match | Miss]:
+    def lower(m: Bound) -> Iterator[Match | Miss]:
         fusion = None if exclusions.is_linear_layer(m.at) else fusing.widest(m)
         has_both_in_float8 = (
             fusion and fusion.reads_float8 and all(v.node in decoded() for v in m.at.operands)
@@ -51,4 +50,4 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
             fusion = decoding
         return fusing.lower(m, fusion)
 
-    return contraction.search(graph, lower, when=is_ours)
+    return contraction.search(graph, lower, may_start=is_ours)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fusion_backend.codegen.products.product import FLOAT8
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.skeleton.bound_contraction import product_in
+from fusion_backend.matching.skeleton.scopes import product_in
 
 _REACH = 24  # values between a softmax and the products around it
 

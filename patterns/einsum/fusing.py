@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -16,42 +17,43 @@ from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products.contraction import Contraction, is_affine
 from fusion_backend.codegen.products.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import algebra, pieces
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.algebra import reductions
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.skeleton import growing
-from fusion_backend.matching.skeleton.bound_contraction import TOTAL, Factored, is_spelt_out
+from fusion_backend.matching.skeleton.scopes import is_spelt_out
+from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import example_size
 from fusion_backend.patterns.einsum import cost, operands
-from fusion_backend.patterns.einsum.pairs import Pair, as_many_pairs, as_one_pair, carried
-from fusion_backend.skeleton import BoundContraction, Match, Miss
+from fusion_backend.patterns.einsum.pairs import TOTAL, Pair, as_many_pairs, as_one_pair, carried
+from fusion_backend.skeleton import Bound, Match, Miss
 
 LONGEST_PLAIN_REDUCTION = 8  # Inductor unrolls a multiply-and-sum this short
 
 
-def lower(m: BoundContraction, fusion: Fusion | None) -> Iterator[Match | Miss]:
+def lower(m: Bound, fusion: Fusion | None) -> Iterator[Match | Miss]:
     if fusion is None or fusion.is_plain():
         return
     if (reason := fusion.objection()) is None:
-        m.taken.update(m.at.graph.value(value.node) for value in fusion.epilogue.values)
+        m.search.taken.update(value.node for value in fusion.epilogue.values)
         yield Match(fusion.anchor, fusion.build)
     elif not fusion.spelt_out:
         yield Miss(m.at, reason)
 
 
-def widest(m: BoundContraction) -> Fusion | None:
+def widest(m: Bound) -> Fusion | None:
     """The way to fuse the product that takes in most."""
     bare = m.at.graph.options.batch_invariant
     for epilogue in epilogues(m):
         for scales in (False,) if bare else (True, False):
-            if (found := m.factored(epilogue, scales, casts=not bare)) and (own := _fusion(m, found, scales)):
+            if (found := m.factored(epilogue, scales, casts=not bare)) and (own := _fusion(found, scales)):
                 return own
     return None
 
 
-def epilogues(m: BoundContraction) -> Iterator[growing.Epilogue]:
+def epilogues(m: Bound) -> Iterator[regions.Epilogue]:
     """The code after the product that is worth taking in, longest first.
 
     Under batch invariance only the bare product is taken: whether it matches may depend on the batch,
@@ -59,28 +61,47 @@ def epilogues(m: BoundContraction) -> Iterator[growing.Epilogue]:
     """
     bare = m.at.graph.options.batch_invariant
     for epilogue in m.epilogues(
-        lambda value: value.dtype not in FLOAT8 and (not bare or bool(reductions(value.body)))
+        lambda value: value.dtype not in FLOAT8 and (not bare or bool(algebra.reductions(value.body)))
     ):
         # Pointwise code that flows into another of Inductor's kernels costs nothing there.
-        if reductions(epilogue.end.body) or not any(map(inductor_generates, growing.consumers(epilogue.end))):
+        if algebra.reductions(epilogue.end.body) or not any(
+            map(inductor_generates, regions.consumers(epilogue.end))
+        ):
             yield epilogue
 
 
-def _fusion(m: BoundContraction, found: Factored, scales: bool) -> Fusion | None:
+def written(root: Value) -> Term:
+    """The product as the user wrote it."""
+    return algebra.reductions(root.body)[0]
+
+
+def taken_apart(m: Bound) -> tuple[Term, list[Term], Product]:
+    """The hole in terms of `TOTAL`, the factors, and a product that lacks only them. Its axes are not flattened."""
+    [(_, hole)], [(placeholder, total)], own = m.results, m.sums.items(), written(m.at)
+    found, options = m.scope.factors(total.written), m.at.graph.options
+    [hole] = tm.rewrite([hole], lambda term: TOTAL if term.tensor == placeholder else None)
+    (hole, *factors), (axes, summed) = pieces.untangled([hole, *found.inner], m.scope.axes, found.axes)
+    hole, alpha = _without_alpha(hole, m.at)
+    tf32 = allows_tf32() and not is_spelt_out(own)
+    product = Product(
+        TOTAL, TOTAL, tuple(axes), tuple(summed), own.dtype, alpha, tf32, options.batch_invariant
+    )
+    return tm.cast(hole, m.result.dtype), factors, product
+
+
+def _fusion(m: Bound, scales: bool) -> Fusion | None:
     """One product, or else several that the user's `einsum` would take in turn."""
-    root, own, epilogue, spelt_out = m.at, m.written, found.epilogue, is_spelt_out(m.written)
-    hole, alpha = without_alpha(found.hole, root, own)
-    wider = [
-        f.dtype for f in found.factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8
-    ]
-    dtype = functools.reduce(torch.promote_types, wider, own.dtype)
-    tf32, invariant = allows_tf32() and not spelt_out, root.graph.options.batch_invariant
-    template = Product(TOTAL, TOTAL, found.axes, found.summed, dtype, alpha, tf32, invariant)
-    if found.fits and (pair := as_one_pair(root.graph, found.factors, template)):
+    root, epilogue, spelt_out = m.at, m.scope.epilogue, is_spelt_out(written(m.at))
+    hole, factors, template = taken_apart(m)
+    wider = [f.dtype for f in factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8]
+    template = dataclasses.replace(
+        template, dtype=functools.reduce(torch.promote_types, wider, template.dtype)
+    )
+    if pair := as_one_pair(root.graph, factors, template):
         pairs = [pair]
     else:
-        pairs = [] if scales or spelt_out or epilogue.sums else as_many_pairs(root, found.factors, template)
-    fusion = Fusion(epilogue, pairs, tm.cast(hole, epilogue.end.dtype), own)
+        pairs = [] if scales or spelt_out or epilogue.sums else as_many_pairs(root, factors, template)
+    fusion = Fusion(epilogue, pairs, hole)
     return fusion if pairs and (epilogue.end is root or fusion.can_take_hole()) else None
 
 
@@ -91,10 +112,10 @@ def inductor_generates(value: Value) -> bool:
     )
 
 
-def without_alpha(hole: Term, root: Value, own: Term) -> tuple[Term, float]:
-    """`hole` without the `alpha` that `addmm` and its kin put on their product `own`, and that number."""
+def _without_alpha(hole: Term, root: Value) -> tuple[Term, float]:
+    """`hole` without the `alpha` that `addmm` and its kin put on their product, and that number."""
     for term in tm.walk([root.body] if root.body else []):
-        if term.op == "mul" and term.args[0] is own and (alpha := term.args[1]).op == "const":
+        if term.op == "mul" and term.args[0] is written(root) and (alpha := term.args[1]).op == "const":
             [hole] = tm.rewrite(
                 [hole], lambda t: TOTAL if (t.op, t.args) == ("mul", (TOTAL, alpha)) else None
             )
@@ -106,15 +127,18 @@ def without_alpha(hole: Term, root: Value, own: Term) -> tuple[Term, float]:
 class Fusion:
     """The products of one match, and `hole`: an element of the epilogue's end in terms of `TOTAL`."""
 
-    epilogue: growing.Epilogue
+    epilogue: regions.Epilogue
     pairs: list[Pair]
     hole: Term
-    written: Term  # the product as the user wrote it
     tuned: dict[int, Contraction] = field(default_factory=dict)  # by position in `pairs`
 
     @property
     def root(self) -> Value:
         return self.epilogue.values[0]
+
+    @property
+    def written(self) -> Term:
+        return written(self.root)
 
     @property
     def spelt_out(self) -> bool:
@@ -223,7 +247,7 @@ class Fusion:
             for operand, _ in pair.sides:
                 value, elements = operand.value, pair.count(*operand.term.free)
                 # Inductor folds a copy into the kernel that computes its source.
-                if value in self.copied and not (inductor_generates(value) and growing.sole_use(value)):
+                if value in self.copied and not (inductor_generates(value) and regions.sole_use(value)):
                     theirs += cost.memory_pass(elements, operand.term.dtype, pair.product.dtype)
         if end is not root and not self.spelt_out:
             theirs += cost.memory_pass(
@@ -241,7 +265,11 @@ class Fusion:
                 dynamo.guard_value(example_size(pair.graph, axis.size) % ALIGNMENT == 0)
             made = carried(pair, self._hole(pair), partials)
             result = partials[pair.placeholder] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
-        return {self.epilogue.end: builder.shaped_like(self.epilogue.end, result, self.epilogue.order)}
+        return {
+            self.epilogue.end: builder.shaped_like(
+                self.epilogue.end, result, memory_order(self.epilogue.end.fake)
+            )
+        }
 
 
 def is_per_head(pair: Pair) -> bool:

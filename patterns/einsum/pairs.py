@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products.contraction import Contraction
@@ -17,9 +19,10 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.skeleton.bound_contraction import TOTAL
 from fusion_backend.matching.traced import example_size, points
 from fusion_backend.patterns.einsum.operands import StoredOperand, stored, strides, unscaled
+
+TOTAL = Buffer("sum", (), torch.float32)[()]  # the placeholder of the sum in the code after it
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,16 @@ class Pair:
         return [a for a in found if not dynamo.is_declared(example_size(self.graph, a.size), ranged=True)]
 
 
+def is_pair(factors: Sequence[Term], template: Product) -> bool:
+    return len(factors) == 2 and all(factor.free.issuperset(template.summed) for factor in factors)
+
+
 def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
     """Two factors that span the sum, each a stored element with any scales. `template` has all but them."""
     operands = [operand for factor in factors if (operand := StoredOperand.of(unscaled(factor)))]
-    if [operand.term.free for operand in operands] != [f.free for f in factors]:
+    if not is_pair(factors, template) or [operand.term.free for operand in operands] != [
+        f.free for f in factors
+    ]:
         return None
     left, right = factors
     largest = max(operands, key=lambda operand: points(graph, operand.term.free))

@@ -13,7 +13,7 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, allows_tf32, extent
+from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
@@ -24,21 +24,21 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton.bound_contraction import Factored, is_spelt_out
+from fusion_backend.matching.skeleton.scopes import is_spelt_out
 from fusion_backend.matching.traced import example_size
 from fusion_backend.patterns.einsum import cost, fusing
 from fusion_backend.patterns.einsum.operands import StoredOperand
-from fusion_backend.patterns.einsum.pairs import Pair
-from fusion_backend.skeleton import BoundContraction
+from fusion_backend.patterns.einsum.pairs import Pair, is_pair
+from fusion_backend.skeleton import Bound
 
 # Above this many rows, by the bytes of an element, the weight is decoded once for cuBLAS. In 16 bits the two draw level
 # at about twice as many.
 MOST_ROWS = {2: 128, 4: 64}
 
 
-def fusion(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None:
+def fusion(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
     """None unless a factor is a weight among the `decoded` values."""
-    if is_spelt_out(m.written) or not any(operand.node in decoded for operand in m.at.operands):
+    if is_spelt_out(fusing.written(m.at)) or not any(operand.node in decoded for operand in m.at.operands):
         return None
     found = _widest(m, decoded)
     if found is None or (product := found.pairs[0].product).batch or ix.is_static(product.sizes.depth):
@@ -49,22 +49,21 @@ def fusion(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None
     return _widest(dataclasses.replace(m, at=graph.assuming_static(but=free).value(m.at.node)), decoded)
 
 
-def _widest(m: BoundContraction, decoded: Collection[fx.Node]) -> Decoding | None:
+def _widest(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
     for epilogue in fusing.epilogues(m):
-        found = m.factored(epilogue, scales=False, casts=False)
-        if found and found.fits and (pair := _pair(m, found, decoded)):
-            hole, alpha = fusing.without_alpha(found.hole, m.at, m.written)
-            pair = dataclasses.replace(pair, product=dataclasses.replace(pair.product, alpha=alpha))
-            own = Decoding(epilogue, [pair], tm.cast(hole, epilogue.end.dtype), m.written)
+        if not (found := m.factored(epilogue, scales=False, casts=False)):
+            continue
+        hole, factors, template = fusing.taken_apart(found)
+        if is_pair(factors, template) and (pair := _pair(m.at, factors, template, decoded)):
+            own = Decoding(epilogue, [pair], hole)
             if epilogue.end is m.at or own.can_take_hole():
                 return own
     return None
 
 
-def _pair(m: BoundContraction, found: Factored, decoded: Collection[fx.Node]) -> Pair | None:
+def _pair(root: Value, factors: list[Term], template: Product, decoded: Collection[fx.Node]) -> Pair | None:
     """The weight is the left operand: a tile is then tall in the weight's rows, and narrow in the few tokens."""
-    root = m.at
-    other, weight = sorted(found.factors, key=lambda factor: _is_in(factor, decoded))
+    other, weight = sorted(factors, key=lambda factor: _is_in(factor, decoded))
     sources = (source for read in tm.reads(other) for source in prefilter.origins(read.tensor))
     if not _is_in(weight, decoded) or any(isinstance(s.fake, torch.nn.Parameter) for s in sources):
         return None  # If the weight is the other factor, these are quantised activations or pixels.
@@ -75,8 +74,8 @@ def _pair(m: BoundContraction, found: Factored, decoded: Collection[fx.Node]) ->
     def is_free(value: Value) -> bool:
         return value.node not in decoded and inlining.is_free(value)
 
-    k = Axis("k", extent(found.summed))
-    weight, other = (tm.substitute(term, ix.flattened(found.summed, k)) for term in (weight, other))
+    k = Axis("k", extent(template.summed))
+    weight, other = (tm.substitute(term, ix.flattened(template.summed, k)) for term in (weight, other))
     try:
         weight = pieces.decided(
             inlining.inlined(weight, root, decodes, is_free, lambda _: root.fake.requires_grad)[0]
@@ -85,9 +84,7 @@ def _pair(m: BoundContraction, found: Factored, decoded: Collection[fx.Node]) ->
         return None
     if not codes.stored(weight) or (activation := StoredOperand.of(other)) is None:
         return None
-    is_invariant = root.graph.options.batch_invariant
-    product = Product(weight, other, found.axes, (k,), m.written.dtype, 1.0, allows_tf32(), is_invariant)
-    product = dataclasses.replace(product, decodes=True)
+    product = dataclasses.replace(template, left=weight, right=other, summed=(k,), decodes=True)
     return Pair(root.graph, StoredOperand(weight, {}), activation, product) if product.rows else None
 
 

@@ -20,7 +20,7 @@ from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton.row_hole import may_be_one_sample
+from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.patterns.linear_log_softmax.readers import opened
 from fusion_backend.patterns.linear_log_softmax.region import Region
 

@@ -19,7 +19,7 @@ from fusion_backend.lowerings.linear_log_softmax.head import WeightedSum, rounde
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton.row_hole import may_be_one_sample
+from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.patterns.linear_log_softmax.region import MAXIMA, bare
 
 ONE = tm.const(1, torch.float32)

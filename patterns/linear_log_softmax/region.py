@@ -7,9 +7,8 @@ from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import limits, prefilter
+from fusion_backend.matching import limits, prefilter, regions
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.skeleton import growing
 
 MAXIMA = frozenset({"peak", "amax", "max"})
 _LOGARITHMS = frozenset({"log_softmax", "_log_softmax", "logsumexp", "log"})
@@ -59,7 +58,7 @@ class Region:
         # For each wide value that is pointwise code over the product: the one of which it is only a view or an upcast.
         self.origin = {product: product}
         self._sole_views = {product}  # those through which every use of their origin passes
-        self.values = [product, *growing.forward(product, lambda value: value.users, self._joins)]
+        self.values = [product, *regions.forward(product, lambda value: value.users, self._joins)]
 
     @property
     def large(self) -> set[Value]:

@@ -14,9 +14,9 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
-from fusion_backend.matching.skeleton.row_hole import RowHole
+from fusion_backend.matching.skeleton.row_scope import RowScope
 from fusion_backend.matching.trace import source_of
-from fusion_backend.skeleton import BoundRows
+from fusion_backend.skeleton import Bound
 
 _LARGEST_MATRIX = 16  # A larger matrix is something else, such as the scores in feature matching.
 _FEWEST_SUMS = 3
@@ -27,7 +27,7 @@ _NO_PRODUCT = (
 
 
 def stray_sinkhorns(
-    graph: Graph, reported: Collection[fx.Node], tried: Callable[[], Sequence[RowHole]]
+    graph: Graph, reported: Collection[fx.Node], tried: Callable[[], Sequence[RowScope]]
 ) -> Iterator[Miss]:
     """A miss for each chain of row and column sums outside `reported`, with the first obstacle."""
     causes = functools.cache(lambda: _obstacles(graph, tried()))
@@ -50,10 +50,10 @@ def stray_sinkhorns(
                 )
 
 
-def obstacle_to_gates(m: BoundRows) -> str | None:
+def obstacle_to_gates(m: Bound) -> str | None:
     """Where the logits go, if all go out of the backend's sight."""
     trace = m.at.graph.trace
-    users = [user for layout, _ in m.results for user in layout.value.outside_uses(m.hole.small)]
+    users = [user for layout, _ in m.scope.results for user in layout.value.outside_uses(m.scope.small)]
     if not users or any(trace.operations(user) and trace.is_pure(user) for user in users):
         return None
     if users[0].op == "output":
@@ -64,41 +64,43 @@ def obstacle_to_gates(m: BoundRows) -> str | None:
     )
 
 
-def may_mix(m: BoundRows) -> bool:
+def may_mix(hole: RowScope) -> bool:
     """Whether a value after the product may weigh the streams. The delta rule's outer product with its key does not."""
-    size = m.traced_rows * m.rows.parts * m.rows.column.size
+    size = hole.traced_rows * hole.rows.parts * hole.rows.column.size
 
     def weighs(value: Value) -> bool:
-        if m.reach.multiples.isdisjoint(value.operands):
+        if hole.reach.multiples.isdisjoint(value.operands):
             return False
         if value.operations & prefilter.PRODUCTS:
             return bool(value.count < size)
         return bool(value.operations & {"mul", "addcmul"} and value.count <= size)
 
-    return any(weighs(user) for value in m.reach.values for user in value.users)
+    return any(weighs(user) for value in hole.reach.values for user in value.users)
 
 
-def obstacle_to_mix(m: BoundRows) -> Miss | None:
+def obstacle_to_mix(hole: RowScope) -> Miss | None:
     """A call that the kernels lack, between the product and weights that may go on to mix the streams."""
-    reached = m.reach.values
+    reached = hole.reach.values
     for value, call in ((v, u) for v in reached for u in v.users if u.count == v.count and u not in reached):
         after = prefilter.nearby([call], lambda own: (u for u in own.users if u.count <= own.count))
-        beyond = dataclasses.replace(m.reach, values=after)
+        beyond = dataclasses.replace(hole.reach, values=after)
         if beyond.is_cut_short or not beyond.may_weigh_operand() or call.body is not None:
             continue
-        if call in m.hole.reasons and value in m.hole.small and m.projections_in(m.hole.small[value][1]):
-            return Miss(m.at, f"`{call.name}` ({call.source}) is in the way: {m.hole.reasons[call]}")
+        if call in hole.grown().reasons and value in hole.small and hole.products_in(hole.small[value][1]):
+            return Miss(
+                hole.anchor or value, f"`{call.name}` ({call.source}) is in the way: {hole.reasons[call]}"
+            )
     return None
 
 
-def gates_of(hole: RowHole) -> set[fx.Node]:
+def gates_of(hole: RowScope) -> set[fx.Node]:
     """The small values of `hole`, with those that would follow if it had not stopped at its limit."""
     most = max(value.count for value in hole.small) if hole.is_too_large else -1
     found = prefilter.nearby(hole.small, lambda value: (u for u in value.users if u.count <= most), math.inf)
     return {value.node for value in found}
 
 
-def _obstacles(graph: Graph, tried: Sequence[RowHole]) -> dict[fx.Node, str | None]:
+def _obstacles(graph: Graph, tried: Sequence[RowScope]) -> dict[fx.Node, str | None]:
     """For each value outside the holes, the first thing between them and it that they could not take."""
     small = {value.node for hole in tried for value in hole.small}
     furthest_last = sorted(tried, key=lambda hole: -len(hole.small))[::-1]

@@ -12,23 +12,25 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.lowerings.mhc.post import MhcPost
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.skeleton import derived_prefilter
+from fusion_backend.matching.skeleton.layouts import Layout
 from fusion_backend.matching.skeleton.rows import summed_squares
-from fusion_backend.skeleton import BoundExpression, Match, Miss
+from fusion_backend.matching.surgery import memory_order
+from fusion_backend.skeleton import Bound, Match, Miss
 
 _FEWEST_ELEMENTS = 2**20  # of a residual, from which our kernel beats Inductor's
 _FEWEST_LOOPED_STREAMS = 8  # Inductor unrolls a shorter sum.
 
 
-def is_step(m: BoundExpression) -> bool:
-    _, stream, column, *_ = m.axes.values()
-    if "comb" not in m.terms and not (m.view.is_in_order and _gates_its_own_streams(m, stream)):
+def is_step(m: Bound) -> bool:
+    [(layout, _)], (_, [stream], [column], *_) = m.results, m.axes.values()
+    if "comb" not in m.terms and not (layout.is_in_order and _gates_its_own_streams(m, stream)):
         return False
     return not (
         m.at.graph.options.batch_invariant and _may_spread_over_the_batch(m, stream.size * column.size)
     )
 
 
-def _gates_its_own_streams(m: BoundExpression, stream: Axis) -> bool:
+def _gates_its_own_streams(m: Bound, stream: Axis) -> bool:
     """Without `comb`, a step differs from any gated addition in that `post` is computed from the streams."""
     post, source = m.terms["post"], algebra.peel(m.terms["streams"])
     # After a graph break both are inputs, and where the gate came from cannot be seen.
@@ -41,15 +43,15 @@ def _gates_its_own_streams(m: BoundExpression, stream: Axis) -> bool:
     return any(value.node is source.tensor.node for value in earlier)
 
 
-def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
+def _may_spread_over_the_batch(m: Bound, width: int) -> bool:
     """Whether the streams might be samples, as in `h + g[:, None] * v`, which is a step only in a small batch.
 
     They are not if `comb` mixes them and they follow the first dimension, or if a norm runs over all of them.
     """
-    sources = tm.reads(algebra.peel(m.terms["streams"]))
+    [(layout, _)], sources = m.results, tm.reads(algebra.peel(m.terms["streams"]))
     first = ix.axes_of(*(index for read in sources for index in read.indices[:1]))
-    leads = ix.numel(m.view.sizes[: m.view.order[-2] + 1]) <= m.at.shape[0]
-    if "comb" in m.terms and not (leads or any(axis.name in ("i", "column") for axis in first)):
+    leads = ix.numel(layout.sizes[: layout.order[-2] + 1]) <= m.at.shape[0]
+    if "comb" in m.terms and not (leads or first.difference(layout.leading[:-1])):
         return False
     residual = sources[-1].tensor
     norms = (
@@ -58,8 +60,9 @@ def _may_spread_over_the_batch(m: BoundExpression, width: int) -> bool:
     return not any(r.source.node is residual.node and r.column.size == width for r in norms)
 
 
-def lower(m: BoundExpression) -> Iterator[Match | Miss]:
-    is_innermost = m.view.order[-2] == len(m.view.order) - 1 and eager.typical(m.at.fake.stride(-1)) == 1
+def lower(m: Bound) -> Iterator[Match | Miss]:
+    [(layout, _)] = m.results
+    is_innermost = layout.order[-2] == len(layout.order) - 1 and eager.typical(m.at.fake.stride(-1)) == 1
     if is_innermost and _is_one_kernel_for_inductor(m):
         yield Miss(
             m.at,
@@ -74,16 +77,16 @@ def lower(m: BoundExpression) -> Iterator[Match | Miss]:
         tokens, n, hidden = m.buffers["streams"].shape
         dtypes = {name: buffer.dtype for name, buffer in m.buffers.items()}
         parts = dtypes["streams"], dtypes["layer"], dtypes["post"], dtypes.get("comb")
-        around = _around(m)
+        around = _around(m, layout)
         op = MhcPost((tokens, int(n), int(hidden)), *parts, m.result.dtype, dtypes.get("bias"), around)
-        yield m.replace(op, as_in_memory=around is not None)
+        yield m.replace(op, around and [Layout(m.result, m.result.shape, tuple(memory_order(m.result.fake)))])
 
 
-def _is_one_kernel_for_inductor(m: BoundExpression) -> bool:
+def _is_one_kernel_for_inductor(m: Bound) -> bool:
     return not any(addend.operations & prefilter.PRODUCTS for addend in derived_prefilter.addends(m.at))
 
 
-def _is_small_and_alone(m: BoundExpression) -> bool:
+def _is_small_and_alone(m: Bound) -> bool:
     """Whether a launch is all that the step costs, and the graph has no pre step to join it to."""
     options, (tokens, n, hidden) = m.at.graph.options, m.buffers["streams"].shape
     if (
@@ -96,18 +99,24 @@ def _is_small_and_alone(m: BoundExpression) -> bool:
     return tokens * n * hidden < _FEWEST_ELEMENTS and not any(any(summed_squares(v)) for v in m.at.graph)
 
 
-def _around(m: BoundExpression) -> tuple[Expr, Expr] | None:
+def _around(m: Bound, layout: Layout) -> tuple[Expr, Expr] | None:
     """If some tokens lie after the streams in the result: how many lie before and after. The op then writes it so."""
-    *tokens, stream, column = m.view.order
-    dims = m.dims_in_memory
-    if (
-        dims[-2:-1] == [stream]
-        or [dim for dim in dims if dim != stream] != [*tokens, column]
-        or dims[-1] == stream
-    ):
+    *tokens, stream, column = layout.order
+    dims, shape = memory_order(m.result.fake), m.result.shape
+    if dims == sorted(dims):
+        dims = sorted(layout.order)
+    else:
+        long = [dim for dim, size in enumerate(shape) if size != 1]
+        dims = [
+            long.index(dim) for dim in dims if dim in long and tuple(shape[d] for d in long) == layout.sizes
+        ]
+    if stream in dims[-2:] or [dim for dim in dims if dim != stream] != [*tokens, column]:
         return None
-    [part] = [part for part in m.bindings if part.tensor.name == "streams"]
-    axes = [m.axes[index] for index in part.indices]
-    inner = ix.numel(m.view.sizes[dim] for dim in dims[dims.index(stream) + 1 : -1])
-    outer, _, inner, _ = m.inputs.view_around("streams", algebra.peel(m.terms["streams"]), axes, inner).shape
+    *_, [summed] = m.axes.values() if "comb" in m.terms else [layout.leading[-2:-1]]
+    token = Axis("token", ix.extent(layout.leading[:-2]))
+    streams = tm.substitute(algebra.peel(m.terms["streams"]), ix.flattened(layout.leading[:-2], token))
+    inner = ix.numel(layout.sizes[dim] for dim in dims[dims.index(stream) + 1 : -1])
+    outer, _, inner, _ = m.inputs.view_around(
+        "streams", streams, [token, summed, layout.leading[-1]], inner
+    ).shape
     return outer, inner

@@ -15,10 +15,12 @@ from fusion_backend.lowerings.mhc.operands import MOST_STREAMS, WIDEST, WIDEST_N
 from fusion_backend.lowerings.mhc.pre import MhcPre
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Match, Miss
-from fusion_backend.patterns.mhc import misses
-from fusion_backend.patterns.mhc.norm import row_epilogue
-from fusion_backend.skeleton import BoundRows
+from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.skeleton.binding import BoundSum
+from fusion_backend.matching.skeleton.row_scope import RowScope
+from fusion_backend.matching.surgery import memory_order
+from fusion_backend.patterns.mhc import misses, norm
+from fusion_backend.skeleton import Bound
 
 _LOGITS = {n * (n + 2): n for n in range(2, MOST_STREAMS + 1)}  # how many there are for n streams
 _WIDE_PRODUCT = 128  # rows of the weight, padded: those of eight streams
@@ -27,108 +29,125 @@ _ELEMENTS_PER_SUM = (
 )  # of a residual, on which we then lose what Inductor's launches for one sum in the gates take
 
 
-def may_be_step(m: BoundRows) -> bool:
+def may_be_step(hole: RowScope) -> bool:
     """By names and sizes alone: a step has a mix, sums a square matrix for each token, or has logits for one."""
+    rows, reach = hole.traced_rows, hole.reach
 
     def is_summed_square(value: Value) -> bool:
         shape, sums = value.traced_shape, prefilter.SUMS - {prefilter.SDPA}
-        is_square = any(shape.count(n) > 1 and value.count == m.traced_rows * n * n for n in shape)
+        is_square = any(shape.count(n) > 1 and value.count == rows * n * n for n in shape)
         return is_square and any(user.operations & sums for user in value.users)
 
-    has_logits = any(value.count == m.traced_rows * width for value in m.reach.values for width in _LOGITS)
-    return m.reach.may_weigh_operand() or has_logits or any(map(is_summed_square, m.reach.values))
+    has_logits = any(value.count == rows * width for value in reach.values for width in _LOGITS)
+    return reach.may_weigh_operand() or has_logits or any(map(is_summed_square, reach.values))
 
 
-def _has_hidden_gates(m: BoundRows) -> bool:
-    """Whether the logits of all three gates go to a custom op or leave the graph. A router's might, but by chance."""
-    n = _LOGITS.get(m.width)
-    if n is None or m.rows.parts > 1 or m.rows.column.size % n:
-        return False
-    return (n > 2 or n in m.rows.source.traced_shape[-2:-1]) and bool(misses.obstacle_to_gates(m))
-
-
-def steps(m: BoundRows) -> Iterator[BoundRows]:
+def steps(m: Bound) -> Iterator[Bound]:
     """Several steps may read one residual."""
     taken: set[Value] = set()
-    if m.hole.is_too_large:
+    search, hole = m.search, m.scope
+    if hole.is_too_large:
         yield m
-    while not m.hole.is_too_large and (own := _first_group(m)):
-        others = {projection.value for projection in m.hole.projections.values()} - own
-        step = BoundRows(m.skeleton, m.rows, taken | others) if others else m
-        if step.is_complete and (
-            step.weighted_sums or any(map(has_sinkhorn, step.terms)) or _has_hidden_gates(step)
-        ):
+    while not hole.is_too_large and (own := _first_group(hole)):
+        others = set(hole.products.values()) - own
+        step = search.over_rows(RowScope(hole.outline, hole.rows, taken | others) if others else hole)
+        if search.is_complete(step) and (_has_mix_or_sinkhorn(step.scope) or _has_hidden_gates(step)):
             yield step
         if not others:
             return
         taken |= own
-        m = BoundRows(m.skeleton, m.rows, set(taken))
+        hole = RowScope(hole.outline, hole.rows, set(taken)).grown()
 
 
-def _first_group(m: BoundRows) -> set[Value]:
+def _first_group(hole: RowScope) -> set[Value]:
     """The products of the first step. A second mix or a second Sinkhorn starts another step."""
-    projections, results = m.hole.projections, [term for _, term in m.results]
-    roles = [("mix", mix.weight) for mix in m.weighted_sums]
-    roles += [("sinkhorn", term) for term in results if has_sinkhorn(term)]
-    reads = [(role, set(m.projections_in(term))) for role, term in roles + [("", term) for term in results]]
-    group: set[Buffer] = set()
+    roles = [("mix", term) for _, term in hole.further]
+    roles += [("sinkhorn" * has_sinkhorn(term), term) for _, term in hole.results]
+    reads = [(role, set(hole.products_in(term))) for role, term in roles]
+    group: set[BoundSum] = set()
     filled: set[str] = set()
-    for placeholder in projections:
-        own = {placeholder}
-        for _ in projections:  # Products that meet in one result stay together.
+    for product in hole.products:
+        own = {product}
+        for _ in hole.products:  # Products that meet in one result stay together.
             own = own.union(*(found for _, found in reads if own & found))
         plays = {role for role, found in reads if role and own & found}
-        fits = m.rows.parts * sum(projections[product].width for product in group | own) <= WIDEST
+        fits = hole.rows.parts * sum(other.width for other in group | own) <= WIDEST
         if not group or (fits and not plays & filled):
             group, filled = group | own, filled | plays
-    return {projections[placeholder].value for placeholder in group}
+    return {hole.products[product] for product in group}
 
 
-def lower(m: BoundRows) -> Iterator[Match | Miss]:
-    yield (found := _lowered(m))
-    if isinstance(found, Match) and not (m.weighted_sums or any(map(has_sinkhorn, m.terms))):
+def _has_mix_or_sinkhorn(hole: RowScope) -> bool:
+    return bool(hole.further) or any(has_sinkhorn(term) for _, term in hole.results)
+
+
+def _has_hidden_gates(m: Bound) -> bool:
+    """Whether the logits of all three gates go to a custom op or leave the graph. A router's might, but by chance."""
+    rows, n = m.scope.rows, _LOGITS.get(m.scope.width(m.sums.values()))
+    if n is None or rows.parts > 1 or rows.column.size % n:
+        return False
+    return (n > 2 or n in rows.source.traced_shape[-2:-1]) and bool(misses.obstacle_to_gates(m))
+
+
+def lower(m: Bound) -> Iterator[Match | Miss]:
+    try:
+        yield _match(m)
+    except Unfusable as reason:
+        yield Miss(m.at, str(reason))
+        return
+    if not _has_mix_or_sinkhorn(m.scope):
         yield Miss(m.at, f"the norm and the product are fused, but {misses.obstacle_to_gates(m)}")
 
 
-def _lowered(m: BoundRows) -> Match | Miss:
-    if (width := m.rows.parts * m.width) > WIDEST and not m.hole.is_too_large:
-        return Miss(
-            m.at,
-            f"the product is {width} wide, and at most {WIDEST} (8 streams) fit. Use fewer streams to fuse.",
+def _match(m: Bound) -> Match:
+    if (width := m.scope.width(m.sums.values())) > WIDEST and not m.scope.is_too_large:
+        raise Unfusable(
+            f"the product is {width} wide, and at most {WIDEST} (8 streams) fit. Use fewer streams to fuse."
         )
-    if reason := m.objection():
-        return Miss(m.at, reason)
-    terms = m.for_op(around=True)
-    operands = Operands(terms.inputs[0], terms.inputs[1], m.rows.parts > 1)
-    layouts = [layout for layout, _ in m.results]
+    residual = _around(m)
+    terms = m.for_op(residual and Axis("token", ix.numel(residual.shape[::2])))
+    operands = Operands(residual or terms.inputs[0], terms.inputs[1], m.scope.rows.parts > 1)
     gates = tuple(Gate(out.indices[1:], value, out.dtype) for out, value in terms.results)
-    mix, after = m.weighted_sums[0].layout if m.weighted_sums else None, None
-    trains = any(layout.value.fake.requires_grad for layout in [*layouts, *filter(None, [mix])])
+    layouts, known, after = [layout for layout, _ in m.results], len(m.inputs.buffers), None
+    trains = any(layout.value.fake.requires_grad for layout in layouts)
     if trains and _trains_faster_in_inductor(m, operands, gates):
-        return Miss(
-            m.at,
+        raise Unfusable(
             "with this many streams and tokens in float32 or float16, Inductor's backward pass is faster. "
-            "Keep the residual in bfloat16 to fuse.",
+            "Keep the residual in bfloat16 to fuse."
         )
     # In training the mix must be written anyway, so a norm after it stays apart.
-    if mix and not trains and operands.column.size <= WIDEST_NORM:
-        placeholder = operands.mixed_element(mix.value.dtype)
-        mix, after = row_epilogue(m.rows, mix, operands.column, placeholder, m.at) or (mix, None)
-    after = m.inputs.take(after)[0] if after else None
+    if terms.weight and not trains and operands.column.size <= WIDEST_NORM:
+        placeholder = operands.mixed_element(layouts[-1].value.dtype)
+        if found := norm.after_mix(m, layouts[-1], operands.column, placeholder):
+            layouts[-1], [after] = found[0], m.inputs.take(found[1])
     op = MhcPre(
         operands,
-        parameters=m.inputs.buffers[2:],
+        parameters=(*terms.inputs[2:], *m.inputs.buffers[known:]),
         gates=gates,
         mix=terms.weight,
-        mix_dtype=mix.value.dtype if mix else operands.residual.dtype,
+        mix_dtype=layouts[-1].value.dtype if terms.weight else operands.residual.dtype,
         trains=trains,
         batch_invariant=m.at.graph.options.batch_invariant,
         after_mix=after,
     )
-    return m.replace(op, [*layouts, *filter(None, [mix])])
+    return m.replace(op, layouts)
 
 
-def _trains_faster_in_inductor(m: BoundRows, operands: Operands, gates: Sequence[Gate]) -> bool:
+def _around(m: Bound) -> Buffer | None:
+    """If some tokens lie between one stream and the next in memory: the residual as `[outer, n, inner, H]`."""
+    rows, element = m.scope.rows, m.terms["residual"]
+    _, streams, columns = (m.axes[index] for index in m.scope.outline.operand.indices)
+    read = tm.reads(element)[-1]
+    dims = [(read.indices[dim], rows.source.shape[dim]) for dim in memory_order(rows.source.fake)]
+    last = max((at for at, (index, _) in enumerate(dims) if index.has(*streams)), default=len(dims))
+    inner = ix.numel(size for index, size in dims[last + 1 :] if rows.row in ix.axes_of(index))
+    if inner == 1 or ix.exact_quotient(rows.count, inner) is None:
+        return None
+    m.inputs.size(rows.count, "tokens")
+    return m.inputs.view_around("residual", element, [rows.row, *streams, *(columns or [ix.ZERO])], inner)
+
+
+def _trains_faster_in_inductor(m: Bound, operands: Operands, gates: Sequence[Gate]) -> bool:
     """Whether cutting a wide product's gradient for each block of columns costs more than the launches that we save."""
     options, elements = m.at.graph.options, ix.numel(operands.residual.shape)
     if options.batch_invariant or options.interpret or not ix.is_static(elements):

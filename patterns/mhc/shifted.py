@@ -17,10 +17,12 @@ from fusion_backend.lowerings.mhc.pre import MhcPostPre
 from fusion_backend.matching import inlining, prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.skeleton.binding import Binder
+from fusion_backend.matching.skeleton.scopes import FormulaScope
 from fusion_backend.skeleton import Group, Hole, Index, Operand, Sum
 
 t, i, h = Group("token"), Index("i"), Index("column")
-_MIX = Sum(i, Hole("mix")[t, i] * Operand("residual")[t, i, h])
+_RESIDUAL = Operand("residual")[t, i, h]
+_MIX = Sum(i, Hole("mix")[t, i] * _RESIDUAL)
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,9 @@ def mix_of(residual: Value) -> ShiftedMix | None:
             continue
         if ix.numel(value.shape) != tokens * hidden:
             continue
-        binder = Binder(
-            {t: token, i: stream, h: column},
-            lambda term: term.op == "read" and column not in term.free,
-            {"residual": residual[token, stream, column]},
-        )
-        if bindings := binder.bind(_MIX, value[ix.unflatten(token * hidden + column, value.shape)]):
+        axes = {t: (token,) * (tokens != 1), i: (stream,), h: (column,)}
+        binder = Binder(axes, FormulaScope(frozenset([column])), {_RESIDUAL: residual[token, stream, column]})
+        if bindings := binder.bind_formula(_MIX, value[ix.unflatten(token * hidden + column, value.shape)]):
             [weight] = bindings.values()
             is_early = all(inlining.is_computable(read.tensor, residual) for read in tm.reads(weight))
             if is_early and weight.dtype in FLOATS:

@@ -19,10 +19,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.short_convolution.op import TOTAL
-from fusion_backend.matching import prefilter
+from fusion_backend.matching import prefilter, regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.skeleton import growing
 from fusion_backend.matching.surgery import is_only_read
 from fusion_backend.matching.trace import reads_storage
 
@@ -65,7 +64,7 @@ class Result:
 def results(convolution: Value) -> list[Result]:
     """The values that can stand for all that is used of `convolution`, from the last in the graph."""
     found: list[Result] = []
-    for epilogue in growing.epilogues(convolution, _may_be_activation):
+    for epilogue in regions.epilogues(convolution, _may_be_activation):
         element = _element(epilogue.end, epilogue.values)
         if not _reads_only(element, convolution):
             break
@@ -113,7 +112,7 @@ def _element(value: Value, inside: tuple[Value, ...]) -> Term:
             term.op == "read" and term.tensor is not inside[0] and dynamo.storage(term.tensor.fake) in memory
         )
 
-    return growing.backward(value[value.axes], opens)
+    return regions.backward(value[value.axes], opens)
 
 
 def _result(value: Value, element: Term, whole: Result | None) -> Result | None:

@@ -35,15 +35,16 @@ def test_a_summed_index_takes_the_size_that_it_finds(function, rank, binds):
     assert found[-1:] == [{"x": (10, 8), "a": (10, rank), "b": (rank, 8)}] * binds
 
 
-@pytest.mark.parametrize(("shape", "fits"), [((4, 5), True), ((2, 4, 5), False)])
-def test_a_contraction_fits_only_with_a_group_for_each_axis(shape, fits):
+@pytest.mark.parametrize(("shape", "ends"), [((4, 5), ["relu", "matmul"]), ((2, 4, 5), [])])
+def test_a_product_binds_only_with_a_group_for_each_axis(shape, ends):
     @skeleton
     def unbatched(a: Hole, b: Hole, after: Hole):
         return after(Sum(k, a[t, k] * b[k, n]))[t, n]
 
     graph = graph_of(lambda a, b: (a @ b).relu(), torch.ones(2, 3, 4), torch.ones(shape))
-    [found] = unbatched.search(graph, lambda m: [m.factored(m.epilogues()[0])])
-    assert (found.fits, found.epilogue.end.name) == (fits, "relu")
+    assert [
+        *unbatched.search(graph, lambda m: [m.factored(own).result.name for own in m.epilogues()])
+    ] == ends
 
 
 def _with_a_gain(y, x, post, comb, other):
@@ -84,18 +85,25 @@ MALFORMED = {
     "not `const`": lambda x, w, f: 2 * x[t, h] + w[t, h],
     "must vary with each": lambda x, w, f: x[t, h] + Sum(r, w[t, h]),
     "each part once": lambda x, w, f: x[t, h] + w[t] * x[t, h] * x[t, h],
-    "must run over one Index": lambda x, w, f: x[t, h] + Sum(k, w[t, k] * f[k, h]),
+    "must have a Sum, or add": lambda x, w, f: x[t, h] * w[h],
+    "Give each its own name": lambda x, w, f: f(Sum(h, x[t, h] * x[n, h]))[t, n],
+    "at most one element of another part": lambda x, w, f: Sum(h, x[w[t], f[t], h]),
+    "must be a factor of a Sum": lambda x, w, f: x[t, h] + Exp(w[t]),
     "the same indices": lambda x, w, f: Either(x[t, h] + w[t], x[t, r] + w[t]),
-    "one Group": lambda x, w, f: x[r, h] + w[h],
+    "as two skeletons": lambda x, w, f: Either(x[t, h] + w[t], Sum(r, x[t, r] * w[r, h])),
     "called on one or more Sums": lambda x, w, f: f(x[t, h])[t, h],
-    "takes two Sums": lambda x, w, f: f(_sums(x, w)[1])[t, ...],
-    "with a max": lambda x, w, f: f(_sums(x, w)[0], Sum(h, w[n, h] * x[t, h]))[t, ...],
-    "on the same Sums": lambda x, w, f: (f(*_sums(x, w))[t, ...], Optional(_sums(x, w)[1])),
-    "a further result must sum": lambda x, w, f: ((g := f(*_sums(x, w)))[t, ...], Sum(h, g[t] * x[t, h])),
     "the same name": lambda x, w, f: x[t, h] + w[t, Index("h", max=4)],
-    "second result only": lambda x, w, f: (x[t, h] + w[t], x[t, h]),
-    "or else end with `...`": lambda x, w, f: f(*_sums(x, w))[t, e],
-    "two Holes over Groups": lambda x, w, f: f(_sums(x, w)[1])[t, e],
+    "has a second result": lambda x, w, f: (x[t, h] + w[t], x[t, h]),
+    "or else end with `...`": lambda x, w, f: f(*_sums(x, w))[t],
+    "only a whole result may end": lambda x, w, f: x[t, h] + f(*_sums(x, w))[t, ...],
+    "in place of `...`": lambda x, w, f: f(_sums(x, w)[0])[t, ...],
+    "must share one Operand": lambda x, w, f: f(Sum(h, x[t, h] * w[t, e, h]))[t, ...],
+    "all Sums run over the last": lambda x, w, f: f(Sum(r, x[t, r, h] * w[e, r]))[t, ...],
+    "must start with a Group": lambda x, w, f: f(Sum(h, x[r, h] * w[e, h]))[r, ...],
+    "needs a max and a Sum of squares": lambda x, w, f: f(Sum(h, x[t, r, h] * w[e, h]))[t, ...],
+    "such as a head": lambda x, w, f: f(Sum(h, x[t, h] * w[n, e, h]))[t, n, ...],
+    "one index of its own": lambda x, w, f: f(Sum(h, x[t, h] * w[r, e, h]))[t, ...],
+    "a further result must sum": lambda x, w, f: (f(*_sums(x, w))[t, ...], Optional(_sums(x, w)[1])),
     "must be an int of 2 or more": lambda x, w, f: x[t, Index("i", max=0)],
 }
 
@@ -114,7 +122,7 @@ def test_a_part_needs_its_annotation():
         skeleton(lambda x: x[t, h])
 
 
-def test_a_skeleton_with_an_exponential_gives_only_its_prefilter():
+def test_the_prefilter_for_a_whole_graph():
     @skeleton
     def partition(a: Hole, b: Hole, score: Hole, result: Hole):
         return result(Sum(n, Exp(score(Sum(k, a[t, k] * b[n, k]))[t, n])))[t]
@@ -122,5 +130,3 @@ def test_a_skeleton_with_an_exponential_gives_only_its_prefilter():
     functions = lambda x: (x @ x).logsumexp(1), lambda x: (x @ x).sum(1), lambda x: x.logsumexp(1)
     graphs = [graph_of(function, torch.ones(3, 3)) for function in functions]
     assert [partition.may_be_in(graph) for graph in graphs] == [True, False, False]
-    with pytest.raises(ValueError, match="Write a pass for it"):
-        partition.search(graphs[0], list)

@@ -26,9 +26,9 @@ _NEAREST = 24  # values looked at for the addends of one
 def may_be(form: Term, value: Value) -> bool:
     """Whether `value` may be `form`, or for a `Sum`, have it in its body."""
     if form.op == "sum":
-        return (
-            may_sum_squares(value) if form.args[0].op == "square" else prefilter.may_multiply_and_sum(value)
-        )
+        if form.args[0].op == "read":
+            return bool(value.operations & prefilter.TOTALS)
+        return may_sum_squares(value) if language.is_squares(form) else prefilter.may_multiply_and_sum(value)
     if not value.dtype.is_floating_point or not value.operations:
         return False
     if value.operations <= {"stack", "cat"}:  # A loop may have written it, one value of an index at a time.

@@ -35,12 +35,15 @@ class Index(ix.Axis):
 
 
 class Group(Index):
-    """Any number of axes, also none, taken as one. Their sizes may be symbolic."""
+    """Any number of axes, also none, taken as one. Without a `max`, their sizes may be symbolic."""
+
+    def fits(self, size: ix.Expr) -> bool:
+        return not self.max or (ix.is_static(size) and size <= self.max)
 
 
 @dataclass(frozen=True)
 class Part:
-    """A parameter of a skeleton. `part[i, j]` is an element of it."""
+    """A parameter of a skeleton. `part[i, j]` is an element of it, and `part[other[i], j]` is gathered."""
 
     name: str
     sums: tuple[Term, ...] = ()  # what a hole is called on
@@ -51,9 +54,15 @@ class Part:
         indices = indices if isinstance(indices, tuple) else (indices,)
         is_row = bool(self.sums) and indices[-1:] == (...,)
         indices = indices[:-1] if is_row else indices
-        if not all(isinstance(index, Index) for index in indices) or len(set(indices)) < len(indices):
-            raise ValueError(f"{self.name} takes distinct Indices and Groups, not {list(indices)}")
-        return Term("read", (), torch.float32, (dataclasses.replace(self, is_row=is_row), indices))
+        gathers = [i for i in indices if isinstance(i, Term) and i.tensor and not (i.tensor.sums or i.args)]
+        gathers = [] if self.sums else gathers[:1]
+        if not all(isinstance(i, Index) or i in gathers for i in indices) or len(set(indices)) < len(indices):
+            raise ValueError(
+                f"{self.name} takes distinct Indices and Groups, and at most one element of another part, "
+                f"not {list(indices)}"
+            )
+        at = tuple(tm.Lookup(i, ix.size_symbol(i.tensor.name)) if i in gathers else i for i in indices)
+        return Term("read", tuple(gathers), torch.float32, (dataclasses.replace(self, is_row=is_row), at))
 
 
 class Operand(Part):
@@ -111,13 +120,36 @@ def factors(form: Term) -> list[Term]:
     if form.op not in ("read", "mul", "square"):
         raise ValueError(f"a product in a skeleton has only parts as factors, not `{form.op}`. Use a Hole")
     args = form.args * (2 if form.op == "square" else 1)
-    return [factor for arg in args for factor in factors(arg)] if args else [form]
+    return [form] if form.op == "read" else [factor for arg in args for factor in factors(arg)]
 
 
 def parts(*forms: Term) -> list[Term]:
     """The elements of parts in `forms`, and in the sums that their holes are called on."""
     own = [part for form in forms for addend in addends(form) for part in factors(summand(addend))]
-    return [found for part in own for found in (part, *parts(*part.tensor.sums))]
+    return [*dict.fromkeys(found for part in own for found in (part, *parts(*part.args, *part.tensor.sums)))]
+
+
+def sums(*forms: Term) -> list[Term]:
+    """The `Sum`s in `forms`, each after those that its holes are called on."""
+    found: list[Term] = []
+    for addend in (addend for form in forms for addend in addends(form)):
+        found += [total for part in factors(summand(addend)) for total in sums(*part.tensor.sums)]
+        found += [addend] if addend.op == "sum" else []
+    return [*dict.fromkeys(found)]
+
+
+def indices(form: Term) -> list[Index]:
+    """The indices that `form` varies with, in the order in which it first names them."""
+    named = (index for part in parts(form) for own in (*part.args, part) for index in own.indices)
+    return [index for index in dict.fromkeys(named) if index in form.free]
+
+
+def summed(form: Term) -> tuple[Index, ...]:
+    return form.detail if form.op == "sum" else ()
+
+
+def is_squares(total: Term) -> bool:
+    return summand(total).op == "square"
 
 
 def summand(form: Term) -> Term:
@@ -129,4 +161,7 @@ def spelt(form: Term) -> str:
     if form.op == "add":
         return " + ".join(map(spelt, form.args))
     product = " * ".join(map(repr, factors(summand(form))))
+    for part in parts(form):
+        for lookup in tm.lookups(part.indices):
+            product = product.replace(lookup.name, repr(lookup.term))
     return f"Σ {product}" if form.op == "sum" else product

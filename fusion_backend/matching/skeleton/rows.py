@@ -1,19 +1,26 @@
-"""Tensors as rows, one for each token, and how to find those whose rows are normalised."""
+"""Tensors as rows, one for each token, and how to find the operand of a hole over rows."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.skeleton import derived_prefilter
+from fusion_backend.matching.skeleton import derived_prefilter, language
+from fusion_backend.matching.skeleton.language import Index
+from fusion_backend.matching.skeleton.layouts import Layout
+from fusion_backend.matching.skeleton.outline import Outline
+from fusion_backend.matching.skeleton.scopes import product_in
 from fusion_backend.matching.surgery import memory_order
 
 
@@ -22,21 +29,27 @@ class Rows:
     """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0.
 
     With a `part` axis, a row is several vectors along `column`, each of which is normalised by itself.
+    With a `head` axis, a hole takes each row once for each head.
     """
 
     element: Term
     row: Expr
     column: Axis
+    found_in: Value  # whose body has the sum of squares, or else the product
     part: Expr = ix.ZERO
-    norm: Value | None = None  # whose body has the sum of squares
+    head: Expr = ix.ZERO
 
     @property
     def source(self) -> Value:
         return tm.reads(self.element)[-1].tensor
 
     @property
+    def leading(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in (self.row, self.head) if isinstance(axis, Axis))
+
+    @property
     def count(self) -> Expr:
-        return self.row.size if isinstance(self.row, Axis) else 1
+        return ix.extent(self.leading)
 
     @property
     def parts(self) -> int:
@@ -46,14 +59,6 @@ class Rows:
         """The element at a position along the whole row."""
         axes = [self.part, self.column] if self.parts > 1 else [self.column]
         return tm.substitute(self.element, ix.flattened(axes, position))
-
-    def inner_rows(self, element: Term, axis: Axis) -> Expr | None:
-        """How many rows lie in memory between one value of `axis` and the next in `element`, if there are several."""
-        read = tm.reads(element)[-1]
-        dims = [(read.indices[dim], self.source.shape[dim]) for dim in memory_order(self.source.fake)]
-        last = max((at for at, (index, _) in enumerate(dims) if index.has(axis)), default=len(dims))
-        inner = ix.numel(size for index, size in dims[last + 1 :] if self.row in ix.axes_of(index))
-        return inner if inner != 1 and ix.exact_quotient(self.count, inner) is not None else None
 
     def per_row(self, value: Value) -> int | None:
         """How many elements `value` has for each row, if that is a fixed number."""
@@ -71,82 +76,47 @@ class Rows:
             for start, end in itertools.combinations(dims[1:], 2)
             if ix.numel(value.shape[start:end]) == self.per_row(value)
         ]
-        for order in dict.fromkeys([tuple(stored), *rotations, *inner]):
+        heads = (
+            itertools.permutations(dims[:-1]) if self.head != 0 else ()
+        )  # as in `[batch, head, token, width]`
+        for order in dict.fromkeys(
+            [tuple(stored), *rotations, *inner, *((*own, *dims[-1:]) for own in heads)]
+        ):
             sizes, left = [], self.per_row(value) or 0
             for size in reversed([value.shape[dim] for dim in order]):
                 if left > 1 and size != 1:
                     sizes.append(int(size) if ix.is_static(size) and left % size == 0 else left)
                     left //= sizes[-1]
             if left == 1:
-                yield Layout(value, order, ix.fresh_axes(sizes[::-1]), self.row)
+                yield Layout(value, value.shape, order, self.leading, ix.fresh_axes(sizes[::-1]))
         count, first = self.per_row(value) or 0, next((size for size in value.shape if size != 1), 1)
         if count > 1 and self.count != 1 and first != count and ix.exact_quotient(first, count) is not None:
             # As in `[n * batch, length]`.
-            yield Layout(value, tuple(dims), ix.fresh_axes([count]), self.row, rows_last=True)
+            yield Layout(value, (count, self.count), (1, 0), self.leading, ix.fresh_axes([count]))
 
 
-@dataclass(frozen=True)
-class Layout:
-    """With its dimensions in `order`, `value` is `[rows, *axes]`, or else `[*axes, rows]`."""
-
-    value: Value
-    order: tuple[int, ...]
-    axes: tuple[Axis, ...]
-    row: Expr
-    rows_last: bool = False
-
-    @property
-    def _sizes(self) -> list[Expr]:
-        return [axis.size for axis in self.axes]
-
-    @property
-    def _shape(self) -> list[Expr]:
-        return [self.value.shape[dim] for dim in self.order]
-
-    def element(self, position: Expr | None = None) -> Term:
-        """The read of a row's element at `position`; by default, at `axes`."""
-        position = ix.flatten(self.axes, self._sizes) if position is None else position
-        flat = self.row * ix.numel(self._sizes) + position
-        if self.rows_last:
-            flat = position * self.row.size + self.row
-        indices = ix.unflatten(flat, self._shape)
-        return self.value[tuple(indices[self.order.index(dim)] for dim in sorted(self.order))]
-
-    def locate(self, element: Term) -> dict[Axis, Expr]:
-        """Where in the row a read of `value` is."""
-        position = ix.flatten([element.indices[dim] for dim in self.order], self._shape)
-        if self.rows_last:
-            position, row = ix.unflatten(position, [ix.numel(self._sizes), self.row.size])
-            position += (row - self.row) * ix.numel(self._sizes)
-        else:
-            position -= self.row * ix.numel(self._sizes)
-        position = ix.simplify(position)
-        if self.row in ix.axes_of(position) or not ix.within(position, 0, ix.numel(self._sizes)):
-            raise Unfusable("it mixes different tokens.")
-        return dict(zip(self.axes, ix.unflatten(position, self._sizes), strict=True))
-
-
-def normalised_tensors(graph: Graph) -> list[Rows]:
-    """Each tensor whose rows' sums of squares the graph takes."""
-    found: dict[Term, Rows] = {}
+def operands(outline: Outline, graph: Graph) -> Iterator[Rows]:
+    """Each tensor that may be the operand of a hole over rows, with all sizes static but the tokens'."""
+    find = summed_squares if any(map(language.is_squares, outline.sums)) else _multiplied
+    found: dict[object, Rows] = {}
     for value in graph:
-        for at, rows in enumerate(summed_squares(value)):
-            tokens = ix.numel([rows.count]).free_symbols - rows.column.size.free_symbols
-            static = graph.assuming_static(but=tokens).value(value.node)
-            for rows in summed_squares(static)[at : at + 1]:
+        for at, rows in enumerate(find(value)):
+            tokens = rows.count.free_symbols - rows.column.size.free_symbols
+            for rows in find(graph.assuming_static(but=tokens).value(value.node))[at : at + 1]:
                 if ix.is_static(rows.column.size):
-                    found.setdefault(rows.element, rows)
-    return list(found.values())
+                    found.setdefault(rows.element if outline.sums[1:] else value, rows)
+    heads = outline.indices[1:]
+    return itertools.chain(*(_with_heads(rows, *heads) if heads else [rows] for rows in found.values()))
 
 
 def in_parts(rows: Rows, most: int) -> Iterator[Rows]:
     """`rows` with each axis of 2 to `most` rows in turn, last first, as the parts of one."""
-    assert rows.norm is not None
-    graph, node = rows.norm.graph, rows.norm.node
-    for dim, size in reversed([*enumerate(rows.norm.traced_shape)]):
-        others = [*rows.norm.shape[:dim], *rows.norm.shape[dim + 1 :]]
-        tokens = ix.numel(others).free_symbols - rows.norm.shape[dim].free_symbols
-        value = graph.assuming_static(but=tokens).value(node) if 2 <= size <= most else None
+    norm = rows.found_in
+    for dim, size in reversed([*enumerate(norm.traced_shape)]):
+        tokens = (
+            ix.numel([*norm.shape[:dim], *norm.shape[dim + 1 :]]).free_symbols - norm.shape[dim].free_symbols
+        )
+        value = norm.graph.assuming_static(but=tokens).value(norm.node) if 2 <= size <= most else None
         for own in summed_squares(value, value.axes[dim]) if value else ():
             if own.source.node is rows.source.node and own.column.size == rows.column.size:
                 yield own
@@ -154,20 +124,45 @@ def in_parts(rows: Rows, most: int) -> Iterator[Rows]:
 
 def summed_squares(value: Value, part: Axis | None = None) -> list[Rows]:
     """The tensors whose rows' sums of squares are in the body of `value`. One of its axes may number a row's parts."""
-    if not derived_prefilter.may_sum_squares(value):
+    may_have = derived_prefilter.may_sum_squares(value) and value.body
+    totals = (
+        t for t in tm.walk([value.body] if may_have else []) if t.op == "sum" and t.free <= {*value.axes}
+    )
+    squares = (_sum_of_squares(total) for total in totals if part is None or part in total.free)
+    return [_as_rows(value, *square, part) for square in squares if square]
+
+
+def _multiplied(value: Value) -> list[Rows]:
+    """Of a product in the body of `value`, the operand that is less like a weight."""
+    if not (total := prefilter.may_multiply_and_sum(value) and product_in(value)):
         return []
-    found = []
-    for total in tm.walk([value.body] if value.body else []):
-        if total.op == "sum" and total.free <= set(value.axes) and (square := _sum_of_squares(total)):
-            element, columns = square
-            tokens = ix.by_name(total.free - {part})
-            row = Axis("token", ix.numel(axis.size for axis in tokens)) if tokens else ix.ZERO
-            column = Axis("k", ix.numel(axis.size for axis in columns))
-            own = {part: Axis("part", part.size)} if part else {}
-            element = tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column) | own)
-            if part is None or part in total.free:
-                found.append(Rows(element, row, column, own[part] if part else ix.ZERO, value))
-    return found
+    sides = [algebra.peel(side, algebra.is_skippable) for side in _body(total.args[0]).args]
+    element = min(
+        sides, key=lambda side: (_is_parameter(side), value.axes[-1:] and value.axes[-1] in side.free)
+    )
+    return [_as_rows(value, element, total.detail)] if len(tm.reads(element)) == 1 else []
+
+
+def _is_parameter(term: Term) -> bool:
+    return any(isinstance(read.tensor.fake, torch.nn.Parameter) for read in tm.reads(term))
+
+
+def _with_heads(rows: Rows, index: Index) -> list[Rows]:
+    """A product has heads if it, or a value of its size after it, ends with two axes of its width."""
+    after = prefilter.nearby(
+        [rows.found_in], lambda value: (u for u in value.users if u.count == value.count)
+    )
+    ends = (value.shape[-2:] for value in after if len(value.shape) > 1)
+    heads = (n for n, width in ends if n * width == rows.per_row(rows.found_in) and index.fits(n))
+    return [dataclasses.replace(rows, head=Axis("head", n)) for n in itertools.islice(heads, 1)]
+
+
+def _as_rows(value: Value, element: Term, columns: Sequence[Axis], part: Axis | None = None) -> Rows:
+    tokens = ix.by_name(element.free - {*columns, part})
+    row, column = Axis("token", ix.extent(tokens)) if tokens else ix.ZERO, Axis("k", ix.extent(columns))
+    own = {part: Axis("part", part.size)} if part else {}
+    element = tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column) | own)
+    return Rows(element, row, column, value, own.get(part, ix.ZERO))
 
 
 def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:

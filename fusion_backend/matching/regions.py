@@ -1,11 +1,11 @@
-"""How a hole grows: forward through the code that uses a value, and backward through the code that feeds it."""
+"""Grows a region of the graph: forward through the code that uses a value, backward through the code that feeds it."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import fx
@@ -13,11 +13,9 @@ from torch import fx
 from fusion_backend._torch import dynamo
 from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import limits, prefilter
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.surgery import memory_order
 
 
 def forward(
@@ -67,6 +65,23 @@ def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
     return set(prefilter.nearby((v.node for v in values), lambda node: filter(follows, node.users), math.inf))
 
 
+def escaping(values: Iterable[Value], region: Collection[Value]) -> list[Value]:
+    """The `values` that code outside `region` needs. A view counts as a use of the value that owns its memory."""
+    return [value for value in values if not value.is_view and value.outside_uses(region)]
+
+
+def sole_use(value: Value) -> bool:
+    return len(set(value.outside_uses([]))) == 1
+
+
+def may_be_one_sample(value: Value) -> bool:
+    """Under batch invariance, whether `value` might differ from row to row in a larger batch.
+
+    In a batch of one it looks the same for all rows, and must not be fused as if it were.
+    """
+    return value.graph.options.batch_invariant and 1 in value.traced_shape
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """A value and code after it. Nothing outside uses any of `values` but the last."""
@@ -78,44 +93,35 @@ class Epilogue:
         return self.values[-1]
 
     @property
-    def order(self) -> list[int]:
-        return memory_order(self.end.fake)
-
-    @property
-    def axes(self) -> list[Axis]:
-        """The end's axes, outermost in memory first."""
-        return [axis for dim in self.order if isinstance(axis := self.end.axes[dim], Axis)]
-
-    @property
     def sums(self) -> bool:
         """Whether the code after the first value reduces."""
         return any(algebra.reductions(value.body) for value in self.values[1:])
 
-    def element(self) -> Term | None:
-        """An element of the end in terms of values outside the epilogue; None past a view with no rule."""
+    def opened(self, term: Term, but: Value | None = None) -> Term | None:
+        """`term` in terms of `but` and of values outside the epilogue; None past a view with no rule."""
         inside = {dynamo.storage(value.fake) for value in self.values}
 
         def is_ours(term: Term) -> bool:
             """What lay in this memory before, and an in-place op overwrote, is outside."""
             value = term.tensor
             later = isinstance(value, Value) and value.position >= self.values[0].position
-            return later and dynamo.storage(value.fake) in inside
+            return later and value is not but and dynamo.storage(value.fake) in inside
 
-        element = backward(self.end.body, is_ours) if self.end.body else None
-        return None if element is None or any(map(is_ours, tm.reads(element))) else element
+        term = backward(term, is_ours)
+        return None if any(map(is_ours, tm.reads(term))) else term
 
 
-def epilogues(start: Value, joins: Callable[[Value], bool]) -> Iterator[Epilogue]:
-    """The epilogues of `start`, shortest first, through values for which `joins` holds."""
+def epilogues(start: Value, joins: Callable[[Value], bool], any_mode: bool = False) -> Iterator[Epilogue]:
+    """The epilogues of `start`, shortest first, through values for which `joins` holds.
+
+    They end where grad mode or autocast changes, unless `any_mode`.
+    """
     values, modes = [start], start.graph.trace.modes
     yield Epilogue((start,))
     for value in itertools.islice(forward(start, consumers, lambda _: True), limits.LONGEST_EPILOGUE - 1):
-        if value.body is None or modes[value.node] != modes[start.node] or value.is_view or not joins(value):
+        is_alike = any_mode or modes[value.node] == modes[start.node]
+        if value.body is None or value.is_view or not (is_alike and joins(value)):
             return
         values.append(value)
         if not any(earlier.outside_uses(values) for earlier in values[:-1]):
             yield Epilogue(tuple(values))
-
-
-def sole_use(value: Value) -> bool:
-    return len(set(value.outside_uses([]))) == 1
