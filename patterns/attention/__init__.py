@@ -6,7 +6,7 @@ codes, the pattern is called `quantized_attention`.
 | module | its job |
 |---|---|
 | `quantised`, `unquantised` | find the values of the graph that belong to one attention |
-| `softmax` | rewrites the user's maxima and sums over tokens into the skeleton's two sums, less a running maximum |
+| `segments` | rewrites the user's maxima and sums over tokens into the skeleton's two sums, less a running maximum |
 | `block` | sorts the axes, and makes the op |
 | `written_out` | reports quantised caches that no kernel can read as they are stored |
 | `library`, `cost` | say when PyTorch's own kernel, or Inductor, is the better choice |

@@ -26,7 +26,7 @@ from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import points
 from fusion_backend.patterns.attention import checks, library
 from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
-from fusion_backend.patterns.attention.softmax import DraftSegment, TokenReductions, split_product
+from fusion_backend.patterns.attention.segments import DraftSegment, TokenReductions, split_product
 
 _EPILOGUE = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
 _LONGEST_EPILOGUE = 8

@@ -25,7 +25,7 @@ from fusion_backend.patterns.attention.region import (
     why_unreadable,
     with_row_results,
 )
-from fusion_backend.patterns.attention.softmax import CHAINED, Chains
+from fusion_backend.patterns.attention.segments import CHAINED, Chains
 
 _EXPONENTIALS = frozenset({"exp", "exp2"})
 

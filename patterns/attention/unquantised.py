@@ -17,7 +17,7 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss, Unfusable
 from fusion_backend.matching.regions import descendants
 from fusion_backend.patterns.attention.region import Candidate, Region, why_unreadable, with_row_results
-from fusion_backend.patterns.attention.softmax import CHAINED, MOST_SEGMENTS, Chains
+from fusion_backend.patterns.attention.segments import CHAINED, MOST_SEGMENTS, Chains
 
 _GATHERS = frozenset({"gather", "index", "index_select"})
 _PROJECTIONS = frozenset({"linear", "addmm", "addmv"})

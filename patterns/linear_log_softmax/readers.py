@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.ir import algebra
+from fusion_backend.ir import algebra, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.softmax import Summand, bare
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax.head import WeightedSum, rounded, shift_for
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import may_be_one_sample
-from fusion_backend.patterns.linear_log_softmax.region import MAXIMA, bare
 
 ONE = tm.const(1, torch.float32)
 _OTHER_USE = (
@@ -44,29 +44,6 @@ class Choice:
     @property
     def which(self) -> Expr:
         return ix.flatten(self.among, [axis.size for axis in self.among])
-
-
-@dataclass(frozen=True)
-class _Monomial:
-    """`scale · weight · u^power`, times `exp(u + offset)` if there is an offset. `u` is the logit, mostly shifted.
-
-    `weight` varies with the word alone, and `scale` and `offset` not with the word.
-    """
-
-    scale: Term = ONE
-    weight: Term = ONE
-    power: int = 0
-    offset: Term | None = None
-
-    def __mul__(self, other: _Monomial) -> _Monomial:
-        if self.offset and other.offset:
-            raise Unfusable(_OTHER_USE)
-        scale, weight = _times(self.scale, other.scale), _times(self.weight, other.weight)
-        return _Monomial(scale, weight, self.power + other.power, self.offset or other.offset)
-
-
-def _times(a: Term, b: Term) -> Term:
-    return a if b is ONE else b if a is ONE else a * b
 
 
 def opened(read: Term, rounds: bool) -> Term | None:
@@ -114,7 +91,7 @@ class Readers:
     def _rule(self, term: Term, trains: bool) -> Term | None:
         if term.tensor is self._logits:
             return None if self._word_of(term) else self._chosen(term)
-        if term.op == "log" and (inner := bare(term.args[0])).op == "exp" and not _is_detached(term.args[0]):
+        if term.op == "log" and (inner := bare(term.args[0])).op == "exp":
             return inner.args[0] if self._reads(inner, self.log_total) else None
         if term.op == "sub":
             return self._as_log_softmax(*term.args)
@@ -125,24 +102,27 @@ class Readers:
         if len(reduced) != 1:
             return None
         [(logit, word)], [body] = reduced, term.args
-        token = self._token(logit)
+        row, token = softmax.Row(word, self._has_logits), self._token(logit)
         if term.op == "sum":
-            monomials, is_shifted = self._summands(body, logit)
-            total = functools.reduce(
-                operator.add, (self._summed(m, word, token, is_shifted) for m in monomials)
-            )
-        elif term.op not in MAXIMA or bare(body) is not logit:
+            summands, is_shifted = self._summands(row, body, logit)
+            total = functools.reduce(operator.add, (self._summed(own, logit, is_shifted) for own in summands))
+            return tm.reduce("sum", [axis for axis in term.detail if axis != word], total)
+        shifted = row.unshifted(body)
+        if term.op not in softmax.MAXIMA or shifted.score not in (logit, tm.apply("detach", logit)):
             return None
-        elif term.op == "peak":
-            total = self.max[token]
-        elif trains and not _is_detached(body):
+        if term.op == "peak":
+            largest = tm.apply("detach", shifted.at(self.max[token])) if shifted.shifts else self.max[token]
+        elif trains and shifted.score is logit:
             raise Unfusable(
                 "the maximum of its logits has a gradient. Take it of the detached logits to fuse."
             )
         else:  # The user's own maximum does not ignore NaN.
             is_nan = tm.apply("ne", self.log_total[token], self.log_total[token])
-            total = tm.where(is_nan, float("nan"), self.max[token])
-        return tm.reduce(term.op, [axis for axis in term.detail if axis != word], total)
+            largest = shifted.at(tm.where(is_nan, float("nan"), self.max[token]))
+        return tm.reduce(term.op, [axis for axis in term.detail if axis != word], largest)
+
+    def _has_logits(self, term: Term) -> bool:
+        return any(read.tensor in (self._logits, self.max, self.log_total) for read in tm.reads(term))
 
     @staticmethod
     def _reads(term: Term, tensor: object) -> list[Term]:
@@ -175,7 +155,7 @@ class Readers:
     def _as_log_softmax(self, a: Term, b: Term) -> Term | None:
         """`a - b`, where one is a logsumexp, in the order of `log_softmax`: its maximum is subtracted first."""
         for logit, total in ((a, b), (b, a)):
-            if bare(total).op == "add" and not _is_detached(total):
+            if bare(total).op == "add":
                 log_total, shift = bare(total).args
                 if {read.tensor for read in tm.reads(shift)} == {self.max} and self._reads(
                     log_total, self.log_total
@@ -183,23 +163,34 @@ class Readers:
                     return logit - shift - log_total if logit is a else log_total - (logit - shift)
         return None
 
-    def _summands(self, body: Term, logit: Term) -> tuple[list[_Monomial], bool]:
-        """The monomials of a sum over words, and whether their `u` is shifted.
+    def _summands(self, row: softmax.Row, body: Term, logit: Term) -> tuple[list[Summand], bool]:
+        """The summands of a sum over words, and whether `logit` in them stands for the shifted logit.
 
         Sums that the kernel takes apart may cancel where the user's summands do not, so it takes as few as it can.
         """
-        if all(term.op != "exp" for term in tm.walk([body]) if self._word_of(logit) in term.free):
-            plain = self._expanded(body, logit, is_shifted=False)
-            if all(m.power == 1 for m in plain):
-                return _with_joined_weights(plain), False
-        shifted = self._expanded(body, logit, is_shifted=True)
-        linear = [m for m in shifted if not m.offset]
-        if any(m.power for m in linear) and not all(m.power or self._normalises(m.scale) for m in linear):
+        summands = row.summands(body)
+        if is_shifted := any(own.exponent or not own.scored for own in summands):
+            shift = shift_for(self.max[self._token(logit)])
+            summands = row.summands(tm.rewrite([body], {logit: logit + shift}.get)[0])
+        if not all(self._is_statistic(own, logit) for own in summands):
+            raise Unfusable(_OTHER_USE)
+        linear = [own for own in summands if not own.exponent]
+        numbers = [algebra.product(own.outer) for own in linear if not own.scored]
+        if any(own.scored for own in linear) and not all(map(self._normalises, numbers)):
             raise Unfusable(
                 "it adds a number to each logit before the sum over words, and summed apart the two may cancel. "
                 "Sum each by itself to fuse."
             )
-        return _with_joined_weights(shifted), True
+        return [own for own in summands if own.exponent] + _with_joined_weights(linear), is_shifted
+
+    def _is_statistic(self, summand: Summand, logit: Term) -> bool:
+        """Whether the kernels compute its sum: of the exponential or of a fixed weight, perhaps times the logit."""
+        if summand.scored not in (None, logit):
+            return False
+        if summand.exponent:
+            return summand.exponent.score is logit and not summand.inner
+        is_by_word = all(factor.free == {self._word_of(logit)} for factor in summand.inner)
+        return is_by_word and all(_is_fixed(read.tensor) for read in tm.reads(*summand.inner))
 
     def _normalises(self, scale: Term) -> bool:
         """Whether each addend of `scale` is a multiple of one of the token's own statistics."""
@@ -209,69 +200,38 @@ class Readers:
             return any(map(self._normalises, scale.args))
         return any(read.tensor in (self.max, self.log_total) for read in tm.reads(scale))
 
-    def _expanded(self, term: Term, logit: Term, is_shifted: bool) -> list[_Monomial]:
-        """`term` as a sum of monomials."""
-        word = self._word_of(logit)
-        if word not in term.free:
-            return [_Monomial(scale=tm.cast(term, torch.float32))]
-        if term is logit:
-            shift = _Monomial(scale=shift_for(self.max[self._token(logit)]))
-            return [_Monomial(power=1), *[shift] * is_shifted]
-        if term.free == {word} and all(_is_fixed(read, logit) for read in tm.reads(term)):
-            return [_Monomial(weight=tm.cast(term, torch.float32))]
-        if term.op not in ("add", "sub", "neg", "mul", "square", "div", "exp", "cast"):
-            raise Unfusable(_OTHER_USE)
-        first, last = (self._expanded(arg, logit, is_shifted) for arg in (term.args[0], term.args[-1]))
-        negated = [replace(m, scale=-m.scale) for m in last]
-        if term.op in ("add", "sub", "neg"):
-            return _collected({"add": first + last, "sub": first + negated, "neg": negated}[term.op])
-        if term.op in ("mul", "square"):
-            return _collected([a * b for a in first for b in last])
-        if term.op == "div" and word not in term.args[1].free:
-            return [replace(m, scale=m.scale / last[0].scale) for m in first]
-        if term.op == "exp" and len(first) == 2 and _Monomial(power=1) in first:
-            [constant] = [m for m in first if m != _Monomial(power=1)]
-            if constant == _Monomial(scale=constant.scale):
-                return [_Monomial(offset=constant.scale)]
-        if term.op == "cast" and algebra.is_skippable(term):
-            return first
-        raise Unfusable(_OTHER_USE)
-
-    def _summed(self, m: _Monomial, word: Axis, token: Expr, is_shifted: bool) -> Term:
-        if m.power > 1 or (m.offset and m.weight is not ONE):
-            raise Unfusable(_OTHER_USE)
-        if m.offset:
-            total = tm.apply("exp", self.log_total[token] + m.offset)
-            return _times(m.scale, total * self.mean[token] if m.power else total)
-        if not m.power:
-            return _times(m.scale, tm.reduce("sum", [word], m.weight))
-        buffer = Buffer(f"weighted{len(self.sums)}", self.max.shape, torch.float32)
-        weighted = WeightedSum(tm.substitute(m.weight, {word: self.word}), is_shifted)
-        return _times(m.scale, self.sums.setdefault(weighted, buffer)[token])
+    def _summed(self, summand: Summand, logit: Term, is_shifted: bool) -> Term:
+        word, token, weight = self._word_of(logit), self._token(logit), _weight(summand)
+        if summand.exponent:
+            shift = functools.reduce(operator.add, summand.exponent.shifts)
+            total = tm.apply("exp", self.log_total[token] - shift)
+            total = total * self.mean[token] if summand.scored else total
+        elif summand.scored:
+            buffer = Buffer(f"weighted{len(self.sums)}", self.max.shape, torch.float32)
+            weighted = WeightedSum(tm.substitute(weight, {word: self.word}), is_shifted)
+            total = self.sums.setdefault(weighted, buffer)[token]
+        else:
+            total = tm.reduce("sum", [word], weight)
+        return algebra.product([*summand.outer, total])
 
 
-def _collected(monomials: list[_Monomial]) -> list[_Monomial]:
-    """Those that differ only in their scale become one."""
-    scales: dict[_Monomial, Term] = {}
-    for m in monomials:
-        like = replace(m, scale=ONE)
-        scales[like] = scales[like] + m.scale if like in scales else m.scale
-    return [replace(m, scale=scale) for m, scale in scales.items()]
+def _weight(summand: Summand) -> Term:
+    return algebra.product([tm.cast(factor, torch.float32) for factor in summand.inner])
 
 
-def _with_joined_weights(monomials: list[_Monomial]) -> list[_Monomial]:
-    """Monomials that differ only in their weight and a number become one: `u - u · banned` is `u · (1 - banned)`."""
-    groups: dict[_Monomial, list[tuple[float, _Monomial]]] = {}
-    for m in monomials:
-        number, rest = _without_number(m.scale)
-        groups.setdefault(m if m.offset else replace(m, scale=rest, weight=ONE), []).append((number, m))
-    if sum(like.power == 1 and not like.offset for like in groups) > 1:
+def _with_joined_weights(summands: list[Summand]) -> list[Summand]:
+    """Summands that differ only in their weight and a number become one: `u - u · banned` is `u · (1 - banned)`."""
+    groups: dict[Summand, list[tuple[float, Summand]]] = {}
+    for summand in summands:
+        number, rest = _without_number(algebra.product(summand.outer))
+        groups.setdefault(Summand(outer=(rest,), scored=summand.scored), []).append((number, summand))
+    if sum(like.scored is not None for like in groups) > 1:
         raise Unfusable(
             "it adds several multiples of a logit, which may cancel, with factors that differ by token. "
             "Sum each over the words by itself to fuse."
         )
     return [
-        replace(like, weight=functools.reduce(operator.add, (m.weight * number for number, m in group)))
+        replace(like, inner=(functools.reduce(operator.add, (_weight(own) * n for n, own in group)),))
         if len(group) > 1
         else group[0][1]
         for like, group in groups.items()
@@ -282,30 +242,22 @@ def _without_number(scale: Term) -> tuple[float, Term]:
     """`scale` as a number times the rest."""
     if scale.op == "const":
         return scale.detail, ONE
-    if scale.op not in ("neg", "mul", "div", "add", "cast"):
+    if scale.op not in ("mul", "div", "add", "cast"):
         return 1.0, scale
     parts = [*map(_without_number, scale.args)]
     (a, first), (b, last) = parts[0], parts[-1]
-    if scale.op == "neg":
-        return -a, first
     if scale.op == "mul":
-        return a * b, _times(first, last)
+        return a * b, last if first is ONE else first if last is ONE else first * last
     if scale.op == "div" and b:
         return a / b, first if last is ONE else first / last
     if scale.op == "add" and first is last:
         return a + b, first
-    return (a, ONE) if scale.op == "cast" and first is ONE and scale.dtype == torch.float32 else (1.0, scale)
+    return (a, ONE) if scale.op == "cast" and first is ONE and algebra.is_exact(scale) else (1.0, scale)
 
 
-def _is_fixed(read: Term, logit: Term) -> bool:
-    """Whether `read` may be part of a weight that all tokens share."""
-    value = read.tensor
-    is_other = isinstance(value, Value) and value is not logit.tensor
-    return is_other and not value.fake.requires_grad and not may_be_one_sample(value)
-
-
-def _is_detached(term: Term) -> bool:
-    return term.op == "detach" or (term.op == "cast" and _is_detached(term.args[0]))
+def _is_fixed(tensor: object) -> bool:
+    """Whether `tensor` may be part of a weight that all tokens share."""
+    return isinstance(tensor, Value) and not tensor.fake.requires_grad and not may_be_one_sample(tensor)
 
 
 def _counted(lookup: tm.Lookup) -> Axis:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from fusion_backend._torch import dynamo
-from fusion_backend.ir import algebra
+from fusion_backend.ir import algebra, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import limits, prefilter, regions
 from fusion_backend.matching.graph import Graph, Value
 
-MAXIMA = frozenset({"peak", "amax", "max"})
 _LOGARITHMS = frozenset({"log_softmax", "_log_softmax", "logsumexp", "log"})
 _REACH = 64  # values between a logarithm and the product before it
 
@@ -32,13 +31,6 @@ def candidates(graph: Graph) -> list[Value]:
             products = (other for other in before if other.operations & prefilter.PRODUCTS - {prefilter.SDPA})
             found |= {graph.value(other.node) for other in products if any(map(is_matrix, other.operands))}
     return sorted(found, key=lambda value: value.position)
-
-
-def bare(term: Term) -> Term:
-    """`term` without the `detach`es and harmless casts around it."""
-    while term.op == "detach" or (term.op == "cast" and algebra.is_skippable(term)):
-        term = term.args[0]
-    return term
 
 
 def _moved(body: Term | None) -> Term | None:
@@ -68,11 +60,11 @@ class Region:
     @property
     def logits(self) -> list[Value]:
         """The origins of the rows that a softmax takes, last first."""
-        maxima = (t for t in tm.walk(v.body for v in self.values[1:] if v.body) if t.op in MAXIMA)
+        maxima = (t for t in tm.walk(v.body for v in self.values[1:] if v.body) if t.op in softmax.MAXIMA)
         found = {
             self.origin[read.tensor]
             for term in maxima
-            if (read := bare(term.args[0])).tensor in self.origin
+            if (read := _moved(softmax.bare(term.args[0])) or term).tensor in self.origin
             and term.detail == (read.indices[self.wide[read.tensor]],)
         }
         return sorted(found, key=lambda value: -value.position)

@@ -227,7 +227,7 @@ def test_a_cache_of_many_pieces_is_refused_before_its_softmax_is_rewritten(monke
         k, v = (torch.cat([piece * 0.01 for piece in t.split(2, 1)], 1) for t in (k, v))
         return grouped_mix(grouped_scores(q, k).softmax(-1), v, q)
 
-    monkeypatch.delattr("fusion_backend.patterns.attention.softmax.TokenReductions._online")
+    monkeypatch.delattr("fusion_backend.patterns.attention.segments.TokenReductions._online")
     options = {"fusion.disable": _others()}
     [miss] = assert_fuses(attend, *decode_inputs(), patterns=[], **TOLERANCE, options=options).misses
     assert "joined from more than 4 tensors" in miss.reason

@@ -1,16 +1,9 @@
-"""Rewrites the user's maxima and sums over tokens into those of an online softmax.
-
-A softmax needs no recognising: every sum of `exp(score - shift) · x` in the user's code is
-`exp(max - shift) · Σ_t exp(score - max) · x`, and the rest of their arithmetic stays as written. So a masked row
-gives what it gives in eager.
-"""
+"""Cuts the tokens into segments, and replaces the maxima and sums over each by what the kernels compute."""
 
 from __future__ import annotations
 
 import collections
 import functools
-import itertools
-import math
 import operator
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend.ir import algebra, masks, pieces
+from fusion_backend.ir import algebra, masks, pieces, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import CODES
@@ -79,7 +72,7 @@ class TokenReductions:
 
     def __init__(self, terms: Sequence[Term]) -> None:
         self.drafts: dict[tuple[Term, tuple[CacheProduct, ...]], DraftSegment] = {}
-        terms = tm.rewrite(terms, _settled_test)
+        terms = tm.rewrite(terms, softmax.settled_test)
         self._outputs = frozenset().union(*(term.free for term in terms))
         self._boundaries: dict[Expr, set[Expr]] = {}
         self._shifts: dict[Term, None] = {}
@@ -106,7 +99,7 @@ class TokenReductions:
         return term.op in tm.REDUCTIONS and term.free <= self._outputs
 
     def _online(self, reduction: Term) -> Term:
-        if len(reduction.detail) > 1 or reduction.op not in ("sum", "peak", "amax", "max"):
+        if len(reduction.detail) > 1 or reduction.op not in {"sum", *softmax.MAXIMA}:
             raise Unfusable(_NO_SOFTMAX)
         [axis], parts, names = reduction.detail, [], set()
         for start, length in pieces.segments(axis.size, self._boundaries[axis.size]):
@@ -119,11 +112,11 @@ class TokenReductions:
             elif reduction.op == "sum":
                 parts.append(algebra.product(self._sum(body, token)))
             else:
-                score, shifts = self._unshifted(body, token)
-                names.add((draft := self._draft(score, token)).name)
+                shifted = softmax.Row(token, _has_scores).unshifted(body)
+                names.add((draft := self._draft(shifted, token)).name)
                 if reduction.op != "peak":  # The denominator tells whether the maximum is NaN.
                     draft.total([], torch.float32)
-                parts.append(functools.reduce(operator.sub, shifts, MAX))
+                parts.append(shifted.at(MAX))
         if reduction.op == "sum":
             return functools.reduce(operator.add, parts)
         self._maxima += [names] * bool(names)
@@ -131,33 +124,16 @@ class TokenReductions:
             tm.apply("detach", segment.largest(parts)) if reduction.op == "peak" else segment.largest(parts)
         )
 
-    def _unshifted(self, term: Term, token: Axis) -> tuple[Term, list[Term]]:
-        """`term` as a score, and the maxima and sums that are subtracted from it."""
-        score, shifts = _as_difference(term), list[Term]()
-        while score.op == "sub" and token not in score.args[1].free and _has_placeholder(score.args[1]):
-            score, shifts = _as_difference(score.args[0]), [score.args[1], *shifts]
-        self._shifts |= dict.fromkeys(map(_bare, shifts))
-        return score, shifts
-
     def _sum(self, body: Term, token: Axis) -> list[Term]:
         """`Σ_t exp(score - shift) · x` as factors: `Σ_t exp(score - max) · x`, then `exp(max - shift)` and others."""
-        inner, outer, axes = _factors(tm.reduce("sum", [token], body), token)
-        weights = [
-            factor
-            for factor in inner
-            if any(t.op in ("sum", "peak") or is_placeholder(t) for t in tm.walk([factor]))
-        ]
-        if len(axes) != 1 or len(weights) != 1:
+        summand, *further = softmax.Row(token, _has_scores).summands(body)
+        if further or bool(summand.exponent) == bool(summand.scored):
             raise Unfusable(_NO_SOFTMAX)
-        [weight], others = weights, [factor for factor in inner if factor not in weights]
-        if weight.op == "where":
-            return [*self._zeroed_sum(weight, others, token, body.dtype), *outer]
-        if weight.op != "exp":
-            raise Unfusable(_NO_SOFTMAX)
-        score, shifts = self._unshifted(weight.args[0], token)
-        draft = self._draft(score, token)
-        rescale = tm.apply("exp", functools.reduce(operator.sub, shifts, tm.apply("detach", MAX)))
-        return [draft.total(others, body.dtype), rescale, *outer]
+        inner, outer = _as_floats(summand.inner), _as_floats(summand.outer)
+        if summand.exponent is None:
+            return [*self._zeroed_sum(summand.scored, inner, token, body.dtype), *outer]
+        rescale = tm.apply("exp", summand.exponent.at(tm.apply("detach", MAX)))
+        return [self._draft(summand.exponent, token).total(inner, body.dtype), rescale, *outer]
 
     def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> list[Term]:
         """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
@@ -178,16 +154,18 @@ class TokenReductions:
         draft.drops_nan = True
         return [total, tm.where(condition, algebra.product(scales), 0.0)]
 
-    def _draft(self, score: Term, token: Axis) -> DraftSegment:
+    def _draft(self, shifted: softmax.Shifted, token: Axis) -> DraftSegment:
         """The segment with this score. Its products with the keys become the kernel's."""
-        if _has_placeholder(score):
+        self._shifts |= dict.fromkeys(map(softmax.bare, shifted.shifts))
+        if _has_placeholder(shifted.score):
             raise Unfusable(_NO_SOFTMAX)
         keys: list[CacheProduct] = []
 
         def expand(term: Term) -> Term | None:
             if term.op not in tm.REDUCTIONS:
                 return None
-            inner, outer, axes = _factors(term, None)
+            found = softmax.factors(term)
+            inner, outer, axes = _as_floats(found.inner), _as_floats(found.outer), found.axes
             if (
                 term.op != "sum"
                 or token not in term.free
@@ -208,10 +186,10 @@ class TokenReductions:
                 keys.append(split_product(own, token, depth, term.dtype))
             return algebra.product([functools.reduce(operator.add, products), *outer])
 
-        [score] = tm.rewrite(algebra.inline([score], expand), _streamlined)
+        [score] = tm.rewrite(algebra.inline([shifted.score], expand), _streamlined)
         name = f"segment{len(self.drafts)}_" if self.drafts else ""
         return self.drafts.setdefault(
-            (_bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), _bare(score))
+            (softmax.bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), softmax.bare(score))
         )
 
 
@@ -225,47 +203,14 @@ def _parts_of_a_key(product: CacheProduct) -> list[tuple[Expr, Expr]]:
     return [(ix.ZERO, size)]
 
 
-def _settled_test(term: Term) -> Term | None:
-    """A softmax is never infinite, and is NaN just where its denominator is: for whole rows."""
-    if term.op == "where" and term.args[0].op == "const":
-        return term.args[1 if term.args[0].detail else 2]
-    if term.op not in ("eq", "ne") or not _is_softmax(weight := _bare(term.args[0])):
-        return None
-    if term.op == "ne" and term.args[0] is term.args[1]:
-        return tm.apply("ne", weight.args[1], weight.args[1])
-    is_infinite = term.op == "eq" and term.args[1].op == "const" and math.isinf(term.args[1].detail)
-    return tm.const(False, torch.bool) if is_infinite else None
-
-
-def _is_softmax(term: Term) -> bool:
-    """Whether `term` is `exp(x - max) / Σ exp(x - max)`, as the softmax's rule writes it."""
-    if term.op != "div" or term.args[1].op != "sum" or term.args[1].args[0].op != "exp":
-        return False
-    [summand] = (denominator := term.args[1]).args
-    shifted = summand.args[0]
-    if shifted.op != "sub" or shifted.args[1] is not tm.reduce("peak", denominator.detail, shifted.args[0]):
-        return False
-    return any(
-        tm.substitute(summand, {denominator.detail[0]: axis}) is term.args[0]
-        for axis in term.free - denominator.free
-    )
-
-
 _NO_SOFTMAX = (
     "its weights are not a softmax of the scores over the cached tokens, the axis that the product with the "
     "values sums. Take the softmax over that one axis, and apply nothing but scales to it, to fuse."
 )
 
 
-def _factors(total: Term, name: Axis | None) -> tuple[list[Term], list[Term], tuple[Axis, ...]]:
-    """A sum's factors inside it and outside it, and its axes. The first axis gets `name`."""
-    found = algebra.contraction(total, lambda term: term.op == "read")
-    renamed = dict(zip(found.axes, [name] if name else [], strict=False))
-    inner, outer = (
-        [tm.cast(f, torch.float32) if f.dtype in CODES else f for f in factors if not _is_one(f)]
-        for factors in (found.inner, found.outer)
-    )
-    return [tm.substitute(factor, renamed) for factor in inner], outer, found.axes
+def _as_floats(factors: Sequence[Term]) -> list[Term]:
+    return [tm.cast(factor, torch.float32) if factor.dtype in CODES else factor for factor in factors]
 
 
 def split_product(
@@ -283,21 +228,8 @@ def _has_placeholder(term: Term) -> bool:
     return any(map(is_placeholder, tm.walk([term])))
 
 
-def _is_one(term: Term) -> bool:
-    return term.op == "const" and term.detail == 1
-
-
-def _bare(term: Term) -> Term:
-    return algebra.peel(term, algebra.is_skippable, lambda part: part.op == "read")
-
-
-def _as_difference(term: Term) -> Term:
-    """`term` bare, with a negated maximum or sum that it adds as one that it subtracts."""
-    term = _bare(term)
-    for first, second in itertools.permutations(term.args if term.op == "add" else (), 2):
-        if (negated := _bare(second)).op == "neg" and _has_placeholder(negated):
-            return first - negated.args[0]
-    return term
+def _has_scores(term: Term) -> bool:
+    return any(part.op in ("sum", "peak") or is_placeholder(part) for part in tm.walk([term]))
 
 
 def _streamlined(term: Term) -> Term | None:
