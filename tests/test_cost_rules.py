@@ -77,6 +77,17 @@ def test_attention_that_would_train_slower_is_left_unless_it_must_be_invariant(s
     assert verdict("attention", attend, *inputs, batch_invariant=True) == "fused"
 
 
+@pytest.mark.parametrize("coded", ["bias", "query"])
+def test_codes_outside_the_cache_do_not_hide_a_miss(coded):
+    def function(q, k, v, codes):
+        if coded == "query":
+            return attend(codes.to(q.dtype) / 64, k, v)
+        return (q @ k.mT + codes.to(q.dtype) / 64).softmax(-1) @ v
+
+    q, k, v = (empty(2, 4, rows, 8) for rows in (32, 8, 8))
+    assert "fewer than 9 keys" in verdict("attention", function, q, k, v, empty(*q.shape, dtype=torch.int8))
+
+
 def test_scores_that_would_fill_the_memory_are_never_written():
     inputs = [empty(1, 8, 32768, 128, dtype=torch.float32, trains=True) for _ in "qkv"]
     assert verdict("attention", attend, *inputs) == "fused"

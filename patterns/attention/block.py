@@ -24,17 +24,22 @@ from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.traced import points
-from fusion_backend.patterns.attention import checks, library
-from fusion_backend.patterns.attention.region import Candidate, NotAttention, used_elsewhere
+from fusion_backend.patterns.attention import checks, holes, library
+from fusion_backend.patterns.attention.candidates import Candidate, NotAttention
 from fusion_backend.patterns.attention.segments import DraftSegment, TokenReductions, split_product
 
 _EPILOGUE = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
 _LONGEST_EPILOGUE = 8
 
 
-def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
+def longest_block(candidate: Candidate, taken: set[Any]) -> FusedAttention:
     """The block around a product with values, with as many of the casts and scales after it as fit."""
     ends = [candidate.mix]
+
+    def normalises(after: Value) -> bool:
+        """Whether it reads nothing but what follows from the scores. Other code is Inductor's to fuse."""
+        scored = regions.descendants([candidate.mix, *map(after.graph.value, candidate.products)], after)
+        return all(source.node in scored for source in after.sources)
 
     def joins(after: Value) -> bool:
         if len(ends) == _LONGEST_EPILOGUE or not regions.sole_use(before := ends[-1]) or after.node in taken:
@@ -44,39 +49,40 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> Block:
         fits = narrows and is_simple and ix.numel(after.shape) == ix.numel(before.shape)
         # The backward kernels take a coefficient of 0 for zeroed weights, which give the values no NaN.
         zeroes = after.body and after.body.op == "where" and after.fake.requires_grad
-        return bool(fits) and not zeroes and candidate.joins(after)
+        return bool(fits) and not zeroes and bool(candidate.decoded or normalises(after))
 
     for end in regions.forward(candidate.mix, regions.consumers, joins):
         ends.append(end)
     refusals = []
     for end in reversed(ends):
         try:
-            return Block(candidate, end)
-        except NotAttention:
-            raise
+            return FusedAttention(candidate, end)
         except Unfusable as reason:
             refusals.append(reason)
     raise refusals[0]
 
 
-class Block:
+class FusedAttention:
     """The code from the queries and keys to `end`, which is the product with the values or follows from it."""
 
     def __init__(self, candidate: Candidate, end: Value) -> None:
         self._candidate, self.mix, self.end = candidate, end.graph.value(candidate.mix.node), end
-        self.region = candidate.region(self.mix, end)
-        self.nodes = {value.node for value in self.region.inside}
+        self._results, inside = holes.grown(candidate, end)
+        self.at = min(self._results, key=lambda value: value.position)
+        self.nodes = {value.node for value in inside}
         self._inputs = Inputs(by_role=True)
         self._orders: dict[Value, list[int]] = {}  # of each further result's axes, among the op's
         self.op = self._as_op()
-        self.region.check_uses()
+        for value in sorted(inside - self._results.keys(), key=lambda value: -value.position):
+            if users := value.outside_uses(inside):
+                raise holes.used_elsewhere(value, users[0])
         self._choose_gradient()
 
-    def again(self, graph: Graph) -> Block | None:
+    def again(self, graph: Graph) -> FusedAttention | None:
         """The same block with more symbolic sizes, if it makes as good a kernel."""
         try:
-            other = Block(self._candidate, graph.value(self.end.node))
-        except Unfusable:
+            other = FusedAttention(self._candidate, graph.value(self.end.node))
+        except (Unfusable, NotAttention):
             return None
         differentiable = not (self._needs_gradient and other.op.sizes)
         return other if differentiable and other._outline == self._outline else None
@@ -106,11 +112,11 @@ class Block:
 
     @property
     def _needs_gradient(self) -> bool:
-        return any(value.fake.requires_grad for value in self.region.results)
+        return any(value.fake.requires_grad for value in self._results)
 
     def _as_op(self) -> Attention:
         """Sorts the result's axes into caches, rows and channels."""
-        (_, term), *further = self.region.results.items()
+        (_, term), *further = self._results.items()
         reductions = TokenReductions([term := tm.cast(term, self.end.dtype)])
         drafts = list(reductions.drafts.values())
         scores = [term for draft in drafts for term in draft.terms]
@@ -163,8 +169,7 @@ class Block:
 
         carried = tuple(dataclasses.replace(own.map(carry), token=inputs.axis(own.token)) for own in segments)
         result, *row_results = (
-            tm.cast(carry(term), value.dtype)
-            for term, value in zip(results, self.region.results, strict=True)
+            tm.cast(carry(term), value.dtype) for term, value in zip(results, self._results, strict=True)
         )
         needed = [check for own in segments for check in checks.of_segment(own, channels)]
         needed += index_checks.need(results)
@@ -200,7 +205,7 @@ class Block:
         fits = ix.is_static(*widths) and max(widths) <= WIDEST
         # One sample's cache of one head looks like such weights, and under batch invariance the batch may not decide.
         is_cache = is_cache or (fits and self.end.graph.options.batch_invariant)
-        if self._candidate.is_quantised and not is_cache:
+        if self._candidate.decoded and not is_cache:
             raise NotAttention
         if not fits:
             raise Unfusable(f"a key or value has more than {WIDEST} elements. Use smaller heads to fuse.")
@@ -226,7 +231,7 @@ class Block:
             else:
                 self.op = dataclasses.replace(op, trains=True)
         # Under batch invariance the number of rows may not decide.
-        if obstacle and not self._candidate.is_quantised and (self._many_rows or op.batch_invariant):
+        if obstacle and not self._candidate.decoded and (self._many_rows or op.batch_invariant):
             raise Unfusable(obstacle)
 
 
@@ -249,7 +254,7 @@ def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tu
                     return order, own
             except Unfusable:
                 continue
-    raise used_elsewhere(value, [user.name for user in value.outside_uses([])])
+    raise holes.used_elsewhere(value, value.outside_uses([])[0])
 
 
 def _segment(

@@ -27,7 +27,7 @@ from fusion_backend.patterns.attention import cost
 
 if TYPE_CHECKING:
     from fusion_backend.ir.evaluate import Evaluator
-    from fusion_backend.patterns.attention.block import Block
+    from fusion_backend.patterns.attention.block import FusedAttention
 
 DEVICE = "cuda"  # where PyTorch has its fast kernels
 WIDEST = 256  # head that PyTorch's fast kernels take
@@ -73,7 +73,7 @@ def _is_dense_bias(mask: Any, sdpa: Value) -> bool:
     return is_whole and sdpa.dtype.itemsize == 2
 
 
-def check_block(block: Block) -> None:
+def check_block(block: FusedAttention) -> None:
     op, options = block.op, block.mix.graph.options
     if options.batch_invariant or op.is_quantised:
         return
@@ -90,7 +90,7 @@ def check_block(block: Block) -> None:
         )
 
 
-def check_cost(block: Block) -> None:
+def check_cost(block: FusedAttention) -> None:
     """Raises where Inductor is about as fast. SDPA in 16 bits, with its copies or its mask, never is."""
     op, options, is_sdpa = block.op, block.mix.graph.options, prefilter.SDPA in block.mix.operations
     if options.batch_invariant or options.interpret:
@@ -162,7 +162,7 @@ def _scale(op: Attention) -> float | None:
     return scale if score is product_at(0) and 1e-6 < scale < 1e6 else None
 
 
-def is_called(block: Block) -> bool:
+def is_called(block: FusedAttention) -> bool:
     """Whether the block becomes a call of SDPA. Not in training: its backward pass adds with atomics.
 
     Nor where the user has switched off one of its kernels: those left may be slow, or refuse the call.

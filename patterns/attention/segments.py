@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,25 +25,6 @@ _TOO_MANY_SEGMENTS = (
     f"the cache is joined from more than {MOST_SEGMENTS} tensors. Keep it in one, and gather its pages with a "
     "table, to fuse."
 )
-CHAINED = (
-    "its weights depend on the scores of other blocks, as in a loop over blocks of keys or in layers that add up "
-    "their scores. Give each softmax its own scores, over all its keys at once, to fuse."
-)
-
-
-class Chains:
-    """Tells when more products with values share one product with keys than an attention has segments.
-
-    Such a chain is not written out as terms: each link would take in all the links before it.
-    """
-
-    def __init__(self) -> None:
-        self._mixes: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
-
-    def is_too_long_with(self, mix: Hashable, products: Collection[Hashable]) -> bool:
-        for product in products:
-            self._mixes[product].add(mix)
-        return any(len(self._mixes[product]) > MOST_SEGMENTS for product in products)
 
 
 @dataclass

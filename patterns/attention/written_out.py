@@ -9,10 +9,10 @@ from torch import fx
 
 from fusion_backend._torch import dynamo
 from fusion_backend.ir.codes import CODES, WORDS
-from fusion_backend.matching import prefilter, quantisation
+from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
-from fusion_backend.patterns.attention import unquantised
+from fusion_backend.patterns.attention.candidates import Candidate
 
 _PROJECTED = (
     "the decoded cache is multiplied by a matrix before the attention, so all of it is written out. Apply "
@@ -24,28 +24,31 @@ _FLEX = (
 )
 
 
-def misses(graph: Graph) -> Iterator[Miss]:
-    if not (decoded := quantisation.decoded_values(graph)):
-        return
+def flex_misses(graph: Graph, decoded: Collection[fx.Node]) -> Iterator[Miss]:
     for node in graph.trace.position:
         if node.op == "call_function" and node.target is torch.ops.higher_order.flex_attention:
             caches = [graph.value(own) for own in node.args[1:3] if isinstance(own, fx.Node)]
             results = [user for user in node.users if dynamo.is_fake(dynamo.example(user))]
             if results and any(_is_cache(value, decoded) for value in caches):
                 yield Miss(graph.value(results[0]), _FLEX)
-    for mix, products in unquantised.mixes(graph):
-        before = (value for value in unquantised.before(mix, products)[1:] if value.node not in products)
+
+
+def projection_misses(candidate: Candidate) -> list[Miss]:
+    """A miss if a matrix multiplies the decoded keys or values before the attention does."""
+    mix, ours = candidate.mix, [candidate.mix.node, *candidate.products]
+
+    def is_earlier_product(value: Value) -> bool:
+        return value.node not in ours and bool(value.operations & prefilter.PRODUCTS)
+
+    if len(candidate.decoded_operands(*ours)) > 1:
+        return []
+    for value in prefilter.nearby([mix], lambda own: () if is_earlier_product(own) else own.operands, 64):
+        has_matrix = is_earlier_product(value) and any(len(own.traced_shape) == 2 for own in value.operands)
         # Quantised activations are projected too, but are about as large as the result.
-        if any(
-            _is_cache(own, decoded) and own.count > 2 * mix.count for v in before for own in _projected(v)
-        ):
-            yield Miss(mix, _PROJECTED)
-
-
-def _projected(value: Value) -> list[Value]:
-    """The operands of `value`, if it is a product with a matrix."""
-    has_matrix = any(len(operand.traced_shape) == 2 for operand in value.operands)
-    return value.operands if has_matrix and value.operations & prefilter.PRODUCTS else []
+        large = [own for own in value.operands if has_matrix and own.count > 2 * mix.count]
+        if any(_is_cache(own, candidate.decoded) for own in large):
+            return [Miss(mix, _PROJECTED)]
+    return []
 
 
 def _is_cache(value: Value, decoded: Collection[fx.Node]) -> bool:

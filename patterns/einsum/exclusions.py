@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from fusion_backend.codegen.products.product import FLOAT8
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.skeleton.scopes import product_in
-
-_REACH = 24  # values between a softmax and the products around it
+from fusion_backend.patterns.attention.candidates import candidates
 
 
 def is_linear_layer(value: Value) -> bool:
@@ -34,26 +30,4 @@ def is_linear_layer(value: Value) -> bool:
 
 def around_softmaxes(graph: Graph) -> set[Value]:
     """The products of attention: one feeds a softmax, whose weights feed the other."""
-
-    def multiplies(value: Value) -> bool:
-        return bool(
-            value.operations & prefilter.PRODUCTS
-            or (prefilter.may_multiply_and_sum(value) and product_in(value))
-        )
-
-    def reached(start: Value, step: Callable[[Value], list[Value]]) -> set[Value]:
-        found, seen = set(), [start]
-        for value in seen:
-            for other in step(value):
-                if multiplies(other):
-                    found.add(graph.value(other.node))
-                elif other not in seen and len(seen) < _REACH:
-                    seen += [other] * (2 * other.count >= start.count)
-        return found
-
-    found: set[Value] = set()
-    for value in graph:
-        if value.operations & prefilter.EXPONENTIALS and not multiplies(value):
-            before, after = reached(value, lambda v: v.operands), reached(value, lambda v: v.users)
-            found |= before | after if before and after else set()
-    return found
+    return {graph.value(node) for own in candidates(graph) for node in (own.mix.node, *own.products)}

@@ -2,7 +2,7 @@
 
 | module | its job |
 |---|---|
-| `region` | finds the product, and follows its logits through the graph |
+| `uses` | finds the product, and follows its logits through the graph |
 | `logit` | takes the code between the product and the softmax as a term |
 | `readers` | rewrites the code that reads the logits in terms of each token's statistics |
 | `labels` | gathers the chosen words into one table |
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.symbolic import Generaliser
-from fusion_backend.patterns.linear_log_softmax import fusing, region
+from fusion_backend.patterns.linear_log_softmax import fusing, uses
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import Exp, Group, Hole, Match, Miss, Sum, skeleton
 
@@ -35,10 +35,8 @@ def linear_log_softmax(hidden: Hole, weight: Hole, logit: Hole, result: Hole) ->
 @register_search("linear_log_softmax", priority=-1001, replaceable=True)
 def find_heads(graph: Graph) -> Iterator[Match | Miss]:
     """Binds the skeleton in place of the matcher: users' sums have it only once `readers` has rewritten them."""
-    if not linear_log_softmax.may_be_in(graph):
-        return
-    static, generalise = graph.assuming_static(but=()), Generaliser[list[fusing.Fusion]](graph)
-    for product in region.candidates(graph):
+    static, generalise = graph.assuming_static(but=()), Generaliser[list[fusing.FusedHead]](graph)
+    for product in uses.candidates(graph):
         found, reasons = fusing.fusions(static.value(product.node))
         yield from (Miss(product, reason) for reason in reasons[:1])
         for fusion in found and generalise(found, functools.partial(fusing.again, found)):

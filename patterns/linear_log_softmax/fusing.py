@@ -24,26 +24,28 @@ from fusion_backend.patterns.linear_log_softmax import cost
 from fusion_backend.patterns.linear_log_softmax.labels import Labels
 from fusion_backend.patterns.linear_log_softmax.logit import Logit
 from fusion_backend.patterns.linear_log_softmax.readers import Readers
-from fusion_backend.patterns.linear_log_softmax.region import Region
+from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 
 
-def fusions(product: Value) -> tuple[list[Fusion], list[str]]:
-    """Those of the product's softmaxes that fuse, and why the others do not."""
-    found: list[Fusion] = []
+def fusions(product: Value) -> tuple[list[FusedHead], list[str]]:
+    """The softmaxes of `product` that fuse, and why the others do not."""
+    found: list[FusedHead] = []
     reasons: list[str] = []
-    for dim in _word_dimensions(product):
-        region = Region(product, dim)
-        for logits in region.logits:
+    for word_dim in _word_dimensions(product):
+        uses = LogitUses(product, word_dim)
+        for logits, dim in uses.logits:
             try:
-                found.append(Fusion(region, logits, {value for other in found for value in other.results}))
+                found.append(
+                    FusedHead(uses, logits, dim, {value for other in found for value in other.results})
+                )
             except Unfusable as reason:
                 reasons.append(str(reason))
     return found, reasons
 
 
-def again(found: list[Fusion], graph: Graph) -> list[Fusion] | None:
-    """The same, with more symbolic sizes."""
-    others, _ = fusions(graph.value(found[0].region.product.node))
+def again(found: list[FusedHead], graph: Graph) -> list[FusedHead] | None:
+    """The heads in `found`, in a variant of the graph with more symbolic sizes."""
+    others, _ = fusions(graph.value(found[0].uses.product.node))
     return others if [own.outline for own in others] == [own.outline for own in found] else None
 
 
@@ -57,21 +59,21 @@ def _word_dimensions(product: Value) -> list[int]:
     return [dim for dim in reversed(dims) if ix.is_static(product.shape[dim])]
 
 
-class Fusion:
+class FusedHead:
     """One softmax of `logits`. The results in `taken` belong to another. Raises `Unfusable`."""
 
-    def __init__(self, region: Region, logits: Value, taken: Collection[Value]) -> None:
-        self.region, self.logits = region, logits
-        nodes = descendants([logits], region.values[-1])
-        self._after = [value for value in region.values if value.node in nodes and value is not logits]
-        self.readers = Readers(logits, region.wide[logits], set(self._after))
+    def __init__(self, uses: LogitUses, logits: Value, dim: int, taken: Collection[Value]) -> None:
+        self.uses, self.logits, self._dim = uses, logits, dim
+        nodes = descendants([logits], uses.values[-1])
+        self._after = [value for value in uses.values if value.node in nodes and value is not logits]
+        self.readers = Readers(logits, dim, set(self._after))
         self.results: dict[Value, Term] = {}
         is_needed = self._sort(taken) or bool(taken)
         self.at = min(self.results, key=lambda value: value.position)
         self._read = {read.tensor for read in tm.reads(*self.results.values())}
         self.labels = Labels({c: own for c, own in self.readers.choices.items() if own in self._read})
         self._sums = {own: buffer for own, buffer in self.readers.sums.items() if buffer in self._read}
-        self.logit = Logit(region, logits, self.at, is_needed, list(self._sums))
+        self.logit = Logit(uses, logits, dim, self.at, is_needed, list(self._sums))
         self.head = self.logit.head(self.labels.count, self.readers.mean in self._read)
         self._check()
 
@@ -86,12 +88,12 @@ class Fusion:
 
     def _sort(self, taken: Collection[Value]) -> bool:
         """Finds the results, last first. Says whether other code still needs the product."""
-        region, large, reasons = self.region, self.region.large, list[Unfusable]()
+        uses, large, reasons = self.uses, self.uses.large, list[Unfusable]()
         users = {user for value in large for user in value.users}
         # One such as `zeros_like` takes only a shape or a dtype.
         inside = [user for user in users if user.body and not _reads_any(user, large)] + [*taken]
         for value in reversed(self._after):
-            if not value.outside_uses(inside, self.results) or value in region.origin:
+            if not value.outside_uses(inside, self.results) or value in uses.elementwise:
                 inside.append(value)
             elif value in large:
                 raise next(iter(reasons), Unfusable(_why_needed(value)))
@@ -110,12 +112,12 @@ class Fusion:
         sources = [source for source in value.sources if source in self._after]
         is_difference = value.body is not None and value.body.op == "sub" and len(sources) == 2
         is_replaceable = value.is_slice or not value.is_view
-        return is_replaceable and (is_difference or _reads_any(value, self.region.wide))
+        return is_replaceable and (is_difference or _reads_any(value, self.uses.large))
 
     def _expressed(self, value: Value) -> Term:
         term = self.readers.express(value)
         weights = (own.weight for own in self.readers.sums)
-        if not self.region.large.isdisjoint(read.tensor for read in tm.reads(term, *weights)):
+        if not self.uses.large.keys().isdisjoint(read.tensor for read in tm.reads(term, *weights)):
             raise Unfusable("it mixes its logits with others of the same product. Use one softmax to fuse.")
         return term
 
@@ -125,7 +127,10 @@ class Fusion:
             raise Unfusable(f"its rows have more than {tiles.MOST_WORDS} logits. Use fewer to fuse.")
         if device.type == "cpu" and self.at.graph.options.interpret:
             return
-        if head.depth is None and source.fake.stride(self.region.wide[source]) != 1:
+        if (
+            head.depth is None
+            and source.fake.stride(self._dim if source is self.logits else self.uses.dim) != 1
+        ):
             raise Unfusable("its logits are stored, and a token's lie apart. Put the words last to fuse.")
         tokens = self.logits.count // int(head.word.size)
         if reason := cost.objection(head, tokens, self.trains, describe(device)):
@@ -140,7 +145,7 @@ class Fusion:
         names |= {buffer: f"sum{at}" for at, buffer in enumerate(self._sums.values())}
         names |= {buffer: f"chosen{at}" for buffer, at in self.labels.first.items()}
         trained = tm.reads(*(term for value, term in self.results.items() if value.fake.requires_grad))
-        skips = any(value.is_slice for value in self._after if value in self.region.wide)
+        skips = any(value.is_slice for value in self._after if value in self.uses.large)
         flow = Flow(frozenset(names[read.tensor] for read in trained if read.tensor in names), skips)
         tensors |= {"normalisers": self._normalisers(builder)} if flow.statistics else {}
         keeps = self.trains and head.depth is not None and self._fits_in_memory()
@@ -165,7 +170,7 @@ class Fusion:
             value: Normaliser.LOGSUMEXP if "logsumexp" in value.operations else Normaliser.SOFTMAX
             for value in trained
             if value.body
-            and _reads_any(value, self.region.wide)
+            and _reads_any(value, self.uses.large)
             and any(t.op == "exp" for t in tm.walk([value.body]))
         }
         table = builder.tensor(tm.const(0, torch.int8), []).new_zeros(
@@ -184,7 +189,7 @@ class Fusion:
 
 
 def _reads_any(value: Value, others: Collection[Value]) -> bool:
-    """At any version."""
+    """Whether `value` reads one of `others`, at any version."""
     return not {source.node for source in value.sources}.isdisjoint(other.node for other in others)
 
 

@@ -22,7 +22,7 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.patterns.linear_log_softmax.readers import opened
-from fusion_backend.patterns.linear_log_softmax.region import Region
+from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 
 # The ops that the kernels compute with the same bits as Inductor does.
 _SAME_BITS = frozenset(
@@ -34,14 +34,19 @@ class Logit:
     """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`."""
 
     def __init__(
-        self, region: Region, logits: Value, at: Value, is_needed: bool, sums: Sequence[WeightedSum]
+        self,
+        uses: LogitUses,
+        logits: Value,
+        dim: int,
+        at: Value,
+        is_needed: bool,
+        sums: Sequence[WeightedSum],
     ) -> None:
         weights = [own.weight for own in sums]
-        self._region, self._invariant = region, at.graph.options.batch_invariant
-        hole = [own for own in region.origin if region.product.position < own.position <= logits.position]
+        self._uses, self._invariant = uses, at.graph.options.batch_invariant
+        hole = [own for own in uses.elementwise if uses.product.position < own.position <= logits.position]
         # What the kernels start from. Under batch invariance, Inductor keeps a hole that they might round otherwise.
-        self.source = logits if self._invariant and not all(map(_has_same_bits, hole)) else region.product
-        dim = region.wide[logits]
+        self.source = logits if self._invariant and not all(map(_has_same_bits, hole)) else uses.product
         self._rows = [axis for own, axis in enumerate(logits.axes) if own != dim and axis != 0]
         self._count = ix.numel(axis.size for axis in self._rows)
         self._token = Axis("token", self._count if ix.is_static(self._count) else ix.size_symbol("tokens"))
@@ -58,7 +63,7 @@ class Logit:
         self._sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(weights, sums, strict=True))
         autocast = dict(at.graph.trace.modes[at.node].autocast).get(at.fake.device.type) or read.dtype
         has_large_input = any(len(axes) == 2 for _, axes in self._inputs.values())
-        is_stored = is_needed or has_large_input or self.source is not region.product
+        is_stored = is_needed or has_large_input or self.source is not uses.product
         self._depth = None if is_stored or autocast != read.dtype else self._operands(read)
         if self._depth is None:
             self._inputs["logits"] = read, [self._token, self._word]
@@ -84,14 +89,14 @@ class Logit:
     def _expand(self, term: Term) -> Term | None:
         """Under batch invariance a logit gets the bits that Inductor would give it. Otherwise it is not rounded."""
         value = term.tensor
-        if value in self._region.origin and value is not self.source:
+        if value in self._uses.elementwise and value is not self.source:
             return opened(term, self._invariant)
         if isinstance(value, Value) and value is not self.source:
             source = algebra.peel(term)
             body = algebra.opened(source)
             return body if body and body.op == "const" else None if source is term else source
         if term.op == "cast" and not self._invariant and algebra.is_skippable(term):
-            return term.args[0] if any(read.tensor in self._region.wide for read in tm.reads(term)) else None
+            return term.args[0] if any(read.tensor in self._uses.large for read in tm.reads(term)) else None
         divisor = term.args[1].detail if term.op == "div" and term.args[1].op == "const" else 0
         if self.source.fake.is_cuda and 1e-30 < abs(divisor) < 1e30:  # As PyTorch and Inductor do on a GPU.
             return term.args[0] * (1 / divisor)

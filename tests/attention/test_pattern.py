@@ -353,6 +353,22 @@ def test_layers_feed_each_other_and_share_a_cache():
     fuses(attend, *decode_inputs(dtype=torch.float32), count=3)
 
 
+def test_a_result_that_is_divided_last_is_the_next_query():
+    def attend(q, *cache):
+        layer = spellings.softmax_spelt_out_and_divided_last
+        return layer(layer(q, *cache).flatten(1, 2), *cache)
+
+    fuses(attend, *decode_inputs(dtype=torch.float32), count=2)
+
+
+def test_only_the_values_are_quantised():
+    def attend(q, k, v, vs):
+        return grouped_mix(grouped_scores(q, k).softmax(-1), v * vs[..., None], q)
+
+    q, k, v, ks, vs, _ = decode_inputs()
+    fuses(attend, q, k * ks[..., None], v, vs)
+
+
 def test_the_length_may_change_after_the_mask_is_made():
     def attend(q, k, v, ks, vs, used):
         mask = live(k, used + 0)[:, None, None]

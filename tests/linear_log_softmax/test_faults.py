@@ -329,6 +329,15 @@ def _chosen_by_a_result(x, w, y):
     return first, pick(log_probs, torch.where(first < -4, y // 2, y))
 
 
+def _normalised_twice(x, w, y):
+    log_probs = F.linear(x, w).log_softmax(-1)
+    return pick(log_probs, y) + log_probs.logsumexp(-1), ((log_probs - 1).exp() * log_probs).sum(-1)
+
+
+def _scaled_while_flat(x, w, y):
+    return pick((F.linear(x, w).flatten() / 2).view(*y.shape, -1).log_softmax(-1), y)
+
+
 # With the number of fused heads.
 RELATIVES = {
     _returned: 1, _with_the_best_word: 1, _two_temperatures: 2, _input_overwritten: 1, _labels_overwritten: 1,
@@ -336,6 +345,7 @@ RELATIVES = {
     _over_tokens: 0, _over_everything: 0, _another_tokens_total: 1, _gathered_along_tokens: 0, _the_largest: 0,
     _own_maximum: 0, _best_words: 1, _mask_for_each_token: 1, _low_rank_update: 1, _learned_class_weights: 0,
     _fixed_words: 1, _negative_indices: 1, _masked_tokens: 1, _distribution: 1, _chosen_by_a_result: 1,
+    _normalised_twice: 1, _scaled_while_flat: 1,
 }  # fmt: skip
 
 

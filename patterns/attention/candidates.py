@@ -1,0 +1,112 @@
+"""The prefilter: where the names and sizes of calls allow a product, an exponential and a second product."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fusion_backend.matching import prefilter
+from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.quantisation import are_codes
+from fusion_backend.patterns.attention.segments import MOST_SEGMENTS
+
+GATHERS = frozenset({"gather", "index", "index_select"})
+_PROJECTIONS = frozenset({"linear", "addmm", "addmv"})
+
+
+class NotAttention(Exception):
+    """Something else: neither a match nor a miss."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`mix` is an SDPA, or may be the product of values with the softmax of `products`."""
+
+    mix: Value
+    products: frozenset[fx.Node]
+    decoded: Collection[fx.Node]  # the codes and their decoding. Empty in the search for plain attention.
+    is_chained: bool = False  # More mixes share one of its products than an attention has segments.
+
+    def decoded_operands(self, *products: fx.Node) -> list[Value]:
+        operands = (operand for node in products for operand in self.mix.graph.value(node).operands)
+        return [operand for operand in operands if operand.node in self.decoded]
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """The products that a value follows from, with no other product between."""
+
+    products: frozenset[fx.Node]
+    weights: int = 0  # the elements of the largest exponential since those products
+    summed: frozenset[fx.Node] = frozenset()  # earlier products, whose weights a mix has already summed
+
+
+def candidates(graph: Graph, decoded: Collection[fx.Node] = ()) -> Iterator[Candidate]:
+    if not any(value.operations & (prefilter.EXPONENTIALS | {prefilter.SDPA}) for value in graph):
+        return
+    states: dict[fx.Node, _Scores] = {}
+    mixes = collections.Counter[fx.Node]()  # for each product
+    for value in graph:
+        if prefilter.fills(value):
+            continue
+        known = [states[operand.node] for operand in value.operands if operand.node in states]
+        summed = frozenset().union(*(state.summed for state in known))
+        known = [state for state in known if not state.products <= summed]  # A denominator is no weight.
+        weights = max((state.weights for state in known), default=0)
+        products = frozenset().union(*(state.products for state in known if state.weights or not weights))
+        if prefilter.SDPA in value.operations:
+            yield Candidate(value, frozenset(), decoded)
+        elif _sums_products(value, weights):
+            if weights:
+                mixes.update(products)
+                yield Candidate(value, products, decoded, max(mixes[own] for own in products) > MOST_SEGMENTS)
+            if not is_projection(value) or any(operand.node in decoded for operand in value.operands):
+                added = products if "baddbmm" in value.operations else frozenset()
+                states[value.node] = _Scores(added | {value.node}, 0, products if weights else frozenset())
+        elif products and (value.dtype.is_floating_point or value.dtype == torch.bool):
+            if value.operations & prefilter.EXPONENTIALS:
+                weights = max(weights, value.count)
+            is_bias = not weights and value.operations & GATHERS
+            is_residual = 0 < weights < value.count and value.operations & {
+                "add",
+                "index_add",
+            }  # after a router
+            if not (is_bias or is_residual):
+                states[value.node] = _Scores(products, weights, summed)
+
+
+def _sums_products(value: Value, weights: int) -> bool:
+    """Whether `value` is a matrix product, or sums a multiplication of more than `weights` elements."""
+    if value.operations & prefilter.PRODUCTS:
+        return prefilter.contracts(value)
+    sums = "sum" in value.operations and any(operand.count > weights for operand in value.operands)
+    return sums and any("mul" in origin.operations for origin in prefilter.origins(value.operands[0]))
+
+
+def is_projection(value: Value) -> bool:
+    """Whether `value` is a product with a weight. The softmax of one is a router or a classifier."""
+    sources = (source for operand in value.operands for source in prefilter.origins(operand))
+    is_matrix_product = bool(value.operations & prefilter.PRODUCTS) and "baddbmm" not in value.operations
+    has_weight = is_matrix_product and any(
+        isinstance(s.fake, torch.nn.Parameter) and s.fake.dim() == 2 for s in sources
+    )
+    return has_weight or bool(value.operations & _PROJECTIONS)
+
+
+def decoded_nodes(graph: Graph) -> set[fx.Node]:
+    """The codes, and all that follows from them with no reduction on the way."""
+    found = {value.node for value in graph if are_codes(value)}
+    for value in graph if found else ():
+        earlier = [operand for operand in value.operands if operand.node in found]
+        if not earlier or value.dtype == torch.bool or value.operations & prefilter.SUMS:
+            continue
+        if not prefilter.only(value):
+            follows = any(operand.count <= value.count for operand in earlier) and not prefilter.fills(value)
+        else:  # An operand may lend only its shape or its dtype, as in `q.to(keys)`.
+            follows = len(value.operands) == 1 or not value.body or not set(earlier).isdisjoint(value.sources)
+        found.update([value.node] * follows)
+    return found
