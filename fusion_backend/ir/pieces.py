@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import sympy
 import torch
@@ -84,6 +84,29 @@ def segments(size: Expr, boundaries: Iterable[Expr]) -> list[tuple[Expr, Expr]]:
         for at in places:
             edges.insert(at, boundary)
     return [(start, sympy.expand(end - start)) for start, end in itertools.pairwise(edges)]
+
+
+def cases(terms: Sequence[Term], axes: Sequence[Axis]) -> Iterator[Sequence[Term]]:
+    """`terms` on each part of `axes` in which no comparison of one position with a size changes its answer."""
+    terms, [axes] = untangled(terms, axes)
+    terms = [decided(term) for term in terms]
+    for part in tm.walk(terms):
+        if (
+            part.op == "lt"
+            and all(map(_is_position, part.args))
+            and len(part.free) == 1
+            and part.free <= {*axes}
+        ):
+            [axis], gap = part.free, sympy.expand(part.args[1].detail - part.args[0].detail)
+            # `axis < boundary`, or `axis >= boundary`
+            for boundary in (b for b in (gap + axis, axis - gap + 1) if not ix.axes_of(b)):
+                if len(found := segments(axis.size, [boundary])) == 2:
+                    for start, length in found:
+                        inner = [Axis(axis.name, length)] * (length != 1)
+                        moved = [tm.substitute(term, {axis: start + sum(inner)}) for term in terms]
+                        yield from cases(moved, [*(own for own in axes if own != axis), *inner])
+                    return
+    yield terms
 
 
 def decided(term: Term) -> Term:

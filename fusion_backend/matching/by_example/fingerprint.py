@@ -6,6 +6,7 @@ They only propose: what they let through is checked exactly.
 from __future__ import annotations
 
 import collections
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,12 @@ _TRANSPARENT = {"cast", "neg", "detach", "sum", "whole"}
 _ROOTS = {"sqrt": 1, "norm_root": 1, "rsqrt": -1}
 _SYNONYMS = SYNONYMS | {"sigmoid": "exp", "rsqrt": "sqrt", "norm_root": "sqrt"}
 _ARITHMETIC = _TRANSPARENT | {"read", "const", "index", "add", "sub", "mul", "div", "square"}
+_ARITHMETIC |= {
+    "where",
+    "lt",
+    "bitwise_and",
+    "unset",
+}  # A `cat` and an assignment to a slice choose differently.
 
 
 def functions(term: Term) -> set[str]:
@@ -100,6 +107,10 @@ def _combine(term: Term, args: list[Print]) -> Print:
     if term.op in ("add", "sub"):
         total = (sum(arg.tensors or 0 for arg in known) % _PRIME or 1) if known else None
         return Print(total, any(arg.constant for arg in args))
+    if term.op == "where" and args[0].tensors is None and known:
+        # Pieces count alike in any order and grouping, so they multiply; the shift tells them from a product.
+        shift = _hashed("piece")
+        return Print((math.prod((arg.value or 0) + shift for arg in known) - shift) % _PRIME or 1)
     if term.op in _TRANSPARENT:
         return args[0]
     if not known:

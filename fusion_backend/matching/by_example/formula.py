@@ -132,7 +132,7 @@ class Formula:
         if mixed := next((call.name for call in recording.calls if _mixes_dtypes(call)), None):
             raise ValueError(f"the pattern {self.name!r} gives `{mixed}` tensors of different dtypes")
         results = lift(recording, known, size, opaque=True, mark=ranges.stored if stored else None)
-        if not results or None in results or _writes_through_a_view(recording):
+        if not results or None in results:
             raise ValueError(
                 f"the pattern {self.name!r} must return tensors that PyTorch ops compute from its arguments"
             )
@@ -176,13 +176,3 @@ def _array(buffer: Buffer) -> Array:
 def _mixes_dtypes(call: dynamo.AtenCall) -> bool:
     dtypes = {leaf.dtype for leaf in dynamo.leaves(call.arguments) if isinstance(leaf, torch.Tensor)}
     return call.name in _OF_ONE_DTYPE and len(dtypes) > 1
-
-
-def _writes_through_a_view(recording: dynamo.Recording) -> bool:
-    """`lift` follows a write only in the tensor written, so no other may share its memory."""
-    tensors = [
-        t for call in recording.calls for t in dynamo.leaves(call.result) if isinstance(t, torch.Tensor)
-    ]
-    return any(
-        t is not w and dynamo.storage(t) == dynamo.storage(w) for w in recording.written for t in tensors
-    )

@@ -10,12 +10,12 @@ import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fusion_backend._torch import dynamo
-from fusion_backend.ir import algebra
+from fusion_backend.ir import algebra, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
@@ -76,17 +76,23 @@ class Fit:
     reshapes: bool = False
 
     @staticmethod
-    def candidates(value: Value, result: Array, reshapes: bool) -> Iterator[tuple[Fit, Term]]:
-        """Each with the result's element at the value's axes. Another order needs a view of the value to undo it."""
+    def candidates(value: Value, result: Array, reshapes: bool) -> Iterator[Fit]:
+        """Another order needs a view of the value to undo it."""
         most = _MOST_ORDERS if any(user.operations & MOVES for user in value.users) else 1
         orders = list(itertools.islice(itertools.permutations(range(len(value.shape))), most))
         for order in orders if len(value.shape) == result.rank else ():
             is_undone = order == orders[0] or any(user.is_view for user in value.users)
             if is_undone and value.shape == tuple(result.shape[dim] for dim in order):
-                yield Fit(order), result([value.axes[order.index(dim)] for dim in sorted(order)])
+                yield Fit(order)
         for order in orders if reshapes and ix.numel(value.shape) == ix.numel(result.shape) else ():
-            axes, shape = ([own[dim] for dim in order] for own in (value.axes, value.shape))
-            yield Fit(order, True), result(ix.reshape(axes, shape, result.shape))
+            yield Fit(order, True)
+
+    def element(self, value: Value, result: Array) -> Term:
+        """The result's element at the value's axes."""
+        if not self.reshapes:
+            return result([value.axes[self.order.index(dim)] for dim in sorted(self.order)])
+        axes, shape = ([own[dim] for dim in self.order] for own in (value.axes, value.shape))
+        return result(ix.reshape(axes, shape, result.shape))
 
 
 @dataclass(frozen=True)
@@ -259,9 +265,11 @@ class Attempt:
         def fit_of(value: Value, result: Array, reshapes: bool) -> Fit | None:
             if value.dtype != result.dtype or (value.is_view and not value.is_slice) or value.body is None:
                 return None
-            for fit, element in Fit.candidates(value, result, reshapes):
-                theirs, ours = algebra.inline([value.body, element], functools.partial(expand, value))
-                if canonical(theirs, value.fake.requires_grad) is canonical(ours, value.fake.requires_grad):
+            for fit in Fit.candidates(value, result, reshapes):
+                both = algebra.inline(
+                    [value.body, fit.element(value, result)], functools.partial(expand, value)
+                )
+                if _are_equal(both, value):
                     return fit
             return None
 
@@ -281,13 +289,30 @@ class Attempt:
                     break
         if not {anchor.index for anchor in self.formula.anchors} <= {at for at, _ in found.values()}:
             return None
-        for value, (at, _) in found.items():
-            both = [ranges.stored(value.body, value.dtype), stored[at](ix.axes_for(stored[at].shape))]  # type: ignore[arg-type]
-            original, rewritten = algebra.inline(both, functools.partial(expand_stored, value))
-            if not ranges.keeps_range(original, rewritten, value.fake.requires_grad):
+        for value, (at, fit) in found.items():
+            both = [ranges.stored(value.body, value.dtype), fit.element(value, stored[at])]  # type: ignore[arg-type]
+            cases = _cases(algebra.inline(both, functools.partial(expand_stored, value)), value)
+            if not all(ranges.keeps_range(theirs, ours, value.fake.requires_grad) for theirs, ours in cases):
                 self.failure = inside, _OUT_OF_RANGE
                 return None
         return Proof(self.formula, arguments, inside, found)
+
+
+def _are_equal(both: Sequence[Term], value: Value) -> bool:
+    """As wholes, or piece by piece where a `cat` or assignments to slices have joined them."""
+    trains = value.fake.requires_grad
+
+    def agree(pair: Sequence[Term]) -> bool:
+        return canonical(pair[0], trains) is canonical(pair[1], trains)
+
+    return agree(both) or all(map(agree, _cases(both, value)))
+
+
+def _cases(both: Sequence[Term], value: Value) -> Iterable[Sequence[Term]]:
+    """The two terms on each piece of `value`."""
+    if not any(part.op == "where" for part in tm.walk(both)):
+        return [both]
+    return pieces.cases(both, [axis for axis in value.axes if isinstance(axis, ix.Axis)])
 
 
 def _signature(root: Value, arguments: Sequence[Any], reshapes: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,11 +15,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.lifting.array import RULES, Array, Call, Element, Indices, NoRule, fresh
+from fusion_backend.matching.lifting.rules.writes import FOR_PATTERNS
 
 Mark = Callable[[Term, torch.dtype], Term]
-
-# The form of these follows the sizes, so a user's pattern would match only at its example's.
-_KEPT_AS_CALLS = {"index_copy", "index_put", "slice_scatter"}
 
 
 def lift(
@@ -67,17 +66,29 @@ def lift(
             arrays[id(result)] = element and _array(shape, result.dtype, element, mark)
 
     views: dict[int, dynamo.AtenCall] = {}  # the call that made each
+    aliases: dict[int, set[int]] = collections.defaultdict(set)  # the tensors in each storage
+
+    def follow_write(part: Any) -> None:
+        """Updates what `part` is a view of, and then the other views of that. The remaining aliases lose their form."""
+        stale = aliases[dynamo.storage(part)] - {id(part)}
+        while view := views.get(id(part)):
+            base = next(iter(view.arguments.values()))
+            run(dynamo.AtenCall(f"{view.name}_scatter", view.arguments | {"src": part}, base))
+            stale.discard(id(part := base))
+        arrays.update(dict.fromkeys(stale))
+        for view in (view for tensor, view in views.items() if tensor in stale):
+            run(view)
+
     for aten in recording.calls:
         run(aten)
-        if recording.written and isinstance(part := aten.result, torch.Tensor):
-            base: Any = next(iter(aten.arguments.values()), None)
-            if part is not base and dynamo.is_fake(base) and dynamo.storage(part) == dynamo.storage(base):
-                views[id(part)] = aten
-            # A write to a view changes what it is a view of.
-            while part is base and (view := views.get(id(part))):
-                base = next(iter(view.arguments.values()))
-                run(dynamo.AtenCall(f"{view.name}_scatter", view.arguments | {"src": part}, base))
-                part = base
+        given = [t for t in dynamo.leaves(aten.arguments) if dynamo.is_fake(t)] if recording.written else []
+        for result in filter(dynamo.is_fake, dynamo.leaves(aten.result) if recording.written else ()):
+            aliases[dynamo.storage(result)].add(id(result))
+            if any(result is t for t in given):
+                if any(result is t for t in recording.written):
+                    follow_write(result)
+            elif result is aten.result and given and dynamo.storage(result) == dynamo.storage(given[0]):
+                views[id(result)] = aten
     return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
 
 
@@ -106,7 +117,7 @@ def _elements(
     results: list[torch.Tensor],
     opaque: bool,
 ) -> list[Element | None]:
-    rule = None if opaque and name in _KEPT_AS_CALLS else RULES.get(name.removesuffix("_"))
+    rule = FOR_PATTERNS[name] if opaque and name in FOR_PATTERNS else RULES.get(name.removesuffix("_"))
     if rule and "out" not in arguments:
         call = Call(**arguments)
         call.x = next(iter(arguments.values()))

@@ -158,6 +158,12 @@ def _cat(call: Call) -> Element:
     return joined(call.tensors, int(call.dim) % len(call.shape), call.result_dtype)
 
 
+def clamped(position: Expr, size: Expr) -> Expr:
+    """The nearest position in `range(size)`."""
+    low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
+    return tm.SafeLookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
+
+
 def joined(pieces: Sequence[Array], dim: int, dtype: torch.dtype) -> Element:
     """A chain of `where`s. Each piece is read at a position that is always inside it."""
     ends = list(itertools.accumulate(piece.shape[dim] for piece in pieces))
@@ -172,9 +178,7 @@ def joined(pieces: Sequence[Array], dim: int, dtype: torch.dtype) -> Element:
             least, most = ix.bounds(position)
             if sympy.expand(least - size).is_nonnegative or most.is_negative:
                 continue
-            low = tm.apply("maximum", tm.index(position), 0, detail=0.5)
-            inside = tm.SafeLookup(tm.apply("minimum", low, tm.index(size - 1), detail=0.5), size)
-            value = tm.cast(piece(replaced(at, dim, inside)), dtype)
+            value = tm.cast(piece(replaced(at, dim, clamped(position, size))), dtype)
             is_inside = tm.apply("lt", tm.index(at[dim]), tm.index(end))
             result = value if result is None else tm.where(is_inside, value, result)
         assert result is not None

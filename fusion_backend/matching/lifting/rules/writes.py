@@ -7,8 +7,8 @@ import torch
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
-from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, replaced, rule
-from fusion_backend.matching.lifting.rules.views import from_start, joined, lookup
+from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, NoRule, Rule, replaced, rule
+from fusion_backend.matching.lifting.rules.views import clamped, from_start, joined, lookup
 
 _MOST_POSITIONS = 4  # that are written by index. Each is one more choice.
 
@@ -89,3 +89,42 @@ def _index_put(call: Call) -> Element:
     if call.accumulate or len(dims) != 1 or call.values.rank > call.x.rank:
         raise NoRule
     return _written_at(call, dims[0], call.indices[dims[0]], call.values, wraps=True)
+
+
+def _assigned(call: Call) -> Element:
+    """A slice or an item as one choice at any size: its element if the position is in it, else the old one."""
+    dim, step = call.x.dim(call.dim), call.get("step", 1)
+    size, is_item = call.shape[dim], call.src.rank < call.x.rank
+    count = 1 if is_item else call.src.shape[dim]
+    start = ix.ZERO if count == size else from_start(call.index if is_item else call.get("start", 0), size)
+    if not ix.within(start, 0, size) or (step != 1 and count * step != size):
+        raise NoRule
+
+    def element(at: Indices) -> Term:
+        if step == 1:
+            position, end, source = at[dim], start + count, clamped(ix.simplify(at[dim] - start), count)
+        else:
+            position, end, source = ix.mod(at[dim], step), start + 1, ix.floordiv(at[dim], step)
+        new = call.src(replaced(at, dim) if is_item else replaced(at, dim, source))
+        after, before = (
+            apply("lt", *map(tm.index, pair)) for pair in ((start - 1, position), (position, end))
+        )
+        return where(apply("bitwise_and", after, before), tm.cast(new, call.result_dtype), call.x(at))
+
+    return element
+
+
+def _unset(call: Call) -> Element:
+    """Equal to no number, so that elements which a pattern leaves unset do not pass for a model's zeros."""
+    return lambda at: Term("unset", (), call.result_dtype)
+
+
+# The rules that replace the usual ones in the search for users' patterns; None keeps the op as a call. The usual forms
+# of these writes follow the sizes, so a pattern would match only at its example's.
+FOR_PATTERNS: dict[str, Rule | None] = {
+    "slice_scatter": _assigned,
+    "select_scatter": _assigned,
+    "index_copy": None,
+    "index_put": None,
+    **dict.fromkeys(("empty", "empty_like", "new_empty"), _unset),
+}
