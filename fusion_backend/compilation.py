@@ -14,12 +14,21 @@ import torch
 from torch import fx
 
 from fusion_backend import listening, registry
-from fusion_backend._torch import assembler, backward, ddp, dynamo, hooks, inductor
+from fusion_backend._torch import assembler, backward, ddp, dynamo, fx_nodes, hooks, inductor, pytree
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.device import UnsupportedGpuError, describe
 from fusion_backend.matching import driver
 from fusion_backend.matching.trace import source_of
 from fusion_backend.options import Options
-from fusion_backend.report import Findings, Match, Miss, Retreat, retreat, warn_of_retreats, warn_once
+from fusion_backend.report import (
+    Findings,
+    ReportedMatch,
+    ReportedMiss,
+    Retreat,
+    retreat,
+    warn_of_retreats,
+    warn_once,
+)
 from fusion_backend.verify import Verifier
 
 log = logging.getLogger(__name__)
@@ -43,12 +52,12 @@ class Compilation:
         self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options, settings: dict[str, Any]
     ) -> None:
         self._gm, self._inputs, self._options, self._settings = gm, inputs, options, settings
-        self._modes = dynamo.Modes.current()
+        self._modes = Modes.current()
         self._graph_passes = registry.graph_passes(options)
         self._built_in = frozenset(pattern.name for pattern in registry.patterns() if pattern.is_built_in)
         self._buckets = ddp.Buckets.cutting(gm)
         self._is_watched = bool(listening.open_reports())
-        self._untouched = functools.cache(lambda: dynamo.copied(gm))  # made before the first change
+        self._untouched = functools.cache(lambda: fx_nodes.copied(gm))  # made before the first change
         self._record = listening.Record()
 
     def run(self) -> Callable[..., Any]:
@@ -64,7 +73,9 @@ class Compilation:
         reason = f"{error}. Inductor compiles the model{lost}."
         warn_once(reason)
         first = next((node for node in self._gm.graph.nodes if node.op.startswith("call")), None)
-        self._record.findings = Findings(misses=[Miss("all", source_of(first), reason)] if first else [])
+        self._record.findings = Findings(
+            misses=[ReportedMiss("all", source_of(first), reason)] if first else []
+        )
         return self._record.reported_by(inductor.compile_graph(self._gm, self._inputs, self._settings))
 
     def _fused(self) -> Callable[..., Any]:
@@ -84,7 +95,7 @@ class Compilation:
         """Gives up the regions whose own kernels fail or, if that does not help, all the built-in ones."""
         log.debug("compiling the fused graph failed", exc_info=error)
         options = dataclasses.replace(self._options, try_kernels=True)
-        attempt = self._rewritten(dynamo.copied(self._untouched()), options)
+        attempt = self._rewritten(fx_nodes.copied(self._untouched()), options)
         if attempt.retreats > failed.retreats:
             try:
                 return attempt, self._compiled(attempt)
@@ -117,7 +128,7 @@ class Compilation:
         is_first, buckets.is_searched = not buckets.is_searched, True
         if not (is_first and self._is_searched(buckets.whole)):
             return Findings()
-        findings = driver.fuse(dynamo.copied(buckets.whole), self._options, self._modes)
+        findings = driver.fuse(fx_nodes.copied(buckets.whole), self._options, self._modes)
         if findings.matches:
             buckets.postpone()
         return findings
@@ -141,7 +152,7 @@ class Compilation:
                 return self._buckets.compile(attempt.gm, self._inputs, compile_piece)
             return compile_piece(attempt.gm, self._inputs)
 
-    def _regions(self, findings: Findings) -> list[Match]:
+    def _regions(self, findings: Findings) -> list[ReportedMatch]:
         return [match for match in findings.matches if match.pattern in self._built_in]
 
     def _announce(self, findings: Findings) -> None:
@@ -157,11 +168,11 @@ class Compilation:
 
 
 def _gpus(gm: fx.GraphModule) -> set[torch.device]:
-    values = (value for node in gm.graph.nodes for value in dynamo.leaves(dynamo.example(node)))
+    values = (value for node in gm.graph.nodes for value in pytree.tree_leaves(fx_nodes.example(node)))
     return {value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
 
 
-def _retreat_later(record: listening.Record, regions: Sequence[Match], error: Exception) -> None:
+def _retreat_later(record: listening.Record, regions: Sequence[ReportedMatch], error: Exception) -> None:
     misses = retreat(regions, error, "its backward pass")
     record.amend(misses)
     for miss in misses:

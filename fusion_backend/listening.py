@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fusion_backend.options import asks_for_invariance
-from fusion_backend.report import Break, Findings, Miss, Report, users_line
+from fusion_backend.report import Break, Findings, Report, ReportedMiss, users_line
 
 _listeners: dict[int, tuple[Report, int | None]] = {}  # by the report's `id`, with the thread that it follows
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)
@@ -108,7 +108,7 @@ class Record:
 
         return call
 
-    def amend(self, misses: Sequence[Miss]) -> None:
+    def amend(self, misses: Sequence[ReportedMiss]) -> None:
         """For what goes wrong after the first run, when the backward pass is compiled."""
         with self._lock:
             for findings in [self.findings, *self._told.values()]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     from torch import fx
 
-    from fusion_backend._torch.dynamo import Modes
+    from fusion_backend._torch.modes import Modes
     from fusion_backend.matching.graph import Graph
     from fusion_backend.matching.match import Match, Miss
     from fusion_backend.offers import Offer, Replacement

@@ -23,7 +23,7 @@ _LIBRARIES = re.compile(rf"^{re.escape(torch.__path__[0])}/|/einops/")
 
 
 @dataclass(frozen=True)
-class Match:
+class ReportedMatch:
     """A fused region."""
 
     pattern: str
@@ -33,7 +33,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Miss:
+class ReportedMiss:
     """A region that resembles a pattern and was left to Inductor."""
 
     pattern: str
@@ -56,22 +56,22 @@ class RetreatWarning(UserWarning):
     """Something failed inside this backend, and Inductor compiled the region instead."""
 
 
-class Nearest(Miss):
+class ReportedNearest(ReportedMiss):
     """A miss that stands only while its pattern has no match in any graph."""
 
 
-class Retreat(Miss):
+class Retreat(ReportedMiss):
     """A miss that is this backend's fault, or the device's."""
 
 
-def retreat(regions: Sequence[Match], error: Exception, part: str = "it") -> list[Miss]:
+def retreat(regions: Sequence[ReportedMatch], error: Exception, part: str = "it") -> list[ReportedMiss]:
     """The misses of `regions`, which go to Inductor because of `error`."""
     cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
     reason = f"fusing {part} failed ({cause}), so Inductor compiles it."
     return [Retreat(region.pattern, region.source, reason) for region in regions]
 
 
-def warn_of_retreats(misses: Iterable[Miss]) -> None:
+def warn_of_retreats(misses: Iterable[ReportedMiss]) -> None:
     """One warning for all of them."""
     if lines := dict.fromkeys(str(miss) for miss in misses if isinstance(miss, Retreat)):
         warnings.warn("\n".join(lines), RetreatWarning, stacklevel=2)
@@ -85,8 +85,8 @@ def warn_once(text: str) -> None:
 
 @dataclass
 class Findings:
-    matches: list[Match] = field(default_factory=list)
-    misses: list[Miss] = field(default_factory=list)
+    matches: list[ReportedMatch] = field(default_factory=list)
+    misses: list[ReportedMiss] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     breaks: list[Break] = field(default_factory=list, kw_only=True)
 
@@ -94,7 +94,9 @@ class Findings:
         self.matches += other.matches
         matched = {match.pattern for match in self.matches}
         self.misses = [
-            m for m in (*self.misses, *other.misses) if not (isinstance(m, Nearest) and m.pattern in matched)
+            m
+            for m in (*self.misses, *other.misses)
+            if not (isinstance(m, ReportedNearest) and m.pattern in matched)
         ]
         self.kernels = list(dict.fromkeys([*self.kernels, *other.kernels]))
         self.breaks = list(dict.fromkeys([*self.breaks, *other.breaks]))

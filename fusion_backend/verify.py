@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, hooks
+from fusion_backend._torch import fx_nodes, hooks
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.op import CUSTOM_OPS
 from fusion_backend.matching.surgery import Patch
 from fusion_backend.matching.trace import Trace, tensors_of
 from fusion_backend.oracle import Float64
-from fusion_backend.report import Match
+from fusion_backend.report import ReportedMatch
 
 # The largest difference allowed, as a share of the largest value, by the coarsest dtype in the region.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-13, torch.float64: 2**-30}
@@ -39,21 +40,21 @@ class VerificationError(RuntimeError):
 class Verifier:
     """Keeps copies of the graph in which old and new code stand side by side, and runs them once."""
 
-    def __init__(self, root: fx.GraphModule, modes: dynamo.Modes) -> None:
+    def __init__(self, root: fx.GraphModule, modes: Modes) -> None:
         trace = Trace(root.graph, modes)
         self._root = root
         # Writes to a tensor subclass are not tracked.
         self._written = [
             trace.is_written(node)
-            or (isinstance(dynamo.example(node), torch.Tensor) and not tensors_of(node))
+            or (isinstance(fx_nodes.example(node), torch.Tensor) and not tensors_of(node))
             for node in trace.nodes
             if node.op == "placeholder"
         ]
         self._graphs: list[fx.GraphModule] = []
         # Under autograd, `torch.cond` and its kin trace their bodies, where no values can be compared.
-        self._detaches = _NEED_AUTOGRAD.isdisjoint(map(dynamo.target_name, trace.nodes))
+        self._detaches = _NEED_AUTOGRAD.isdisjoint(map(fx_nodes.target_name, trace.nodes))
 
-    def compare(self, regions: Sequence[tuple[Match, Patch]], trace: Trace) -> None:
+    def compare(self, regions: Sequence[tuple[ReportedMatch, Patch]], trace: Trace) -> None:
         """Takes the regions of one search, while the graph has both their old code and the new."""
         checks = []
         for match, patch in regions:
@@ -67,7 +68,7 @@ class Verifier:
                     check = _checker(match, tolerance, code)
                     checks.append(old.graph.call_function(check, (old, new, *inputs)))
         if checks:
-            self._graphs.append(dynamo.copied(self._root))
+            self._graphs.append(fx_nodes.copied(self._root))
         for check_node in checks:
             check_node.graph.erase_node(check_node)
 
@@ -88,7 +89,7 @@ class Verifier:
             own = [x.clone() if written else x for x, written in zip(inputs, self._written, strict=True)]
             own = [x.detach() if self._detaches and isinstance(x, torch.Tensor) else x for x in own]
             devices = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-            with torch.random.fork_rng(devices), dynamo.Modes.current().entered():
+            with torch.random.fork_rng(devices), Modes.current().entered():
                 graph.forward(*own)
 
 
@@ -125,7 +126,7 @@ def _old_code(result: fx.Node, patch: Patch, trace: Trace) -> tuple[Callable[...
     return fx.GraphModule({}, graph).forward, inputs
 
 
-def _checker(match: Match, tolerance: float, old_code: Callable[..., Any]) -> Callable[..., None]:
+def _checker(match: ReportedMatch, tolerance: float, old_code: Callable[..., Any]) -> Callable[..., None]:
     @torch.no_grad()
     def check(old: torch.Tensor, new: torch.Tensor, *inputs: Any) -> None:
         finite = old.double().isfinite()  # Masked data need not reach a fused result.

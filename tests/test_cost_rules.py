@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend import registry
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fx_nodes
+from fusion_backend._torch.modes import Modes
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace
@@ -19,9 +20,7 @@ def verdict(pattern, function, *inputs, dynamic=False, **options):
     [search], found = [own.search for own in registry.patterns() if own.name == pattern], []
 
     def backend(gm, _):
-        found.extend(
-            search(Graph(Trace(dynamo.copied(gm).graph, dynamo.Modes.current()), Options(**options)))
-        )
+        found.extend(search(Graph(Trace(fx_nodes.copied(gm).graph, Modes.current()), Options(**options))))
         return gm.forward
 
     torch.compiler.reset()

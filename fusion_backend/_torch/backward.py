@@ -14,7 +14,7 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.virtualized import V
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import eager, fx_nodes
 from fusion_backend.codegen.op import CUSTOM_OPS, TemplateOp, lookup
 
 _on_retreat: contextvars.ContextVar[Callable[[Exception], None] | None]
@@ -39,7 +39,7 @@ def inner_compiler() -> Callable[..., Any]:
     def compile_inner(gm: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         if not (settings.get("is_backward") and _replaceable(gm)):
             return compile_fx_inner(gm, inputs, **settings)
-        untouched = dynamo.copied(gm)
+        untouched = fx_nodes.copied(gm)
         try:
             return compile_fx_inner(gm, inputs, **settings)
         except Exception as error:

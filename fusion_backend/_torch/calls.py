@@ -11,7 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusion_backend._torch import dynamo, writes
+from fusion_backend._torch import fake_tensors, pytree, writes
+from fusion_backend._torch.modes import Modes
 
 # What a function may ask of a tensor. By any other question, such as `requires_grad`, it might tell a trace from a run.
 _QUERIES = {
@@ -37,14 +38,14 @@ class Call:
 
 
 def of(
-    function: Callable[..., Any], args: Any, kwargs: Any, modes: dynamo.Modes, is_ours: bool = False
+    function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes, is_ours: bool = False
 ) -> tuple[list[Call], Any]:
     """The calls and the result, on fake tensors. A function that `is_ours` may ask anything of a tensor."""
-    inputs = [leaf for leaf in dynamo.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    if not inputs or not all(map(dynamo.is_fake, inputs)):
+    inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if not inputs or not all(map(fake_tensors.is_fake, inputs)):
         raise Impure("it takes no tensor, or a tensor subclass")
     with (
-        dynamo.faking(inputs, modes),
+        fake_tensors.faking(inputs, modes),
         _Watcher(inputs) as watcher,
         _Lister(inputs, watcher, is_ours) as lister,
     ):
@@ -57,7 +58,7 @@ def of(
 def _switches() -> tuple[Any, ...]:
     """An `autograd.Function` turns off both kinds of gradient while its forward pass runs."""
     return (
-        dynamo.Modes.current(),
+        Modes.current(),
         torch._C._is_fwd_grad_enabled(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
         torch._C._len_torch_dispatch_stack(),
@@ -70,7 +71,7 @@ def _state(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What can change about a tensor with no ATen call."""
     with torch._C.DisableTorchFunction():
         hooks = len(tensor._backward_hooks or ())  # type: ignore[has-type]
-        return tensor.requires_grad, tensor.retains_grad, hooks, dynamo.storage(tensor)
+        return tensor.requires_grad, tensor.retains_grad, hooks, fake_tensors.storage(tensor)
 
 
 class _Watcher(TorchDispatchMode):
@@ -78,7 +79,7 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self._inputs = set(map(dynamo.storage, inputs))
+        self._inputs = set(map(fake_tensors.storage, inputs))
         self.is_listing = False
         self.fault: str | None = None  # Kept rather than raised, since the function might catch an exception.
 
@@ -104,7 +105,9 @@ class _Lister(TorchFunctionMode):
 
     def fault(self, step: str, operands: Any = None) -> str | None:
         """What the function has done beyond the listed calls, to `operands` or else to any tensor."""
-        ids = self._states if operands is None else self._states.keys() & map(id, dynamo.leaves(operands))
+        ids = (
+            self._states if operands is None else self._states.keys() & map(id, pytree.tree_leaves(operands))
+        )
         if _switches() != self._switches:
             return f"it changes how gradients or dtypes are tracked before it {step}"
         if any(_state(tensor) != state for tensor, state in map(self._states.__getitem__, ids)):
@@ -122,9 +125,9 @@ class _Lister(TorchFunctionMode):
         fault = self.fault(f"calls {name}", (args, kwargs))
         result = self._run(func, args, kwargs)
         results = result if isinstance(result, tuple | list) else [result]
-        if self._is_ours and not any(map(dynamo.is_fake, results)):
+        if self._is_ours and not any(map(fake_tensors.is_fake, results)):
             return result
-        if fault or not all(map(dynamo.is_fake, results)):
+        if fault or not all(map(fake_tensors.is_fake, results)):
             self._watcher.refuse(fault or f"{name} returns no tensor")
         self._states |= {id(tensor): (tensor, _state(tensor)) for tensor in results}
         if is_attribute:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fx_nodes
 
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")  # Streams, pools and budgets are in the last.
 _SYNCHRONISING = {
@@ -48,6 +48,6 @@ def share_a_place(a: fx.Node, b: fx.Node) -> bool:
 
 
 def _synchronises(node: fx.Node) -> bool:
-    if node.op == "call_method" and isinstance(dynamo.example(node.all_input_nodes[0]), torch.Event):
+    if node.op == "call_method" and isinstance(fx_nodes.example(node.all_input_nodes[0]), torch.Event):
         return True
-    return dynamo.target_name(node) in _SYNCHRONISING
+    return fx_nodes.target_name(node) in _SYNCHRONISING

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, fx_nodes, pytree
+from fusion_backend._torch.modes import Modes
 from fusion_backend.sharding import is_sharded
 
 _CONVERSIONS = {"to_local", "from_local", "redistribute", "full_tensor"}
@@ -20,9 +20,11 @@ _CONVERSIONS = {"to_local", "from_local", "redistribute", "full_tensor"}
 
 def within(node: fx.Node) -> list[Any]:
     """The DTensors among a node's results."""
-    value = dynamo.example(node)
+    value = fx_nodes.example(node)
     return [
-        t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if is_sharded(t)
+        t
+        for t in ([value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value))
+        if is_sharded(t)
     ]
 
 
@@ -36,7 +38,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def is_conversion(node: fx.Node) -> bool:
-    named = dynamo.target_name(node).removeprefix("prim_") in _CONVERSIONS
+    named = fx_nodes.target_name(node).removeprefix("prim_") in _CONVERSIONS
     return named and any(map(within, [node, *node.all_input_nodes]))
 
 
@@ -57,9 +59,9 @@ class Dispatch:
     is_direct: bool  # each op on DTensors became the same op on their local parts, and nothing more
 
 
-def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: dynamo.Modes) -> Dispatch:
+def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: Modes) -> Dispatch:
     watcher = _Watcher()
-    with dynamo.faking(fakes, modes), watcher:
+    with fake_tensors.faking(fakes, modes), watcher:
         result = code()
     # DTensor also tries each op on tensors of the whole size, to learn its result's shape.
     needed, calls = storages(result), list[LocalCall]()
@@ -73,7 +75,11 @@ def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: dynamo.Mode
 
 def storages(tree: Any) -> set[int]:
     """Those of the tensors in `tree`, and of its DTensors' local parts."""
-    return {dynamo.storage(tensor) for tensor in map(local, dynamo.leaves(tree)) if dynamo.is_fake(tensor)}
+    return {
+        fake_tensors.storage(tensor)
+        for tensor in map(local, pytree.tree_leaves(tree))
+        if fake_tensors.is_fake(tensor)
+    }
 
 
 class _Watcher(TorchDispatchMode):
@@ -83,7 +89,7 @@ class _Watcher(TorchDispatchMode):
         self.calls: list[LocalCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(*dynamo.leaves((args, kwargs))):
+        if is_sharded(*pytree.tree_leaves((args, kwargs))):
             self.outer[func] += 1
             return NotImplemented  # DTensor has its turn, and its calls come back here.
         self.calls.append(LocalCall(func, args, kwargs or {}, func(*args, **(kwargs or {}))))

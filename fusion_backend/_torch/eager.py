@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusion_backend.ir.index import Expr
+
+without_modes = _disable_current_modes
 
 
 def is_plain_call(tensors: Sequence[Any]) -> bool:
@@ -99,3 +103,12 @@ def typical(size: Any) -> int:
     return int(
         size.node.expr.xreplace({s: known.get(s, sympy.Integer(1001)) for s in size.node.expr.free_symbols})
     )
+
+
+@functools.cache
+def clamp_gradient_at_limit(limit_is_tensor: bool) -> float:
+    """The share of the gradient that `clamp` gives an input equal to its limit. It differs by version."""
+    with without_modes(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, requires_grad=True, device="cpu")
+        y = x.clamp(min=x.detach()) if limit_is_tensor else x.clamp(min=0)
+        return torch.autograd.grad(y, x)[0].item()

@@ -14,7 +14,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion_backend._torch import context, dynamo
+from fusion_backend._torch import context, fake_tensors
 from fusion_backend.codegen.op import TemplateOp
 
 aten = torch.ops.aten
@@ -91,7 +91,9 @@ def _returns_to(argument: fx.Node, call: fx.Node, steps: Sequence[fx.Node]) -> b
 
 
 def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if dynamo.storage(a) != dynamo.storage(b) or not statically_known_true(sym_eq(a.shape, b.shape)):
+    if fake_tensors.storage(a) != fake_tensors.storage(b) or not statically_known_true(
+        sym_eq(a.shape, b.shape)
+    ):
         return False
     strides = zip(a.shape, a.stride(), b.stride(), strict=True)
     return all(statically_known_true((size == 1) | (ours == theirs)) for size, ours, theirs in strides)

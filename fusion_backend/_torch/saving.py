@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
-from fusion_backend._torch import context, dynamo
+from fusion_backend._torch import context, fake_tensors, fx_nodes, pytree
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 
 _REPLACEMENT = (
@@ -56,7 +56,7 @@ def _regions(gm: fx.GraphModule, results: Collection[Any]) -> dict[fx.GraphModul
     """Each `nested_compile_region` of `gm`, with the positions of the outputs that `gm` reads or returns."""
     regions = collections.defaultdict(set)
     for call in gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
-        [(region, _)] = dynamo.bodies(call)
+        [(region, _)] = fx_nodes.bodies(call)
         for item in call.users:
             if item in results or any(user.op != "output" for user in item.users):
                 regions[region].add(item.args[1])
@@ -76,5 +76,5 @@ def _may_save_more(node: fx.Node) -> bool:
 
 
 def _storages(nodes: list[Any]) -> set[int]:
-    values = dynamo.leaves([node.meta.get("val") for node in nodes if isinstance(node, fx.Node)])
-    return {dynamo.storage(value) for value in values if dynamo.is_fake(value)}
+    values = pytree.tree_leaves([node.meta.get("val") for node in nodes if isinstance(node, fx.Node)])
+    return {fake_tensors.storage(value) for value in values if fake_tensors.is_fake(value)}

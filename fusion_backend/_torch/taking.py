@@ -15,7 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from fusion_backend._torch import breaks, dynamo, patching
+from fusion_backend._torch import breaks, fx_nodes, patching
 
 Variable = Any  # Dynamo's stand-in for a Python value
 Hook = Callable[["Tracer", Variable, Sequence[Variable], Mapping[str, Variable]], Variable | None]
@@ -59,7 +59,7 @@ class Tracer:
         """With fake tensors for tensors. Dynamo guards all else, and so compiles again for another number."""
         variable = variable.realize()
         if isinstance(variable, variables.TensorVariable):
-            fake = dynamo.example(variable.as_proxy().node)
+            fake = fx_nodes.example(variable.as_proxy().node)
             self._tensors[id(fake)] = variable
             return fake
         if isinstance(variable, variables.SymNodeVariable):

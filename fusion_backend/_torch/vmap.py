@@ -9,12 +9,12 @@ from torch import fx
 from torch._C import _functorch
 from torch.utils import _pytree as pytree
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fx_nodes
 
 
 def is_boundary(node: fx.Node) -> bool:
     """Whether `node` takes a tensor into a `vmap`, or out of one."""
-    return dynamo.target_name(node) in ("_add_batch_dim", "_remove_batch_dim")
+    return fx_nodes.target_name(node) in ("_add_batch_dim", "_remove_batch_dim")
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, pytree
 
 
 def overwritten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> set[int]:
@@ -20,7 +20,7 @@ def overwritten(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> 
         copies = [fake.clone() for fake in fakes]
         with _Writes() as writes:
             function(*copies)
-    return {at for at, copy in enumerate(copies) if dynamo.storage(copy) in writes.storages}
+    return {at for at, copy in enumerate(copies) if fake_tensors.storage(copy) in writes.storages}
 
 
 def written_storages(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
@@ -29,7 +29,7 @@ def written_storages(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     written = [
         args[at] if at < len(args) else kwargs.get(p.name) for at, p in enumerate(parameters) if p.is_write
     ]
-    return {dynamo.storage(tensor) for tensor in dynamo.leaves(written) if tensor is not None}
+    return {fake_tensors.storage(tensor) for tensor in pytree.tree_leaves(written) if tensor is not None}
 
 
 class _Writes(TorchDispatchMode):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import eager
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.plan import Buffer, Descriptor, Kernel, Launch
@@ -28,7 +28,7 @@ def build(kernel: Kernel, arguments: Sequence[Any], capability: int) -> Any:
 def check(launches: Sequence[Launch], device: Device) -> None:
     """Raises unless each kernel compiles for `device` and fits it, with its arguments aligned."""
     for launch in launches:
-        with dynamo.without_modes():
+        with eager.without_modes():
             arguments = [_placeholder(argument) for _, argument in launch.arguments]
             needed = build(launch.kernel, arguments, device.capability).metadata.shared
         if needed > device.shared_memory:

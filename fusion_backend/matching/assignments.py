@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fusion_backend._torch.dynamo import example, is_fake
+from fusion_backend._torch.fake_tensors import is_fake
+from fusion_backend._torch.fx_nodes import example
 
 
 def assign(target: Tensor, index: Any, value: Any) -> Tensor:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend._torch import eager
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import Modes, set_grad_enabled
 from fusion_backend.ir import algebra
 from fusion_backend.ir.evaluate import Evaluator, compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.copying import COPY
 from fusion_backend.matching.graph import Scalar, Value
-from fusion_backend.matching.match import Unfusable
-from fusion_backend.matching.writer import Writer
+from fusion_backend.matching.inserting import Inserter
+from fusion_backend.matching.unfusable import Unfusable
 
 _SIZE_FROM_DATA = (
     "one of its sizes is read from a tensor's data, as after `x[mask]` or `x[: int(n)]`. Pass the length as an "
@@ -25,7 +26,7 @@ _SIZE_FROM_DATA = (
 )
 
 
-class Builder(Writer):
+class Builder(Inserter):
     """Hands out FX proxies. PyTorch calls and template ops applied to them become nodes before `at`."""
 
     def __init__(self, at: Value) -> None:
@@ -87,7 +88,7 @@ class Builder(Writer):
 
     def set_grad_enabled(self, enabled: bool) -> None:
         if enabled != self.modes.grad:
-            self.call(dynamo.set_grad_enabled, enabled)
+            self.call(set_grad_enabled, enabled)
             self.modes = Modes(enabled, self.modes.autocast)
 
     def _as_it_stands(self, value: Value) -> Any:

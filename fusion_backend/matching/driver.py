@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from torch import fx
 
 from fusion_backend import registry, report
-from fusion_backend._torch import dtensor, dynamo
+from fusion_backend._torch import dtensor, fake_tensors, fx_nodes
+from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend.codegen import binary
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
 from fusion_backend.matching import assignments
 from fusion_backend.matching.graph import Graph
-from fusion_backend.matching.match import Match, Miss, Nearest, Unfusable
+from fusion_backend.matching.match import Match, Miss, Nearest
 from fusion_backend.matching.opening import open_calls
 from fusion_backend.matching.shards import Shards
 from fusion_backend.matching.surgery import Patch, Surgery
 from fusion_backend.matching.trace import Trace, run, source_of, tensors_of
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.options import Options
 from fusion_backend.verify import Verifier
 
@@ -29,14 +31,14 @@ _LOST = "this rank's shard of it is too small, or no longer has its form. Give e
 def fuse(
     module: fx.GraphModule,
     options: Options,
-    modes: dynamo.Modes,
+    modes: Modes,
     verifier: Verifier | None = None,
     before_change: Callable[[], object] = lambda: None,
 ) -> report.Findings:
     """Rewrites `module` in place, and says what was and was not fused. It calls `before_change` before each edit."""
     findings = report.Findings()
-    at = dynamo.modes_by_node(module.graph, modes)
-    bodies = {body: (outer, flows) for node, outer in at.items() for body, flows in dynamo.bodies(node)}
+    at = modes_by_node(module.graph, modes)
+    bodies = {body: (outer, flows) for node, outer in at.items() for body, flows in fx_nodes.bodies(node)}
     readers: set[fx.GraphModule] = set()
     for body, (outer, flows) in bodies.items():
         inner = dataclasses.replace(outer, grad=outer.grad and flows)
@@ -44,8 +46,8 @@ def fuse(
         if Trace(body.graph, inner).only_reads_inputs():
             readers.add(body)
     for node in at:
-        if (own := dynamo.bodies(node)) and all(body in readers for body, _ in own):
-            dynamo.mark_as_reader(node)
+        if (own := fx_nodes.bodies(node)) and all(body in readers for body, _ in own):
+            fx_nodes.mark_as_reader(node)
     is_opened, closed = open_calls(at)
     findings.breaks += closed
     sharded, refused = _onto_shards(module.graph, options, modes, before_change)
@@ -57,32 +59,34 @@ def fuse(
         module.recompile()
     seen = {line for match in findings.matches for line in match.lines} | {m.source for m in findings.misses}
     findings.misses += [miss for miss in refused if miss not in searches.misses]
-    findings.misses += [report.Miss(m.pattern, m.source, _LOST) for m in sharded if m.source not in seen]
+    findings.misses += [
+        report.ReportedMiss(m.pattern, m.source, _LOST) for m in sharded if m.source not in seen
+    ]
     return findings
 
 
-def planned_kernels(node: fx.Node, modes: dynamo.Modes) -> list[report.Kernel]:
+def planned_kernels(node: fx.Node, modes: Modes) -> list[report.Kernel]:
     """Runs the call on fake tensors and collects its plans, so the list is whole whatever is cached."""
     kernels: list[report.Kernel] = []
     if fakes := [tensor for arg in node.all_input_nodes for tensor in tensors_of(arg)]:
         with (
             observing_plans(lambda op, launches: kernels.extend(launch.kernel for launch in launches)),
-            dynamo.faking(fakes, modes),
+            fake_tensors.faking(fakes, modes),
         ):
             run(node)
     return kernels
 
 
 def _onto_shards(
-    graph: fx.Graph, options: Options, modes: dynamo.Modes, before_change: Callable[[], object]
-) -> tuple[list[report.Match], list[report.Miss]]:
+    graph: fx.Graph, options: Options, modes: Modes, before_change: Callable[[], object]
+) -> tuple[list[report.ReportedMatch], list[report.ReportedMiss]]:
     """Moves the regions that compute on DTensors to their local tensors. Returns those, and the misses."""
     if not (holders := [node for node in graph.nodes if node.op.startswith("call") and dtensor.within(node)]):
         return [], []
     try:
         shards = Shards(graph, modes)
     except Exception as error:
-        return [], report.retreat([report.Match("DTensor", source_of(holders[0]))], error)
+        return [], report.retreat([report.ReportedMatch("DTensor", source_of(holders[0]))], error)
     searches = _Searches(shards.whole, dataclasses.replace(options, try_kernels=False), modes)
     searches.run(None, lambda: None)
     moved, misses = [], searches.misses
@@ -90,7 +94,7 @@ def _onto_shards(
         try:
             moved += [match] * shards.take(patch.inside, patch.replaced)
         except Unfusable as error:
-            misses.append(report.Miss(match.pattern, match.source, str(error)))
+            misses.append(report.ReportedMiss(match.pattern, match.source, str(error)))
         except Exception as error:
             misses += report.retreat([match], error)
     if moved:
@@ -104,7 +108,7 @@ def _onto_shards(
 
 @dataclass(eq=False)
 class _Region:
-    match: report.Match
+    match: report.ReportedMatch
     is_absorbed: bool = (
         False  # by a later region, which stands for it in the report unless it still has kernels
     )
@@ -113,9 +117,9 @@ class _Region:
 class _Searches:
     """Each pattern's turn on one graph."""
 
-    def __init__(self, graph: fx.Graph, options: Options, modes: dynamo.Modes) -> None:
-        self.patches: list[tuple[report.Match, Patch]] = []
-        self.misses: list[report.Miss] = []
+    def __init__(self, graph: fx.Graph, options: Options, modes: Modes) -> None:
+        self.patches: list[tuple[report.ReportedMatch, Patch]] = []
+        self.misses: list[report.ReportedMiss] = []
         self._fx, self._modes = graph, modes
         self._graph = Graph(Trace(graph, modes), options)
         self._made_by: dict[fx.Node, _Region] = {}
@@ -150,7 +154,7 @@ class _Searches:
         earlier = len(self.patches)
         for found in list(self._search(pattern)):
             if isinstance(found, Nearest):
-                self.misses.append(report.Nearest(pattern.name, found.at.source, found.reason))
+                self.misses.append(report.ReportedNearest(pattern.name, found.at.source, found.reason))
                 continue
             try:
                 match = self._admitted(found)
@@ -170,7 +174,7 @@ class _Searches:
         for earlier in {self._made_by[node] for node in patch.replaced if node in self._made_by}:
             earlier.is_absorbed = True
             lines.update(earlier.match.lines)
-        entry = report.Match(name, source, tuple(sorted(lines)))
+        entry = report.ReportedMatch(name, source, tuple(sorted(lines)))
         self._made_by.update(dict.fromkeys(patch.created, _Region(entry)))
         self.patches.append((entry, patch))
 
@@ -204,8 +208,8 @@ class _Searches:
     def _miss(self, pattern: registry.Pattern, source: str, error: Exception) -> None:
         """A fault in a built-in pattern costs the user only speed. One in their own is theirs to see."""
         if isinstance(error, Unfusable):
-            self.misses.append(report.Miss(pattern.name, source, str(error)))
+            self.misses.append(report.ReportedMiss(pattern.name, source, str(error)))
         elif pattern.is_built_in:
-            self.misses += report.retreat([report.Match(pattern.name, source)], error)
+            self.misses += report.retreat([report.ReportedMatch(pattern.name, source)], error)
         else:
             raise error

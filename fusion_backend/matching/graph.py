@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch import eager, fake_tensors, pytree, symints
+from fusion_backend._torch.fx_nodes import example
 from fusion_backend.codegen.op import CUSTOM_OPS, TemplateOp, lookup
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -158,7 +158,7 @@ class Value(Computed):
     @functools.cached_property
     def operands(self) -> list[Value]:
         """The values that this one is computed from."""
-        tensors = [arg for arg in self.maker.all_input_nodes if dynamo.is_fake(example(arg))]
+        tensors = [arg for arg in self.maker.all_input_nodes if fake_tensors.is_fake(example(arg))]
         return [self.graph.value(arg, self.maker) for arg in tensors]
 
     @property
@@ -169,7 +169,7 @@ class Value(Computed):
             for user in self.node.users
             for n in (user.users if isinstance(example(user), tuple | list) else [user])
         ]
-        return [self.graph.value(node) for node in nodes if dynamo.is_fake(example(node))]
+        return [self.graph.value(node) for node in nodes if fake_tensors.is_fake(example(node))]
 
     def outside_uses(self, region: Iterable[Value], replaced: Iterable[Value] = ()) -> list[fx.Node]:
         """The nodes, other than those of `region`, that need this value's data once the slices `replaced` are."""
@@ -220,7 +220,7 @@ class Graph:
 
     @functools.cached_property
     def _computed(self) -> list[Value]:
-        return [self.value(node) for node in self.trace.nodes if dynamo.is_fake(example(node))]
+        return [self.value(node) for node in self.trace.nodes if fake_tensors.is_fake(example(node))]
 
     def value(self, node: fx.Node, at: fx.Node | None = None) -> Value:
         """`node` as `at` sees it; by default, as it is when computed."""
@@ -261,7 +261,7 @@ class Graph:
         """The symbols of a size that this graph takes as fixed, each as a SymInt and with its value."""
         if self._dynamic is None or not isinstance(size, torch.SymInt):
             return {}
-        found = {s: dynamo.symbol_as_size(s, size) for s in eager.as_expr(size).free_symbols - self._dynamic}
+        found = {s: symints.symbol_as_size(s, size) for s in eager.as_expr(size).free_symbols - self._dynamic}
         return {symbol: (number, value) for symbol, (number, value) in found.items() if value is not None}
 
     def size(self, size: Any) -> Expr:
@@ -297,10 +297,10 @@ class Graph:
         ) != trace.version(maker, node.next):
             return None
         if maker not in self._arrays:
-            tensors = [arg for arg in maker.all_input_nodes if dynamo.is_fake(example(arg))]
+            tensors = [arg for arg in maker.all_input_nodes if fake_tensors.is_fake(example(arg))]
             known = {id(example(arg)): self.operand(arg, maker) for arg in tensors}
             self._arrays[maker] = lift(recording, known, self.size, self._opaque)
-        results = dynamo.leaves(example(maker))
+        results = pytree.tree_leaves(example(maker))
         pairs = zip(results, self._arrays[maker], strict=False)
         return next((array for result, array in pairs if result is example(node)), None)
 

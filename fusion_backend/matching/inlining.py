@@ -12,7 +12,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import limits, prefilter, regions
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 
 _FARTHEST = 128  # values looked at for one question
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import eager, fx_nodes, symints
 from fusion_backend.codegen.naming import POINTER, roles
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
@@ -19,7 +19,7 @@ from fusion_backend.ir.intervals import LONGEST_AXIS
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 
 
 class Inputs:
@@ -155,10 +155,10 @@ class Inputs:
 
 def _guard_length(builder: Builder, size: Expr) -> None:
     """Kernels keep the positions in a dimension in 32 bits, with room for arithmetic."""
-    length = dynamo.example(builder.size(size).node)
+    length = fx_nodes.example(builder.size(size).node)
     # No guard is allowed on a size with a declared range.
-    if not dynamo.is_at_most(
-        eager.hint(length) if dynamo.is_declared(length, ranged=True) else length, LONGEST_AXIS
+    if not symints.is_at_most(
+        eager.hint(length) if symints.is_declared(length, ranged=True) else length, LONGEST_AXIS
     ):
         raise Unfusable(
             "it computes with the positions in a symbolic size above 2²⁸. Make that static to fuse."

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fusion_backend.matching.builder import Builder
-    from fusion_backend.matching.graph import Value
-
-
-class Unfusable(Exception):
-    """Raised with a sentence that tells the user what to change. From `build`, it makes the match a miss."""
+from fusion_backend.matching.builder import Builder
+from fusion_backend.matching.graph import Value
 
 
 @dataclass(frozen=True)

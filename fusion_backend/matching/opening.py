@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import calls, dynamo, eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch import calls, eager, fake_tensors, fx_nodes, pytree
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.op import wrapped_function
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
+from fusion_backend.matching.inserting import Inserter
 from fusion_backend.matching.trace import source_of
-from fusion_backend.matching.writer import Writer
 from fusion_backend.report import Break
 
 _LITERALS = (
@@ -35,7 +36,7 @@ _LITERALS = (
 )
 
 
-def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> tuple[bool, list[Break]]:
+def open_calls(modes: dict[fx.Node, Modes]) -> tuple[bool, list[Break]]:
     """`modes` has a graph's nodes in order. Says whether any was opened, and which could not be."""
     changed, closed, sizes = False, list[Break](), dict[Expr, fx.Node]()
     for node in modes:
@@ -49,9 +50,7 @@ def open_calls(modes: dict[fx.Node, dynamo.Modes]) -> tuple[bool, list[Break]]:
                 cause = (
                     error if isinstance(error, calls.Impure) else f"tracing it raises {type(error).__name__}"
                 )
-                reason = (
-                    f"Dynamo keeps `{dynamo.target_name(node)}` whole, and no block is sought in it: {cause}."
-                )
+                reason = f"Dynamo keeps `{fx_nodes.target_name(node)}` whole, and no block is sought in it: {cause}."
                 closed.append(Break(source_of(node), reason))
                 opening.undo()
                 continue
@@ -70,9 +69,11 @@ def _is_kept_whole(node: fx.Node) -> bool:
     return package not in ("torch", "fusion_backend") and example(node) is not None
 
 
-class _Opening(Writer):
-    def __init__(self, node: fx.Node, modes: dynamo.Modes, sizes: dict[Expr, fx.Node]) -> None:
-        super().__init__(node, node, dynamo.leaves([*map(example, [node, *node.all_input_nodes])]), modes)
+class _Opening(Inserter):
+    def __init__(self, node: fx.Node, modes: Modes, sizes: dict[Expr, fx.Node]) -> None:
+        super().__init__(
+            node, node, pytree.tree_leaves([*map(example, [node, *node.all_input_nodes])]), modes
+        )
         self._node, self._sizes = node, sizes
         self._nodes = {id(example(arg)): arg for arg in node.all_input_nodes}  # by tensor
         self._examples: dict[int, Any] = {}
@@ -88,8 +89,8 @@ class _Opening(Writer):
         for old, tensor in results.items():
             if _layout(tensor) != _layout(example(old)):
                 raise calls.Impure("it does not return what it returned to Dynamo")
-            if dynamo.storage(tensor) != dynamo.storage(example(old)):
-                self._memories[dynamo.storage(tensor)] = example(old)
+            if fake_tensors.storage(tensor) != fake_tensors.storage(example(old)):
+                self._memories[fake_tensors.storage(tensor)] = example(old)
             self._examples[id(tensor)] = example(old)
         for call in listed:
             args, kwargs = fx.node.map_aggregate((call.args, call.kwargs), self._argument)
@@ -102,7 +103,7 @@ class _Opening(Writer):
         if isinstance(result, torch.Tensor):
             return {node: result}
         items = {user: result[user.args[1]] for user in node.users if user.target is operator.getitem}
-        if len(items) < len(node.users) or not all(map(dynamo.is_fake, items.values())):
+        if len(items) < len(node.users) or not all(map(fake_tensors.is_fake, items.values())):
             raise calls.Impure("more than the tensors of its result is used")
         return items
 
@@ -134,11 +135,11 @@ class _Opening(Writer):
             return tensor
         if (
             id(tensor) not in self._examples
-            and (memory := self._memories.get(dynamo.storage(tensor))) is not None
+            and (memory := self._memories.get(fake_tensors.storage(tensor))) is not None
         ):
             if memory.dtype != tensor.dtype:
                 raise calls.Impure("it reinterprets its result's bytes")
-            with dynamo.faking([memory], dynamo.Modes(False, ())):
+            with fake_tensors.faking([memory], Modes(False, ())):
                 view = memory.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 self._examples[id(tensor)] = view.requires_grad_(tensor.requires_grad)
         return self._examples.get(id(tensor), tensor)

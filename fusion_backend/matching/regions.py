@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, fx_nodes
 from fusion_backend.ir import algebra
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
@@ -49,7 +49,9 @@ def backward(root: Term, opens: Callable[[Term], bool]) -> Term:
 def consumers(value: Value) -> list[Value]:
     """The values that need the data of `value`, past any views of it."""
     return [
-        value.graph.value(node) for node in value.outside_uses([]) if dynamo.is_fake(dynamo.example(node))
+        value.graph.value(node)
+        for node in value.outside_uses([])
+        if fake_tensors.is_fake(fx_nodes.example(node))
     ]
 
 
@@ -58,9 +60,9 @@ def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
     graph = until.graph
 
     def follows(user: fx.Node) -> bool:
-        if graph.trace.position[user] > until.position or dynamo.is_shape_query(user):
+        if graph.trace.position[user] > until.position or fx_nodes.is_shape_query(user):
             return False
-        return not (dynamo.is_fake(dynamo.example(user)) and prefilter.fills(graph.value(user)))
+        return not (fake_tensors.is_fake(fx_nodes.example(user)) and prefilter.fills(graph.value(user)))
 
     return set(prefilter.nearby((v.node for v in values), lambda node: filter(follows, node.users), math.inf))
 
@@ -99,13 +101,13 @@ class Epilogue:
 
     def opened(self, term: Term, but: Value | None = None) -> Term | None:
         """`term` in terms of `but` and of values outside the epilogue; None past a view with no rule."""
-        inside = {dynamo.storage(value.fake) for value in self.values}
+        inside = {fake_tensors.storage(value.fake) for value in self.values}
 
         def is_ours(term: Term) -> bool:
             """What lay in this memory before, and an in-place op overwrote, is outside."""
             value = term.tensor
             later = isinstance(value, Value) and value.position >= self.values[0].position
-            return later and value is not but and dynamo.storage(value.fake) in inside
+            return later and value is not but and fake_tensors.storage(value.fake) in inside
 
         term = backward(term, is_ours)
         return None if any(map(is_ours, tm.reads(term))) else term

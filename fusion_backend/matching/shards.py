@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dtensor, dynamo, eager
-from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend._torch import dtensor, eager, fake_tensors, fx_nodes, pytree
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend._torch.pytree import tree_map
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.inserting import Inserter
 from fusion_backend.matching.trace import Trace, run, source_of
-from fusion_backend.matching.writer import Writer
+from fusion_backend.matching.unfusable import Unfusable
 
 Spread = frozenset[int]  # the dimensions of the mesh along which ranks hold different data
 
@@ -30,7 +31,7 @@ class Shards:
     """One graph with DTensors in it. `whole` is its twin, and the methods take that one's nodes."""
 
     def __init__(self, graph: fx.Graph, modes: Modes) -> None:
-        self._graph, self._modes = graph, dynamo.modes_by_node(graph, modes)
+        self._graph, self._modes = graph, modes_by_node(graph, modes)
         self._nodes: list[fx.Node] = list(graph.nodes)
         self._position = {node: at for at, node in enumerate(self._nodes)}
         self._fakes = [dtensor.local(next(t for node in graph.nodes for t in dtensor.within(node)))]
@@ -86,12 +87,12 @@ class Shards:
         for node in self._graph.nodes:
             twin = twins[node] = whole.node_copy(node, twins.__getitem__)
             if dtensor.is_conversion(node):
-                dynamo.mark_as_reader(twin)
+                fx_nodes.mark_as_reader(twin)
             if not dtensor.within(node):
                 continue
-            with dynamo.faking(self._fakes, self._modes[node]):
+            with fake_tensors.faking(self._fakes, self._modes[node]):
                 try:
-                    found = run(twin) if dynamo.is_pytorch_call(node) else None
+                    found = run(twin) if fx_nodes.is_pytorch_call(node) else None
                 except Exception:  # A conversion, say. No pattern looks into such a node.
                     found = None
                 twin.meta["example_value"] = dtensor.mapped(plain, example(node)) if found is None else found
@@ -102,11 +103,13 @@ class Shards:
         """The position of the last node that may write to each local storage."""
         writes: dict[int, int] = {}
         for at, (twin, node) in enumerate(zip(trace.nodes[:-1], self._nodes, strict=False)):
-            for theirs, ours in zip(*(dynamo.leaves((n.args, n.kwargs)) for n in (twin, node)), strict=True):
+            for theirs, ours in zip(
+                *(pytree.tree_leaves((n.args, n.kwargs)) for n in (twin, node)), strict=True
+            ):
                 changes = isinstance(ours, fx.Node) and trace.version(theirs, twin) != trace.version(
                     theirs, twin.next
                 )
-                if changes and not dynamo.bodies(node):
+                if changes and not fx_nodes.bodies(node):
                     writes |= dict.fromkeys(dtensor.storages(example(ours)), at)
         return writes
 
@@ -143,26 +146,33 @@ class Shards:
     def _runs_as_written(self, node: fx.Node) -> bool:
         """Not if it names a size of the whole tensor."""
         try:
-            with dynamo.faking(self._fakes, self._modes[node]), dynamo.without_guards(self._fakes[0]):
+            with (
+                fake_tensors.faking(self._fakes, self._modes[node]),
+                fake_tensors.without_guards(self._fakes[0]),
+            ):
                 found = run(node, lambda arg: dtensor.mapped(dtensor.local, example(arg)))
         except Exception:
             return False
         return _geometry(found) == _geometry(dtensor.mapped(dtensor.local, example(node)))
 
     def _check_replay(self, node: fx.Node, found: dtensor.Dispatch, where: str) -> None:
-        known = {id(dtensor.local(t)) for arg in node.all_input_nodes for t in dynamo.leaves(example(arg))}
+        known = {
+            id(dtensor.local(t)) for arg in node.all_input_nodes for t in pytree.tree_leaves(example(arg))
+        }
         for call in found.calls:
-            given = dynamo.leaves((call.args, call.kwargs))
+            given = pytree.tree_leaves((call.args, call.kwargs))
             numbers = [
                 n for n in given if isinstance(n, torch.SymInt | torch.SymFloat) and id(n) not in known
             ]
             fits = all(id(t) in known for t in given if isinstance(t, torch.Tensor))
             fits &= all(n.node.expr.free_symbols <= self._symbols.keys() for n in numbers)
-            with dynamo.faking(self._fakes, self._modes[node]):  # Autocast would see the call a second time.
+            with fake_tensors.faking(
+                self._fakes, self._modes[node]
+            ):  # Autocast would see the call a second time.
                 fits &= _geometry(call.op(*call.args, **call.kwargs)) == _geometry(call.result)
             if not fits:
                 raise Unfusable(f"{where} cannot be written for one shard. Use `local_map` to fuse.")
-            known.update(map(id, dynamo.leaves(call.result)))
+            known.update(map(id, pytree.tree_leaves(call.result)))
 
     def _as_dtensor(self, node: fx.Node) -> fx.Node:
         value = example(node)
@@ -173,15 +183,15 @@ class Shards:
             source = next(arg for arg in source.all_input_nodes if dtensor.within(arg))
 
         def from_local(local: torch.Tensor, beside: Any, shape: Any, stride: Any) -> Any:
-            beside = dynamo.leaves(beside)[0]
+            beside = pytree.tree_leaves(beside)[0]
             return type(beside).from_local(
                 local, beside.device_mesh, placements, shape=torch.Size(shape), stride=tuple(stride)
             )
 
-        local, writer = self._local(node, spread), self._writer(node, node)
-        sizes = [[self._size(size, writer) for size in own] for own in (value.shape, value.stride())]
-        new = writer.create_node("call_function", from_local, (local, source, *sizes), {})
-        dynamo.mark_as_reader(new)
+        local, inserter = self._local(node, spread), self._inserter(node, node)
+        sizes = [[self._size(size, inserter) for size in own] for own in (value.shape, value.stride())]
+        new = inserter.create_node("call_function", from_local, (local, source, *sizes), {})
+        fx_nodes.mark_as_reader(new)
         return new
 
     def _local(self, node: fx.Node, spread: Spread) -> Any:
@@ -210,49 +220,49 @@ class Shards:
 
         later = self._nodes[max(self._position[node], self._last_write(node)) + 1 :]
         before = next(other for other in later if other.op != "placeholder")
-        return self._writer(before, node).create_node("call_function", to_local, (node,), {})
+        return self._inserter(before, node).create_node("call_function", to_local, (node,), {})
 
     def _computed(self, node: fx.Node, spread: Spread) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._local(arg, spread))
-        writer = self._writer(node, node)
+        inserter = self._inserter(node, node)
         if Trace.is_element(node) and not isinstance(args[0], fx.Node):  # type: ignore[index]
             return node.target(*args)  # type: ignore[operator, misc]
         if (found := self._recipes.get(node)) is None:
-            return writer.create_node(node.op, node.target, args, kwargs)
+            return inserter.create_node(node.op, node.target, args, kwargs)
         known: dict[int, Any] = {}
 
         def learn(value: Any, made: Any) -> None:
             if isinstance(value, list | tuple):
                 for at, item in enumerate(value):
                     if isinstance(made, fx.Node):
-                        learn(item, writer.create_node("call_function", operator.getitem, (made, at), {}))
+                        learn(item, inserter.create_node("call_function", operator.getitem, (made, at), {}))
                     else:
                         learn(item, made[at])
             elif isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
                 known[id(dtensor.local(value))] = made
 
         def convert(value: Any) -> Any:
-            return known[id(value)] if id(value) in known else self._size(value, writer)
+            return known[id(value)] if id(value) in known else self._size(value, inserter)
 
         for arg in node.all_input_nodes:
             learn(example(arg), self._local(arg, spread))
         for call in found.calls:
             learn(
                 call.result,
-                writer.create_node("call_function", call.op, *tree_map(convert, (call.args, call.kwargs))),
+                inserter.create_node("call_function", call.op, *tree_map(convert, (call.args, call.kwargs))),
             )
         return dtensor.mapped(lambda tensor: known[id(dtensor.local(tensor))], found.result)
 
-    def _size(self, size: Any, writer: Writer) -> Any:
+    def _size(self, size: Any, inserter: Inserter) -> Any:
         def symbol(expr: Expr) -> fx.Proxy:
-            return fx.Proxy(self._symbols[expr], writer)
+            return fx.Proxy(self._symbols[expr], inserter)
 
         if not isinstance(size, torch.SymInt | torch.SymFloat):
             return size
-        return writer.create_arg(compute(size.node.expr, symbol))
+        return inserter.create_arg(compute(size.node.expr, symbol))
 
-    def _writer(self, before: fx.Node, like: fx.Node) -> Writer:
-        return Writer(before, like, self._fakes, self._modes[before])
+    def _inserter(self, before: fx.Node, like: fx.Node) -> Inserter:
+        return Inserter(before, like, self._fakes, self._modes[before])
 
 
 def _is_simple(placement: Any) -> bool:
@@ -260,9 +270,9 @@ def _is_simple(placement: Any) -> bool:
 
 
 def _placements(tree: Any) -> list[Any]:
-    return [getattr(tensor, "placements", None) for tensor in dynamo.leaves(tree)]
+    return [getattr(tensor, "placements", None) for tensor in pytree.tree_leaves(tree)]
 
 
 def _geometry(tree: Any) -> list[Any]:
-    tensors = [t for t in dynamo.leaves(tree) if isinstance(t, torch.Tensor)]
+    tensors = [t for t in pytree.tree_leaves(tree) if isinstance(t, torch.Tensor)]
     return [(t.dtype, [*map(eager.hint, t.shape)]) for t in tensors]

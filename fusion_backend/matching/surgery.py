@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import context, dynamo, eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch import context, eager, fake_tensors, pytree, symints
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import modes_by_node
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Match, Unfusable
+from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace, reads_storage, run, tensors_of
+from fusion_backend.matching.unfusable import Unfusable
 
 _MAY_ALIAS = {"reshape", "reshape_as", "flatten", "contiguous", "to"}
 
@@ -92,13 +94,13 @@ class Surgery:
 
     def _renew_aliases(self) -> None:
         """Gives the views of each new value examples in its memory, so that later searches see a write through one."""
-        stale = {dynamo.storage(example(old)) for old in self._replacements}
+        stale = {fake_tensors.storage(example(old)) for old in self._replacements}
         moved = set(self._replacements.values())
         graph = next(iter(moved)).graph
-        for node, modes in dynamo.modes_by_node(graph, self._trace.modes[self._trace.nodes[0]]).items():
+        for node, modes in modes_by_node(graph, self._trace.modes[self._trace.nodes[0]]).items():
             fakes = [] if moved.isdisjoint(node.all_input_nodes) else tensors_of(node)
-            if not stale.isdisjoint(map(dynamo.storage, fakes)):
-                with dynamo.faking(fakes, modes):
+            if not stale.isdisjoint(map(fake_tensors.storage, fakes)):
+                with fake_tensors.faking(fakes, modes):
                     node.meta["example_value"] = run(node)
                 moved.add(node)
 
@@ -128,11 +130,13 @@ def _conformed(builder: Builder, value: Value, new: Any) -> Any:
     if ours.requires_grad and not theirs.requires_grad:
         new = new.detach()
     order = memory_order(theirs)
-    borrowed = dynamo.storage(ours) in {dynamo.storage(t) for node in builder.used for t in tensors_of(node)}
+    borrowed = fake_tensors.storage(ours) in {
+        fake_tensors.storage(t) for node in builder.used for t in tensors_of(node)
+    }
     if value.is_view:
         # Whatever `view` of the slice was possible is also possible of a dense tensor in its order.
         new = new.permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
-    is_shared = borrowed and dynamo.storage(ours) not in builder.given_up
+    is_shared = borrowed and fake_tensors.storage(ours) not in builder.given_up
     must_last = ours.requires_grad and value.is_overwritten  # The backward pass may need it as it is now.
     if is_shared or must_last or (not value.is_view and _steps(ours) != _steps(theirs)):
         new = new.permute(order).clone(memory_format=torch.contiguous_format)
@@ -176,16 +180,16 @@ def _guard_assumptions(builder: Builder, region: Iterable[fx.Node]) -> None:
     """The new code has Python floats built in, and the sizes that the search took as static."""
     graph, trace = builder.at.graph, builder.at.graph.trace
     for size, n, _ in trace.folded_batches.values():
-        dynamo.guard_value(size % n == 0)
+        symints.guard_value(size % n == 0)
     for node in region:
         numbers = [size for tensor in tensors_of(node) for size in tensor.shape]
         if node not in builder.used and (recording := trace.recording(node)):
-            numbers += dynamo.leaves([call.arguments for call in recording.calls])
+            numbers += pytree.tree_leaves([call.arguments for call in recording.calls])
         for number in numbers:
             if isinstance(number, torch.SymFloat) and eager.hint(number) is not None:
-                dynamo.guard_value(number)
+                symints.guard_value(number)
             for size, _ in graph.assumptions(number).values():
-                dynamo.guard_value(size)
+                symints.guard_value(size)
 
 
 def _region(results: Iterable[fx.Node], inputs: set[fx.Node], trace: Trace) -> set[fx.Node]:

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import AtenCall, Modes, Recording, example
+from fusion_backend._torch import aten_calls, eager, fake_tensors, fx_nodes, pytree, symints
+from fusion_backend._torch.aten_calls import AtenCall, Recording
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend._torch.pytree import tree_map
 from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
@@ -47,18 +49,20 @@ _SMOOTH = {
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = example(node)
     return [
-        t for t in ([value] if isinstance(value, torch.Tensor) else dynamo.leaves(value)) if dynamo.is_fake(t)
+        t
+        for t in ([value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value))
+        if fake_tensors.is_fake(t)
     ]
 
 
 def run(node: fx.Node, value: Callable[[fx.Node], Any] = example) -> Any:
     """Makes the call of `node`, on the `value` of each node that it takes."""
-    return dynamo.call_node(node, *fx.node.map_arg((node.args, node.kwargs), value))
+    return fx_nodes.call_node(node, *fx.node.map_arg((node.args, node.kwargs), value))
 
 
 def reads_storage(node: fx.Node) -> bool:
     """Whether `node` may read the memory that lies between its operand's elements."""
-    return dynamo.target_name(node).startswith("as_strided")
+    return fx_nodes.target_name(node).startswith("as_strided")
 
 
 def source_of(node: fx.Node) -> str:
@@ -79,10 +83,10 @@ class Trace:
     def __init__(self, graph: fx.Graph, modes: Modes, earlier: Trace | None = None) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: at for at, node in enumerate(self.nodes)}
-        self.modes = dynamo.modes_by_node(graph, modes)
+        self.modes = modes_by_node(graph, modes)
         self.terms: dict[Any, Term] = {}  # interns the terms that read this graph
         self._fakes = next((fakes for node in self.nodes if (fakes := tensors_of(node))), [])
-        self._storages = {node: [*map(dynamo.storage, tensors_of(node))] for node in self.nodes}
+        self._storages = {node: [*map(fake_tensors.storage, tensors_of(node))] for node in self.nodes}
         # By node, with the `id`s of the tensors that it was replayed on.
         self._replays: dict[fx.Node, tuple[list[int], Recording | None]] = {}
         for node, replay in earlier._replays.items() if earlier else ():
@@ -169,7 +173,7 @@ class Trace:
         """The nodes that take at most sizes, dtypes and devices from the graph's inputs."""
         found: set[fx.Node] = set()
         for node in self.nodes:
-            name = dynamo.target_name(node)
+            name = fx_nodes.target_name(node)
             read = node.all_input_nodes[: 1 if name == "to" or name.endswith("_as") else None]
             is_made = name.startswith("new_") or name.endswith("_like")
             if name and (is_made or all(arg in found or not tensors_of(arg) for arg in read)):
@@ -217,7 +221,7 @@ class Trace:
         pending = [node]
         while pending:
             for user in pending.pop().users:
-                if user in self._live and user not in replaced and not dynamo.is_shape_query(user):
+                if user in self._live and user not in replaced and not fx_nodes.is_shape_query(user):
                     (pending if self.is_view(user) and self.is_pure(user) else found).append(user)
         return found
 
@@ -225,13 +229,13 @@ class Trace:
     def _live(self) -> set[fx.Node]:
         live: set[fx.Node] = set()
         for node in reversed(self.nodes):
-            is_used = any(user in live and not dynamo.is_shape_query(user) for user in node.users)
+            is_used = any(user in live and not fx_nodes.is_shape_query(user) for user in node.users)
             if is_used or not self.is_pure(node):
                 live.add(node)
         return live
 
     def _study(self, node: fx.Node) -> None:
-        if not node.op.startswith("call") or dynamo.is_shape_query(node) or dynamo.is_reader(node):
+        if not node.op.startswith("call") or fx_nodes.is_shape_query(node) or fx_nodes.is_reader(node):
             return
         if self.is_element(node):
             self._pure.add(node)
@@ -240,10 +244,10 @@ class Trace:
             self._named[node] = operation
             return
         inputs = [tensor for arg in node.all_input_nodes for tensor in tensors_of(arg)]
-        if dynamo.target_name(node) in _OBSERVERS:
-            self._untrusted.update(map(dynamo.storage, inputs))
+        if fx_nodes.target_name(node) in _OBSERVERS:
+            self._untrusted.update(map(fake_tensors.storage, inputs))
         elif node.target is torch.autograd.grad:  # It asks for the gradients of these very tensors.
-            asked = dynamo.leaves(node.args[1:2] or node.kwargs["inputs"])
+            asked = pytree.tree_leaves(node.args[1:2] or node.kwargs["inputs"])
             self._untrusted.update(
                 own for arg in asked if arg.op != "placeholder" for own in self._storages[arg]
             )
@@ -255,16 +259,16 @@ class Trace:
         if recording.written:
             self._writers.add(node)
         if recording.reshaped:
-            self._untrusted.update(map(dynamo.storage, recording.written))
-        ours = {dynamo.storage(tensor) for tensor in inputs}
-        written = [tensor for tensor in recording.written if dynamo.storage(tensor) in ours]
+            self._untrusted.update(map(fake_tensors.storage, recording.written))
+        ours = {fake_tensors.storage(tensor) for tensor in inputs}
+        written = [tensor for tensor in recording.written if fake_tensors.storage(tensor) in ours]
         if recording.repeatable and tensors_of(node) and (not written or self._take_over(node, written)):
             self._pure.add(node)
         self._write(node, written)
 
     def _operation_by_name(self, node: fx.Node) -> str | None:
         """The op with a rule that `node` calls, if its name tells that, and `inplace` or `out` cannot be in play."""
-        name = dynamo.target_name(node)
+        name = fx_nodes.target_name(node)
         name = _SPELLINGS.get(name, name)
         if name not in RULES or not self._storages[node] or "out" in node.kwargs:
             return None
@@ -273,24 +277,26 @@ class Trace:
         return None if returns_an_input or is_overload or not self._can_replay(node) else name
 
     def _write(self, node: fx.Node, tensors: list[torch.Tensor]) -> None:
-        for storage in set(map(dynamo.storage, tensors)):
+        for storage in set(map(fake_tensors.storage, tensors)):
             self._writes[storage].append(self.position[node])
 
     def _can_replay(self, node: fx.Node) -> bool:
-        is_known = dynamo.is_pytorch_call(node) or node.target is assign
-        if not is_known or dynamo.target_name(node) in _OBSERVERS or not self._fakes:
+        is_known = fx_nodes.is_pytorch_call(node) or node.target is assign
+        if not is_known or fx_nodes.target_name(node) in _OBSERVERS or not self._fakes:
             return False
         examples = [example(arg) for arg in node.all_input_nodes]
-        values = examples if all(map(dynamo.is_fake, examples)) else dynamo.leaves(examples)
-        return not any(v is None or (isinstance(v, torch.Tensor) and not dynamo.is_fake(v)) for v in values)
+        values = examples if all(map(fake_tensors.is_fake, examples)) else pytree.tree_leaves(examples)
+        return not any(
+            v is None or (isinstance(v, torch.Tensor) and not fake_tensors.is_fake(v)) for v in values
+        )
 
     def _record(self, node: fx.Node, decomposes: bool = False) -> Recording | None:
-        if dynamo.is_shape_query(node) or self.is_element(node) or not self._can_replay(node):
+        if fx_nodes.is_shape_query(node) or self.is_element(node) or not self._can_replay(node):
             return None
-        if dynamo.target_name(node) in ("item", "tolist"):
+        if fx_nodes.target_name(node) in ("item", "tolist"):
             return Recording()
         try:
-            return dynamo.record(lambda: run(node), self._fakes, self.modes[node], RULES, decomposes)
+            return aten_calls.record(lambda: run(node), self._fakes, self.modes[node], RULES, decomposes)
         except Exception as error:  # Whatever the node is, Inductor will compile it as it stands.
             log.debug("cannot replay %s: %s", node.format_node(), error)
             return None
@@ -321,7 +327,7 @@ class Trace:
             return False
         if may_overlap_itself(example(target)):  # A write to one element would change others.
             return False
-        aliases, here = self._aliases[dynamo.storage(written[0])], self.position[node]
+        aliases, here = self._aliases[fake_tensors.storage(written[0])], self.position[node]
         same = [alias for alias in aliases if example(alias) is example(target)]
         others = [alias for alias in aliases if alias not in same]
         if any(
@@ -343,7 +349,7 @@ class Trace:
             if self.size_sources
             else []
         )
-        pairs = ((size, dynamo.unfolded(size)) for size in firsts if isinstance(size, torch.SymInt))
+        pairs = ((size, symints.unfolded(size)) for size in firsts if isinstance(size, torch.SymInt))
         return {eager.as_expr(found[0]): (*found, eager.as_expr(size)) for size, found in pairs if found}
 
     @functools.cached_property
@@ -352,7 +358,11 @@ class Trace:
         sources: dict[Expr, tuple[fx.Node, int | None]] = {}
         for node in self.nodes:
             value: Any = example(node)
-            sizes = enumerate(value.shape) if dynamo.is_fake(value) and self.trusts(node) else [(None, value)]
+            sizes = (
+                enumerate(value.shape)
+                if fake_tensors.is_fake(value) and self.trusts(node)
+                else [(None, value)]
+            )
             for dim, size in sizes:
                 if isinstance(size, torch.SymInt) and eager.as_expr(size).is_Symbol:
                     sources.setdefault(eager.as_expr(size), (node, dim))
@@ -375,7 +385,7 @@ def _layout(value: Any) -> Any:
     """All that a replay depends on. A tensor of one element may be read as a number, so it equals no other."""
     if isinstance(value, torch.SymInt):
         return eager.as_expr(value)
-    if not dynamo.is_fake(value) or set(shape := tuple(map(eager.as_expr, value.shape))) <= {1}:
+    if not fake_tensors.is_fake(value) or set(shape := tuple(map(eager.as_expr, value.shape))) <= {1}:
         return object()
     return shape, tuple(map(eager.as_expr, value.stride())), value.dtype, value.device, value.requires_grad
 

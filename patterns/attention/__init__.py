@@ -25,8 +25,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph
-from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.symbolic import Generaliser
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention import library, written_out
 from fusion_backend.patterns.attention.block import FusedAttention, longest_block
 from fusion_backend.patterns.attention.candidates import (

@@ -21,9 +21,9 @@ from fusion_backend.matching import regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.size_hints import points
 from fusion_backend.matching.surgery import memory_order
-from fusion_backend.matching.traced import points
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention import checks, holes, library
 from fusion_backend.patterns.attention.candidates import Candidate, NotAttention
 from fusion_backend.patterns.attention.segments import DraftSegment, TokenReductions, split_product

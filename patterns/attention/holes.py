@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, fx_nodes
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import term as tm
@@ -16,8 +16,8 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import descendants
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention.candidates import GATHERS, Candidate, NotAttention
 from fusion_backend.patterns.attention.segments import MOST_SEGMENTS
 
@@ -133,7 +133,7 @@ def _operands(mix: Value, scored: Collection[fx.Node]) -> tuple[set[Value], dict
 
     The operands are the queries, keys and values, and the tensors that those are views of.
     """
-    sums = [mix.graph.value(node) for node in scored if dynamo.is_fake(dynamo.example(node))]
+    sums = [mix.graph.value(node) for node in scored if fake_tensors.is_fake(fx_nodes.example(node))]
     bodies = [
         value.body for value in sums if value.operations & (prefilter.PRODUCTS | {"sum"}) and value.body
     ]
@@ -210,6 +210,6 @@ def _row_results(replaced: set[Value], mix: Value, products: Collection[Value], 
 
 def _as_value(graph: Graph, node: fx.Node) -> Value | None:
     """The tensor that `node` computes, or the one of several that is used, as of `max(dim)`."""
-    if isinstance(dynamo.example(node), tuple) and len(used := graph.trace.consumers(node)) == 1:
+    if isinstance(fx_nodes.example(node), tuple) and len(used := graph.trace.consumers(node)) == 1:
         node = used[0]
-    return graph.value(node) if dynamo.is_fake(dynamo.example(node)) else None
+    return graph.value(node) if fake_tensors.is_fake(fx_nodes.example(node)) else None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import eager, fx_nodes
 from fusion_backend.codegen.device import describe
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
@@ -22,7 +22,7 @@ from fusion_backend.lowerings.attention.op import Attention
 from fusion_backend.lowerings.attention.segment import ONE, product_at, sum_of
 from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention import cost
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ def called(op: Attention, evaluate: Evaluator) -> Any:
         tensor = evaluate(term, [axis for group in groups for axis in group])
         tensor = tensor.reshape(evaluate.sizes(ix.numel(axis.size for axis in group) for group in groups))
         # Unless a head's elements are contiguous, SDPA takes its slow path, which writes the scores.
-        return tensor if dynamo.example(tensor.node).stride(-1) == 1 else tensor.contiguous()
+        return tensor if fx_nodes.example(tensor.node).stride(-1) == 1 else tensor.contiguous()
 
     out = F.scaled_dot_product_attention(
         four_dimensions(keys.left, heads, position, [keys.axis]),

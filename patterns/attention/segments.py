@@ -18,7 +18,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment
 from fusion_backend.lowerings.attention.segment import MAX, WIDEST, CacheProduct, is_placeholder
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 
 MOST_SEGMENTS = 4
 _TOO_MANY_SEGMENTS = (

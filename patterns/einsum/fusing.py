@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import symints
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products.contraction import Contraction, is_affine
@@ -23,9 +23,9 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.size_hints import example_size
 from fusion_backend.matching.skeleton.scopes import is_spelt_out
 from fusion_backend.matching.surgery import memory_order
-from fusion_backend.matching.traced import example_size
 from fusion_backend.patterns.einsum import cost, operands
 from fusion_backend.patterns.einsum.pairs import TOTAL, Pair, as_many_pairs, as_one_pair, carried
 from fusion_backend.skeleton import Bound, Match, Miss
@@ -262,7 +262,7 @@ class Fusion:
         partials: dict[Any, Any] = {}
         for at, pair in enumerate(self.pairs):
             for axis in pair.aligned:
-                dynamo.guard_value(example_size(pair.graph, axis.size) % ALIGNMENT == 0)
+                symints.guard_value(example_size(pair.graph, axis.size) % ALIGNMENT == 0)
             made = carried(pair, self._hole(pair), partials)
             result = partials[pair.placeholder] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
         return {

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch import aten_calls, eager, fake_tensors
+from fusion_backend._torch.fx_nodes import example
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
+from fusion_backend.matching.size_hints import traced
 from fusion_backend.matching.trace import run
-from fusion_backend.matching.traced import traced
 
 _FARTHEST = 32  # calls between an operand and the tensor that it is a copy of
 
@@ -75,21 +75,21 @@ def _hidden_copies(value: Value) -> set[int]:
     node, trace = value.node, value.graph.trace
     if trace.is_element(node) or trace.writes(node):
         return set()
-    with dynamo.without_guards(value.fake):
-        recording = dynamo.record(lambda: run(node), [value.fake], trace.modes[node], whole=())
+    with fake_tensors.without_guards(value.fake):
+        recording = aten_calls.record(lambda: run(node), [value.fake], trace.modes[node], whole=())
     copies = [call for call in recording.calls if call.name in ("clone", "_to_copy")]
-    return {dynamo.storage(call.arguments["self"]) for call in copies}
+    return {fake_tensors.storage(call.arguments["self"]) for call in copies}
 
 
 def staged(value: Value, sources: Collection[Value]) -> set[Value]:
     """The `sources` that reach the op of `value` through a copy: the user's, or one inside the op."""
     nodes, hidden = {source.node: source for source in sources}, _hidden_copies(value)
     found = set()
-    for argument in (node for node in value.node.all_input_nodes if dynamo.is_fake(example(node))):
-        memory = dynamo.storage(example(argument))
+    for argument in (node for node in value.node.all_input_nodes if fake_tensors.is_fake(example(node))):
+        memory = fake_tensors.storage(example(argument))
         for node in prefilter.nearby(
             [argument], lambda n: () if n in nodes else n.all_input_nodes, _FARTHEST
         ):
-            if node in nodes and (memory != dynamo.storage(example(node)) or memory in hidden):
+            if node in nodes and (memory != fake_tensors.storage(example(node)) or memory in hidden):
                 found.add(nodes[node])
     return found

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import symints
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products.contraction import Contraction
 from fusion_backend.codegen.products.product import ALIGNMENT, Product, shape_of
@@ -19,7 +19,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.traced import example_size, points
+from fusion_backend.matching.size_hints import example_size, points
 from fusion_backend.patterns.einsum.operands import StoredOperand, stored, strides, unscaled
 
 TOTAL = Buffer("sum", (), torch.float32)[()]  # the placeholder of the sum in the code after it
@@ -49,7 +49,7 @@ class Pair:
         runs = [axis for operand, _ in self.sides for axis, step in operand.strides.items() if step == 1]
         contiguous = dict.fromkeys((*runs, *self.product.axes[-1:]))
         found = [axis for axis in contiguous if axis.size.is_Symbol and self.count(axis) % ALIGNMENT == 0]
-        return [a for a in found if not dynamo.is_declared(example_size(self.graph, a.size), ranged=True)]
+        return [a for a in found if not symints.is_declared(example_size(self.graph, a.size), ranged=True)]
 
 
 def is_pair(factors: Sequence[Term], template: Product) -> bool:

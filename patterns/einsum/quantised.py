@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import symints
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products import tiles
 from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent
@@ -23,9 +23,9 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.size_hints import example_size
 from fusion_backend.matching.skeleton.scopes import is_spelt_out
-from fusion_backend.matching.traced import example_size
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.einsum import cost, fusing
 from fusion_backend.patterns.einsum.operands import StoredOperand
 from fusion_backend.patterns.einsum.pairs import Pair, is_pair
@@ -45,7 +45,9 @@ def fusion(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
         return found
     # A layer's width is symbolic only because everything is, under `dynamic=True`.
     graph, free = m.at.graph, ix.numel(m.at.shape).free_symbols - product.sizes.depth.free_symbols
-    free |= {symbol for symbol in graph.trace.size_sources if dynamo.is_declared(example_size(graph, symbol))}
+    free |= {
+        symbol for symbol in graph.trace.size_sources if symints.is_declared(example_size(graph, symbol))
+    }
     return _widest(dataclasses.replace(m, at=graph.assuming_static(but=free).value(m.at.node)), decoded)
 
 
@@ -119,7 +121,7 @@ class Decoding(fusing.Fusion):
             return "its backward pass needs the quantised weight written out anyway. Nothing needs to change."
         most = MOST_ROWS[product.dtype.itemsize]
         rows = compute(product.sizes.columns, functools.partial(example_size, graph))
-        if not dynamo.is_at_most(rows, most):
+        if not symints.is_at_most(rows, most):
             return (
                 f"with more than {most} rows, the quantised weight is decoded once for cuBLAS. "
                 "Nothing needs to change."

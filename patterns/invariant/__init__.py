@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager, vmap
-from fusion_backend._torch.dynamo import Modes, example
+from fusion_backend._torch import aten_calls, eager, fake_tensors, fx_nodes, pytree, symints, vmap
+from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
@@ -27,7 +28,7 @@ from fusion_backend.matching.trace import Trace, run, source_of, tensors_of
 from fusion_backend.options import Options
 from fusion_backend.patterns.invariant.misses import objection
 from fusion_backend.registry import GraphPass, register_graph_pass
-from fusion_backend.report import Findings, Miss
+from fusion_backend.report import Findings, ReportedMiss
 
 NAME = "batch_invariant"
 
@@ -65,12 +66,12 @@ def make_invariant(module: fx.GraphModule, options: Options, modes: Modes, list_
     """Rewrites `module` in place, with one miss for each op and line that stays as it is."""
     findings, rerouted = Findings(), []
     fakes = [tensor for node in module.graph.nodes for tensor in tensors_of(node)]
-    modes_at = dynamo.modes_by_node(module.graph, modes)
+    modes_at = modes_by_node(module.graph, modes)
     for node, own in modes_at.items():
-        for body, flows in dynamo.bodies(node):
+        for body, flows in fx_nodes.bodies(node):
             findings.add(make_invariant(body, options, Modes(own.grad and flows, own.autocast), list_kernels))
         reasons, reduces = _study(node, fakes, own, options)
-        findings.misses += [Miss(NAME, source_of(node), reason) for reason in reasons]
+        findings.misses += [ReportedMiss(NAME, source_of(node), reason) for reason in reasons]
         rerouted += [node] * reduces
     for node in rerouted:
         _reroute(node)
@@ -83,10 +84,10 @@ def make_invariant(module: fx.GraphModule, options: Options, modes: Modes, list_
 
 def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) -> tuple[list[str], bool]:
     """Why `node` cannot be made invariant, and whether it is to be rerouted."""
-    name = dynamo.target_name(node)
-    touched = dynamo.leaves([example(n) for n in (*node.all_input_nodes, node)])
+    name = fx_nodes.target_name(node)
+    touched = pytree.tree_leaves([example(n) for n in (*node.all_input_nodes, node)])
     tensors = [value for value in touched if isinstance(value, torch.Tensor)]
-    if not (node.op.startswith("call") and tensors) or dynamo.bodies(node) or _computes_nothing(node):
+    if not (node.op.startswith("call") and tensors) or fx_nodes.bodies(node) or _computes_nothing(node):
         return [], False
     if node.target in CUSTOM_OPS.values():
         if (op := lookup(str(node.args[2])).as_batch_invariant()) is None:
@@ -94,12 +95,12 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
             return [f"{name} is a template op whose order of summation is unknown. {advice}"], False
         node.update_arg(2, op.key)
         return [], False
-    if not all(map(dynamo.is_fake, tensors)):
+    if not all(map(fake_tensors.is_fake, tensors)):
         if _is_exact_under_vmap(node, tensors, modes):
             return [], False
         return [f"{name} takes a tensor subclass, or runs under torch.func. Pass plain tensors."], False
     try:
-        recording = dynamo.record(lambda: run(node), fakes, modes, SUBSTITUTES)
+        recording = aten_calls.record(lambda: run(node), fakes, modes, SUBSTITUTES)
     except Exception:  # A higher-order op, say.
         return [
             f"{name or node.name} runs code whose order of summation is unknown. Write it in plain PyTorch."
@@ -107,13 +108,13 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
     for call in recording.calls:
         number = call.arguments.get(_SPECIALISED.get(call.name.removesuffix("_"), ""))
         if isinstance(number, torch.SymInt | torch.SymFloat) and eager.hint(number) is not None:
-            dynamo.guard_value(number)
+            symints.guard_value(number)
     reasons = [reason for call in recording.calls if (reason := objection(call))]
     reducing = [call for call in recording.calls if needs_substitute(call.name, call.arguments)]
     if any(map(objection, reducing)) or not reducing:
         return reasons, False
-    name, device = reducing[0].name, dynamo.leaves(reducing[0].result)[0].device.type
-    if not dynamo.is_pytorch_call(node):
+    name, device = reducing[0].name, pytree.tree_leaves(reducing[0].result)[0].device.type
+    if not fx_nodes.is_pytorch_call(node):
         return [*reasons, f"{name} is inside a function that Dynamo does not trace. Let it be traced."], False
     if device != "cuda" and not (device == "cpu" and options.interpret):
         return [*reasons, f"{name} runs on the {device} device. Move its tensors to a CUDA GPU."], False
@@ -123,19 +124,19 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
 def _is_exact_under_vmap(node: fx.Node, tensors: Sequence[torch.Tensor], modes: Modes) -> bool:
     """Whether `node` needs no invariant kernel for one of `vmap`'s samples. It then needs none for them all."""
     plain = [*map(vmap.unwrapped, tensors)]
-    if not all(map(dynamo.is_fake, plain)):
+    if not all(map(fake_tensors.is_fake, plain)):
         return False
     if vmap.is_boundary(node) or node.target is operator.getitem:
         return True
-    if not dynamo.is_pytorch_call(node):
+    if not fx_nodes.is_pytorch_call(node):
         return False
 
     def for_one_sample() -> Any:
         arguments = fx.map_arg((node.args, node.kwargs), lambda n: vmap.one_sample(example(n)))
-        return dynamo.call_node(node, *arguments)
+        return fx_nodes.call_node(node, *arguments)
 
     try:
-        calls = dynamo.record(for_one_sample, plain, modes, SUBSTITUTES).calls
+        calls = aten_calls.record(for_one_sample, plain, modes, SUBSTITUTES).calls
     except Exception:  # It needs a tensor's data, say.
         return False
     return not any(objection(call) or needs_substitute(call.name, call.arguments) for call in calls)
@@ -144,21 +145,23 @@ def _is_exact_under_vmap(node: fx.Node, tensors: Sequence[torch.Tensor], modes: 
 def _computes_nothing(node: fx.Node) -> bool:
     bookkeeping = ("item", "tolist", "register_hook", "retain_grad", "requires_grad_", "detach_")
     moves = Trace.is_element(node) or node.target is COPY
-    return dynamo.is_shape_query(node) or moves or dynamo.target_name(node) in bookkeeping
+    return fx_nodes.is_shape_query(node) or moves or fx_nodes.target_name(node) in bookkeeping
 
 
 def _reroute(node: fx.Node) -> None:
     """Makes `node` run under `rerouting`, and give its new tensors the strides that later views rely on."""
     original = fx.Graph().create_node(node.op, node.target)  # `node` is about to call something else.
-    inputs = {dynamo.storage(tensor) for arg in node.all_input_nodes for tensor in tensors_of(arg)}
+    inputs = {fake_tensors.storage(tensor) for arg in node.all_input_nodes for tensor in tensors_of(arg)}
     orders = [
-        memory_order(value) if dynamo.is_fake(value) and dynamo.storage(value) not in inputs else None
-        for value in dynamo.leaves(example(node))
+        memory_order(value)
+        if fake_tensors.is_fake(value) and fake_tensors.storage(value) not in inputs
+        else None
+        for value in pytree.tree_leaves(example(node))
     ]
 
     def invariant(*args: Any, **kwargs: Any) -> Any:
         with rerouting(reroute):
-            result = dynamo.call_node(original, args, kwargs)
+            result = fx_nodes.call_node(original, args, kwargs)
         values, structure = tree_flatten(result)
         return structure.unflatten([_laid_out(*pair) for pair in zip(values, orders, strict=True)])
 

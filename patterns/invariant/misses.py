@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
-from fusion_backend._torch.dynamo import AtenCall
+from fusion_backend._torch import pytree
+from fusion_backend._torch.aten_calls import AtenCall
 from fusion_backend.arguments import FLOATS
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, sums_integers
 
@@ -37,7 +37,7 @@ _OUTSIDE = "Run it for one sample at a time, or outside the compiled code"
 def objection(call: AtenCall) -> str | None:
     """Why a sample's bits from `call` may depend on its batch, even with the substitutes."""
     name, given = call.name, call.arguments
-    tensors = [t for t in dynamo.leaves([given, call.result]) if isinstance(t, torch.Tensor)]
+    tensors = [t for t in pytree.tree_leaves([given, call.result]) if isinstance(t, torch.Tensor)]
     if "." in name:
         return f"{name} is a custom op, whose order of summation is unknown. Write it in plain PyTorch."
     if _has_tag(name, torch.Tag.nondeterministic_seeded) and not _draws_nothing(call):
@@ -64,7 +64,7 @@ def _is_exact(call: AtenCall) -> bool:
     if name in ("scatter_reduce", "index_reduce"):
         return given["reduce"] in ("amax", "amin")
     if name in ("cumsum", "cumprod", "prod"):  # Each element takes the result's type first.
-        return not any(map(_rounds, dynamo.leaves(call.result)))
+        return not any(map(_rounds, pytree.tree_leaves(call.result)))
     if any(given.get(key) for key in ("accumulate", "reduce", "reduction")):
         return False
     views = any(op.is_view for op in _overloads(name)) or _has_tag(call.name, torch.Tag.inplace_view)

@@ -18,8 +18,8 @@ from fusion_backend.lowerings.linear_log_softmax.backward import Flow, Normalise
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import descendants
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax import cost
 from fusion_backend.patterns.linear_log_softmax.labels import Labels
 from fusion_backend.patterns.linear_log_softmax.logit import Logit

@@ -13,7 +13,7 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.builder import Builder
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax.readers import Choice
 
 

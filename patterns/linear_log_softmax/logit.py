@@ -19,8 +19,8 @@ from fusion_backend.lowerings.linear_log_softmax.head import PRODUCT, Head, Weig
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import may_be_one_sample
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax.readers import opened
 from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 

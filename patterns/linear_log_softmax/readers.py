@@ -19,8 +19,8 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax.head import WeightedSum, rounded, shift_for
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import may_be_one_sample
+from fusion_backend.matching.unfusable import Unfusable
 
 ONE = tm.const(1, torch.float32)
 _OTHER_USE = (

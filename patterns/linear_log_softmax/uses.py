@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fx_nodes
 from fusion_backend.ir import algebra, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -115,7 +115,7 @@ class LogitUses:
             has_rows = (word, word.size) in zip(view.indices, view.tensor.shape, strict=True)
             if has_rows and (not found or (is_sole_use and view.tensor.count < found.tensor.count)):
                 found, is_sole_use = view, True
-            users = [node for node in view.tensor.node.users if not dynamo.is_shape_query(node)]
+            users = [node for node in view.tensor.node.users if not fx_nodes.is_shape_query(node)]
             is_sole_use &= len(users) == len(view.tensor.users) == 1
         return (found or read).tensor, (found or read).indices.index(word)
 

@@ -11,8 +11,8 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import regions
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton.layouts import Layout
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.skeleton import Bound
 
 

@@ -15,10 +15,11 @@ from fusion_backend.lowerings.mhc.operands import MOST_STREAMS, WIDEST, WIDEST_N
 from fusion_backend.lowerings.mhc.pre import MhcPre
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.skeleton.binding import BoundSum
 from fusion_backend.matching.skeleton.row_scope import RowScope
 from fusion_backend.matching.surgery import memory_order
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.mhc import misses, norm
 from fusion_backend.skeleton import Bound
 

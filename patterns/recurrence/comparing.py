@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch.dynamo import Modes
-from fusion_backend.matching.match import Unfusable
+from fusion_backend._torch.modes import Modes
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import playing
 from fusion_backend.patterns.recurrence.dimensions import Dimensions
 from fusion_backend.patterns.recurrence.holes import TOKENS

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from fusion_backend._torch.pytree import tree_leaves
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence.limits import Kind, Meeting, Meetings
 from fusion_backend.patterns.recurrence.surroundings import is_library
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import playing, roles
 from fusion_backend.patterns.recurrence.comparing import TOLERANCE, Tapes, blame, compare
 from fusion_backend.patterns.recurrence.holes import Holes, Sketch, Sketches

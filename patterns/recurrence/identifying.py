@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch.dynamo import Modes
+from fusion_backend._torch.modes import Modes
 from fusion_backend.lowerings.recurrence.layer import LARGEST_HEAD
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import dimensions, guessing, lengths, limits, playing
 from fusion_backend.patterns.recurrence.comparing import Subject, Tapes, compare
 from fusion_backend.patterns.recurrence.dimensions import Dimensions

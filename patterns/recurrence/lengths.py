@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fusion_backend._torch.pytree import tree_leaves
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import limits, playing
 from fusion_backend.patterns.recurrence.comparing import Tapes
 from fusion_backend.patterns.recurrence.limits import FARTHEST, Meetings

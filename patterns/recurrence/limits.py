@@ -12,7 +12,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 
 FARTHEST = 512  # the longest chunk, and the farthest limit that the trials go past
 

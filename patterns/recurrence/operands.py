@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusion_backend._torch import eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch.fx_nodes import example
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import faking
+from fusion_backend._torch import aten_calls
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir.term import COMPARISONS
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence.limits import Kind, Meeting, Meetings, Span
 from fusion_backend.patterns.recurrence.tape import Layout, Slot, Step, Tape
 
@@ -51,7 +51,7 @@ Observer = Callable[[Step, Sequence[torch.Tensor]], None]
 
 
 def is_pointwise(step: Step) -> bool:
-    op = faking.out_of_place(step.op)
+    op = aten_calls.out_of_place(step.op)
     return torch.Tag.pointwise in op.tags or step.name in _UNTAGGED_POINTWISE or step.name == "_to_copy"
 
 
@@ -84,7 +84,7 @@ def apply(step: Step, tensors: Sequence[torch.Tensor], device: torch.device, *, 
         return args[0].to(device, _wide(step.results[0]), copy=True)
     if "dtype" in kwargs or step.name in _FACTORIES:
         kwargs["dtype"] = _wide(step.results[0])
-    op = faking.out_of_place(step.op)
+    op = aten_calls.out_of_place(step.op)
     if step.name in _SELECTIONS and step.named[_condition(step)].is_data:
         share, chosen, other = args if step.name == "where" else (args[1], args[2], args[0])
         return share * chosen + (1 - share) * other
@@ -172,12 +172,12 @@ def _run(
     )
     if step.is_data and (picks_by_data or not is_known or step.op is torch.ops.aten.view.dtype):
         raise Unfusable(f"{step.source} calls `{step.name}` on data, which no recurrence does.")
-    if step.is_data and faking.writes(step.op) and (dtype := step.operands[0].layout.dtype) not in FLOATS:
+    if step.is_data and aten_calls.writes(step.op) and (dtype := step.operands[0].layout.dtype) not in FLOATS:
         raise Unfusable(f"{step.source} writes data into a tensor of {dtype}, which no recurrence does.")
-    if faking.writes(step.op) and not is_distorted(step) and step.name != "masked_fill":
+    if aten_calls.writes(step.op) and not is_distorted(step) and step.name != "masked_fill":
         args, kwargs = step.arguments(tensors)
         step.op(*args, **kwargs)
-    elif faking.writes(step.op):
+    elif aten_calls.writes(step.op):
         tensors[0].copy_(apply(step, tensors, device))
     else:
         result = apply(step, tensors, device)

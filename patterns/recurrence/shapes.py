@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fusion_backend._torch import dynamo, eager
-from fusion_backend._torch.dynamo import example, target_name
+from fusion_backend._torch import eager, fake_tensors
+from fusion_backend._torch.fx_nodes import example, target_name
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Miss
@@ -53,7 +53,7 @@ def state_updates(graph: Graph) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
         if target_name(node) in _SUMS and example(node).dim() > 2:
             is_given = any(state.op in ("placeholder", "get_attr") for state, _ in _updates(node))
             if is_given and (
-                readers := [reader for reader in _readers(node) if dynamo.is_fake(example(reader))]
+                readers := [reader for reader in _readers(node) if fake_tensors.is_fake(example(reader))]
             ):
                 yield node, readers
 
@@ -67,7 +67,7 @@ def products_of_steps(graph: Graph) -> set[fx.Node]:
 
 def _matrices(graph: Graph) -> Iterator[fx.Node]:
     for node in graph.trace.nodes:
-        if dynamo.is_fake(value := example(node)) and value.is_floating_point() and value.dim() > 1:
+        if fake_tensors.is_fake(value := example(node)) and value.is_floating_point() and value.dim() > 1:
             yield node
 
 

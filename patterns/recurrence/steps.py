@@ -23,7 +23,8 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.recurrence.layer import LARGEST_HEAD
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.match import Match, Miss
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import operands, shapes
 from fusion_backend.patterns.recurrence.operands import Operand, formula
 

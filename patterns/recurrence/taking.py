@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import eager, fake_tensors, symints
+from fusion_backend._torch.modes import Modes
 from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend.codegen.device import UnsupportedGpuError, describe
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.surgery import memory_order
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.offers import Offer, Replacement
 from fusion_backend.patterns.recurrence import dimensions, writing
 from fusion_backend.patterns.recurrence.comparing import Subject
@@ -72,7 +73,7 @@ def take(offer: Offer) -> Replacement | str:
 
 
 def _check_tensors(tensors: Sequence[torch.Tensor], offer: Offer) -> None:
-    if not tensors or not all(map(dynamo.is_fake, tensors)):
+    if not tensors or not all(map(fake_tensors.is_fake, tensors)):
         raise Unfusable(
             "it takes no tensor, a tensor subclass, or a tensor under torch.func. Pass plain tensors to fuse."
         )
@@ -118,7 +119,7 @@ def _answer(offer: Offer, leaves: list[Any], structure: Any, tensors: list[torch
         [tensor.dtype for tensor in tensors],
         [tensor.requires_grad for tensor in tensors],
         tensors[0].device,
-        dynamo.Modes.current(),
+        Modes.current(),
     )
     constants = [
         repr(x) if isinstance(x, int | float | str | None | torch.dtype) else _Same(x) for x in subject.roots
@@ -165,14 +166,14 @@ def _guard_sizes(tensors: Sequence[torch.Tensor], found: Identity) -> None:
         for dim, n in enumerate(shape)
         if dim not in own
     ]
-    if any(map(dynamo.is_declared, fixed)):
+    if any(map(symints.is_declared, fixed)):
         raise Unfusable(
             "a size other than its batch and its length is marked as dynamic. Leave that static to fuse."
         )
     for size in fixed:
-        dynamo.guard_value(size)
+        symints.guard_value(size)
     for shape, resized in zip(shapes, dims.resized(shapes, batch, length), strict=True):
         for size, same in zip(shape, resized, strict=True):
-            dynamo.guard_value(size == same)
+            symints.guard_value(size == same)
     for condition in (batch == 1, length == 1, length % found.multiple == 0):
-        dynamo.guard_value(condition)
+        symints.guard_value(condition)

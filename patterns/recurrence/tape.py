@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fusion_backend._torch import dynamo, faking, vmap
+from fusion_backend._torch import aten_calls, eager, fake_tensors, vmap
 from fusion_backend._torch.pytree import tree_flatten, tree_leaves, tree_map_only
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence.counting import Follower, Integer
 from fusion_backend.patterns.recurrence.limits import Meetings
 from fusion_backend.patterns.recurrence.surroundings import Surroundings
@@ -71,7 +71,7 @@ class Step:
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:
-        return faking.by_name(self.op, self.args, self.kwargs)
+        return aten_calls.by_name(self.op, self.args, self.kwargs)
 
     @property
     def is_data(self) -> bool:
@@ -109,14 +109,14 @@ def record(
 ) -> Tape:
     """Runs `function(*tensors)` on fake tensors. Whatever it changes outside itself is put back."""
     follower, drawn = Follower(surroundings.memoised), random.getstate()
-    with faking.apart():
+    with fake_tensors.apart():
         tensors = [
             torch.empty_strided(t.shape, t.strides, dtype=t.dtype, device=t.device).requires_grad_(needs)
             for t, needs in zip(layouts, need_gradients, strict=True)
         ]
         recorder = _Recorder(tensors, follower)
         try:
-            with _Calls(recorder), faking.Dispatching(recorder.on_op), follower.following():
+            with _Calls(recorder), aten_calls.Dispatching(recorder.on_op), follower.following():
                 result = function(*tensors)
         except Unfusable:
             raise
@@ -148,23 +148,23 @@ class _Recorder:
         self.follower = follower
         self._tensors = list(arguments)  # keeps each `id` in use
         self._numbers = {id(tensor): number for number, tensor in enumerate(arguments)}
-        self._arguments = set(map(dynamo.storage, arguments))
+        self._arguments = set(map(fake_tensors.storage, arguments))
         self._data, self._grad = set(self._arguments), torch.is_grad_enabled()
 
     def refuse(self, reason: str) -> Unfusable:
         return Unfusable(f"{self.follower.place()[1]} {reason}")
 
     def check_origin(self, tensor: torch.Tensor) -> None:
-        if not dynamo.is_fake(tensor) and dynamo.is_fake(vmap.unwrapped(tensor)):
+        if not fake_tensors.is_fake(tensor) and fake_tensors.is_fake(vmap.unwrapped(tensor)):
             raise self.refuse(_HIDES_STEPS)
-        if not dynamo.is_fake(tensor):
+        if not fake_tensors.is_fake(tensor):
             raise self.refuse("reads a tensor that is not an argument of the function. Pass it in to fuse.")
 
     def results(self, leaves: list[Any]) -> list[Any]:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         for tensor in tensors:
             self.check_origin(tensor)
-        if len(set(map(dynamo.storage, tensors)) - self._arguments) < len(tensors):
+        if len(set(map(fake_tensors.storage, tensors)) - self._arguments) < len(tensors):
             raise Unfusable("a result shares memory with an argument or another result. Clone it to fuse.")
         if odd := [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | None)]:
             kind = "number" if isinstance(odd[0], int | float) else type(odd[0]).__name__
@@ -185,30 +185,30 @@ class _Recorder:
         if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
             raise self.refuse(f"calls `{name}`, which is random or not PyTorch's own.")
         if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
-            fill = faking.by_name(op, args, kwargs).get("fill_value", _FILLS[kind])
+            fill = aten_calls.by_name(op, args, kwargs).get("fill_value", _FILLS[kind])
             op, args = torch.ops.aten.full.default, (list(result.shape), fill)
             kwargs = {"dtype": result.dtype, "device": result.device}
         elif name == "lift_fresh":
-            with dynamo.without_modes():
+            with eager.without_modes():
                 op, args = torch.ops.aten.lift_fresh_copy.default, (args[0].clone(),)
-        inputs = [x for x in tree_leaves((args, kwargs)) if dynamo.is_fake(x)]
+        inputs = [x for x in tree_leaves((args, kwargs)) if fake_tensors.is_fake(x)]
         self._check(op, inputs)
         slots = {id(tensor): self._slot(tensor) for tensor in inputs}
         if any(slot.is_data for slot in slots.values()):
-            self._data.update(map(dynamo.storage, outputs))
+            self._data.update(map(fake_tensors.storage, outputs))
         args, kwargs = tree_map_only(torch.Tensor, lambda x: slots.get(id(x), x), (args, kwargs))
         operands, results = tuple(slots[id(x)] for x in inputs), tuple(map(self._slot, outputs))
         self.steps.append(Step(op, args, kwargs, operands, results, *self.follower.place()))
 
     def _check(self, op: Any, inputs: list[torch.Tensor]) -> None:
-        if faking.writes(op) and dynamo.storage(inputs[0]) in self._arguments:
+        if aten_calls.writes(op) and fake_tensors.storage(inputs[0]) in self._arguments:
             raise self.refuse("writes to an argument. Return the new value instead, to fuse.")
         # Autograd saves tensors so. The user's own never gets here.
         is_ours = op is torch.ops.aten.detach.default
         if torch.is_grad_enabled() != self._grad and not is_ours and any(x.requires_grad for x in inputs):
             raise self.refuse("changes gradients, by a grad mode or an `autograd.Function`.")
         for tensor in inputs:
-            if tensor.dtype == torch.float64 and dynamo.storage(tensor) in self._data:
+            if tensor.dtype == torch.float64 and fake_tensors.storage(tensor) in self._data:
                 raise self.refuse("computes in float64, and the kernels in float32.")
         if len(self.steps) > _MOST_STEPS:
             raise Unfusable(f"it makes more than {_MOST_STEPS} calls for one short sequence.")
@@ -217,7 +217,7 @@ class _Recorder:
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
-        return Slot(self._numbers[id(tensor)], Layout.of(tensor), dynamo.storage(tensor) in self._data)
+        return Slot(self._numbers[id(tensor)], Layout.of(tensor), fake_tensors.storage(tensor) in self._data)
 
 
 class _Calls(TorchFunctionMode):

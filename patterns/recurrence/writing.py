@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fusion_backend._torch import eager, faking
+from fusion_backend._torch import aten_calls, eager
 from fusion_backend.arguments import FLOATS
 from fusion_backend.matching.copying import COPY
 from fusion_backend.patterns.recurrence import dimensions, playing
@@ -74,7 +74,7 @@ class _Writer(Runner):
         if step.name == "log_sigmoid_forward":  # Its second result differs by device.
             return F.logsigmoid(*operands)
         args, kwargs = playing.shifted(step, operands, 2)
-        return self._call(faking.out_of_place(step.op), *args, **kwargs).to(hole.dtype)
+        return self._call(aten_calls.out_of_place(step.op), *args, **kwargs).to(hole.dtype)
 
     def log_of_sigmoid(self, sigmoid: Applied) -> Any:
         return F.logsigmoid(self.view(sigmoid.operands[0]).float())

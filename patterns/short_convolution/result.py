@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch.nn.functional as F
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, fx_nodes
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra
@@ -94,7 +94,7 @@ def _slices(owner: Value) -> Iterator[Value]:
     trace, views = owner.graph.trace, [owner]
     if any(reads_storage(user) for alias in trace.aliases(owner.node) for user in alias.users):
         return
-    while len(users := [u for u in views[-1].users if not dynamo.is_shape_query(u.node)]) == 1:
+    while len(users := [u for u in views[-1].users if not fx_nodes.is_shape_query(u.node)]) == 1:
         [view] = users
         if not view.is_view or view.operations & _RESHAPES or owner.outside_uses([], [view]):
             return
@@ -105,11 +105,13 @@ def _slices(owner: Value) -> Iterator[Value]:
 
 def _element(value: Value, inside: tuple[Value, ...]) -> Term:
     """An element of `value` in terms of the first of `inside`, and of whatever else it reads."""
-    memory = {dynamo.storage(own.fake) for own in inside}
+    memory = {fake_tensors.storage(own.fake) for own in inside}
 
     def opens(term: Term) -> bool:
         return (
-            term.op == "read" and term.tensor is not inside[0] and dynamo.storage(term.tensor.fake) in memory
+            term.op == "read"
+            and term.tensor is not inside[0]
+            and fake_tensors.storage(term.tensor.fake) in memory
         )
 
     return regions.backward(value[value.axes], opens)

@@ -5,7 +5,8 @@ import torch
 from torch.autograd import forward_ad
 
 from fusion_backend import explain, ops
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fx_nodes
+from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend.testing import interpret
 from tests.support.mhc.post import post_inputs, post_step
 from tests.support.mhc.spellings import mhc_inputs, product_then_norm
@@ -47,12 +48,12 @@ def test_modes_are_those_that_dynamo_traced_under(function):
     checked = []
 
     def check(gm, inputs):
-        before = dynamo.Modes.current()
-        for node, modes in dynamo.modes_by_node(gm.graph, before).items():
-            if dynamo.target_name(node) == "matmul":
-                value, cast = dynamo.example(node), dict(modes.autocast)["cpu"]
+        before = Modes.current()
+        for node, modes in modes_by_node(gm.graph, before).items():
+            if fx_nodes.target_name(node) == "matmul":
+                value, cast = fx_nodes.example(node), dict(modes.autocast)["cpu"]
                 checked.append((value.dtype, value.requires_grad) == (cast or torch.float32, modes.grad))
-        assert dynamo.Modes.current() == before
+        assert Modes.current() == before
         return gm
 
     torch.compile(function, backend=check)(torch.randn(2, 2, requires_grad=True))

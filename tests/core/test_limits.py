@@ -9,7 +9,7 @@ import transformers
 from fusion_backend import explain
 from fusion_backend.matching import limits
 from fusion_backend.matching.by_example import unify
-from fusion_backend.report import Nearest
+from fusion_backend.report import ReportedNearest
 from fusion_backend.testing import assert_fuses
 from tests.support.attention.caches import TOLERANCE, decode_inputs
 from tests.support.attention.spellings import grouped_mix, masked_scores
@@ -105,7 +105,7 @@ def test_a_token_count_that_is_data_is_a_miss(pattern):
 
     with registered(swiglu):
         report = assert_fuses(selecting, torch.arange(5) != 2, *inputs(), patterns=[], fullgraph=True)
-    [miss] = [miss for miss in report.misses if not isinstance(miss, Nearest)]
+    [miss] = [miss for miss in report.misses if not isinstance(miss, ReportedNearest)]
     assert miss.pattern == pattern
     assert "read from a tensor's data" in miss.reason
 
@@ -123,7 +123,7 @@ def test_patterns_that_match_nothing_are_not_even_traced_on_an_ordinary_layer(mo
             stack.enter_context(registered(function, examples(shapes).copy, name=f"unmatched{at}"))
         report = explain(transformers.Qwen3Model(config), options=INTERPRET)(torch.zeros(2, 5).long())
     assert all(
-        isinstance(found, Nearest)
+        isinstance(found, ReportedNearest)
         for found in (*report.matches, *report.misses)
         if "unmatched" in found.pattern
     )

@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import aten_calls
 from fusion_backend.ir.evaluate import on_tensors
 from tests.support.searching import graph_of
 
 
 def test_alike_calls_are_replayed_once():
     graph = graph_of(lambda x: x.sin().sin().sin(), torch.ones(2, 3))
-    with mock.patch.object(dynamo, "record", wraps=dynamo.record) as record:
+    with mock.patch.object(aten_calls, "record", wraps=aten_calls.record) as record:
         first, *others = graph
         assert [value.sources for value in others] == [[first], others[:1], others[1:2]]
     assert record.call_count == 1

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusion_backend import ops
-from fusion_backend._torch import dynamo
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.device import GPUS, planning_for, trying
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products import tiles
@@ -145,7 +145,7 @@ def choice(function, *args):
     found = []
 
     def backend(gm, inputs):
-        found.extend(find_contractions(Graph(Trace(gm.graph, dynamo.Modes.current()), Options())))
+        found.extend(find_contractions(Graph(Trace(gm.graph, Modes.current()), Options())))
         return lambda *_: [None]
 
     torch.compile(function, backend=backend, dynamic=False)(*args)

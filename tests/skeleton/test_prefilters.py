@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusion_backend import registry
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors
 from fusion_backend.matching.match import Match
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.patterns.einsum import exclusions
@@ -22,7 +22,7 @@ def assert_loses_nothing(pattern, monkeypatch, function, *args):
 
     def found():
         """By memory: a view of a result is the same result."""
-        return {(dynamo.storage(own.at.fake), isinstance(own, Match)) for own in search(graph)}
+        return {(fake_tensors.storage(own.at.fake), isinstance(own, Match)) for own in search(graph)}
 
     with_prefilter = found()
     monkeypatch.setattr(derived_prefilter, "may_be", lambda form, value: True)

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusion_backend import explain, ops
-from fusion_backend._torch import dynamo, eager, inductor
+from fusion_backend._torch import aten_calls, eager, fake_tensors, fx_nodes, inductor
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.op import CUSTOM_OPS
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
@@ -96,7 +97,7 @@ def remaining(monkeypatch):
                 all(t.is_floating_point() and t.numel() for t in tensors_in(operands))
                 and node.target not in CUSTOM_OPS.values()
             ):
-                names.add(dynamo.target_name(node))
+                names.add(fx_nodes.target_name(node))
         return make_boxed_func(module.forward)
 
     monkeypatch.setattr(
@@ -112,13 +113,15 @@ def by_the_rules(op, args, kwargs):
         torch.empty(()),
     ]  # The last gives a call without tensors its device.
     buffers = [Buffer(f"input{at}", tuple(t.shape), t.dtype) for at, t in enumerate(tensors)]
-    fakes = dynamo.as_fakes(lambda: tree_map_only(torch.Tensor, torch.clone, (args, kwargs, tensors[-1])))
+    fakes = fake_tensors.as_fakes(
+        lambda: tree_map_only(torch.Tensor, torch.clone, (args, kwargs, tensors[-1]))
+    )
     known = {
         id(fake): Array(buffer.shape, buffer.dtype, functools.partial(tm.read, buffer))
         for fake, buffer in zip(tensors_in(fakes), buffers, strict=True)
     }
     try:
-        recording = dynamo.record(lambda: op(*fakes[0], **fakes[1]), fakes, dynamo.Modes.current(), RULES)
+        recording = aten_calls.record(lambda: op(*fakes[0], **fakes[1]), fakes, Modes.current(), RULES)
     except RuntimeError:  # It needs real data. The matcher leaves such a node alone too.
         return
     for array in lift(recording, known, eager.as_expr):

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import aten_calls, eager, fake_tensors, pytree
+from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -43,15 +44,15 @@ class Formula:
             at: Buffer(f"argument{at}", tuple(examples[at].shape), examples[at].dtype) for at in self.tensors
         }
         self.example_calls = self._recorded(examples)
-        dynamo.vouch_for_custom_ops(self.example_calls)
+        aten_calls.vouch_for_custom_ops(self.example_calls)
         self.terms = self._terms(examples)
         self.has_sum = any(term.op == "sum" for term in tm.walk(self.terms))
         self.anchors = self._anchors()
 
-    def _recorded(self, examples: Sequence[Any]) -> dynamo.Recording:
+    def _recorded(self, examples: Sequence[Any]) -> aten_calls.Recording:
         args = self._distinct(examples)
-        with dynamo.without_guards(args[self.tensors[0]]):
-            return dynamo.record(lambda: self.function(*args), args, dynamo.Modes.current(), RULES)
+        with fake_tensors.without_guards(args[self.tensors[0]]):
+            return aten_calls.record(lambda: self.function(*args), args, Modes.current(), RULES)
 
     def _anchors(self) -> list[Anchor]:
         """The largest result, then any that it takes to reach the other arguments."""
@@ -85,14 +86,14 @@ class Formula:
 
     def _distinct(self, examples: Sequence[Any]) -> list[Any]:
         """One tensor given twice still stands for two arguments."""
-        return [dynamo.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(examples)]
+        return [fake_tensors.distinct(arg) if at in self.tensors else arg for at, arg in enumerate(examples)]
 
     def _terms(self, examples: Sequence[Any]) -> list[Term]:
         """Its results, in terms of `parameters`."""
         args = self._distinct(examples)
         known = {id(args[at]): _array(buffer) for at, buffer in self.parameters.items()}
-        with dynamo.without_guards(args[self.tensors[0]]):
-            results = self.trace(args, known, eager.as_expr, dynamo.Modes.current())
+        with fake_tensors.without_guards(args[self.tensors[0]]):
+            results = self.trace(args, known, eager.as_expr, Modes.current())
         return [result(ix.axes_for(result.shape)) for result in results]
 
     def variants(self) -> list[Formula]:
@@ -119,13 +120,15 @@ class Formula:
         args: Sequence[Any],
         known: dict[int, Array],
         size: Callable[[Any], Expr],
-        modes: dynamo.Modes,
+        modes: Modes,
         stored: bool = False,
     ) -> list[Array]:
         """The function's results on fake tensors, whose arrays `known` has by `id`."""
-        recording = dynamo.record(lambda: self.function(*args), args, modes, RULES)
-        theirs = {dynamo.storage(args[at]) for at in self.tensors}
-        if not recording.repeatable or any(dynamo.storage(tensor) in theirs for tensor in recording.written):
+        recording = aten_calls.record(lambda: self.function(*args), args, modes, RULES)
+        theirs = {fake_tensors.storage(args[at]) for at in self.tensors}
+        if not recording.repeatable or any(
+            fake_tensors.storage(tensor) in theirs for tensor in recording.written
+        ):
             raise ValueError(
                 f"the pattern {self.name!r} must not modify its arguments, draw random numbers or communicate"
             )
@@ -173,6 +176,6 @@ def _array(buffer: Buffer) -> Array:
     return Array(buffer.shape, buffer.dtype, lambda indices: tm.read(buffer, indices))
 
 
-def _mixes_dtypes(call: dynamo.AtenCall) -> bool:
-    dtypes = {leaf.dtype for leaf in dynamo.leaves(call.arguments) if isinstance(leaf, torch.Tensor)}
+def _mixes_dtypes(call: aten_calls.AtenCall) -> bool:
+    dtypes = {leaf.dtype for leaf in pytree.tree_leaves(call.arguments) if isinstance(leaf, torch.Tensor)}
     return call.name in _OF_ONE_DTYPE and len(dtypes) > 1

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import aten_calls, eager, fx_nodes, pytree
 from fusion_backend.matching.by_example.formula import Formula
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.lifting.array import MOVES
@@ -60,7 +60,9 @@ def nearest(formula: Formula, graph: Graph) -> Nearest | None:
         if (recording := graph.trace.recording(value.maker)) is not None:
             known = {id(operand.fake): steps.get(operand.node) for operand in value.operands}
             results = zip(
-                dynamo.leaves(dynamo.example(value.maker)), _steps(recording, known, value), strict=False
+                pytree.tree_leaves(fx_nodes.example(value.maker)),
+                _steps(recording, known, value),
+                strict=False,
             )
             steps[value.node] = next((step for result, step in results if result is value.fake), None)
     if wanted is None:
@@ -75,25 +77,25 @@ def nearest(formula: Formula, graph: Graph) -> Nearest | None:
 
 
 def _steps(
-    recording: dynamo.Recording, known: dict[int, _Step | None], value: Value | None
+    recording: aten_calls.Recording, known: dict[int, _Step | None], value: Value | None
 ) -> list[_Step | None]:
     """The step that gives each of the recording's results. `known` has those of its inputs, by `id`."""
     for call in recording.calls:
-        tensors = [leaf for leaf in dynamo.leaves(call.arguments) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in pytree.tree_leaves(call.arguments) if isinstance(leaf, torch.Tensor)]
         operands = tuple(known.get(id(tensor)) for tensor in tensors)
         settings = {name: own for name, own in call.arguments.items() if _is_plain(own)}
         if tensors and settings.get("dim") is not None:  # counted from the last, whatever the rank
             rank = max(tensors[0].dim(), 1)
-            settings["dim"] = [dim % rank - rank for dim in dynamo.leaves(settings["dim"])]
+            settings["dim"] = [dim % rank - rank for dim in pytree.tree_leaves(settings["dim"])]
         name = call.name.removesuffix("_")
         if name not in MOVES - _REORDERING:
             step: _Step | None = _Step(name, operands, settings, value)
-        elif operands[0] and _count(dynamo.leaves(call.result)[0]) < _count(tensors[0]):
+        elif operands[0] and _count(pytree.tree_leaves(call.result)[0]) < _count(tensors[0]):
             step = _Step("slice", operands[:1], {}, value)
         else:
             step = operands[0]
-        known |= dict.fromkeys(map(id, dynamo.leaves(call.result)), step)
-    return [known.get(id(result)) for result in dynamo.leaves(recording.result)]
+        known |= dict.fromkeys(map(id, pytree.tree_leaves(call.result)), step)
+    return [known.get(id(result)) for result in pytree.tree_leaves(recording.result)]
 
 
 def _count(tensor: torch.Tensor) -> int:
@@ -101,7 +103,7 @@ def _count(tensor: torch.Tensor) -> int:
 
 
 def _is_plain(argument: Any) -> bool:
-    return all(leaf is None or type(leaf) in (bool, int, float, str) for leaf in dynamo.leaves(argument))
+    return all(leaf is None or type(leaf) in (bool, int, float, str) for leaf in pytree.tree_leaves(argument))
 
 
 class _Comparison:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from torch import fx
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.trace import may_overlap_itself, tensors_of
@@ -18,10 +18,10 @@ def is_spare(value: Value, at: Value, replaced: Collection[Value], still_read: C
 
     `still_read` has the values that new code reads from there on.
     """
-    trace, memory = value.graph.trace, dynamo.storage(value.fake)
+    trace, memory = value.graph.trace, fake_tensors.storage(value.fake)
     if trace.is_input(value.node) or not trace.trusts(value.node) or may_overlap_itself(value.fake):
         return False
-    if any(dynamo.storage(other.fake) == memory for other in still_read):
+    if any(fake_tensors.storage(other.fake) == memory for other in still_read):
         return False
     aliases = trace.aliases(value.node)
     users = [user for alias in aliases for user in trace.consumers(alias)]

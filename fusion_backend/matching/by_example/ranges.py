@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import eager
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
@@ -43,7 +43,7 @@ def keeps_range(original: Term, rewritten: Term, gradients: bool) -> bool:
         normal = _limits(dtype)[0]
         return normal / 4 if gradients else normal * min(torch.finfo(dtype).eps * 2**_FEWEST_BITS, 1)
 
-    with dynamo.without_modes():
+    with eager.without_modes():
         generator = torch.Generator().manual_seed(0)
         tensors = dict.fromkeys(read.tensor for read in tm.reads(original, rewritten))
         draws = {tensor: _draw(tensor.dtype, generator) for tensor in tensors}

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import dynamo, saving
+from fusion_backend._torch import fake_tensors, fx_nodes, pytree, saving
+from fusion_backend._torch.modes import Modes
 from fusion_backend._torch.writes import overwritten
 from fusion_backend.codegen.op import recomputed_gradients
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.by_example.formula import Formula
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.unfusable import Unfusable
 
 
 def call_replacement(
@@ -33,14 +34,16 @@ def call_replacement(
     def of_tensors(function: Callable[..., Any]) -> Callable[..., tuple[torch.Tensor, ...]]:
         def replaced(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
             remaining = iter(given)
-            return tuple(dynamo.leaves(function(*(arg[0] if arg else next(remaining) for arg in constants))))
+            return tuple(
+                pytree.tree_leaves(function(*(arg[0] if arg else next(remaining) for arg in constants)))
+            )
 
         return replaced
 
     forward = of_tensors(replacement)
-    fakes = [dynamo.example(tensor.node) for tensor in tensors]
+    fakes = [fx_nodes.example(tensor.node) for tensor in tensors]
     try:
-        with dynamo.faking(fakes, builder.modes):
+        with fake_tensors.faking(fakes, builder.modes):
             if written := overwritten(forward, fakes):
                 forward = _with_copies(forward, written, spare)
             if builder.modes.grad and (written or not _is_differentiable(forward, fakes)):
@@ -51,8 +54,8 @@ def call_replacement(
             f"the replacement cannot be traced on these arguments ({type(error).__name__}: {error})."
         ) from error
     saving.mark_as_replacement(results.node)
-    builder.given_up |= {dynamo.storage(fakes[at]) for at in written if spare[at]}
-    if (count := len(dynamo.example(results.node))) != len(formula.terms):
+    builder.given_up |= {fake_tensors.storage(fakes[at]) for at in written if spare[at]}
+    if (count := len(fx_nodes.example(results.node))) != len(formula.terms):
         raise Unfusable(
             f"the replacement returns {count} results where the pattern returns {len(formula.terms)}."
         )
@@ -83,7 +86,7 @@ def _is_differentiable(function: Callable[..., Any], fakes: Sequence[torch.Tenso
 
 
 def _with_gradient_of(
-    pattern: Callable[..., Any], replacement: Callable[..., Any], modes: dynamo.Modes
+    pattern: Callable[..., Any], replacement: Callable[..., Any], modes: Modes
 ) -> Callable[..., Any]:
     class Replaced(torch.autograd.Function):
         @staticmethod

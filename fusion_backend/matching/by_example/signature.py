@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, pytree
 
 
 class Signature:
     def __init__(self, name: str, example_inputs: Callable[[], Sequence[Any]]) -> None:
-        given = dynamo.as_fakes(example_inputs)
+        given = fake_tensors.as_fakes(example_inputs)
         self._given = [given] if isinstance(given, torch.Tensor) else list(given)
         self.examples: list[Any] = []
         self.labels: list[str] = []  # what an error calls each
@@ -42,7 +42,7 @@ class Signature:
 
 
 def _has_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in dynamo.leaves(value))
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(value))
 
 
 def _is_list(value: Any) -> bool:

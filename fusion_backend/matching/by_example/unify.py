@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import fake_tensors, pytree
 from fusion_backend.ir import algebra, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -211,7 +211,7 @@ class Attempt:
         trace = values[0].graph.trace
         recordings = filter(None, (trace.recording(value.maker) for value in in_order(inside)))
         calls = [call for recording in recordings for call in recording.calls]
-        whole = [n for call in calls for n in dynamo.leaves(call.arguments) if type(n) is int]
+        whole = [n for call in calls for n in pytree.tree_leaves(call.arguments) if type(n) is int]
         written = [t.detail for value in in_order(inside) for t in tm.walk([value.body]) if t.op == "const"]  # type: ignore[list-item]
         derived = [*written, *(1 / n for n in written if n), *(-n for n in written), 1.0, 0.0]
         for floats in (written, derived) if formula.numbers else [[]]:
@@ -239,7 +239,7 @@ class Attempt:
             id(fake): a.array for a, fake in zip(arguments, fakes, strict=True) if isinstance(a, Argument)
         }
         try:
-            with dynamo.without_guards(root.fake):
+            with fake_tensors.without_guards(root.fake):
                 results = self.formula.trace(fakes, known, graph.size, modes)
         except Exception as error:  # The formula does not accept these shapes or numbers.
             log.debug("%s does not trace at %s: %s", self.formula.name, root, error)
@@ -322,4 +322,4 @@ def _signature(root: Value, arguments: Sequence[Any], reshapes: bool) -> Any:
 
 
 def fakes_of(arguments: Sequence[Any]) -> list[Any]:
-    return [dynamo.distinct(a.value.fake, a.view) if isinstance(a, Argument) else a for a in arguments]
+    return [fake_tensors.distinct(a.value.fake, a.view) if isinstance(a, Argument) else a for a in arguments]

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from fusion_backend._torch import dynamo, eager
+from fusion_backend._torch import aten_calls, eager, fake_tensors, pytree
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
@@ -21,7 +21,7 @@ Mark = Callable[[Term, torch.dtype], Term]
 
 
 def lift(
-    recording: dynamo.Recording,
+    recording: aten_calls.Recording,
     known: Mapping[int, Array],
     size: Callable[[Any], Expr],
     opaque: bool = False,
@@ -38,7 +38,7 @@ def lift(
         if isinstance(value, list | tuple):
             return [convert(item) for item in value]
         if type(value) is torch.Tensor and value.numel() == 1:  # a literal
-            number = tm.const(dynamo.literal(value), value.dtype)
+            number = tm.const(fake_tensors.literal(value), value.dtype)
             return Array((sympy.S.One,) * value.dim(), value.dtype, lambda at: number)
         if isinstance(value, torch.Tensor):
             if (array := arrays.get(id(value))) is None:
@@ -52,8 +52,8 @@ def lift(
             raise NoRule
         return value
 
-    def run(aten: dynamo.AtenCall) -> None:
-        results = [t for t in dynamo.leaves(aten.result) if isinstance(t, torch.Tensor)]
+    def run(aten: aten_calls.AtenCall) -> None:
+        results = [t for t in pytree.tree_leaves(aten.result) if isinstance(t, torch.Tensor)]
         shapes = [tuple(map(size, t.shape)) for t in results]
         elements: list[Element | None] = [None] * len(results)
         try:
@@ -65,15 +65,15 @@ def lift(
         for result, shape, element in zip(results, shapes, elements, strict=True):
             arrays[id(result)] = element and _array(shape, result.dtype, element, mark)
 
-    views: dict[int, dynamo.AtenCall] = {}  # the call that made each
+    views: dict[int, aten_calls.AtenCall] = {}  # the call that made each
     aliases: dict[int, set[int]] = collections.defaultdict(set)  # the tensors in each storage
 
     def follow_write(part: Any) -> None:
         """Updates what `part` is a view of, and then the other views of that. The remaining aliases lose their form."""
-        stale = aliases[dynamo.storage(part)] - {id(part)}
+        stale = aliases[fake_tensors.storage(part)] - {id(part)}
         while view := views.get(id(part)):
             base = next(iter(view.arguments.values()))
-            run(dynamo.AtenCall(f"{view.name}_scatter", view.arguments | {"src": part}, base))
+            run(aten_calls.AtenCall(f"{view.name}_scatter", view.arguments | {"src": part}, base))
             stale.discard(id(part := base))
         arrays.update(dict.fromkeys(stale))
         for view in (view for tensor, view in views.items() if tensor in stale):
@@ -81,15 +81,25 @@ def lift(
 
     for aten in recording.calls:
         run(aten)
-        given = [t for t in dynamo.leaves(aten.arguments) if dynamo.is_fake(t)] if recording.written else []
-        for result in filter(dynamo.is_fake, dynamo.leaves(aten.result) if recording.written else ()):
-            aliases[dynamo.storage(result)].add(id(result))
+        given = (
+            [t for t in pytree.tree_leaves(aten.arguments) if fake_tensors.is_fake(t)]
+            if recording.written
+            else []
+        )
+        for result in filter(
+            fake_tensors.is_fake, pytree.tree_leaves(aten.result) if recording.written else ()
+        ):
+            aliases[fake_tensors.storage(result)].add(id(result))
             if any(result is t for t in given):
                 if any(result is t for t in recording.written):
                     follow_write(result)
-            elif result is aten.result and given and dynamo.storage(result) == dynamo.storage(given[0]):
+            elif (
+                result is aten.result
+                and given
+                and fake_tensors.storage(result) == fake_tensors.storage(given[0])
+            ):
                 views[id(result)] = aten
-    return [arrays.get(id(t)) for t in dynamo.leaves(recording.result)]
+    return [arrays.get(id(t)) for t in pytree.tree_leaves(recording.result)]
 
 
 def _array(shape: tuple[Expr, ...], dtype: torch.dtype, element: Element, mark: Mark | None) -> Array:
@@ -103,8 +113,8 @@ def _array(shape: tuple[Expr, ...], dtype: torch.dtype, element: Element, mark: 
     return Array(shape, dtype, typed)
 
 
-def _is_ordinary(result: torch.Tensor, aten: dynamo.AtenCall) -> bool:
-    tensors = [t for t in dynamo.leaves(aten.arguments) if isinstance(t, torch.Tensor)]
+def _is_ordinary(result: torch.Tensor, aten: aten_calls.AtenCall) -> bool:
+    tensors = [t for t in pytree.tree_leaves(aten.arguments) if isinstance(t, torch.Tensor)]
     beside = all(t.device == result.device or t.dim() == 0 < result.dim() for t in tensors)  # or a scalar
     filled = all(eager.hint(t.numel()) != 0 for t in tensors)
     return beside and filled and not any(t.dtype.is_complex for t in (result, *tensors))
@@ -134,10 +144,10 @@ def _elements(
 
 
 def _opaque(name: str, arguments: dict[str, Any], which: int, dtype: torch.dtype) -> Element:
-    flat = dynamo.leaves(arguments)
+    flat = pytree.tree_leaves(arguments)
     rank = next((value.rank for value in flat if isinstance(value, Array)), 0)
     if isinstance(arguments.get("dim"), int) and arguments["dim"] < 0:
-        flat = dynamo.leaves(arguments | {"dim": arguments["dim"] + rank})
+        flat = pytree.tree_leaves(arguments | {"dim": arguments["dim"] + rank})
 
     def whole(array: Array) -> tuple[Term, Any]:
         axes = fresh(array.shape, [])

@@ -21,9 +21,9 @@ from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.language import Group, Hole, Index
+from fusion_backend.matching.unfusable import Unfusable
 
 Axes: TypeAlias = dict[Index, tuple[Axis, ...]]  # the user's axes for each index, outermost first
 Bindings: TypeAlias = dict[Term, Term]  # from the element of a part to the user's term for it

@@ -23,11 +23,12 @@ from fusion_backend.matching import regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.match import Match, Unfusable
+from fusion_backend.matching.match import Match
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.binding import Axes, Binder, BoundSum
 from fusion_backend.matching.skeleton.language import Group, Index
 from fusion_backend.matching.skeleton.layouts import Layout
+from fusion_backend.matching.unfusable import Unfusable
 
 if TYPE_CHECKING:
     from fusion_backend.matching.skeleton.search import Search

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from fusion_backend.matching.graph import Graph
-from fusion_backend.matching.match import Match, Miss, Unfusable
+from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.bound import Bound
 from fusion_backend.matching.skeleton.language import Hole, Operand
 from fusion_backend.matching.skeleton.outline import Outline
 from fusion_backend.matching.skeleton.search import Search, When
+from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.registry import register_search
 
 Lower: TypeAlias = Callable[[Bound], Iterable[Match | Miss]]

@@ -14,10 +14,10 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.binding import Axes
 from fusion_backend.matching.skeleton.language import Group, Index
+from fusion_backend.matching.unfusable import Unfusable
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import limits, regions
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
+from fusion_backend.matching.size_hints import traced
 from fusion_backend.matching.skeleton.binding import Binder, BoundSum, Scope
 from fusion_backend.matching.skeleton.derived_prefilter import Reach
 from fusion_backend.matching.skeleton.layouts import Layout
 from fusion_backend.matching.skeleton.outline import Outline
 from fusion_backend.matching.skeleton.rows import Rows, summed_squares
-from fusion_backend.matching.traced import traced
+from fusion_backend.matching.unfusable import Unfusable
 
 _LARGEST_TILE = 4096  # elements of one intermediate, padded
 _FARTHEST = 32  # wide values between a small one and what it comes from

@@ -17,11 +17,11 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter, regions
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.match import Unfusable
 from fusion_backend.matching.regions import Epilogue
 from fusion_backend.matching.skeleton import derived_prefilter, language
 from fusion_backend.matching.skeleton.binding import BoundSum, Scope
 from fusion_backend.matching.skeleton.language import Hole
+from fusion_backend.matching.unfusable import Unfusable
 
 _FARTHEST_BACK = 24  # values between a hole and a sum that does not follow from the first
 _MULTIPLES = prefilter.SCALINGS | prefilter.TOTALS | prefilter.NORMS | {"clamp_min"}  # as in `normalize`

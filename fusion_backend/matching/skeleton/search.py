@@ -17,7 +17,7 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import regions
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.match import Miss, NearMiss, Unfusable
+from fusion_backend.matching.match import Miss, NearMiss
 from fusion_backend.matching.regions import Epilogue
 from fusion_backend.matching.skeleton import derived_prefilter, language, layouts, rows, scopes
 from fusion_backend.matching.skeleton.binding import Axes, Binder
@@ -28,6 +28,7 @@ from fusion_backend.matching.skeleton.outline import Outline
 from fusion_backend.matching.skeleton.row_scope import RowScope
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
+from fusion_backend.matching.unfusable import Unfusable
 
 When: TypeAlias = Callable[[Any], bool]
 Reading: TypeAlias = tuple[Term, Layout, Term, Binder]  # a form, and a value's layout and element for it

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
-from fusion_backend._torch.dynamo import target_name
+from fusion_backend._torch.fx_nodes import target_name
 from tests.support.properties.changes import CASTS, EDITS, RESPELLINGS, RESULT, STATISTICS, WRITES
 
 ATTEMPTS = 200

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from fusion_backend._torch import dynamo
+from fusion_backend._torch import eager
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
@@ -125,7 +125,7 @@ def _clamp(call: Call) -> Element:
         term = call.operand(call.x, at)
         for op, limit in (("maximum", call.get("min")), ("minimum", call.get("max"))):
             if limit is not None:
-                share = dynamo.clamp_gradient_at_limit(isinstance(limit, Array))
+                share = eager.clamp_gradient_at_limit(isinstance(limit, Array))
                 term = apply(op, term, call.operand(limit, at), detail=share)
         return term
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fusion_backend._torch import eager
-from fusion_backend._torch.dynamo import example
+from fusion_backend._torch.fx_nodes import example
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.matching.graph import Graph

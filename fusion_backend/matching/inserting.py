@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import fx
 
-from fusion_backend._torch import context, dynamo
+from fusion_backend._torch import context, fake_tensors
+from fusion_backend._torch.modes import Modes
 from fusion_backend.matching.trace import run
 
 
-class Writer(fx.proxy.GraphAppendingTracer):
+class Inserter(fx.proxy.GraphAppendingTracer):
     """Puts calls and their examples just `before` one node. They run in `modes`, as if on the line of `like`."""
 
-    def __init__(self, before: fx.Node, like: fx.Node, fakes: Collection[Any], modes: dynamo.Modes) -> None:
+    def __init__(self, before: fx.Node, like: fx.Node, fakes: Collection[Any], modes: Modes) -> None:
         super().__init__(before.graph)
         self._before, self._like, self._fakes, self.modes = before, like, fakes, modes
         self.created: list[fx.Node] = []
@@ -23,7 +24,7 @@ class Writer(fx.proxy.GraphAppendingTracer):
         self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
     ) -> fx.Node:
         node = self.insert(kind, target, args, kwargs, name)
-        with dynamo.faking(self._fakes, self.modes):
+        with fake_tensors.faking(self._fakes, self.modes):
             node.meta["example_value"] = run(node)
         return node
 
