@@ -9,7 +9,10 @@ import functools
 import itertools
 from typing import Any
 
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._higher_order_ops.triton_kernel_wrap import generate_ttir, kernel_side_table
+from torch._inductor.ir import TensorBox
+from torch._inductor.virtualized import V
 
 from fusion_backend._torch import patching
 from fusion_backend.codegen import runtime
@@ -34,4 +37,16 @@ def _get_kernel(idx: int) -> Any:
     return _ours[idx] if idx in _ours else type(kernel_side_table).get_kernel(kernel_side_table, idx)
 
 
+def _generate_ttir(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> Any:
+    """Inductor translates a kernel at each launch, to learn what it writes. A graph's layers can share that."""
+    if not any(kernel is own or kernel is own.fn for own in _ours.values()):
+        return generate_ttir(kernel, arguments, descriptors)
+    kinds = [x.get_dtype() if isinstance(x, TensorBox) else x for x in arguments.values()]
+    translations, key = vars(V.graph).setdefault("fusion_ttir", {}), (id(kernel), repr((kinds, descriptors)))
+    if key not in translations:
+        translations[key] = generate_ttir(kernel, arguments, descriptors)
+    return translations[key]
+
+
 patching.replace(kernel_side_table, "get_kernel", _get_kernel)
+patching.replace(triton_kernel_wrap, "generate_ttir", _generate_ttir)
