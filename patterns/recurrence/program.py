@@ -146,12 +146,14 @@ class Negated(Hole):
 
 
 @dataclass(frozen=True, eq=False)
-class LogOfSigmoid(Hole):
-    sigmoid: Applied
+class Logarithm(Hole):
+    """Of a factor for which `logarithms.has_one` holds."""
+
+    factor: Applied
 
     @property
     def sources(self) -> Sequence[Hole]:
-        return [self.sigmoid]
+        return [self.factor]
 
 
 @dataclass(frozen=True)
@@ -221,7 +223,7 @@ class Runner(abc.ABC):
     def applied(self, hole: Applied) -> Any: ...
 
     @abc.abstractmethod
-    def log_of_sigmoid(self, sigmoid: Applied) -> Any: ...
+    def logarithm(self, factor: Applied) -> Any: ...
 
     @abc.abstractmethod
     def recurrence(self, roles: Roles, tensors: dict[str, Any]) -> Sequence[Any]:
@@ -252,8 +254,8 @@ class Runner(abc.ABC):
                 return self.applied(hole)
             case Negated():
                 return -self.hole(hole.source)
-            case LogOfSigmoid():
-                return self.log_of_sigmoid(hole.sigmoid)
+            case Logarithm():
+                return self.logarithm(hole.factor)
         assert isinstance(hole, Output)
         if hole.roles not in self._outputs:
             self._outputs[hole.roles] = self.recurrence(hole.roles, self._inputs(hole.roles))

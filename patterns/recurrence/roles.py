@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from fusion_backend.arguments import FLOATS
+from fusion_backend.patterns.recurrence import logarithms
 from fusion_backend.patterns.recurrence.holes import Holes, Sketches, Values
 from fusion_backend.patterns.recurrence.program import (
-    Applied,
     Constant,
     Dim,
     Hole,
-    LogOfSigmoid,
+    Logarithm,
     Negated,
     Output,
     Roles,
@@ -73,7 +73,8 @@ class Guesses:
         self._views, timed = views, [view for view in views if holes.has_time(view.hole)]
         self._vectors = self._candidates(form for view in timed for form in _forms(view, 1))
         self._betas = [_Candidate(None, np.ones((2, 1, 1)))]
-        self._betas += self._candidates(form for view in views for form in _forms(view, 0))
+        rates = [_constant(torch.tensor(number, dtype=torch.float64)) for number in self._numbers()]
+        self._betas += self._candidates(form for view in (*views, *rates) for form in _forms(view, 0))
         self.first_token_fits = False
 
     def ranked(self) -> list[Roles]:
@@ -142,15 +143,15 @@ class Guesses:
         return list(dict.fromkeys([1.0, *self._numbers()]))
 
     def _decays(self) -> list[_Candidate]:
-        """Logarithms. A factor that is data may be zero or negative, so only a sigmoid's logarithm is taken."""
+        """Each is a logarithm."""
         views, twins = [], dict[Hole, list[Hole]]()
         for view in self._views:
             if (hole := view.hole).dtype in FLOATS and hole not in twins:
                 twins[hole] = [hole, Negated(hole.shape, hole.dtype, hole)]
-                if isinstance(hole, Applied) and hole.step.name == "sigmoid":
-                    twins[hole].append(LogOfSigmoid(hole.shape, torch.float32, hole))
+                if logarithms.has_one(hole) and hole.step.name != "exp":  # Its argument is a hole already.
+                    twins[hole].append(Logarithm(hole.shape, torch.float32, hole))
             views += [dataclasses.replace(view, hole=twin) for twin in twins.get(hole, ())]
-        views += [View.whole(Constant(tuple(x.shape), torch.float32, x)) for x in self._constant_decays()]
+        views += map(_constant, self._constant_decays())
         forms = (form for view in views for channels in (0, 1) for form in _forms(view, channels))
         return [_Candidate(None, np.zeros((2, 1, 1))), *self._candidates(forms)]
 
@@ -174,6 +175,10 @@ def with_first_states(roles: Roles, views: Iterable[View], trial: Trial, compute
             guess = dataclasses.replace(roles, state=state)
             if computed.find(trial.hole(outputs(guess)[0])[0, 0, 0, :1].cpu().numpy())[0] >= 0:
                 yield guess
+
+
+def _constant(values: torch.Tensor) -> View:
+    return View.whole(Constant(tuple(values.shape), torch.float32, values))
 
 
 def _neighbouring_results(

@@ -19,18 +19,10 @@ _REMEDY = (
 )
 _TRANSPOSES = {"transpose", "permute", "getattr", "t"}
 _VIEWS = _TRANSPOSES | {
-    "getitem",
-    "unsqueeze",
-    "squeeze",
-    "view",
-    "reshape",
-    "expand",
-    "contiguous",
-    "to",
-    "float",
-    "clone",
-}
-_SCALINGS = _VIEWS | {"mul", "imul", "mul_"}
+    "getitem", "unsqueeze", "squeeze", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "movedim",
+    "expand", "expand_as", "contiguous", "to", "type_as", "float", "clone",
+}  # fmt: skip
+_SCALINGS = _VIEWS | {"mul", "imul", "mul_", "einsum"}
 _SUMS = {"add", "iadd", "add_"}
 _PRODUCTS = {"matmul", "bmm", "einsum"}
 _MASKS = {"masked_fill", "tril", "where"}
@@ -119,7 +111,11 @@ def _is_outer_product(node: fx.Node) -> bool:
     if len(factors) < 2 or name not in _PRODUCTS | {"mul"}:
         return False
     is_over_tokens = name != "mul" and (name == "einsum" or target_name(factors[0]) in _TRANSPOSES)
-    return is_over_tokens or all(_count(factor) < _count(node) for factor in factors)
+    return is_over_tokens or all(_count(factor) < _count(node) or _is_expanded(factor) for factor in factors)
+
+
+def _is_expanded(node: fx.Node) -> bool:
+    return any(eager.typical(step) == 0 for tensor in tensors_of(node) for step in tensor.stride())
 
 
 def _readers(state: fx.Node) -> list[fx.Node]:

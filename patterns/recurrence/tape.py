@@ -174,7 +174,8 @@ class _Recorder:
     def on_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.follower.following(False):
             result = op(*args, **kwargs)
-            if op.namespace != "prim":
+            # `linalg.inv` checks for a singular matrix. The delta rule's is triangular, with ones on its diagonal.
+            if op.namespace != "prim" and op.overloadpacket.__name__ != "_linalg_check_errors":
                 self._add(op, args, kwargs, result)
             return result
 

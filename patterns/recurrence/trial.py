@@ -48,8 +48,8 @@ class Trial(Runner):
     def applied(self, hole: Applied) -> Any:
         return playing.apply(hole.step, [*map(self.view, hole.operands)], self._device, dim_shift=2)
 
-    def log_of_sigmoid(self, sigmoid: Applied) -> Any:
-        return self.hole(sigmoid).log()
+    def logarithm(self, factor: Applied) -> Any:
+        return self.hole(factor).log()
 
     def recurrence(self, roles: Roles, tensors: dict[str, Any]) -> Sequence[Any]:
         return layer_of(tensors, torch.float64, delta_rule=roles.delta_rule, scale=roles.scale).reference(

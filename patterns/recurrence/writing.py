@@ -13,7 +13,7 @@ from torch import fx
 from fusion_backend._torch import aten_calls, eager
 from fusion_backend.arguments import FLOATS
 from fusion_backend.matching.copying import COPY
-from fusion_backend.patterns.recurrence import dimensions, playing
+from fusion_backend.patterns.recurrence import dimensions, logarithms, playing
 from fusion_backend.patterns.recurrence.identifying import Identity
 from fusion_backend.patterns.recurrence.plain import PLAIN_RECURRENCE
 from fusion_backend.patterns.recurrence.program import (
@@ -76,8 +76,8 @@ class _Writer(Runner):
         args, kwargs = playing.shifted(step, operands, 2)
         return self._call(aten_calls.out_of_place(step.op), *args, **kwargs).to(hole.dtype)
 
-    def log_of_sigmoid(self, sigmoid: Applied) -> Any:
-        return F.logsigmoid(self.view(sigmoid.operands[0]).float())
+    def logarithm(self, factor: Applied) -> Any:
+        return logarithms.computed(factor, self.hole)
 
     def recurrence(self, roles: Roles, tensors: dict[str, Any]) -> Sequence[Any]:
         # The backward pass needs it, and a cache is about to overwrite it.

@@ -176,6 +176,41 @@ def mamba_loop(x, dt, a, b, c):
     return torch.stack(results, 1)
 
 
+def by_an_inverse(q, k, v, g, beta, state, chunk=8):
+    """Heads come before the length."""
+    results = []
+    for query, key, value, logs, rate in zip(*(x.split(chunk, 2) for x in (q, k, v, g, beta)), strict=True):
+        total, rate = logs.cumsum(-1)[..., None], rate[..., None]
+        between, kept = (total - total.mT).tril().exp().tril(), total.exp()
+        system = torch.eye(key.shape[2], device=q.device) + (rate * key @ key.mT * between).tril(-1)
+        update = torch.linalg.inv(system) @ (rate * (value - kept * key @ state))
+        results.append(kept * query @ state + (query @ key.mT * between) @ update)
+        state = kept[:, :, -1:] * state + (key * between[:, :, -1, :, None]).mT @ update
+    return torch.cat(results, 2), state
+
+
+def with_factor(kept):
+    """Linear attention whose state is multiplied by `kept(x)`."""
+
+    def scan(q, k, v, x):
+        state, results = 0, []
+        for t in range(q.shape[1]):
+            state = state * kept(x[:, t, :, None, None]) + k[:, t, :, :, None] * v[:, t, :, None]
+            results.append((state * q[:, t, :, :, None]).sum(-2))
+        return torch.stack(results, 1)
+
+    return scan
+
+
+def gradient_descent(q, k, v):
+    """The delta rule at a constant rate."""
+    state, results = q.new_zeros(*q[:, 0].shape, v.shape[3]), []
+    for query, key, value in zip(*(x.unsqueeze(3).unbind(1) for x in (q, k, v)), strict=True):
+        state = state - 0.3 * (key.mT @ (key @ state - value))
+        results.append(query @ state)
+    return torch.cat(results, 2), state
+
+
 # By name: the function, its arguments, and any sizes that it needs.
 SPELLINGS = {
     "Qwen3.5": (qwen_chunks, "q k v g beta", {"length": 70}),
@@ -206,6 +241,11 @@ SPELLINGS = {
     "time first": (time_first, "q k v g", {}),
     "tiled heads": (tiled_heads, "shared shared v g beta", {}),
     "packed": (from_packed, "packed g beta", {}),
+    "by an inverse": (by_an_inverse, "Q K V G BETA state", {}),
+    "a constant rate": (gradient_descent, "q k v", {}),
+    "a power of 2": (with_factor(torch.exp2), "q k v g", {}),
+    "a root of a sigmoid": (with_factor(lambda x: x.sigmoid() ** (1 / 16)), "q k v raw", {}),
+    "a product of factors": (with_factor(lambda x: 0.9 * x.exp() * (1 - x.sigmoid())), "q k v g", {}),
 }
 
 
@@ -267,14 +307,6 @@ def _decay_for_values(q, k, v, g):
     state, results = 0, []
     for t in range(q.shape[1]):
         state = state * g[:, t, :, None, :8].exp() + k[:, t, :, :, None] * v[:, t, :, None]
-        results.append((state * q[:, t, :, :, None]).sum(-2))
-    return torch.stack(results, 1)
-
-
-def _raw_factor(q, k, v, kept):
-    state, results = 0, []
-    for t in range(q.shape[1]):
-        state = state * kept[:, t, :, None, None] + k[:, t, :, :, None] * v[:, t, :, None]
         results.append((state * q[:, t, :, :, None]).sum(-2))
     return torch.stack(results, 1)
 
@@ -354,5 +386,6 @@ LOOKALIKES = {
     "not causal": (lambda q, k, v: q @ (k.mT @ v), "Q K V", "no dimension"),
     "not its own token": (lambda q, k, v: (q @ k.mT).tril(-1) @ v, "Q K V", "first result"),
     "a decay for each value channel": (_decay_for_values, "q k v channels", "second token"),
-    "a factor of any sign": (_raw_factor, "q k v raw", "logarithm"),
+    "a factor of any sign": (with_factor(lambda x: x), "q k v raw", "logarithm"),
+    "a factor that may be negative": (with_factor(lambda x: 1 - 0.5 * x.exp()), "q k v raw", "logarithm"),
 }
