@@ -25,29 +25,32 @@ class Kernels:
     """Adds kernels to a plan. They pass their results on in workspaces, of which only those in use are allocated."""
 
     def __init__(
-        self, planner: Planner, layer: Layer, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
-    ) -> None:
-        self._planner, self._layer = planner, layer
+        self, planner: Planner, layer: Layer, inputs: Sequence[Buffer], outputs: Sequence[Buffer], active: Expr = 1
+    ) -> None:  # fmt: skip
+        """The kernels that work in chunks run only where `active` is 1."""
+        self._planner, self._layer, self._active = planner, layer, active
         self._chunk = tiles.chunk_length(layer, planner.device)
         self._levels = self._chunk.bit_length() - 1  # of halving, from a chunk down to a token
-        self._chunks = planner.scalar("chunks", ix.ceildiv(LENGTH, self._chunk))
-        self._buffers = {buffer.name: buffer for buffer in (*inputs, *outputs, *self._workspaces())}
+        # A wider precision than the inputs' has workspaces of its own, which are empty unless it runs.
+        self._is_widened = [*inputs[: len(layer.dtypes)]] != [*layer.inputs.values()]
+        chunks = ix.ceildiv(LENGTH, self._chunk) * (active if self._is_widened else 1)
+        self._chunks = planner.scalar("chunks", chunks)
+        self._buffers = {buffer.name: buffer for buffer in (*inputs, *outputs)} | self._workspaces()
         self._unaligned = {buffer.name for buffer in inputs if buffer not in planner.aligned}
 
-    def chunks(self, active: Expr = 1, for_backward: bool = False) -> None:
+    def chunks(self, for_backward: bool = False) -> None:
         """Reduces each chunk to the few matrices that the scans need. All chunks run side by side."""
         if self._layer.channel_decay:
-            self._launch("levels", tiles.LEVELS, Grid(level=self._levels).when(active))
+            self._launch("levels", tiles.LEVELS, Grid(level=self._levels).when(self._active))
         name = "channel_chunks" if self._layer.channel_decay else "head_chunks"
-        grid = Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(active)
-        self._launch(name, self._tiling(name), grid, for_backward=for_backward)
+        self._launch(name, self._tiling(name), self._over_chunks(), for_backward=for_backward)
 
-    def scan(self, active: Expr = 1, for_backward: bool = False) -> None:
+    def scan(self, for_backward: bool = False) -> None:
         """Carries the state from chunk to chunk. It writes the results, or what the backward pass needs."""
         tiling = self._tiling("scan")
         name = "recurrence_states" if for_backward else "recurrence_scan"
         self._launch(
-            "scan", tiling, self._over_states(tiling).when(active), name=name, for_backward=for_backward
+            "scan", tiling, self._over_states(tiling, self._active), name=name, for_backward=for_backward
         )
 
     def steps(self, only_repairs: Expr = 0, last: str = "last_state") -> None:
@@ -58,27 +61,30 @@ class Kernels:
         candidates = tiles.step_tilings(self._layer, self._planner.device, may_be_long=only_repairs == 0)
         only_repairs = self._planner.scalar("only_repairs", only_repairs)
         for tiling, active in variants.first_fitting(candidates):
-            grid = self._over_states(tiling).when(active)
+            grid = self._over_states(tiling, active)
             self._launch("steps", tiling, grid, only_repairs=only_repairs, last=last)
 
     def reverse_scan(self) -> None:
         """Carries the state's gradient from the last chunk to the first, and writes the values' gradient."""
         tiling = self._tiling("scan")
-        self._launch("reverse_scan", tiling, self._over_states(tiling))
+        self._launch("reverse_scan", tiling, self._over_states(tiling, self._active))
 
     def gradients(self) -> None:
         """The other gradients. All chunks run side by side."""
         name = "channel_gradients" if self._layer.channel_decay else "head_gradients"
-        self._launch(name, self._tiling(name), Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads))
+        self._launch(name, self._tiling(name), self._over_chunks())
 
     def _tiling(self, kernel: str) -> tiles.Tiling:
         return tiles.tiling(kernel, self._layer, self._planner.device)
 
-    def _over_states(self, tiling: tiles.Tiling) -> Grid:
-        parts = ix.ceildiv(self._layer.value_size, tiling.values)
-        return Grid(batch=BATCH, head=self._layer.heads, value_block=parts)
+    def _over_chunks(self) -> Grid:
+        return Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(self._active)
 
-    def _workspaces(self) -> list[Buffer]:
+    def _over_states(self, tiling: tiles.Tiling, active: Expr) -> Grid:
+        parts = ix.ceildiv(self._layer.value_size, tiling.values)
+        return Grid(batch=BATCH, head=self._layer.heads, value_block=parts).when(active)
+
+    def _workspaces(self) -> dict[str, Buffer]:
         layer, chunk, operand = self._layer, self._chunk, tiles.operand_dtype(self._layer)
         # Rows are aligned, and no wider than the blocks that write them.
         keys, values = (
@@ -95,6 +101,7 @@ class Kernels:
             "query_factors": ((chunk,), torch.float32),
             "retentions": ((keys,) if layer.channel_decay else (), torch.float32),
             "errors": ((chunk, values), operand),
+            "grad_errors": ((chunk, values), operand),  # only where `grad_v` is too narrow to serve
             "states": ((values, keys), operand),
             "grad_states": ((values, keys), operand),
         }
@@ -103,14 +110,12 @@ class Kernels:
             "spanned": operand,
             "spans": torch.float16 if operand == torch.bfloat16 else operand,
         }
-        add = self._planner.workspace
-        return [
-            *(
-                add(name, (BATCH, layer.heads, self._chunks, *own), dtype)
-                for name, (own, dtype) in kinds.items()
-            ),
-            *(add(name, (self._levels, chunk, chunk), dtype) for name, dtype in masks.items()),
-        ]
+        every = {
+            name: ((BATCH, layer.heads, self._chunks, *own), dtype) for name, (own, dtype) in kinds.items()
+        }
+        every |= {name: ((self._levels, chunk, chunk), dtype) for name, dtype in masks.items()}
+        prefix = "wide_" if self._is_widened else ""
+        return {name: self._planner.workspace(prefix + name, *kind) for name, kind in every.items()}
 
     def _launch(self, template: str, tiling: tiles.Tiling, grid: Grid, **context: Any) -> None:
         layer, keys = self._layer, tiles.padded(self._layer.key_size)

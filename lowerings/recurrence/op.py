@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusion_backend.codegen import variants
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.ir import index as ix
@@ -47,11 +48,11 @@ class Recurrence(TemplateOp, name="recurrence"):
         return None
 
     def plan(self, planner: Planner) -> None:
-        kernels = Kernels(planner, self.layer, self.inputs, self.outputs)
         is_chunked = 0 if self.stepwise else ix.exceeds(LENGTH, tiles.FEW_TOKENS)
+        kernels = Kernels(planner, self.layer, self.inputs, self.outputs, is_chunked)
         if not self.stepwise:
-            kernels.chunks(is_chunked)
-            kernels.scan(is_chunked)
+            kernels.chunks()
+            kernels.scan()
         kernels.steps(only_repairs=is_chunked)
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -62,10 +63,11 @@ class Recurrence(TemplateOp, name="recurrence"):
         needed: Sequence[bool],
     ) -> Sequence[torch.Tensor | None]:  # fmt: skip
         layer, given = self.layer, dict(zip(self.layer.inputs, tensors, strict=True))
-        # The kernels have no gradient of their own. A few tokens get float32's accuracy, as in the forward pass.
+        # The kernels have no gradient of their own, and for a decode step's few tokens plain code is faster.
         if torch.is_grad_enabled() or _are_few(given["v"]):
             return super().backward(tensors, outputs, grads, needed)
-        found = dict(zip(given, RecurrenceGradients(layer)(*tensors, *grads), strict=True))
+        gradients = RecurrenceGradients(layer, tiles.ENOUGH_CHUNKS, per_sample=self.stepwise)
+        found = dict(zip(given, gradients(*tensors, *grads), strict=True))
         for name, epsilon in (("q", layer.query_epsilon), ("k", layer.key_epsilon)):
             found[name] = _through_norm(found[name].unflatten(2, (layer.key_heads, -1)), given[name], epsilon)
         return [
@@ -97,6 +99,8 @@ class RecurrenceGradients(TemplateOp, name="recurrence_gradients"):
     """The gradient of each input of a `Recurrence`. `_through_norm` finishes those of `q` and `k`."""
 
     layer: Layer
+    enough_chunks: int  # for bfloat16 products, over all heads. Fewer get float32 products.
+    per_sample: bool = False  # whether they are counted in one sample, or in the whole batch
 
     @property
     def inputs(self) -> Sequence[Buffer]:
@@ -117,14 +121,18 @@ class RecurrenceGradients(TemplateOp, name="recurrence_gradients"):
         ]
 
     def as_batch_invariant(self) -> RecurrenceGradients:
-        return self
+        return dataclasses.replace(self, per_sample=True)
 
     def plan(self, planner: Planner) -> None:
-        kernels = Kernels(planner, self.layer, self.inputs, self.outputs)
-        kernels.chunks(for_backward=True)
-        kernels.scan(for_backward=True)
-        kernels.reverse_scan()
-        kernels.gradients()
+        candidates = tiles.gradient_precisions(
+            self.layer, 1 if self.per_sample else BATCH, self.enough_chunks
+        )
+        for layer, active in variants.first_fitting(candidates):
+            kernels = Kernels(planner, layer, self.inputs, self.outputs, active)
+            kernels.chunks(for_backward=True)
+            kernels.scan(for_backward=True)
+            kernels.reverse_scan()
+            kernels.gradients()
 
 
 def _are_few(tokens: torch.Tensor) -> bool:

@@ -19,6 +19,9 @@ from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.recurrence.layer import BATCH, LENGTH, Layer
 
 FEW_TOKENS = 4  # are taken one by one, in float32
+# The gradient of a head's decays is nearly one number for each chunk, a sum that may cancel. Among fewer chunks than
+# this, the rounding of a few such sums would decide the error in norm.
+ENOUGH_CHUNKS = 16
 
 _STEP_ELEMENTS_PER_WARP = 2048  # of the state, in the token-by-token kernel
 _SCHEDULERS = 4  # of warps, in a multiprocessor
@@ -53,6 +56,15 @@ def precision(layer: Layer) -> str:
 
 def operand_dtype(layer: Layer) -> torch.dtype:
     return torch.bfloat16 if precision(layer) == "bfloat16" else torch.float32
+
+
+def gradient_precisions(layer: Layer, batch: Expr, enough_chunks: int) -> Iterator[tuple[Layer, Expr]]:
+    """Layers whose `precision` the backward pass takes, each with the condition under which it does."""
+    if precision(layer) == "bfloat16" and layer.heads < enough_chunks:
+        chunks = batch * layer.heads * ix.greatest(1, ix.floordiv(LENGTH, _WARPGROUP_ROWS))
+        wide = dataclasses.replace(layer, dtypes=(("q", torch.float32), *layer.dtypes[1:]))
+        yield wide, variants.at_most(chunks, enough_chunks - 1)
+    yield layer, variants.ALWAYS
 
 
 def padded(size: int) -> int:

@@ -1,5 +1,6 @@
 import pytest
 
+from fusion_backend.lowerings.recurrence import tiles
 from fusion_backend.patterns.recurrence import operands
 
 
@@ -9,3 +10,9 @@ def layers(monkeypatch):
     found, op = [], operands.Recurrence
     monkeypatch.setattr(operands, "Recurrence", lambda layer: found.append(layer) or op(layer))
     return found
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """A small test gets the gradients' kernels of a large one, whose products take bfloat16."""
+    monkeypatch.setattr(tiles, "ENOUGH_CHUNKS", 0)

@@ -28,6 +28,7 @@ def test_the_forward_kernels_keep_to_hoppers_registers():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba"])
 @pytest.mark.parametrize("sizes", [(16, 16), (128, 128), (256, 256)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -1,9 +1,12 @@
 """The op's results and gradients, against its definition in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fusion_backend._torch import kernel_table
 from fusion_backend.lowerings.recurrence.functions import recurrence
 from fusion_backend.testing import record_launches
 from tests.support.recurrence.layers import (
@@ -17,6 +20,7 @@ from tests.support.recurrence.layers import (
 )
 from tests.support.running import compiled
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -112,6 +116,23 @@ def test_one_graph_serves_every_length(device):
         for length in (37, 3, 70):
             tensors, _ = layer("gated_delta", length, device=device)
             assert_accurate_layer(tensors, options, trains=False, function=lambda own, _: function(own))
+
+
+def test_inductor_reads_a_kernel_once_for_all_layers(device):
+    tensors, options = layer("gated_delta", length=1, dtype=torch.float32, device=device)
+    others = {name: -tensor for name, tensor in tensors.items()}
+
+    def two_layers(step):
+        return step(tensors, options), step(others, options)
+
+    function = compiled(lambda: two_layers(lambda own, options: recurrence(**own, **options)))
+    with (
+        inductors_modules(device),
+        torch._inductor.config.patch(force_disable_caches=True),
+        mock.patch.object(kernel_table, "generate_ttir", wraps=kernel_table.generate_ttir) as translate,
+    ):
+        torch.testing.assert_close(function(), two_layers(by_definition))
+    assert translate.call_count == 1
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from fusion_backend.lowerings.recurrence.layer import Layer
 from fusion_backend.lowerings.recurrence.op import Recurrence
 from tests.support.recurrence.layers import assert_accurate_layer, by_definition, layer, with_kernels
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
 DTYPES = [torch.bfloat16, torch.float32]
 
 
@@ -51,7 +52,7 @@ def test_tokens_that_write_nothing_have_a_gradient_for_beta(device):
 
 
 def test_the_padding_of_a_chunk_is_not_normalised(device):
-    tensors, options = layer("gated_delta", length=9, heads=(1, 1), dtype=torch.float32, device=device)
+    tensors, options = layer("gated_delta", length=41, heads=(1, 1), device=device)
     assert_accurate_layer(tensors, options | {"query_epsilon": 0.0, "key_epsilon": 0.0})
 
 
