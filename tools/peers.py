@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 XQA_PAGE = 128  # tokens
 
@@ -102,10 +100,8 @@ def cut_cross_entropy_loss() -> Callable[..., Tensor]:
     return lambda x, weight, labels: linear_cross_entropy(x, weight, labels, reduction="sum", filter_eps=None)
 
 
-def fla_delta_rule(name: str, trains: bool) -> Callable[..., Any]:
+def fla_delta_rule(name: str) -> Callable[..., Any]:
     """flash-linear-attention's "gated_delta_rule" or "kda", with the norms of queries and keys."""
-    if trains and name == "gated_delta_rule" and TorchVersion(triton.__version__) < "3.7.1":
-        importlib.import_module("tilelang")  # Without it, the backward pass refuses to run on Hopper.
     function = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
     return functools.partial(function, output_final_state=True, use_qk_l2norm_in_kernel=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -13,6 +14,7 @@ import torch
 
 from fusion_backend import offers
 from tools.cases import Case, Contender, models
+from tools.cases.invariant import INVARIANT
 
 COMMON = {"vocab_size": 8192, "use_cache": False, "pad_token_id": None}
 QWEN = {
@@ -54,11 +56,11 @@ def model(name: str, device: str = "cuda", **settings: Any) -> Any:
         return kind._from_config(kind.config_class(**COMMON | own | settings), dtype=torch.bfloat16)
 
 
-def _taking_functions(function: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_functions(function: Callable[..., Any], options: Any = None) -> Callable[..., Any]:
     """As `hf.compile` compiles a model, which here the other contenders share."""
     from fusion_backend.hf import recurrences
 
-    compiled = torch.compile(function, backend="fusion", dynamic=False)
+    compiled = torch.compile(function, backend="fusion", dynamic=False, options=options)
     return offers.offering(recurrences.pattern_for)(compiled)
 
 
@@ -75,7 +77,8 @@ class _Hybrid(Case):
 
     def contenders(self) -> dict[str, Contender]:
         found = super().contenders()
-        return {who: own for who, own in found.items() if who != "inductor" or "FLA" not in found}
+        has_peer = bool(found.keys() & {"FLA", "no option"})
+        return {who: own for who, own in found.items() if who != "inductor" or not has_peer}
 
 
 def _inputs(name: str, batch: int, tokens: int, trains: bool) -> list[Any]:
@@ -100,8 +103,17 @@ def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
     )
 
 
+def _invariant(case: Case) -> Case:
+    """`case` under batch invariance, with our time without the option as a contender."""
+    ours = Contender(lambda: case.runs(_taking_functions(case.function, INVARIANT)), ours=True)
+    folder, _, name = case.name.rpartition("/")
+    others = {"fusion": ours, "no option": Contender(case.others["fusion"].make)}
+    return dataclasses.replace(case, name=f"{folder}/invariant_{name}", others=others)
+
+
 def cases() -> Iterator[Case]:
     yield _case("qwen3.5", 1, 4096)
-    yield _case("qwen3.5", 2, 2048, trains=True)
+    yield (training := _case("qwen3.5", 2, 2048, trains=True))
+    yield _invariant(training)
     yield _case("kimi-linear", 1, 2048)
     yield _case("nemotron-h", 1, 1024)

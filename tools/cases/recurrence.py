@@ -59,7 +59,7 @@ class Kind:
     keywords: dict[str, Any]
     inputs: Callable[[int, int], list[Tensor]]
     op: Function
-    peer: Callable[[bool], Function]  # from whether it trains
+    peer: Callable[[], Function]
     token_bytes: int  # of the inputs and the result
 
     def call(self, wrap: Callable[[Function], Function] = lambda function: function) -> Function:
@@ -89,7 +89,7 @@ KINDS = {
         {"chunk_size": 128, "return_final_states": True},
         _mamba_inputs,
         _mamba_op,
-        lambda trains: peers.fla_mamba(),
+        peers.fla_mamba,
         token_bytes=128 * 64 * 6 + 8 * SIZE * 4,
     ),
 }
@@ -145,7 +145,7 @@ def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
         inputs,
         functools.partial(_check, runs(function)),
         moved_bytes=batch * tokens * kind.token_bytes * (2 if trains else 1),
-        others={"fusion": Contender(ours, ours=True), "FLA": Contender(lambda: runs(kind.peer(trains)))},
+        others={"fusion": Contender(ours, ours=True), "FLA": Contender(lambda: runs(kind.peer()))},
         runs=runs,
         is_captured=False,
         op=kind.op,
