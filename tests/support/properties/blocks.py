@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusion_backend
+from tests.support import convolutions
 from tests.support.attention.caches import quantised
 from tests.support.mhc import spellings as mhc
 from tests.support.patterns import registered
@@ -127,6 +129,50 @@ def attention(draw):
     return Block(function, [*draw.samples((2, 6, 16)), k, v, ks, vs])
 
 
+def _recurrent_step(draw):
+    """The function of one token, and the shapes of its arguments. Keys and gates are modest at any magnitude."""
+    heads, keys, values = draw("heads", 1, 3), draw("keys", 4, 8), draw("values", 4, 6)
+    decays = keys if draw("a decay for each channel", False, True) else 1
+    is_delta, scale = draw("delta rule", False, True), draw("scale", 0.25, 3.0)
+
+    def step(q, k, v, g, state):
+        q, k, v, g = (x.float() for x in (q, k, v, g))
+        k, state = k.cos()[..., None] / 3, state.float() * (g.sin() - 1).exp()[..., None]
+        state = state + k * (v - (state * k).sum(-2) if is_delta else v)[..., None, :]
+        return (state * (q * scale)[..., None]).sum(-2), state
+
+    return step, [(heads, size) for size in (keys, keys, values, decays)], (heads, keys, values)
+
+
+def recurrent_step(draw):
+    step, shapes, state = _recurrent_step(draw)
+    return Block(step, draw.samples(*shapes, state))
+
+
+def recurrence(draw):
+    (step, shapes, state), tokens = _recurrent_step(draw), draw("tokens", 7, 18)
+
+    @fusion_backend.recurrence
+    def function(q, k, v, g, state):
+        results = []
+        for t in range(q.shape[1]):
+            result, state = step(q[:, t], k[:, t], v[:, t], g[:, t], state)
+            results.append(result)
+        return torch.stack(results, 1), state
+
+    return Block(function, draw.samples(*((tokens, *shape) for shape in shapes), state))
+
+
+def short_convolution(draw):
+    tokens, channels, taps = draw("tokens", 3, 11), draw("channels", 16, 24), draw("taps", 2, 4)
+    activation, scale = draw("activation", F.silu, F.relu), draw.scale("scale")
+
+    def function(x, w, b):
+        return (activation(convolutions.padded(x, w, b)[..., : x.shape[1]]) * scale).mT.contiguous()
+
+    return Block(function, draw.samples((tokens, channels)), draw.shared((channels, 1, taps), (channels,)))
+
+
 REDUCTIONS = {
     "addmm": lambda x, w, s: torch.addmm(w[0], x, w, alpha=s, beta=1 / s),
     "linear": lambda x, w, s: F.linear(x * s, w, w[0]),
@@ -169,7 +215,9 @@ def users_pattern(draw):
 BLOCKS = [
     *(per_head, summed_products, gated_vector, post_step, pre_step),
     *(attention, invariant_reduction, users_pattern),
+    *(recurrent_step, recurrence, short_convolution),
 ]
+FEWER_SEEDS = {recurrence: 2, recurrent_step: 4, short_convolution: 4}
 
 
 def with_seeds(blocks, quick, seeds=SLOW_SEEDS):
@@ -178,5 +226,6 @@ def with_seeds(blocks, quick, seeds=SLOW_SEEDS):
         pytest.param(block, seed, marks=[pytest.mark.slow] * (seed >= quick.get(block, 0)))
         for seed in range(seeds)
         for block in blocks
+        if seed < FEWER_SEEDS.get(block, seeds)
     ]
     return pytest.mark.parametrize(("block", "seed"), cases)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from tests.support import heads
+from tests.support import convolutions, heads
 from tests.support.attention import blocks
 from tests.support.attention import spellings as attention
 from tests.support.attention.caches import decode_inputs
@@ -17,6 +17,8 @@ from tests.support.mhc import spellings as mhc
 from tests.support.mhc.relatives import RELATIVES
 from tests.support.patterns import registered, rms_norm, swiglu
 from tests.support.properties import programs
+from tests.support.recurrence.spellings import tensors
+from tests.support.recurrence.steps import STEPS
 
 
 @dataclass
@@ -122,6 +124,17 @@ def contraction(rng):
     return Subject(PER_HEAD["merged_heads"], [torch.randn(4, 4, 16), torch.randn(4, 16, 16)], ["einsum"])
 
 
+def recurrent_step(rng):
+    function, names = STEPS[rng.choice(["Kimi", "commuted", "einsum", "retention"])]  # The others write.
+    inputs = tensors(names, length=1, heads=2, keys=4, values=rng.choice([4, 6]))
+    return Subject(function, [tensor.detach() for tensor in inputs], ["recurrence"])
+
+
+def short_convolution(rng):
+    function = convolutions.SPELLINGS[rng.choice(sorted(convolutions.SPELLINGS))]
+    return Subject(function, convolutions.inputs(tokens=rng.choice([9, 24])), ["short_convolution"])
+
+
 def softmax_of_a_product(x, w, temperature):
     return (x @ w / temperature).softmax(-1)
 
@@ -141,8 +154,9 @@ def users_pattern(rng):
 FAMILIES = [
     *(pre_step, post_step, relative, two_layers),
     *(decoding, plain_attention, head, contraction, users_pattern),
+    *(recurrent_step, short_convolution),
 ]
-SEEDS, FEWER_SEEDS = 100, {plain_attention: 25, head: 25}
+SEEDS, FEWER_SEEDS = 100, {plain_attention: 25, head: 25, recurrent_step: 12, short_convolution: 12}
 
 
 def with_seeds(families, quick=2, seeds=SEEDS):
