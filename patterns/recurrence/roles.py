@@ -131,12 +131,13 @@ class Guesses:
         """The constants that the function multiplies data by."""
         numbers = []
         for step, operands in self._sketches.steps:
+            factor = step.kwargs.get("alpha", step.kwargs.get("value"))  # as of `baddbmm` and `addcmul`
             if step.name in ("mul", "div"):
                 factor = operands[1] if len(operands) > 1 else step.named["other"]
-                if isinstance(factor, torch.Tensor) and factor.numel() == 1:
-                    factor = factor.item()
-                if isinstance(factor, int | float) and 0 < abs(factor) < math.inf:
-                    numbers.append(float(factor if step.name == "mul" else 1 / factor))
+            if isinstance(factor, torch.Tensor) and factor.numel() == 1:
+                factor = factor.item()
+            if isinstance(factor, int | float) and 0 < abs(factor) < math.inf:
+                numbers.append(float(1 / factor if step.name == "div" else factor))
         return list(dict.fromkeys(numbers))[:_MOST_CONSTANTS]
 
     def _scales(self) -> list[float]:

@@ -211,6 +211,17 @@ def gradient_descent(q, k, v):
     return torch.cat(results, 2), state
 
 
+def by_baddbmm(q, k, v, beta):
+    """The delta rule, with its signs and its scale in keyword arguments. Heads come before the length."""
+    query, key, value, rate = (x.flatten(0, 1) for x in (q, k, v, beta[..., None]))
+    state, results = q.new_zeros(len(query), q.shape[3], v.shape[3]), []
+    for t in range(q.shape[2]):
+        update = rate[:, t, None] * torch.baddbmm(value[:, t, None], key[:, t, None], state, beta=-1)
+        state = torch.addcmul(state, key[:, t, :, None], update, value=-1)
+        results.append(torch.baddbmm(update, query[:, t, None], state, beta=0, alpha=0.3))
+    return torch.cat(results, 1).view(v.shape)
+
+
 # By name: the function, its arguments, and any sizes that it needs.
 SPELLINGS = {
     "Qwen3.5": (qwen_chunks, "q k v g beta", {"length": 70}),
@@ -242,6 +253,7 @@ SPELLINGS = {
     "tiled heads": (tiled_heads, "shared shared v g beta", {}),
     "packed": (from_packed, "packed g beta", {}),
     "by an inverse": (by_an_inverse, "Q K V G BETA state", {}),
+    "keyword arguments": (by_baddbmm, "Q K V BETA", {}),
     "a constant rate": (gradient_descent, "q k v", {}),
     "a power of 2": (with_factor(torch.exp2), "q k v g", {}),
     "a root of a sigmoid": (with_factor(lambda x: x.sigmoid() ** (1 / 16)), "q k v raw", {}),
