@@ -18,6 +18,7 @@ from fusion_backend.testing import (
     in_float64,
     record_launches,
 )
+from tests.support import convolutions
 from tests.support.attention import spellings
 from tests.support.attention.caches import TOLERANCE, decode_inputs
 from tests.support.contractions import per_head, per_head_inputs
@@ -25,6 +26,8 @@ from tests.support.mhc.post import CHAIN, layers
 from tests.support.mhc.spellings import mhc_inputs
 from tests.support.patterns import ran as replacement_ran
 from tests.support.patterns import registered, swiglu, swiglu_op, two
+from tests.support.recurrence.spellings import tensors
+from tests.support.recurrence.steps import DELTA, step
 from tests.support.running import INTERPRET, assert_gradients
 
 TESTS = Path(__file__).parent
@@ -81,6 +84,10 @@ FAMILIES = {
         [],
         {"fusion.batch_invariant": True},
     ),
+    "recurrence": Family(
+        step, lambda n: [x.detach() for x in tensors(DELTA, batch=n, length=1)], ["recurrence"]
+    ),
+    "convolution": Family(convolutions.prefill, lambda n: convolutions.inputs(n), ["short_convolution"]),
     "user": Family(swiglu, lambda n: [torch.randn(n, 8), torch.randn(8)], ["mine"]),
 }
 
@@ -125,7 +132,7 @@ def test_no_tokens_and_odd_ones(family, tokens, patterns):
     assert_fuses(family.function, *family.inputs(tokens), patterns=patterns)
 
 
-@only("attention", "einsum", "invariant")
+@only("attention", "einsum", "invariant", "recurrence", "convolution")
 def test_odd_parameter_names(family):
     names = ['a "quoted" name', "two\nlines", "lambda", "tl", "class'", "import os"]
     given = dict(zip(names, family.inputs(3), strict=False))
@@ -200,7 +207,7 @@ def test_mhc_keeps_a_tokens_bits_in_any_batch(calls):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@only("attention", "einsum", "invariant")
+@only("attention", "einsum", "invariant", "recurrence", "convolution")
 def test_tensors_on_a_device_that_is_not_current(family):
     family.check(family.compiled(), *(tensor.to("cuda:1") for tensor in family.inputs(40)))
 

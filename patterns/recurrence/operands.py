@@ -47,8 +47,12 @@ def call(
     operands = {name: Operand(_peeled(own.element, at), own.axes) for name, own in given.items()}
     q, k = _shared(_normalised(_scaled(operands["q"], at), at), _normalised(operands["k"], at))
     operands |= {"q": q, "k": k}
+    sources = {read.tensor for own in operands.values() for read in tm.reads(own.element)}
+    trains = builder.modes.grad and any(isinstance(x, Value) and x.fake.requires_grad for x in sources)
     tensors = {
-        name: _tensor(builder, name, own, torch.bfloat16 if name in in_bfloat16 else own.element.dtype)
+        name: _tensor(
+            builder, name, own, torch.bfloat16 if name in in_bfloat16 else own.element.dtype, trains
+        )
         for name, own in operands.items()
     }
     fakes = {name: example(tensor.node) for name, tensor in tensors.items()}
@@ -77,10 +81,12 @@ def formula(element: Term) -> Term:
     return body.args[0] if body.op == "cast" and algebra.is_skippable(body) else body
 
 
-def _tensor(builder: Builder, name: str, operand: Operand, dtype: torch.dtype) -> Any:
+def _tensor(builder: Builder, name: str, operand: Operand, dtype: torch.dtype, trains: bool) -> Any:
     """The kernels read channels fastest where they lie side by side. Inductor can write its own results so for free."""
-    tensor, source = builder.tensor(operand.element, operand.axes).to(dtype), operand.element.tensor
+    source = operand.element.tensor
     is_input = isinstance(source, Value) and source.graph.trace.is_input(source.node)
+    saved = {source: builder.saveable(source)} if is_input and trains else {}
+    tensor = builder.tensor(operand.element, operand.axes, saved).to(dtype)
     is_strided = name in ("q", "k", "v") and eager.typical(example(tensor.node).stride(3)) != 1
     return tensor.contiguous() if is_strided and not is_input else tensor
 

@@ -49,6 +49,16 @@ def test_more_sequences_than_a_second_grid_axis_holds():
     torch.testing.assert_close([result[-2:] for result in found], expected)
 
 
+def test_a_graph_captured_on_a_side_stream_sees_new_data():
+    tensors, options = layer("gated_delta", length=200, heads=(32, 16), sizes=(128, 128), device="cuda")
+    with_kernels(tensors, options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = with_kernels(tensors, options)
+    tensors["v"].normal_()
+    graph.replay()
+    torch.testing.assert_close(found, with_kernels(tensors, options), rtol=0, atol=0)
+
+
 @torch.no_grad()
 def test_one_graph_prefills_65536_tokens():
     model = hybrid("Qwen3.5", "cuda", num_hidden_layers=1, layer_types=["linear_attention"]).eval()
