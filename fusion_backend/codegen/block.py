@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir.index import Axis
@@ -15,8 +15,10 @@ SMALLEST_BLOCK = 16  # of `tl.dot`
 class Block:
     """Loads and stores that span all of a tile's axes, also those that an address ignores."""
 
-    def __init__(self, beside: Tile, blocks: dict[Axis, int], ragged: Sequence[Axis] = ()) -> None:
-        self.tile, self.blocks = beside.sibling(blocks), blocks
+    def __init__(
+        self, beside: Tile, blocks: dict[Axis, int], ragged: Sequence[Axis] = (), terms: Iterable[Term] = ()
+    ) -> None:
+        self.tile, self.blocks = beside.sibling(blocks, terms), blocks
         self.tile.ragged.update(ragged)
         self.mask = self.tile.mask(blocks)
 
@@ -27,5 +29,8 @@ class Block:
     def load(self, element: Term) -> str:
         return f"tl.load({self._pointer(element)}" + (f", mask={self.mask}, other=0.0)" if self.mask else ")")
 
-    def store(self, element: Term, value: str) -> str:
-        return f"tl.store({self._pointer(element)}, {value}" + (f", mask={self.mask})" if self.mask else ")")
+    def store(self, element: Term, value: str, only: str = "") -> str:
+        """`only` is a further condition on the lanes that are stored."""
+        mask = self.tile.mask({*self.blocks, *element.free})
+        mask = f"{only} & ({mask})" if only and mask else only or mask
+        return f"tl.store({self._pointer(element)}, {value}" + (f", mask={mask})" if mask else ")")

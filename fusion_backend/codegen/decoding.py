@@ -149,9 +149,10 @@ def in_planes(
         lines += _as_halves(tile, name, variables, [*filter(None, map(codes.field_of, planes))])
         return Decoded("\n".join(lines), tuple(variables), extents, found.within)
     lines += _shared_reads(tile, name, found.planes, {down: height}, kept, word)
-    planes = algebra.inline(planes, _without_conversion)
+    notes: list[str] = []
+    planes = algebra.inline(planes, lambda part: _without_conversion(part, notes))
     lines += tables.looked_up(tile, name, planes, shape)
-    lines += [tile.assign(**dict(zip(variables, planes, strict=True)))]
+    lines += [*dict.fromkeys(notes), tile.assign(**dict(zip(variables, planes, strict=True)))]
     mask = tile.mask([word, down] if pads_down else [word])
     for variable, plane in zip(variables, planes, strict=True):
         value = f"tl.where({mask}, {variable}, 0.0)" if mask else variable
@@ -240,18 +241,32 @@ def _as_halves(tile: Tile, name: str, variables: Sequence[str], fields: Sequence
     return [tile.assign(**{variable: half for half, variable in halves.items()}), *lines]
 
 
-def _without_conversion(term: Term) -> Term | None:
-    """A code as a float32, in the same way. The instruction that converts an integer is several times slower."""
+def _without_conversion(term: Term, notes: list[str]) -> Term | None:
+    """A code as a float32, in the same way. The instruction that converts an integer is several times slower.
+
+    `notes` gains the kernel's comments on the constants.
+    """
     if not term.dtype.is_floating_point or term.op == "const":
         return None
     if (field := codes.field_of(term)) is None:
         if term.op != "cast" or term.args[0].dtype not in (torch.int8, torch.uint8):
             return None
         if (byte := term.args[0]).op == "read" and byte.dtype == torch.int8:
-            return tm.apply("biased_byte", byte, dtype=torch.float32) - (2.0**23 + 128)
-        bits = tm.cast(byte, torch.int32) + 0x4B400000  # 1.5 · 2²³, where a float32 counts in ones
-        return tm.apply("bitcast", bits, dtype=torch.float32) - 1.5 * 2**23
+            bias = 2.0**23 + 128
+            notes.append(
+                f"# Each byte gains 128 (0x80) in the mantissa of 2**23 (0x4b000000). {bias} is 2**23 + 128."
+            )
+            return tm.apply("biased_byte", byte, dtype=torch.float32) - bias
+        bits, bias = 0x4B400000, 1.5 * 2**23
+        notes.append(f"# {bits} has the bits of {bias} = 1.5 * 2**23, where a float32 counts in ones.")
+        return tm.apply("bitcast", tm.cast(byte, torch.int32) + bits, dtype=torch.float32) - bias
     moved, field = field.lowered(below=23, by=16)
-    word, exponent = tm.cast(codes.shifted(field.word, moved), torch.int32), (150 - field.shift) << 23
-    bits = tm.apply("mask_and_flip", word, field.mask << field.shift, exponent | field.flip << field.shift)
-    return tm.apply("bitcast", bits, dtype=torch.float32) - (2.0 ** (23 - field.shift) - field.offset)
+    word, power = tm.cast(codes.shifted(field.word, moved), torch.int32), 23 - field.shift
+    mask, base = field.mask << field.shift, (127 + power) << 23 | field.flip << field.shift
+    bias = 2.0**power - field.offset
+    notes += [
+        "# A code goes into the mantissa of a power of two, which is then subtracted. 0x6a is (a & b) ^ c.",
+        f"# Bits {mask:#x}: {base:#x} is 2**{power}{' with a sign bit to flip' * bool(field.flip)}, "
+        f"and {bias} is 2**{power} {'-' if field.offset > 0 else '+'} {abs(field.offset)}.",
+    ]
+    return tm.apply("bitcast", tm.apply("mask_and_flip", word, mask, base), dtype=torch.float32) - bias

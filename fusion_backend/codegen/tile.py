@@ -53,9 +53,7 @@ class Tile:
     def __init__(self, planner: Planner, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> None:
         self.planner = planner
         self._blocks = dict(blocks)
-        inner = {
-            a for t in tm.walk(terms) for a in t.free if re.fullmatch(r"r\d+", a.name) and a not in blocks
-        }
+        inner = {a for t in tm.walk(terms) for a in t.free if ix.is_fresh(a) and a not in blocks}
         self._inner = sorted(inner, key=lambda axis: (int(axis.name[1:]), int(axis.size)))
         # Triton spreads threads over the first dimensions first, so inner reductions stay within a warp.
         self._dims = list(dict.fromkeys(axis.name for axis in (*self._inner, *blocks)))
@@ -64,11 +62,13 @@ class Tile:
         self._magnitudes: dict[Term, float] = {}
         self.ragged: set[Axis] = set()  # masked whatever their size: their blocks start anywhere
         self.contracts = True  # whether the compiler may fuse a product into a sum, and so skip its rounding
+        self.adds_in_order = False  # whether a sum has one order in every layout, as batch invariance needs
+        self._declared: set[Axis] = set()
 
     def sibling(self, blocks: Mapping[Axis, int], terms: Iterable[Term] = ()) -> Tile:
         """Another tile of the same kernel. The two never name a variable alike."""
         tile = Tile(self.planner, blocks, terms)
-        tile._counts, tile.contracts = self._counts, self.contracts
+        tile._counts, tile.contracts, tile.adds_in_order = self._counts, self.contracts, self.adds_in_order
         return tile
 
     def lanes(self, axis: Axis | str) -> str:
@@ -77,6 +77,16 @@ class Tile:
             axis = next(a for a in self._blocks if a.name == axis)
         spread = ", ".join(":" if name == axis.name else "None" for name in self._dims)
         return f"tl.arange(0, {self._block(axis)})" + (f"[{spread}]" if len(self._dims) > 1 else "")
+
+    def inner_lanes(self) -> list[str]:
+        """Statements that define the axes named by `fresh_axes`. Later statements then leave those out."""
+        self._declared.update(self._inner)
+        return [f"{self._name(axis)} = {self.lanes(axis)}" for axis in self._inner]
+
+    def shape(self, axes: Iterable[Axis]) -> list[int]:
+        """That of a variable which varies with `axes`."""
+        blocks = {axis.name: self._block(axis) for axis in axes if axis.name in self._dims}
+        return [blocks.get(name, 1) for name in self._dims]
 
     def mask(self, axes: Iterable[Axis]) -> str:
         """The condition under which lanes are real, or "" if all are."""
@@ -111,8 +121,7 @@ class Tile:
         other = "0.0" if element.dtype.is_floating_point else "0"
         pointer, moves = self.pointer(element), tm.index(self._offset(element)).free
         if any(axis.name in self._dims for axis in element.free - moves):  # A stride is 0.
-            blocks = {axis.name: self._block(axis) for axis in element.free if axis.name in self._dims}
-            pointer += f" + tl.zeros({[blocks.get(name, 1) for name in self._dims]}, tl.int32)"
+            pointer += f" + tl.zeros({self.shape(element.free)}, tl.int32)"
         options = f", mask={mask}, other={other}" if mask else ""
         return f"tl.load({pointer}{options}" + (', eviction_policy="evict_first")' if once else ")")
 
@@ -214,7 +223,7 @@ class Tile:
         for term in steps:
             if term.op == "square" or term.op in tm.REDUCTIONS - {"sum", "peak"}:
                 uses[term.args[0]] += 1
-        needed = set(axes).union(*(term.free for term in steps))
+        needed = set(axes).union(*(term.free for term in steps)) - self._declared
         lines = [f"{self._name(axis)} = {self.lanes(axis)}" for axis in self._inner if axis in needed]
         before = dict(self._known)
         for step in roll(steps, results):
@@ -264,6 +273,8 @@ class Tile:
         args = [self._value(arg) for arg in term.args]
         if term.op == "bitcast":
             return _bitcast(term, args)
+        if term.op == "mask_and_flip":
+            args[1:] = (hex(bits.detail) for bits in term.args[1:])
         form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."
         for at, arg in enumerate(term.args):
             if arg.op == "const" and _needs_its_type(arg, term, form):
@@ -307,7 +318,10 @@ class Tile:
 
         def over_axes(function: str, code: str) -> str:
             for axis in term.detail:
-                code = f"tl.{function}({code}, {self._dims.index(axis.name)}, keep_dims=True)"
+                if function == "sum" and self.adds_in_order and term.dtype.is_floating_point:
+                    code = f"{self._sum_in_order(axis)}({code})"
+                else:
+                    code = f"tl.{function}({code}, {self._dims.index(axis.name)}, keep_dims=True)"
             return code
 
         # A softmax's max may ignore NaN: a NaN score makes the softmax's sum NaN in any case.
@@ -315,6 +329,20 @@ class Tile:
             return over_axes(kind, code)
         # Triton's max and min ignore NaN and PyTorch's return it, so the NaNs' sum is added.
         return f"{over_axes(kind, code)} + {over_axes('sum', f'tl.where({code} == {code}, 0.0, {code})')}"
+
+    def _sum_in_order(self, axis: Axis) -> str:
+        """Defines the function that sums along `axis` in a fixed tree, and returns its name."""
+        dim, block = self._dims.index(axis.name), self._block(axis)
+        name = f"sum_{block}_along_{dim}_of_{len(self._dims)}"
+        shape = [f"2, x.shape[{at}] // 2" if at == dim else f"x.shape[{at}]" for at in range(len(self._dims))]
+        body = (
+            "# Adds the upper half to the lower. `tl.sum` follows the layout, but a sum of two has no order.\n"
+            f"for _ in tl.static_range({block.bit_length() - 1}):\n"
+            f"    x = tl.sum(tl.reshape(x, [{', '.join(shape)}]), {dim})\n"
+            "return x"
+        )
+        self.planner.define(name, ["x"], body)
+        return name
 
 
 def _magnitude(term: Term, args: Sequence[float], unbounded: Collection[Expr]) -> float:

@@ -138,6 +138,11 @@ def fresh_axes(sizes: Sequence[Expr], taken: Iterable[Axis] = ()) -> tuple[Expr,
     return tuple(ZERO if size == 1 else Axis(next(names), size) for size in sizes)
 
 
+def is_fresh(index: Expr) -> bool:
+    """Whether `index` is an axis with a name that `fresh_axes` gives."""
+    return isinstance(index, Axis) and index.name[0] == "r" and index.name[1:].isdigit()
+
+
 @functools.lru_cache(maxsize=8192)
 def addends(index: Expr) -> dict[Expr, Expr]:
     """`index` as {the part that varies: its coefficient}; the constant stands under 1."""

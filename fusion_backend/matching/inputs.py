@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,6 +84,10 @@ class Inputs:
     def add(self, buffer: Buffer, make: Callable[[Builder], Any]) -> Buffer:
         self._tensors[buffer] = make
         return buffer
+
+    def renamed(self, buffer: Buffer, name: str) -> Buffer:
+        """The same input, under another name."""
+        return self.add(dataclasses.replace(buffer, name=name), self._tensors.pop(buffer))
 
     def detach(self, buffer: Buffer) -> None:
         """The op gets this input without its gradient."""

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 from torch import fx
 
 from fusion_backend.codegen.tile import unsupported
+from fusion_backend.ir import codes, pieces
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.codes import CODES
+from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter
 from fusion_backend.matching.graph import Graph, Value
+from fusion_backend.matching.unfusable import Unfusable
 
 _MASKS = frozenset({"bitwise_and", "bitwise_right_shift", "__rshift_", "__irshift_"})
 _DIVISIONS = frozenset({"floor_divide", "remainder", "div"})
@@ -50,6 +56,28 @@ def decodes(value: Value) -> bool:
     # copy, and one of a slice would hide from the kernel how its bytes are aligned.
     is_stored = all(own.is_view or own.body is None for own in prefilter.origins(value))
     return not is_stored or any(own.count > value.count for own in prefilter.origins(value))
+
+
+def is_decoded(factor: Term, decoded: Collection[fx.Node]) -> bool:
+    return any(read.tensor.node in decoded for read in tm.reads(factor))
+
+
+def decoding(weight: Term, at: Value, decoded: Collection[fx.Node], trains: bool) -> Term | None:
+    """`weight` in terms of its stored codes, for a kernel placed at `at`. None if it is not quantised."""
+
+    def must_open(value: Value) -> bool:
+        return value.node in decoded and inlining.is_pointwise(value) and decodes(value)
+
+    def may_open(value: Value) -> bool:
+        return value.node not in decoded and inlining.is_free(value)
+
+    if not is_decoded(weight, decoded):
+        return None
+    try:
+        weight = pieces.decided(inlining.inlined(weight, at, must_open, may_open, lambda _: trains)[0])
+    except Unfusable:
+        return None
+    return weight if codes.stored(weight) else None
 
 
 def _unpacks(value: Value) -> bool:

@@ -13,7 +13,7 @@ from fusion_backend import arguments, overlap, sharding
 from fusion_backend._torch import eager
 from fusion_backend.codegen import shortcut
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import (
     ALIGNMENT,
     FLOAT8,
@@ -263,7 +263,7 @@ def _op(
     tensors: tuple[tuple[Labels, torch.dtype], ...], sizes: tuple[tuple[str, int | None], ...],
     aligned: Labels, result: Labels, precision: torch.dtype, dtype: torch.dtype, scales: tuple[float, float],
     tf32: bool, invariant: bool, in_place: bool,
-) -> Contraction:  # fmt: skip
+) -> ContractionOp:  # fmt: skip
     axes = {
         label: ix.ZERO if size == 1 else Axis(label, size or ix.size_symbol(f"size_{label}"))
         for label, size in (*sizes, ("", 1))
@@ -279,7 +279,7 @@ def _op(
     alpha, beta = scales
     product = Product(left, right, kept, summed, precision, alpha, tf32, invariant, multiples)
     value = sum((term if beta == 1 else term * beta for term in addend), product.total)
-    return Contraction(buffers, product, tm.cast(value, dtype), in_place)
+    return ContractionOp(buffers, product, tm.cast(value, dtype), in_place)
 
 
 def _reference(

@@ -20,9 +20,10 @@ from fusion_backend.codegen import printer
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.kernels import Output, Tiled
+from fusion_backend.codegen.products.kernels import Tiled
 from fusion_backend.codegen.products.places import place
-from fusion_backend.codegen.products.product import Product, allows_tf32
+from fusion_backend.codegen.products.product import Product, Sums, allows_tf32
+from fusion_backend.codegen.products.results import ProductOutput
 from fusion_backend.codegen.products.schedule import Schedule, clamped
 from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import block_for
@@ -98,12 +99,12 @@ class GroupedProduct(_OverGroups, name="grouped_product"):
             # At most one tile of each group is not full, and one of the rows past the last group.
             slots = ix.ceildiv(self.rows, tiling.rows) + ix.least(self.groups, self.rows)
             spanning = dataclasses.replace(product.sizes, rows=slots * tiling.rows)
-            position = place(planner, product, out, tiling, 1, spanning)
+            position = place(planner, product, out[row, n], tiling, 1, spanning)
             position = dataclasses.replace(
                 position, lines=position.lines + self._tile_in_group(planner, tiling)
             )
-            output = Output(out[row, n], result, is_aligned=False, in_place=False)
-            Tiled(planner, product, Schedule(tiling, active, None), output, position=position).launch()
+            schedule, output = Schedule(tiling, active, None), ProductOutput(out[row, n], result)
+            Tiled(planner, Sums((product,)), schedule, [output], position=position).launch()
 
     def _tile_in_group(self, planner: Planner, tiling: Tiling) -> list[str]:
         """Statements that take `row_tile`, which counts the tiles of all groups, to its group and its place there."""
@@ -159,15 +160,15 @@ class GroupedSums(_OverGroups, name="grouped_sums"):
         product = self._product(self.x[row, k], self.inputs[1][row, n], axes, _IN_GROUP)
         largest = tiles.GROUPED[self.dtype.itemsize].on(planner.device)[0]
         tiling = clamped(largest, product.sizes, planner.device)
-        position = place(planner, product, out, tiling, 1)
+        position = place(planner, product, out[axes], tiling, 1)
         group = "batch" if self.groups > 1 else "tl.cast(0, tl.int32)"
         lines = [
             f"begin = {self._end(planner, f'{group} - 1', 0)}",
             f"count = {self._end(planner, group, 0)} - begin",
         ]
         position = dataclasses.replace(position, lines=position.lines + lines)
-        output = Output(out[axes], tm.cast(product.total, self.dtype), is_aligned=False, in_place=False)
-        Tiled(planner, product, Schedule(tiling, 1, None), output, position=position).launch()
+        output = ProductOutput(out[axes], tm.cast(product.total, self.dtype))
+        Tiled(planner, Sums((product,)), Schedule(tiling, 1, None), [output], position=position).launch()
 
     def reference(self, *tensors: Tensor) -> Sequence[Tensor]:
         x, y, ends = tensors

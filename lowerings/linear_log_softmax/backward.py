@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import Product
 from fusion_backend.ir import gradient
 from fusion_backend.ir import term as tm
@@ -153,4 +153,4 @@ def _product(head: Head, left: Term, right: Term, axes: tuple[Axis, Axis], summe
 
 def _contracted(product: Product, result: Term, tensors: Tensors) -> Tensor:
     buffers = tuple(read.tensor for read in tm.reads(*product.factors, result) if read is not product.total)
-    return Contraction(buffers, product, result)(*(tensors[buffer.name] for buffer in buffers))[0]
+    return ContractionOp(buffers, product, result)(*(tensors[buffer.name] for buffer in buffers))[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,14 @@ from typing import Any
 
 import torch
 
-from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
-from fusion_backend.codegen.products.blocks import Matrices
+from fusion_backend.codegen.products.loop import MainLoop
+from fusion_backend.codegen.products.product import Product, Sums
 from fusion_backend.codegen.products.schedule import covering
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
-from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.lowerings.invariant.tiles import MOST_WARPS
 from fusion_backend.lowerings.linear_log_softmax import tiles
@@ -72,35 +72,20 @@ class Summaries(TemplateOp, name="logit_summaries"):
         rows, step = covering(tiling.rows, head.token.size), covering(tiling.depth, depth.size)
         tile = Tile(planner, {head.token: rows, head.word: self.width})
         tile.define(head.source, "total")
-        start, first_token, first_word = map(ix.size_symbol, ("start", "first_token", "first_word"))
-        (hidden, weight), down = head.operands, Axis("depth_down", depth.size)
-        left = Matrices.of(planner, hidden, [head.token], [depth])
-        right = Matrices.of(planner, weight, [depth], [head.word])
-        if tiling.descriptors and left and right and {hidden.tensor, weight.tensor} <= planner.aligned:
-            descriptors = {
-                "hidden_blocks": left.descriptor((rows, step)),
-                "weight_blocks": right.descriptor((step, self.width)),
-            }
-            x = left.load("hidden_blocks", (rows, step), (first_token, start), {})
-            y = right.load("weight_blocks", (step, self.width), (start, first_word), {})
-        else:
-            descriptors = {}
-            x = Block(tile, {head.token: rows, depth: step}).load(hidden)
-            y = Block(tile, {down: step, head.word: self.width}).load(tm.substitute(weight, {depth: down}))
+        hidden, weight = head.operands
+        sums = Sums((Product(hidden, weight, (head.token, head.word), (depth,), head.dtype),))
+        loop = MainLoop(planner, sums, dataclasses.replace(tiling, rows=rows, columns=self.width, depth=step))
         row_tiles = ix.ceildiv(head.token.size, rows)
         planner.launch(
             HERE / "linear_logit_summaries.py.jinja",
             [row_tiles * self.parts],
             num_warps=tiling.num_warps if rows * self.width >= 128 * 128 else 4,
             num_stages=tiling.num_stages,
-            descriptors=descriptors,
-            by_pointers=not descriptors,
+            code=loop.code(ix.size_symbol("first_token"), ix.size_symbol("first_word")),
+            descriptors=loop.descriptors,
             row_tiles=row_tiles,
             parts=self.parts,
             band=tiles.BAND,
-            step=step,
-            x=x,
-            y=y,
             **self._context(tile, rows),
         )
 

@@ -1,7 +1,4 @@
-"""Estimates, in microseconds, of a product in our kernels and in cuBLAS; and measurements of both.
-
-Only the comparison matters, so the rates are those of one GPU, an H100. Ours err on the slow side.
-"""
+"""Estimates, in microseconds, of a product in our kernels and in cuBLAS; and measurements of both."""
 
 from __future__ import annotations
 
@@ -16,7 +13,16 @@ import torch
 from fusion_backend._torch import eager
 from fusion_backend.codegen import decoding
 from fusion_backend.codegen.device import Device, describe
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
+from fusion_backend.codegen.products.cost import (
+    BYTES,
+    CUBLAS,
+    DECODED_CODES,
+    DECODING_STEP,
+    LAUNCH,
+    OURS,
+    UNALIGNED,
+)  # fmt: skip
 from fusion_backend.codegen.products.kernels import tables_for, weight_bytes_per_load
 from fusion_backend.codegen.products.product import ALIGNMENT
 from fusion_backend.codegen.products.schedule import Sizes, schedules
@@ -24,31 +30,23 @@ from fusion_backend.codegen.products.tiles import NARROWEST_PIPELINED_LOAD, WHOL
 from fusion_backend.ir import index as ix
 from fusion_backend.patterns.einsum.pairs import OpWithInputs, Pair
 
-LAUNCH = 2.0
-BYTES = 3.0e6  # per microsecond, as are the operations below
-CUBLAS = {"half": 7.5e8, "tf32": 3.5e8, "float": 5.0e7}
-OURS = {"half": 7.0e8, "tf32": 1.0e8, "float": 4.0e7}
-REDUCTION = 1.5e7  # Inductor's multiply-and-sum
+REDUCTION = 1.5e7  # operations per microsecond of Inductor's multiply-and-sum
 FULL_RATE_REUSE = 80  # operations per element loaded into a tile, at which the tensor cores never wait
 SHORT_SUM = 256  # below this, a tile spends as long on its store as on its sum
 MEASURED_TILES = 4
-# How many times slower we are than the rates above.
-SLACK, SHORT_SUM_SLACK, CONVERTING, UNALIGNED = 1.2, 1.7, 2, 5
+# How many times slower we are than the generator's rates.
+SLACK, SHORT_SUM_SLACK, CONVERTING = 1.2, 1.7, 2
 EXPOSED_TILE = 2.3  # a tile's first loads and its store, where no persistent loop hides them
 STREAMING_SLACK = 0.97
 NARROW_HEAD = 128
-WRITTEN_CODES, DECODED_CODES = (
-    0.85e6,
-    1.3e6,
-)  # elements of a quantised weight: under Inductor, and in our kernel
+WRITTEN_CODES = 0.85e6  # elements of a quantised weight that Inductor writes out in a microsecond
 CUBLAS_DEPTH = 1000  # of a sum, however few its rows
-DECODING_STEP = 0.45  # microseconds for a step of a small tile's loop
 FLOAT32_DECODING = 8  # times slower, since each element is then cut into pieces
 CACHED_OUTPUT = 2**26  # bytes, about what L2 holds. Beyond that, cuBLAS writes faster
 
 
 @dataclass(frozen=True)
-class Work:
+class SizedPair:
     """A pair's product at the sizes that it had when it was traced."""
 
     pair: Pair
@@ -106,13 +104,13 @@ def memory_pass(elements: int, source: torch.dtype, target: torch.dtype) -> floa
     return LAUNCH + elements * (source.itemsize + target.itemsize) / BYTES
 
 
-def library(work: Work) -> float:
+def library(work: SizedPair) -> float:
     """The product under Inductor, once its operands are matrices."""
     rate = REDUCTION if work.spelt_out else CUBLAS[work.kind(work.pair.product.dtype)]
     return (LAUNCH + max(work.memory_time, work.flops / rate)) * (1 + work.gradients)
 
 
-def generated(work: Work, device: Device) -> float:
+def generated(work: SizedPair, device: Device) -> float:
     product, sizes = work.pair.product, work.sizes
     [schedule] = schedules(sizes, tables_for(product, device, work.is_vectorised), device, product.invariant)
     tiling, splits = schedule.tiling, int(schedule.splits or 1)
@@ -131,13 +129,13 @@ def generated(work: Work, device: Device) -> float:
     return forward + work.gradients * (LAUNCH + backward * penalty)
 
 
-def _memory_slack(work: Work, tiling: Tiling) -> float:
+def _memory_slack(work: SizedPair, tiling: Tiling) -> float:
     if not tiling.descriptors:
         return SHORT_SUM_SLACK if work.sizes.depth < SHORT_SUM else SLACK
     return STREAMING_SLACK if _streams_faster(work, tiling) else SLACK
 
 
-def _streams_faster(work: Work, tiling: Tiling) -> bool:
+def _streams_faster(work: SizedPair, tiling: Tiling) -> bool:
     """Whether this is one of the per-head products that our kernels move through memory faster than cuBLAS."""
     sizes, own = work.sizes, work.pair.product.sizes
     if sizes.batch == 1 or not ix.is_static(own.columns, own.depth):  # A symbolic width gets no descriptor.
@@ -153,13 +151,13 @@ def _streams_faster(work: Work, tiling: Tiling) -> bool:
     return bool(widens and tiling.persistent and filled and written <= CACHED_OUTPUT)
 
 
-def decoded_by_inductor(work: Work) -> float:
+def decoded_by_inductor(work: SizedPair) -> float:
     """A kernel that writes the decoded weight, and then cuBLAS."""
     elements = work.pair.count(*work.pair.product.left.free)
     return 1.7 * LAUNCH + int(work.sizes.depth) / CUBLAS_DEPTH + elements / WRITTEN_CODES
 
 
-def decoded_in_registers(work: Work, device: Device) -> float:
+def decoded_in_registers(work: SizedPair, device: Device) -> float:
     """Small weights wait for each step of one program's loop, and large ones for the arithmetic units."""
     product, sizes = work.pair.product, work.sizes
     width = weight_bytes_per_load(product, lambda value: [*map(eager.typical, value.fake.stride())])
@@ -181,7 +179,7 @@ def _microseconds(call: Callable[[], object]) -> float:
     return 1e3 * triton.testing.do_bench(call, warmup=2, rep=10, return_mode="median")
 
 
-def measure_library(work: Work, device: torch.device) -> float:
+def measure_library(work: SizedPair, device: torch.device) -> float:
     if work.spelt_out:
         return library(work)
     batch, rows, columns, depth = map(int, dataclasses.astuple(work.sizes))
@@ -189,7 +187,9 @@ def measure_library(work: Work, device: torch.device) -> float:
     return _microseconds(lambda: torch.bmm(a, b.mT))
 
 
-def measure_generated(work: Work, made: OpWithInputs, device: torch.device) -> tuple[float, Contraction]:
+def measure_generated(
+    work: SizedPair, made: OpWithInputs, device: torch.device
+) -> tuple[float, ContractionOp]:
     """The op's time, and the op. With static sizes it has the best of the likeliest tiles."""
     op = made.op
     tensors = [

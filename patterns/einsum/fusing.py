@@ -14,7 +14,7 @@ import torch
 from fusion_backend._torch import symints
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
-from fusion_backend.codegen.products.contraction import Contraction, is_affine
+from fusion_backend.codegen.products.contraction import ContractionOp, is_affine
 from fusion_backend.codegen.products.product import ALIGNMENT, FLOAT8, LONGEST_AXIS, Product, allows_tf32
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra, pieces
@@ -33,7 +33,7 @@ from fusion_backend.skeleton import Bound, Match, Miss
 LONGEST_PLAIN_REDUCTION = 8  # Inductor unrolls a multiply-and-sum this short
 
 
-def lower(m: Bound, fusion: Fusion | None) -> Iterator[Match | Miss]:
+def lower(m: Bound, fusion: FusedProduct | None) -> Iterator[Match | Miss]:
     if fusion is None or fusion.is_plain():
         return
     if (reason := fusion.objection()) is None:
@@ -43,7 +43,7 @@ def lower(m: Bound, fusion: Fusion | None) -> Iterator[Match | Miss]:
         yield Miss(m.at, reason)
 
 
-def widest(m: Bound) -> Fusion | None:
+def widest(m: Bound) -> FusedProduct | None:
     """The way to fuse the product that takes in most."""
     bare = m.at.graph.options.batch_invariant
     for epilogue in epilogues(m):
@@ -89,7 +89,7 @@ def taken_apart(m: Bound) -> tuple[Term, list[Term], Product]:
     return tm.cast(hole, m.result.dtype), factors, product
 
 
-def _fusion(m: Bound, scales: bool) -> Fusion | None:
+def _fusion(m: Bound, scales: bool) -> FusedProduct | None:
     """One product, or else several that the user's `einsum` would take in turn."""
     root, epilogue, spelt_out = m.at, m.scope.epilogue, is_spelt_out(written(m.at))
     hole, factors, template = taken_apart(m)
@@ -101,7 +101,7 @@ def _fusion(m: Bound, scales: bool) -> Fusion | None:
         pairs = [pair]
     else:
         pairs = [] if scales or spelt_out or epilogue.sums else as_many_pairs(root, factors, template)
-    fusion = Fusion(epilogue, pairs, hole)
+    fusion = FusedProduct(epilogue, pairs, hole)
     return fusion if pairs and (epilogue.end is root or fusion.can_take_hole()) else None
 
 
@@ -124,13 +124,13 @@ def _without_alpha(hole: Term, root: Value) -> tuple[Term, float]:
 
 
 @dataclass
-class Fusion:
+class FusedProduct:
     """The products of one match, and `hole`: an element of the epilogue's end in terms of `TOTAL`."""
 
     epilogue: regions.Epilogue
     pairs: list[Pair]
     hole: Term
-    tuned: dict[int, Contraction] = field(default_factory=dict)  # by position in `pairs`
+    tuned: dict[int, ContractionOp] = field(default_factory=dict)  # by position in `pairs`
 
     @property
     def root(self) -> Value:
@@ -236,7 +236,7 @@ class Fusion:
         device, root, end = self.root.fake.device, self.root, self.epilogue.end
         ours = theirs = 0.0
         for at, pair in enumerate(self.pairs):
-            work = cost.Work(pair, end.dtype, end.fake.requires_grad, self.spelt_out)
+            work = cost.SizedPair(pair, end.dtype, end.fake.requires_grad, self.spelt_out)
             if measures:
                 time, self.tuned[at] = cost.measure_generated(
                     work, carried(pair, self._hole(pair), {}), device

@@ -11,7 +11,7 @@ import torch
 
 from fusion_backend._torch import symints
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import ALIGNMENT, Product, shape_of
 from fusion_backend.ir import algebra, codes, index_checks
 from fusion_backend.ir import term as tm
@@ -102,7 +102,7 @@ def _pairings(value: Value, operands: int) -> list[tuple[int, int, bool]]:
 
 @dataclass(frozen=True)
 class OpWithInputs:
-    op: Contraction
+    op: ContractionOp
     inputs: Inputs
     geometry: list[tuple[list[int], list[int] | None]]  # each input's traced shape, and strides if known
 
@@ -155,4 +155,4 @@ def carried(pair: Pair, hole: Term, partials: Mapping[Any, Any]) -> OpWithInputs
 
     left, right, result = algebra.inline([*factors, hole], for_op)
     renamed = dataclasses.replace(renamed, left=left, right=right)
-    return OpWithInputs(Contraction(inputs.buffers, renamed, result, checks=checks), inputs, geometry)
+    return OpWithInputs(ContractionOp(inputs.buffers, renamed, result, checks=checks), inputs, geometry)

@@ -15,25 +15,19 @@ from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products import tiles
 from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent
 from fusion_backend.codegen.tile import unsupported
-from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import inlining, prefilter, quantisation
+from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.size_hints import example_size
 from fusion_backend.matching.skeleton.scopes import is_spelt_out
-from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.einsum import cost, fusing
 from fusion_backend.patterns.einsum.operands import StoredOperand
 from fusion_backend.patterns.einsum.pairs import Pair, is_pair
 from fusion_backend.skeleton import Bound
-
-# Above this many rows, by the bytes of an element, the weight is decoded once for cuBLAS. In 16 bits the two draw level
-# at about twice as many.
-MOST_ROWS = {2: 128, 4: 64}
 
 
 def fusion(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
@@ -65,37 +59,21 @@ def _widest(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
 
 def _pair(root: Value, factors: list[Term], template: Product, decoded: Collection[fx.Node]) -> Pair | None:
     """The weight is the left operand: a tile is then tall in the weight's rows, and narrow in the few tokens."""
-    other, weight = sorted(factors, key=lambda factor: _is_in(factor, decoded))
+    other, weight = sorted(factors, key=lambda factor: quantisation.is_decoded(factor, decoded))
     sources = (source for read in tm.reads(other) for source in prefilter.origins(read.tensor))
-    if not _is_in(weight, decoded) or any(isinstance(s.fake, torch.nn.Parameter) for s in sources):
+    if any(isinstance(source.fake, torch.nn.Parameter) for source in sources):
         return None  # If the weight is the other factor, these are quantised activations or pixels.
-
-    def decodes(value: Value) -> bool:
-        return value.node in decoded and inlining.is_pointwise(value) and quantisation.decodes(value)
-
-    def is_free(value: Value) -> bool:
-        return value.node not in decoded and inlining.is_free(value)
-
     k = Axis("k", extent(template.summed))
     weight, other = (tm.substitute(term, ix.flattened(template.summed, k)) for term in (weight, other))
-    try:
-        weight = pieces.decided(
-            inlining.inlined(weight, root, decodes, is_free, lambda _: root.fake.requires_grad)[0]
-        )
-    except Unfusable:
+    codes = quantisation.decoding(weight, root, decoded, root.fake.requires_grad)
+    if codes is None or (activation := StoredOperand.of(other)) is None:
         return None
-    if not codes.stored(weight) or (activation := StoredOperand.of(other)) is None:
-        return None
-    product = dataclasses.replace(template, left=weight, right=other, summed=(k,), decodes=True)
-    return Pair(root.graph, StoredOperand(weight, {}), activation, product) if product.rows else None
-
-
-def _is_in(factor: Term, values: Collection[fx.Node]) -> bool:
-    return any(read.tensor.node in values for read in tm.reads(factor))
+    product = dataclasses.replace(template, left=codes, right=other, summed=(k,), decodes=True)
+    return Pair(root.graph, StoredOperand(codes, {}), activation, product) if product.rows else None
 
 
 @dataclass
-class Decoding(fusing.Fusion):
+class Decoding(fusing.FusedProduct):
     def is_plain(self) -> bool:
         return False
 
@@ -119,7 +97,7 @@ class Decoding(fusing.Fusion):
             return None
         if self.epilogue.end.fake.requires_grad:
             return "its backward pass needs the quantised weight written out anyway. Nothing needs to change."
-        most = MOST_ROWS[product.dtype.itemsize]
+        most = tiles.MOST_DECODED_ROWS[product.dtype.itemsize]
         rows = compute(product.sizes.columns, functools.partial(example_size, graph))
         if not symints.is_at_most(rows, most):
             return (
@@ -128,7 +106,7 @@ class Decoding(fusing.Fusion):
             )
         if graph.options.interpret:
             return None
-        work = cost.Work(pair, self.epilogue.end.dtype, trained=False, spelt_out=False)
+        work = cost.SizedPair(pair, self.epilogue.end.dtype, trained=False, spelt_out=False)
         ours = cost.decoded_in_registers(work, describe(self.root.fake.device))
         theirs = cost.decoded_by_inductor(work) + cost.LAUNCH * (self.epilogue.end is not self.root)
         if ours < theirs:

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import RetreatWarning, VerificationError, explain
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.lowerings.mhc import post
 from fusion_backend.testing import assert_fuses, record_launches, through_inductor
 from tests.support.contractions import long_sum, long_sum_inputs
@@ -101,9 +101,9 @@ def test_terms_that_cancel_pass_and_hide_no_wrong_kernel(subtract, dtype, calls,
     a, b = long_sum_inputs(40, dtype)
     inputs = a, b, long_sum(a, b)
     assert explain(function, options=VERIFY)(*inputs).matches
-    run = Contraction.run
+    run = ContractionOp.run
     monkeypatch.setattr(
-        Contraction, "run", lambda op, tensors, sizes: run(op, [tensors[0] * -1, *tensors[1:]])
+        ContractionOp, "run", lambda op, tensors, sizes: run(op, [tensors[0] * -1, *tensors[1:]])
     )
     with pytest.raises(VerificationError, match="einsum"):
         explain(function, options=VERIFY)(*inputs)

@@ -8,7 +8,7 @@ from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.device import GPUS, planning_for, trying
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import Product
 from fusion_backend.codegen.products.tiles import Tables
 from fusion_backend.ir import index as ix
@@ -78,7 +78,7 @@ def test_the_pointwise_code_fits_beside_the_pipeline(name, addends):
     a, b, *rest = (Buffer(f"t{at}", t.shape, t.dtype) for at, t in enumerate(tensors))
     product = Product(a[m, k], b[n, k], (m, n), (k,), a.dtype)
     reads = [c[n] if len(c.shape) == 1 else c[m, ix.ZERO if c.shape[1] == 1 else n] for c in rest]
-    op = Contraction((a, b, *rest), product, tm.cast(sum(reads, product.total), a.dtype))
+    op = ContractionOp((a, b, *rest), product, tm.cast(sum(reads, product.total), a.dtype))
     with trying(tiles.WHOLE_TABLE, Tables((tiles.HOPPER[name].stored,), ())):
         [binary] = compile_kernels(op, *tensors)  # It checks the shared memory.
     assert ("flatten" in binary.kernel.source) == (addends != "residual")

@@ -9,7 +9,7 @@ import torch
 
 from fusion_backend import ops
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.lowerings.einsum.functions import contract
 from fusion_backend.testing import assert_accurate, interpret, record_launches, through_inductor
 
@@ -105,7 +105,7 @@ def test_the_reference_is_the_same_function(expr):
     found = []
     args = torch.randn(2, 3, 5), torch.randn(2, 5, 1)
     with mock.patch.object(
-        Contraction, "run", lambda op, tensors, _: found.append(op) or op.reference(*tensors)
+        ContractionOp, "run", lambda op, tensors, _: found.append(op) or op.reference(*tensors)
     ):
         result = ops.einsum(expr, *args, c=torch.tensor(2.0))
     assert found

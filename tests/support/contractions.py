@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.codegen.products.contraction import Contraction
+from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import Product
 from fusion_backend.codegen.products.tiles import WHOLE_TABLE
 from fusion_backend.ir import term as tm
@@ -74,7 +74,7 @@ def pinned(expr, a, b, tables, precision=None, dtype=None, invariant=False):
         precision or a.dtype,
         invariant=invariant,
     )
-    op = Contraction(
+    op = ContractionOp(
         buffers, product, tm.cast(product.total, dtype or product.dtype), overrides=((WHOLE_TABLE, tables),)
     )
     return lambda a, b: op(a, b)[0]

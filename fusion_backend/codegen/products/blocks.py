@@ -10,7 +10,7 @@ import torch
 from fusion_backend.codegen import decoding, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Descriptor, Planner
-from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent, shape_of, undetached
+from fusion_backend.codegen.products.product import LONGEST_AXIS, Sums, extent, shape_of, undetached
 from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -28,9 +28,9 @@ def lanes(axis: Axis, start: Expr, block: int, down: bool = False) -> str:
     return f"{axis} = {'' if start == 0 else f'{first} + '}tl.arange(0, {block}){spread}"
 
 
-def loaded(block: Block, name: str, product: Product, term: Term) -> str:
+def loaded(block: Block, name: str, sums: Sums, term: Term) -> str:
     """Statements that load a block of an operand by pointers, and convert it."""
-    term, dtype = undetached(term), product.operand_dtype
+    term, dtype = undetached(term), sums.operand_dtype
     convert = f".to({printer.TRITON_TYPES[dtype]})"
     if term.op == "read":
         through = ".to(tl.float16)" * (term.dtype.itemsize == 1 and dtype != torch.float16)
@@ -40,10 +40,10 @@ def loaded(block: Block, name: str, product: Product, term: Term) -> str:
         code = block.tile.assign(**{name: term})
         code += f"\n{name} = tl.broadcast_to({value}, {list(block.blocks.values())}){convert}"
     is_widened = any(read.dtype.itemsize < dtype.itemsize for read in tm.reads(term))
-    return code + _rounding(name, product) + _in_order(name, product) * is_widened
+    return code + _rounding(name, sums) + _in_order(name, sums) * is_widened
 
 
-def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, k_down: Axis) -> str:
+def decoded(block: Block, name: str, sums: Sums, term: Term, first: Expr, k_down: Axis) -> str:
     """The same for a quantised weight. Its summed axis begins at `first` and has no padding; `k_down` runs down it."""
     (row, height), (k, depth) = block.blocks.items()
     is_transposed = bool(
@@ -65,12 +65,12 @@ def decoded(block: Block, name: str, product: Product, term: Term, first: Expr, 
         term = tm.substitute(tm.substitute(term, split), ix.flattened(digits, axis))
     term = decoding.in_words(pieces.decided(term), lane, block.tile.planner)
     blocks = ({k_down: depth} if is_transposed else {row: height}) | {lane: width}
-    code = decoding.decoded(block.tile, name, term, blocks, product.operand_dtype, pads_down=False)
-    return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, product) + _in_order(name, product)
+    code = decoding.decoded(block.tile, name, term, blocks, sums.operand_dtype, pads_down=False)
+    return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, sums) + _in_order(name, sums)
 
 
-def _rounding(name: str, product: Product) -> str:
-    if not product.tf32 or product.operand_dtype != torch.float32:
+def _rounding(name: str, sums: Sums) -> str:
+    if not sums.first.tf32 or sums.operand_dtype != torch.float32:
         return ""
     rounded = f"(({name}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)"
     return (
@@ -79,7 +79,7 @@ def _rounding(name: str, product: Product) -> str:
     )
 
 
-def _in_order(name: str, product: Product) -> str:
+def _in_order(name: str, sums: Sums) -> str:
     """Keeps the order of summation of an operand that is stored narrower than it is multiplied.
 
     To load such an operand in wide words, Triton deals its elements to the tensor cores' instructions in another
@@ -88,7 +88,7 @@ def _in_order(name: str, product: Product) -> str:
     hidden = (
         f"\n{name} = tl.sum({name}[None, :, :], 0)  # Hides the load, so that every tile adds in one order."
     )
-    return hidden * product.invariant
+    return hidden * sums.first.invariant
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,8 @@ class Matrices:
     @staticmethod
     def of(planner: Planner, element: Term, down: Sequence[Axis], across: Sequence[Axis]) -> Matrices | None:
         """None unless `down` and `across` each run together, and just one of them is contiguous."""
+        if element.args or not all(isinstance(index, Axis) or index == 0 for index in element.indices):
+            return None
         steps: dict[Axis, Expr] = {}
         for axis, stride in zip(element.indices, planner.strides(element.tensor), strict=True):
             if isinstance(axis, Axis) and stride != 0:

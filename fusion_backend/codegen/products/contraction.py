@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,17 +13,20 @@ from fusion_backend.codegen.device import Overrides
 from fusion_backend.codegen.op import TemplateOp, recomputed_gradients
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.products import kernels
-from fusion_backend.codegen.products.product import Product, shape_of
+from fusion_backend.codegen.products.product import Product, Sums, shape_of
+from fusion_backend.codegen.products.results import ProductOutput
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.evaluate import on_tensors
+from fusion_backend.ir.evaluate import Evaluator, on_tensors
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.index_checks import IndexCheck
 from fusion_backend.ir.term import Term
 
+Factors = Sequence[tuple[torch.Tensor, Sequence[Expr]]]  # each with the axes of its dimensions
+
 
 @dataclass(frozen=True)
-class Contraction(TemplateOp, name="einsum"):
+class ContractionOp(TemplateOp, name="einsum"):
     """Takes `buffers`. But for a quantised weight's, each has one dimension per index that it is read at."""
 
     buffers: tuple[Buffer, ...]
@@ -52,16 +54,16 @@ class Contraction(TemplateOp, name="einsum"):
         total, alpha = self.product.total, self.product.alpha
         return tm.rewrite([self.result], {total: total * alpha}.get)[0] if alpha != 1 else self.result
 
-    def as_batch_invariant(self) -> Contraction:
+    def as_batch_invariant(self) -> ContractionOp:
         return dataclasses.replace(self, product=dataclasses.replace(self.product, invariant=True))
 
     def plan(self, planner: Planner) -> None:
         planner.device = planner.device.overriding(self.overrides)
-        output = kernels.Output(
+        output = ProductOutput(
             self.out[self.product.axes], self._epilogue, self._is_aligned(planner), self.in_place
         )
         with sweep.checking(planner, self.checks):
-            kernels.plan(planner, self.product, output)
+            kernels.plan(planner, Sums((self.product,)), [output])
 
     def _is_aligned(self, planner: Planner) -> bool:
         if self.in_place and self.out not in planner.aligned:
@@ -73,14 +75,7 @@ class Contraction(TemplateOp, name="einsum"):
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         product, given = self.product, tensors[: len(self.buffers)]
-        axes = [axis for axis in (*product.axes, *product.summed) if isinstance(axis, Axis)]
-        operands: list[Any] = []
-        for term in product.factors:
-            own = [axis for axis in axes if axis in term.free]
-            operands += [on_tensors(self.buffers, given)(term, own).float(), [*map(axes.index, own)]]
-        kept = [axis for axis in product.axes if any(axis in term.free for term in product.factors)]
-        total = torch.einsum(*operands, [*map(axes.index, kept)])
-        total = total[tuple(slice(None) if axis in kept else None for axis in product.axes)]
+        total = in_float32(product, evaluated(product, on_tensors(self.buffers, given)))
         return [
             on_tensors([*self.buffers, product.total.tensor], [*given, total])(self._epilogue, product.axes)
         ]
@@ -106,7 +101,7 @@ class Contraction(TemplateOp, name="einsum"):
         if is_affine(self.result, product.total, lambda term: term.tensor in wanted):
             total = grads[0].new_zeros((), dtype=torch.float32).expand(grads[0].shape)  # never looked at
         else:
-            total = self._contract(values, product.axes, torch.float32)
+            total = contracted(product, values, product.axes, torch.float32)
         found: list[torch.Tensor | None] = [None] * len(tensors)
         upstream = grads[0]
         if self.result is not tm.cast(product.total, self.result.dtype):
@@ -117,7 +112,7 @@ class Contraction(TemplateOp, name="einsum"):
         varying = [at for at, term in enumerate(terms) if any(t.tensor in wanted for t in tm.reads(term))]
         seed = (upstream.to(product.dtype), product.axes)
         partial = [
-            self._contract([seed, values[1 - at]], axes[at], terms[at].dtype).expand_as(values[at][0])
+            contracted(product, [seed, values[1 - at]], axes[at], terms[at].dtype).expand_as(values[at][0])
             for at in varying
         ]
         own = recomputed_gradients(
@@ -128,25 +123,41 @@ class Contraction(TemplateOp, name="einsum"):
         )
         return [a if b is None else b if a is None else a + b for a, b in zip(found, own, strict=True)]
 
-    def _contract(
-        self, factors: Sequence[tuple[torch.Tensor, Sequence[Expr]]], axes: Sequence[Expr], dtype: torch.dtype
-    ) -> torch.Tensor:
-        """`alpha` times the sum of two factors' product over all but `axes`. An axis that none has gets the size 1."""
-        buffers = tuple(
-            Buffer(name, shape_of(own), tensor.dtype)
-            for name, (tensor, own) in zip("ab", factors, strict=True)
-        )
-        terms = [buffer[tuple(own)] for buffer, (_, own) in zip(buffers, factors, strict=True)]
-        present = dict.fromkeys(a for _, own in factors for a in own if isinstance(a, Axis))
-        product = dataclasses.replace(
-            self.product,
-            left=terms[0],
-            right=terms[1],
-            axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
-            summed=tuple(axis for axis in present if axis not in axes),
-            decodes=False,
-        )
-        return Contraction(buffers, product, tm.cast(product.total, dtype))(*(t for t, _ in factors))[0]
+
+def evaluated(product: Product, evaluate: Evaluator) -> Factors:
+    axes = [[a for a in (*product.axes, *product.summed) if a in term.free] for term in product.factors]
+    return [(evaluate(term, own), own) for term, own in zip(product.factors, axes, strict=True)]
+
+
+def in_float32(product: Product, factors: Factors) -> torch.Tensor:
+    """The sum without `alpha`, in plain PyTorch."""
+    axes = [axis for axis in (*product.axes, *product.summed) if isinstance(axis, Axis)]
+    kept = [axis for axis in product.axes if any(axis in own for _, own in factors)]
+    operands = [part for tensor, own in factors for part in (tensor.float(), [*map(axes.index, own)])]
+    total = torch.einsum(*operands, [*map(axes.index, kept)])
+    return total[tuple(slice(None) if axis in kept else None for axis in product.axes)]
+
+
+def contracted(like: Product, factors: Factors, axes: Sequence[Expr], dtype: torch.dtype) -> torch.Tensor:
+    """`alpha` times the sum of two factors' product over all but `axes`, at the precision of `like`.
+
+    An axis that neither factor has gets the size 1.
+    """
+    buffers = tuple(
+        Buffer(name, shape_of(own), tensor.dtype) for name, (tensor, own) in zip("ab", factors, strict=True)
+    )
+    terms = [buffer[tuple(own)] for buffer, (_, own) in zip(buffers, factors, strict=True)]
+    present = dict.fromkeys(a for _, own in factors for a in own if isinstance(a, Axis))
+    product = dataclasses.replace(
+        like,
+        left=terms[0],
+        right=terms[1],
+        axes=tuple(axis if axis in present else ix.ZERO for axis in axes),
+        summed=tuple(axis for axis in present if axis not in axes),
+        decodes=False,
+        name="total",
+    )
+    return ContractionOp(buffers, product, tm.cast(product.total, dtype))(*(t for t, _ in factors))[0]
 
 
 def is_affine(result: Term, total: Term, has_gradient: Callable[[Term], bool]) -> bool:

@@ -1,70 +1,70 @@
-"""Turns a product into launches: one tiled kernel, or a split one and the merge of its partial sums."""
+"""Turns sums into launches: one tiled kernel, a walking one, or a split one and the merge of its partial sums."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fusion_backend.codegen import decoding, printer
-from fusion_backend.codegen.block import Block
+from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
 from fusion_backend.codegen.device import Device
-from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
-from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.blocks import Matrices, decoded, lanes, loaded
+from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.products import tiles, walking
+from fusion_backend.codegen.products.blocks import Matrices, lanes
+from fusion_backend.codegen.products.loop import MainLoop, Panel, adds_steps, fitted, mentioned
 from fusion_backend.codegen.products.places import TilePosition, place
-from fusion_backend.codegen.products.product import (
-    Product,
-    extent,
-    is_stored,
-    shape_of,
-    undetached,
+from fusion_backend.codegen.products.product import Product, Sums, extent
+from fusion_backend.codegen.products.results import (
+    HoleOverSmallIndex,
+    ProductOutput,
+    elementwise,
+    widest_hole,
 )
-from fusion_backend.codegen.products.schedule import Schedule, covering, schedules
+from fusion_backend.codegen.products.schedule import Schedule, schedules
 from fusion_backend.codegen.products.tiles import Tables, Tiling
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
-from fusion_backend.ir.term import Term
 
 TEMPLATES = Path(__file__).parent
-_RESERVED = 2048  # bytes of shared memory for barriers and alignment
 _LARGEST_STORE = 128 * 128  # elements
+_SHORT_STEP = 64  # A tile that was widened takes shorter steps, down to this.
 
 
-@dataclass(frozen=True)
-class Output:
-    element: Term  # of the output, at the product's axes
-    result: Term  # its value, in terms of the product's total, which here is the bare sum
-    is_aligned: bool  # whether its contiguous runs all begin and end at multiples of 16 bytes
-    in_place: bool  # then the result may read it
+def plan(
+    planner: Planner, sums: Sums, outputs: Sequence[ProductOutput], name: str = "einsum", exact: bool = False
+) -> None:
+    """The kernels' names begin with `name`. If they are `exact`, the holes give the same bits in every tile."""
 
-    @property
-    def buffer(self) -> Buffer:
-        return self.element.tensor
+    def new_tile() -> Tile:
+        tile = Tile(planner, {})
+        tile.contracts, tile.adds_in_order = not exact, exact
+        return tile
 
-
-def plan(planner: Planner, product: Product, output: Output) -> None:
-    aligned = all(read.tensor in planner.aligned for read in tm.reads(product.left, product.right))
+    if walking.walks(sums, outputs):
+        walking.launch(planner, sums, outputs, new_tile(), name, _formula(sums))
+        return
+    product = sums.first
+    aligned = all(read.tensor in planner.aligned for read in tm.reads(*sums.lefts, *sums.rights))
     if product.decodes:
         aligned = weight_bytes_per_load(product, planner.strides) >= tiles.NARROWEST_PIPELINED_LOAD
-    tables = tables_for(product, planner.device, aligned)
-    found = list(schedules(product.sizes, tables, planner.device, product.invariant))
+    tables = tables_for_sums(sums, outputs, planner.device, aligned)
+    found = list(schedules(sums.sizes, tables, planner.device, product.invariant))
     partials = None
     if split := [schedule for schedule in found if schedule.splits is not None]:
         splits = planner.scalar("splits", sum(schedule.active * schedule.splits for schedule in split))
-        partials = planner.workspace("partials", (splits, *output.buffer.shape), torch.float32)
+        partials = planner.workspace("partials", (splits, *outputs[0].buffer.shape), torch.float32)
     for schedule in found:
-        Tiled(planner, product, schedule, output, None if schedule.splits is None else partials).launch()
+        own = None if schedule.splits is None else partials
+        Tiled(planner, sums, schedule, outputs, own, tile=new_tile()).launch(name)
     if partials is not None:
-        _plan_merge(planner, product, partials, output)
+        _plan_merge(new_tile(), product, partials, outputs[0], name)
 
 
 def weight_bytes_per_load(product: Product, strides: Callable[[Any], Sequence[Expr]]) -> int:
@@ -73,86 +73,60 @@ def weight_bytes_per_load(product: Product, strides: Callable[[Any], Sequence[Ex
 
 
 def tables_for(product: Product, device: Device, aligned: bool = True) -> Tables:
-    return device.tile(tiles.WHOLE_TABLE, _own_tables(product, device, aligned))
+    return _tables(Sums((product,)), device, aligned)
 
 
-def _own_tables(product: Product, device: Device, aligned: bool = True) -> Tables:
+def tables_for_sums(
+    sums: Sums, outputs: Sequence[ProductOutput], device: Device, aligned: bool = True
+) -> Tables:
+    """Only one product with one result is ever split. Other sums share the registers of one product's tile."""
+    tables = _tables(sums, device, aligned)
+    if sums.is_one_product and [output.element.indices for output in outputs] == [sums.first.axes]:
+        return tables
+    whole = (_shared(row, sums, widest_hole(outputs)) for row in tables.whole if len(row.panels) == 1)
+    return Tables(tuple(whole), ())
+
+
+def _tables(sums: Sums, device: Device, aligned: bool) -> Tables:
     """Operands that are not `aligned` cannot have descriptors, without which Hopper's tiles spill registers."""
-    if product.operand_dtype == torch.float32:
-        return tiles.float32(device)
-    if product.decodes:
-        return tiles.decoded(device, aligned)
-    if _adds_steps(product):
-        return tiles.WIDENED
-    return tiles.half(device) if product.is_direct and aligned else tiles.HALF
-
-
-def _precision(product: Product) -> str:
-    """Of the operands, as the tensor cores take them. Those in "float32" are cut into pieces."""
-    if product.operand_dtype != torch.float32:
-        return "half"
-    return "tf32" if product.tf32 else "float32"
-
-
-def _adds_steps(product: Product) -> bool:
-    """Whether each step's product is added in float32. The tensor cores' accumulator truncates."""
-    return product.dtype == torch.float32
-
-
-@dataclass(frozen=True)
-class _Sum:
-    """The loop over the summed axes. Each step takes a block of `inner`, at one point of `outer`."""
-
-    outer: tuple[Axis, ...]
-    inner: tuple[Axis, ...]
-
-    @staticmethod
-    def of(product: Product, depth: int) -> _Sum:
-        """Stepping along the last axis alone saves a division per element, but pads that axis."""
-        last = extent(product.summed[-1:])
-        if ix.is_static(last):
-            apart = last % depth == 0 or (last > 4 * depth and not product.invariant)
-        else:
-            apart = not product.invariant
-        cut = max(len(product.summed) - 1, 0) if apart else 0
-        return _Sum(product.summed[:cut], product.summed[cut:])
-
-
-def _fitted(tiling: Tiling, product: Product, planner: Planner) -> Tiling:
-    """`tiling` with steps that suit the sum, and no more stages than shared memory holds."""
-    is_wide = product.operand_dtype == torch.float32  # Then it is rounded to TF32, or cut into pieces.
-    staged = converted = 0  # bytes per unit of depth
-    for term, width in ((product.left, tiling.rows), (product.right, tiling.columns)):
-        is_packed = product.decodes and term is product.left
-        staged += width * (1 if is_packed else max(read.dtype.itemsize for read in tm.reads(term)))
-        if not is_stored(term) or term.dtype != product.operand_dtype or is_wide:
-            converted += 2 * width * product.operand_dtype.itemsize
-    room = planner.device.shared_memory - _RESERVED
-    if tiling.persistent:  # A tile's stores then overlap the next one's loads, and need memory of their own.
-        room -= 2 * tiling.rows * sum({_stored_width(tiling, width) for width in tiling.panels})
-
-    def stages(depth: int) -> int:
-        return (room - converted * depth) // (staged * depth)
-
-    depth = tiling.depth
-    if product.invariant and _adds_steps(product):  # Here the length of a step is part of the order.
-        depth = tiles.INVARIANT_STEP[product.operand_dtype.itemsize]
+    if sums.operand_dtype == torch.float32:
+        tables = tiles.float32(device)
+    elif sums.first.decodes:
+        tables = tiles.decoded(device, aligned)
+    elif adds_steps(sums):
+        tables = tiles.WIDENED
     else:
-        must_divide = len(product.summed) > 1 or product.decodes
-        if must_divide and ix.is_static(last := product.summed[-1].size) and last % 32 == 0:
-            depth = min(depth, int(last) & -int(last))
-        while depth > 32 and stages(depth) < min(3, tiling.num_stages):
-            depth //= 2
-    depth = covering(depth, extent(_Sum.of(product, depth).inner))
-    return dataclasses.replace(tiling, depth=depth, num_stages=max(1, min(tiling.num_stages, stages(depth))))
+        is_direct = aligned and not sums.pads_small and all(product.is_direct for product in sums.products)
+        tables = tiles.half(device) if is_direct else tiles.HALF
+    return device.tile(tiles.WHOLE_TABLE, tables)
 
 
-def _reads_blocks(product: Product, result: Term) -> bool:
+def _shared(tiling: Tiling, sums: Sums, widest: int) -> Tiling:
+    """A tile of one product, cut down for several, and for a hole of `widest` elements to a run."""
+    down = block_for(len(sums.lefts)) if len(sums.rights) == 1 else 1
+    across = block_for(len(sums.products)) // down
+    rows = max(tiling.rows // down, SMALLEST_BLOCK)
+    columns = max(tiling.columns // across, SMALLEST_BLOCK, sums.small_block)
+    warps, depth = tiling.num_warps, tiling.depth
+    if sums.small is not None:
+        depth = min(depth, max(depth * tiling.columns // columns, _SHORT_STEP))
+        each_row = columns // sums.small_block * max(widest, sums.small_block * len(sums.products))
+        room = tiles.HOLE_ELEMENTS // (2 if adds_steps(sums) else 1)
+        warps = 8 if rows * each_row > warps * room else warps
+        while rows > SMALLEST_BLOCK and rows * each_row > warps * room:
+            rows //= 2
+    return dataclasses.replace(
+        tiling, rows=rows, columns=columns, depth=depth, num_warps=warps, least_rows=tiling.least_rows // down,
+        least_columns=tiling.least_columns // across,
+    )  # fmt: skip
+
+
+def _reads_blocks(sums: Sums, outputs: Sequence[ProductOutput]) -> bool:
     """Whether the pointwise code loads more than vectors. Beside a pipeline, shared memory has no room for that."""
     return any(
-        not (read.free.isdisjoint(product.rows) or read.free.isdisjoint(product.columns))
-        for read in tm.reads(result)
-        if read is not product.total
+        not (read.free.isdisjoint(sums.first.rows) or read.free.isdisjoint(sums.first.columns))
+        for read in tm.reads(*(output.result for output in outputs))
+        if read not in sums.totals
     )
 
 
@@ -162,47 +136,44 @@ def _stored_width(tiling: Tiling, width: int) -> int:
 
 
 class Tiled:
-    """The kernel of one schedule. With `partials` it stores a split's sums there, and otherwise the result."""
+    """The kernel of one schedule. With `partials` it stores a split's sums there, and otherwise the results."""
 
     def __init__(
-        self, planner: Planner, product: Product, schedule: Schedule, output: Output,
-        partials: Buffer | None = None, position: TilePosition | None = None,
+        self, planner: Planner, sums: Sums, schedule: Schedule, outputs: Sequence[ProductOutput],
+        partials: Buffer | None = None, position: TilePosition | None = None, tile: Tile | None = None,
     ) -> None:  # fmt: skip
-        self.planner, self.product, self.schedule = planner, product, schedule
-        self.output, self.partials = output, partials
-        persistent = schedule.tiling.persistent and not _reads_blocks(product, output.result)
-        tiling = _fitted(dataclasses.replace(schedule.tiling, persistent=persistent), product, planner)
-        self.loop = _Sum.of(product, tiling.depth)
-        self.left = self.right = self.target = None
-        if tiling.descriptors:
-            self.right = self._stored(product.right, self.loop.inner, product.columns)
-        if tiling.descriptors and not tiling.only_right:
-            self.left = self._stored(product.left, product.rows, self.loop.inner)
-            if partials is None and output.is_aligned and output.buffer.dtype.itemsize == 2:
-                self.target = Matrices.of(planner, output.element, product.rows, product.columns)
-        persistent &= all((self.left, self.right, self.target))
+        self.planner, self.sums, self.schedule = planner, sums, schedule
+        self.outputs, self.partials = outputs, partials
+        product, [output, *others] = sums.first, outputs
+        is_one_block = not others and sums.small is None and not sums.vectors
+        persistent = schedule.tiling.persistent and is_one_block and not _reads_blocks(sums, outputs)
+        tiling, room = (
+            dataclasses.replace(schedule.tiling, persistent=persistent),
+            planner.device.shared_memory,
+        )
+        if persistent:  # A tile's stores then overlap the next one's loads, and need memory of their own.
+            room -= 2 * tiling.rows * sum({_stored_width(tiling, width) for width in tiling.panels})
+        tiling = fitted(tiling, sums, room)
+        self.loop = MainLoop(planner, sums, tiling, tile)
+        self.target = None
+        is_described = tiling.descriptors and not tiling.only_right and is_one_block and partials is None
+        if is_described and output.is_aligned and output.buffer.dtype.itemsize == 2:
+            self.target = Matrices.of(planner, output.element, product.rows, product.columns)
+        persistent &= all((*self.loop.lefts.values(), *self.loop.rights.values(), self.target))
         self.tiling = dataclasses.replace(tiling, persistent=persistent)
         self.splits = 1 if partials is None else partials.shape[0]
         self.split = ix.ZERO if self.splits == 1 else Axis("split", self.splits)
-        self.place = position or place(planner, product, output.buffer, tiling, self.splits)
+        self.place = position or place(planner, product, output.element, tiling, self.splits, sums.sizes)
         self.top, self.lines = self._first_row()
-        self.row = Axis("row", product.sizes.rows)
-        self.outer = Axis("outer", extent(self.loop.outer))
-        self.at = (
-            ix.flattened(product.batch, Axis("batch", product.sizes.batch))
-            | ix.flattened(product.rows, self.row)
-            | ix.flattened(self.loop.outer, self.outer)
-        )
-        self.tile = Tile(planner, {})
-        self.descriptors: dict[str, Descriptor] = {}
 
     def _first_row(self) -> tuple[Expr, list[str]]:
         """The tile's first row, and the statements that lead to it from the program's number."""
-        rows, block = self.product.sizes.rows, self.tiling.rows
+        rows, block, lefts = self.sums.sizes.rows, self.tiling.rows, self.loop.lefts.values()
         top = self.place.row_tile * block
-        is_padded = self.left is not None and top != 0 and ix.exact_quotient(rows, block) is None
+        is_padded = any(lefts) and top != 0 and ix.exact_quotient(rows, block) is None
         # A transposed block must begin at a multiple of 16 bytes.
-        if not is_padded or self.output.in_place or any(m and m.transposed for m in (self.left, self.target)):
+        is_transposed = any(own and own.transposed for own in (*lefts, self.target))
+        if not is_padded or self.outputs[0].in_place or is_transposed:
             return top, self.place.lines
         return ix.size_symbol("first_row"), [
             *self.place.lines,
@@ -210,143 +181,72 @@ class Tiled:
             f"first_row = {printer.expression(ix.least(top, ix.greatest(0, rows - block)))}",
         ]
 
-    def _stored(self, term: Term, down: Sequence[Axis], across: Sequence[Axis]) -> Matrices | None:
-        term = undetached(term)
-        if term.op != "read" or term.dtype != self.product.operand_dtype:
-            return None
-        return Matrices.of(self.planner, term, down, across) if term.tensor in self.planner.aligned else None
-
-    def launch(self) -> None:
-        product, tiling, schedule = self.product, self.tiling, self.schedule
-        k, k_down = (Axis(name, extent(self.loop.inner)) for name in ("k", "k_down"))
-        inner_steps = ix.ceildiv(k.size, tiling.depth)
-        step = Axis("step", self.outer.size * inner_steps)
-        outer, inner = ix.unflatten(step, [self.outer.size, inner_steps])
-        depth = inner * tiling.depth
-        run = tiles.INVARIANT_RUN // tiling.depth if product.invariant else ix.ceildiv(step.size, self.splits)
-        x = Block(self.tile, {self.row: tiling.rows, k: tiling.depth})
-        at = self.at | ix.flattened(self.loop.inner, k)
-        if product.decodes:
-            left = decoded(x, "x", product, tm.substitute(product.left, at), depth, k_down)
-        else:
-            left = self._operand("x", x, (self.top, depth), at)
-        indices = {self.row: lanes(self.row, self.top, tiling.rows, down=True)}
-        panels: list[dict[str, object]] = []
+    def launch(self, name: str = "einsum") -> None:
+        tiling, schedule = self.tiling, self.schedule
+        code = self.loop.code(self.top, self.place.column_tile * tiling.columns)
+        run = ix.ceildiv(code.steps, self.splits)
+        run = tiles.INVARIANT_RUN // tiling.depth if self.sums.first.invariant else run
+        indices: dict[Axis, str] = {self.loop.row: code.indices[self.loop.row]}
         stores: list[str] = []
-        for suffix, offset, width in zip(("", "2"), (0, tiling.panels[0]), tiling.panels, strict=False):
-            column, total = Axis(f"column{suffix}", product.sizes.columns), f"total{suffix}"
-            start = self.place.column_tile * tiling.columns + offset
-            here = self.at | ix.flattened(product.columns, column)
-            indices[column] = lanes(column, start, width)
-            y = Block(self.tile, {k_down: tiling.depth, column: width}, self._ragged(column))
-            right = self._operand("y", y, (depth, start), here | ix.flattened(self.loop.inner, k_down))
-            panels.append({"total": total, "width": width, "right": right})
-            parts, code = self._store_panel(total, column, start, width)
-            indices, stores = indices | parts, stores + code
-        summing = [left, *(str(panel["right"]) for panel in panels)]
-        stepping = {
-            self.outer: f"outer = {printer.expression(outer)}",
-            k: lanes(k, depth, tiling.depth),
-            k_down: lanes(k_down, depth, tiling.depth, down=True),
-        }
-        before = _mentioned(indices, summing)
+        if self.sums.small is None:
+            for panel in code.panels:
+                parts, lines = self._store_panel(panel)
+                indices, stores = indices | {panel.column: code.indices[panel.column]} | parts, stores + lines
+        else:
+            hole = HoleOverSmallIndex(self.loop, self.outputs, self.top, self.place.column_tile)
+            stores = hole.for_columns() + hole.for_rows() + hole.after_sums()
         count = self.place.tiles * (schedule.splits or 1)
         programs = self.place.programs if tiling.persistent else None
         self.planner.launch(
-            TEMPLATES / "einsum_product.py.jinja",
+            TEMPLATES / "tiled.py.jinja",
             [schedule.active * (count if programs is None else ix.least(count, programs))],
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
-            descriptors=self.descriptors,
-            name="einsum_tiled" if self.partials is None else "einsum_split",
-            formula=_formula(product),
-            aligned=_aligned(product),
+            descriptors=self.loop.descriptors,
+            name=f"{name}_tiled" if self.partials is None else f"{name}_split",
+            formula=_formula(self.sums),
             tiles=count,
             whole=self.partials is None,
             programs=programs,
-            rows=tiling.rows,
-            steps=step.size,
             run=None if self.splits == 1 else run,
             first=self.split * run,
-            before=self.lines + before,
-            inside=_mentioned(stepping, summing),
-            left=left,
-            panels=panels,
-            after=[line for line in _mentioned(indices, stores) if line not in before] + stores,
-            precision=_precision(product),
-            adds_steps=_adds_steps(product),
+            before=self.lines + code.needs,
+            code=code,
+            after=[line for line in mentioned(indices, stores) if line not in code.needs] + stores,
         )
 
-    def _ragged(self, column: Axis) -> list[Axis]:
-        return [column] if ix.exact_quotient(column.size, self.tiling.columns) is None else []
-
-    def _block(self, column: Axis, width: int) -> Block:
-        return Block(self.tile, {self.row: self.tiling.rows, column: width}, self._ragged(column))
-
-    def _described(self, matrices: Matrices, size: Sequence[int]) -> str:
-        """The name of the kernel's descriptor for such blocks."""
-        descriptor = matrices.descriptor(size)
-        name = f"{descriptor.buffer.name}_blocks"
-        while self.descriptors.setdefault(name, descriptor) != descriptor:
-            name += "2"
-        return name
-
-    def _operand(self, name: str, block: Block, corner: Sequence[Expr], at: dict[Axis, Expr]) -> str:
-        """Statements that leave a block of an operand in `name`. Its padding is zero."""
-        term, matrices = (self.product.left, self.left) if name == "x" else (self.product.right, self.right)
-        if matrices is None:
-            return loaded(block, name, self.product, tm.substitute(term, at))
-        size = list(block.blocks.values())
-        return f"{name} = {matrices.load(self._described(matrices, size), size, corner, at)}"
-
-    def _store_panel(
-        self, total: str, column: Axis, start: Expr, width: int
-    ) -> tuple[dict[Axis, str], list[str]]:
+    def _store_panel(self, panel: Panel) -> tuple[dict[Axis, str], list[str]]:
         """The definitions of any further indices, and the statements that store a panel."""
-        half = _stored_width(self.tiling, width)
-        if half == width:
-            return {}, [self._store(total, column, start, width)]
-        halves = f"{total}.reshape({self.tiling.rows}, 2, {half}).permute(0, 2, 1).split()"
-        indices, code = {}, [f"{total}_left, {total}_right = {halves}"]
-        for side, first in (("left", start), ("right", start + half)):
-            part = Axis(f"{column}_{side}", column.size)
+        half = _stored_width(self.tiling, panel.width)
+        if half == panel.width:
+            return {}, [self._store(panel)]
+        indices, code = {}, []
+        for total in (product.name + panel.suffix for product in self.sums.products):
+            halves = f"{total}.reshape({self.tiling.rows}, 2, {half}).permute(0, 2, 1).split()"
+            code.append(f"{total}_left, {total}_right = {halves}")
+        for side, first in (("left", panel.start), ("right", panel.start + half)):
+            part = Axis(f"{panel.column}_{side}", panel.column.size)
             indices[part] = lanes(part, first, half)
-            code.append(self._store(f"{total}_{side}", part, first, half))
+            code.append(self._store(Panel(f"{panel.suffix}_{side}", part, first, half)))
         return indices, code
 
-    def _store(self, total: str, column: Axis, start: Expr, width: int) -> str:
-        product, block = self.product, self._block(column, width)
-        at = self.at | ix.flattened(product.columns, column)
+    def _store(self, panel: Panel) -> str:
+        product, loop, size = self.sums.first, self.loop, (self.tiling.rows, panel.width)
+        block = Block(loop.tile, {loop.row: size[0], panel.column: size[1]}, loop.ragged(panel.column))
+        at = loop.at | self.sums.at_column(panel.column)
+        totals = {total: total.tensor.name + panel.suffix for total in self.sums.totals}
         if self.partials is not None:
-            return block.store(tm.substitute(self.partials[(self.split, *product.axes)], at), total)
-        code, value = _finished(block, product, self.output.result, at, total)
+            element = self.partials[(self.split, *product.axes)]
+            return block.store(tm.substitute(element, at), totals[product.total])
+        code, values = elementwise(block, self.outputs, totals, at)
         if self.target is None:
-            return code + block.store(tm.substitute(self.output.element, at), value)
-        size = (self.tiling.rows, width)
-        return code + self.target.store(
-            self._described(self.target, size), size, (self.top, start), at, value
-        )
+            elements = (tm.substitute(output.element, at) for output in self.outputs)
+            return code + "\n".join(map(block.store, elements, values))
+        name = loop.described(self.target, size)
+        return code + self.target.store(name, size, (self.top, panel.start), at, values[0])
 
 
-def _mentioned(definitions: Mapping[Axis, str], code: Sequence[str]) -> list[str]:
-    """The definitions of the variables that `code` uses."""
-    words = set(re.findall(r"\w+", " ".join(code)))
-    return [line for axis, line in definitions.items() if axis.name in words]
-
-
-def _finished(
-    block: Block, product: Product, result: Term, at: dict[Axis, Expr], total: str
-) -> tuple[str, str]:
-    """Lines that take the variable `total` through the pointwise code, and the variable to store."""
-    if result.op == "cast" and result.dtype.is_floating_point:  # The store converts.
-        result = result.args[0]
-    if result is product.total:
-        return "", total
-    block.tile.define(tm.substitute(product.total, at), total)
-    return block.tile.assign(result=tm.substitute(result, at)) + "\n", "result"
-
-
-def _plan_merge(planner: Planner, product: Product, partials: Buffer, output: Output) -> None:
+def _plan_merge(kernel: Tile, product: Product, partials: Buffer, output: ProductOutput, name: str) -> None:
     splits, axes = partials.shape[0], [axis for axis in product.axes if isinstance(axis, Axis)]
     # `tl.sum` picks its order by the block's layout, so an invariant merge adds one split at a time.
     height = min(block_for(splits), tiles.MERGE_SPLITS) if ix.is_static(splits) else tiles.MERGE_SPLITS // 2
@@ -354,15 +254,14 @@ def _plan_merge(planner: Planner, product: Product, partials: Buffer, output: Ou
     width = min(tiles.MERGE_ELEMENTS // height, 512)
     split, element = Axis("split", splits), Axis("element", extent(axes))
     at = ix.flattened(axes, element)
-    kernel = Tile(planner, {})
     sums, merged = Block(kernel, {split: height, element: width}), Block(kernel, {element: width})
-    code, value = _finished(merged, product, output.result, at, "total")
-    planner.launch(
-        TEMPLATES / "einsum_merge.py.jinja",
+    code, [value] = elementwise(merged, [output], {product.total: "total"}, at)
+    kernel.planner.launch(
+        TEMPLATES / "merge.py.jinja",
         [ix.least(splits, 1) * ix.ceildiv(element.size, width)],
-        formula=_formula(product),
+        name=f"{name}_merge",
+        formula=_formula(Sums((product,))),
         splits=splits,
-        aligned=_aligned(product),
         height=height,
         width=width,
         wide=not ix.within(element.size, 0, 2**31 - width),
@@ -371,20 +270,18 @@ def _plan_merge(planner: Planner, product: Product, partials: Buffer, output: Ou
     )
 
 
-def _formula(product: Product) -> str:
+def _formula(sums: Sums) -> str:
+    first = sums.first
+
     def indices(axes: Sequence[Expr]) -> str:
         return ", ".join(printer.expression(axis) for axis in axes if axis != 0)
 
-    reads = tm.reads(*product.factors[product.decodes :])
-    shown = f"decoded[{indices((*product.batch, *product.rows, *product.summed))}] * " * product.decodes
-    shown += " * ".join(f"{read.tensor.name}[{indices(read.indices)}]" for read in reads)
-    return (
-        f"total[{indices(product.axes)}] = "
-        + f"sum over {indices(product.summed)} of " * bool(product.summed)
-        + shown
-    )
+    def shown(total: tm.Term, factors: Sequence[tm.Term], decodes: bool = False) -> str:
+        reads = [read for factor in factors[decodes:] for read in tm.reads(factor)]
+        parts = [f"decoded[{indices((*first.batch, *first.rows, *first.summed))}]"] * decodes
+        parts += [f"{read.tensor.name}[{indices(read.indices)}]" for read in reads]
+        over = f"sum over {indices(first.summed)} of " * bool(first.summed)
+        return f"{total.tensor.name}[{indices(total.indices)}] = {over}{' * '.join(parts)}"
 
-
-def _aligned(product: Product) -> list[Expr]:
-    sizes = shape_of((*product.axes, *product.summed))
-    return [size for size in product.aligned if size in sizes]
+    products = (shown(own.total, own.factors, own.decodes) for own in sums.products)
+    return "; ".join([*products, *(shown(own.total, own.factors) for own in sums.vectors)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.grid import Grid
-from fusion_backend.codegen.plan import Buffer, Planner
+from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.products import tiles
 from fusion_backend.codegen.products.product import Product
 from fusion_backend.codegen.products.schedule import Sizes
@@ -14,6 +14,7 @@ from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Expr
+from fusion_backend.ir.term import Term
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class TilePosition:
 
 
 def place(
-    planner: Planner, product: Product, out: Buffer, tiling: Tiling, splits: Expr, sizes: Sizes | None = None
+    planner: Planner, product: Product, out: Term, tiling: Tiling, splits: Expr, sizes: Sizes | None = None
 ) -> TilePosition:
-    """The tiles cover `sizes`, which are the product's unless they are given."""
+    """`out` is an element of the output. The tiles cover `sizes`, which are the product's unless they are given."""
     sizes, programs = sizes or product.sizes, planner.device.multiprocessors * tiling.resident
     rows, columns = ix.ceildiv(sizes.rows, tiling.rows), ix.ceildiv(sizes.columns, tiling.columns)
     height = ix.size_symbol("height")
@@ -55,13 +56,13 @@ def place(
     return TilePosition(lines, row_tile, column_tile, sizes.tiles(tiling.rows, tiling.columns), programs)
 
 
-def _is_per_head(planner: Planner, product: Product, out: Buffer) -> bool:
+def _is_per_head(planner: Planner, product: Product, out: Term) -> bool:
     """Whether the heads have small weights, and lie side by side in the left operand or `out`, whichever is larger."""
     weight = product.sizes.columns * product.sizes.depth
     if not (product.rows and product.batch and ix.is_static(weight) and weight <= tiles.LARGEST_HEAD):
         return False
     reads_more = product.sizes.depth >= product.sizes.columns
-    for element in tm.reads(product.left) if reads_more else [out[product.axes]]:
+    for element in tm.reads(product.left) if reads_more else [out]:
         steps = dict(zip(element.indices, planner.strides(element.tensor), strict=True))
         row, head = steps.get(product.rows[-1]), steps.get(product.batch[-1])
         if row and head and ix.exact_quotient(row, head) is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,7 @@ import torch
 from fusion_backend._torch.marks import mark_constant
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products.schedule import Sizes
+from fusion_backend.codegen.tile import block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
@@ -33,10 +36,11 @@ class Product:
     invariant: bool = False
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16
     decodes: bool = False  # `left` is a quantised weight, and the one summed axis has a static size
+    name: str = "total"  # of its placeholder, and of its accumulator in a kernel
 
     @property
     def total(self) -> Term:
-        return Buffer("total", shape_of(self.axes), torch.float32)[self.axes]
+        return Buffer(self.name, shape_of(self.axes), torch.float32)[self.axes]
 
     @property
     def factors(self) -> list[Term]:
@@ -75,6 +79,76 @@ class Product:
                 if all(is_stored(term) and holds(dtype, term.dtype) for term in (self.left, self.right)):
                     return dtype
         return self.dtype
+
+
+@dataclass(frozen=True)
+class VectorSum:
+    """A sum beside a product that varies with only its rows or only its columns, such as a sum of squares."""
+
+    total: Term  # its placeholder, at those of the product's axes that it varies with
+    factors: tuple[Term, ...]
+    of_rows: bool
+
+
+@dataclass(frozen=True)
+class Sums:
+    """All that one main loop accumulates. The products differ in nothing but their operands and names."""
+
+    products: tuple[Product, ...]
+    vectors: tuple[VectorSum, ...] = ()
+    small: Axis | None = None  # the last axis of the columns, if each tile must hold all of it
+
+    @property
+    def first(self) -> Product:
+        return self.products[0]
+
+    @property
+    def totals(self) -> list[Term]:
+        return [own.total for own in self.products] + [own.total for own in self.vectors]
+
+    @property
+    def lefts(self) -> list[Term]:
+        """The distinct left operands. Each is loaded once."""
+        return list(dict.fromkeys(product.left for product in self.products))
+
+    @property
+    def rights(self) -> list[Term]:
+        return list(dict.fromkeys(product.right for product in self.products))
+
+    @property
+    def is_one_product(self) -> bool:
+        return len(self.totals) == 1 and self.small is None
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        return functools.reduce(torch.promote_types, (product.operand_dtype for product in self.products))
+
+    @property
+    def outer_columns(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.first.columns if axis != self.small)
+
+    @property
+    def small_block(self) -> int:
+        """The columns of a tile that one run of the small index takes: a power of two."""
+        return 1 if self.small is None else block_for(self.small.size)
+
+    @property
+    def pads_small(self) -> bool:
+        """Whether a tile has padding between two runs of the small index."""
+        return self.small is not None and self.small.size != self.small_block and bool(self.outer_columns)
+
+    @property
+    def sizes(self) -> Sizes:
+        """With that padding."""
+        padded = extent(self.outer_columns) * self.small_block
+        return dataclasses.replace(self.first.sizes, columns=padded) if self.pads_small else self.first.sizes
+
+    def at_column(self, column: Axis) -> dict[Axis, Expr]:
+        """The axes that a column of the tiles stands for. Padding repeats the start of its run."""
+        if self.small is None or not self.pads_small:
+            return ix.flattened(self.first.columns, column)
+        outer, within = ix.unflatten(column, [extent(self.outer_columns), self.small_block])
+        return ix.flattened(self.outer_columns, outer) | {self.small: ix.mod(within, self.small.size)}
 
 
 def holds(dtype: torch.dtype, other: torch.dtype) -> bool:

@@ -106,6 +106,23 @@ HOPPER = {
     )
 }
 
+# A program walks along the rows, where the results sum a small index away. See `walking.py`.
+WALKING = Tuned(TABLE, "walking", Tiling)  # for 16-bit operands on Hopper
+_WALKING = {
+    2: Tiling(64, 128, 128, 4, 3, resident=8),
+    4: Tiling(64, 64, 32, 4, 3, resident=8),
+}  # by their bytes
+LONGEST_WALKED_SUM = 256
+SCANNED = 1024  # elements of a mask that a program looks at in one step
+
+# Above this many rows, by the bytes of an element, a quantised weight is decoded once for cuBLAS. In 16 bits the two
+# draw level at about twice as many.
+MOST_DECODED_ROWS = {2: 128, 4: 64}
+
+LARGEST_SMALL_INDEX = 256
+# The float32 numbers that a hole may hold for each warp, beside the accumulators that it reads.
+HOLE_ELEMENTS = 2048
+
 BAND = 8  # this many rows of tiles run together, so that they share columns in L2
 HEADS = 16  # this many heads of a per-head product run together
 LARGEST_HEAD = 2**18  # elements of one head's weight, up to which L2 holds those of a band
@@ -115,6 +132,7 @@ SHORTEST_RUN = 256  # summed elements per split
 INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's size
 # Summed elements per step of an invariant float32 result, by the bytes of an operand's element.
 INVARIANT_STEP = {2: 64, 4: 32}
+INVARIANT_STEP_WITH_SMALL_INDEX = {2: 128, 4: 32}  # One step takes a whole head.
 
 MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64
@@ -130,6 +148,10 @@ def float32(device: Device) -> Tables:
     # Elsewhere a larger tile's products of pieces overflow the registers, or Blackwell's tensor memory.
     fitting = tuple(row for row in whole.on(device) if device.capability == 90 or row.rows <= 64)
     return Tables(fitting, split.on(device))
+
+
+def walking(device: Device, itemsize: int) -> Tiling:
+    return WALKING.on(device) if device.capability == 90 and itemsize == 2 else _WALKING[itemsize]
 
 
 def half(device: Device) -> Tables:

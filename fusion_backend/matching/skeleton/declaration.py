@@ -11,6 +11,7 @@ from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.skeleton import derived_prefilter
 from fusion_backend.matching.skeleton.bound import Bound
+from fusion_backend.matching.skeleton.generated import Generator
 from fusion_backend.matching.skeleton.language import Hole, Operand
 from fusion_backend.matching.skeleton.outline import Outline
 from fusion_backend.matching.skeleton.search import Search, When
@@ -57,3 +58,9 @@ class Skeleton(Outline):
             return lower
 
         return register
+
+    def register(self, name: str, priority: int = 0, when: When = bool) -> None:
+        """Registers the skeleton as the pattern `name`, with a generated kernel."""
+        register_search(name, priority=priority)(
+            lambda graph: self.search(graph, Generator(graph).lower, when)
+        )
