@@ -11,7 +11,8 @@ from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace
 from fusion_backend.options import Options
-from tools.cases import attention_blocks, formats, mhc, spellings
+from tests.support import skeletons
+from tools.cases import attention_blocks, formats, indexer, mhc, spellings
 from tools.cases.sweep.products import FORMATS
 
 
@@ -177,3 +178,40 @@ def test_a_convolution_whose_tokens_lie_side_by_side(tokens, taps, trains, is_fu
     inputs = empty(2, 256, tokens, trains=trains), empty(256, 1, taps)
     found = verdict("short_convolution", lambda x, w: F.conv1d(x, w, groups=256), *inputs)
     assert found == "fused" if is_fused else "too small or has too many taps" in found
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "columns", "depth", "is_fused"),
+    [
+        ("swiglu", 16, 8192, 2048, True),
+        ("swiglu", 512, 8192, 2048, False),
+        ("swiglu", 4096, 1024, 256, True),
+        ("norm_then_linear", 16, 6144, 2048, False),
+        ("distance", 512, 512, 1024, False),
+        ("rotary", 16, 1024, 2048, False),
+        ("index", 4096, 4096, 512, True),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.quick(4)
+def test_a_registered_skeleton(name, tokens, columns, depth, is_fused, dynamic):
+    declared, function = skeletons.BLOCKS[name]
+    inputs = empty(tokens, depth), empty(columns, depth), empty(columns, depth)
+    with skeletons.registered(declared):
+        found = verdict("block", function, *inputs, dynamic=dynamic)
+    assert found == "fused" if is_fused else "are estimated at" in found
+
+
+def test_training_counts_the_sums_twice_and_batch_invariance_counts_nothing():
+    inputs = empty(16, 2048), empty(8192, 2048, trains=True), empty(8192, 2048)
+    with skeletons.registered(skeletons.gated):
+        assert "are estimated at" in verdict("block", skeletons.swiglu, *inputs)
+        assert verdict("block", skeletons.swiglu, *inputs, batch_invariant=True) == "fused"
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(4096, 4096), (1, 131072), (1, 100)])
+@pytest.mark.parametrize(("dynamic", "trains"), [(False, False), (True, False), (False, True)])
+@pytest.mark.quick(2)
+def test_an_indexer_fuses_at_any_length(queries, keys, dynamic, trains):
+    inputs = empty(queries, 64, 128, trains=trains), empty(keys, 128), empty(queries, 64)
+    assert verdict("indexer", indexer.causal, *inputs, dynamic=dynamic) == "fused"

@@ -73,6 +73,13 @@ def short_convolutions():
     yield {"short_convolution"}
 
 
+@scene("indexers.md")
+def indexers():
+    q, k, weights = torch.randn(5, 4, 16), torch.randn(12, 16), torch.randn(5, 4)
+    yield {"q": q, "k": k, "weights": weights, "mask": torch.rand(5, 12) < 0.8}
+    yield {"indexer"}
+
+
 @scene("transformers.md")
 def transformers():
     from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
@@ -129,7 +136,7 @@ def recurrences():
 @scene("skeletons.md")
 def skeletons():
     yield {}
-    yield {"router"}
+    yield {"gated_mlp", "router"}
 
 
 @scene("distributed.md")

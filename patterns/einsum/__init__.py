@@ -14,6 +14,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.patterns.einsum import exclusions, fusing, quantised
+from fusion_backend.patterns.indexer import products_of_indexers
 from fusion_backend.patterns.recurrence.shapes import products_of_steps
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import Bound, Group, Hole, Match, Miss, Sum, skeleton
@@ -30,14 +31,14 @@ def contraction(left: Hole, right: Hole, epilogue: Hole) -> Term:
 @register_search("einsum", priority=0)
 def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     attention = functools.cache(lambda: exclusions.around_softmaxes(graph))  # Inductor makes SDPA of these.
-    steps = functools.cache(lambda: products_of_steps(graph))
+    later = functools.cache(lambda: products_of_steps(graph) | products_of_indexers(graph))
     decoded = functools.cache(lambda: quantisation.decoded_values(graph))
 
     def is_ours(value: Value) -> bool:
         is_quantised = any(operand.node in decoded() for operand in value.operands)
         is_plain = not is_quantised and exclusions.is_linear_layer(value)
         return not (
-            is_plain or prefilter.SDPA in value.operations or value in attention() or value.node in steps()
+            is_plain or prefilter.SDPA in value.operations or value in attention() or value.node in later()
         )
 
     def lower(m: Bound) -> Iterator[Match | Miss]:

@@ -1,4 +1,4 @@
-"""Unedited `transformers` models of two layers, with random bfloat16 weights and their default attention."""
+"""Unedited `transformers` models of one or two layers, with random bfloat16 weights and their default attention."""
 
 from __future__ import annotations
 
@@ -20,11 +20,15 @@ QWEN3 = {
     "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 6144,
     "vocab_size": 151936,
 }  # fmt: skip
+V32 = {
+    "num_hidden_layers": 1, "mlp_layer_types": ["dense"], "num_attention_heads": 64, "num_key_value_heads": 64,
+}  # fmt: skip
 NO_DROPOUT = dict.fromkeys(("attention_probs_dropout_prob", "hidden_dropout_prob"), 0.0)
 EAGER = {"attn_implementation": "eager"}
 # The class of the model, and what differs from its configuration's defaults.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "v4": ("DeepseekV4ForCausalLM", TWO_LAYERS | V4),
+    "v3.2": ("DeepseekV32ForCausalLM", TWO_LAYERS | V32),
     "gpt-oss": ("GptOssForCausalLM", TWO_LAYERS | {"num_local_experts": 8}),
     "qwen3": ("Qwen3ForCausalLM", TWO_LAYERS | QWEN3),
     "qwen3-moe": ("Qwen3MoeForCausalLM", TWO_LAYERS),
@@ -114,6 +118,7 @@ def _invariant(case: Case) -> Case:
 def cases() -> Iterator[Case]:
     yield _case("v4", 2, 2048)
     yield _case("v4", 2, 1024, trains=True)
+    yield _case("v3.2", 1, 4096)
     for name, batch, tokens in (
         ("gpt-oss", 1, 4096),
         ("gemma2", 1, 4096),
