@@ -28,7 +28,8 @@ class Walk:
         self.grid = Grid(
             sample=batch, span=spans(tokens, tiling.span), block=ix.ceildiv(channels, self.width)
         )
-        self.sample, self.span = Axis("sample", batch), Axis("span", self.grid.counts["span"])
+        self.sample = ix.ZERO if batch == 1 else Axis("sample", batch)  # Its stride may not fit in 32 bits.
+        self.span = Axis("span", self.grid.counts["span"])
         # The last programs walk past the last token.
         self.token, self.channel = Axis("token", tokens + 2 * tiling.span), Axis("channel", channels)
         self.tile = Tile(planner, {self.channel: self.width})

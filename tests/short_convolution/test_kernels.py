@@ -45,6 +45,12 @@ def test_the_loads_are_pipelined_and_nothing_spills(taps, capability, calls):
 
 
 @pytest.mark.slow
+def test_one_sample_of_more_than_two_to_the_31_elements_compiles(calls):
+    [binary] = compile_kernels(compiled(channels_last), *unfilled(1, 350000))
+    assert binary.kernel.name == "short_convolution"
+
+
+@pytest.mark.slow
 def test_inductor_launches_the_kernel_and_copies_nothing():
     with through_inductor() as modules:
         assert_gradients(channels_last, *inputs(trains=True), patterns=["short_convolution"])
