@@ -16,6 +16,7 @@ from typing import Any
 
 from fusion_backend.options import asks_for_invariance
 from fusion_backend.report import Break, Findings, Report, ReportedMiss, users_line
+from fusion_backend.scoped import setting
 
 _listeners: dict[int, tuple[Report, int | None]] = {}  # by the report's `id`, with the thread that it follows
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)
@@ -60,14 +61,9 @@ def warn_of_lost_invariance(found: Break) -> None:
     )
 
 
-@contextlib.contextmanager
-def without_break_warnings() -> Iterator[None]:
+def without_break_warnings() -> contextlib.AbstractContextManager[None]:
     """For a caller that gives the warning itself."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
+    return setting(_is_quiet, True)
 
 
 def _note_break(found: Break) -> None:

@@ -18,6 +18,7 @@ from fusion_backend._torch import taking
 from fusion_backend._torch.taking import Tracer, Variable
 from fusion_backend.options import Options
 from fusion_backend.report import definition_of
+from fusion_backend.scoped import setting
 
 Chooser = Callable[[types.FunctionType], str | None]  # names the pattern that a function is offered to
 
@@ -44,11 +45,8 @@ class Replacement:
 @contextlib.contextmanager
 def offering(chooser: Chooser) -> Iterator[None]:
     """What is compiled inside offers the functions that `chooser` picks, as if they had a decorator."""
-    token = _chooser.set(chooser)
-    try:
+    with setting(_chooser, chooser):
         yield
-    finally:
-        _chooser.reset(token)
 
 
 def hook_for(function: types.FunctionType) -> taking.Hook | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,15 @@ from torch._inductor.virtualized import V
 
 from fusion_backend._torch import eager, fx_nodes
 from fusion_backend.codegen.op import CUSTOM_OPS, TemplateOp, lookup
+from fusion_backend.scoped import setting
 
 _on_retreat: contextvars.ContextVar[Callable[[Exception], None] | None]
 _on_retreat = contextvars.ContextVar("on_retreat", default=None)
 
 
-@contextlib.contextmanager
-def retreating(tell: Callable[[Exception], None] | None) -> Iterator[None]:
+def retreating(tell: Callable[[Exception], None] | None) -> contextlib.AbstractContextManager[None]:
     """A graph compiled inside gets PyTorch code for the ops of a backward pass that fails. `tell` hears of it."""
-    token = _on_retreat.set(tell)
-    try:
-        yield
-    finally:
-        _on_retreat.reset(token)
+    return setting(_on_retreat, tell)
 
 
 def inner_compiler() -> Callable[..., Any]:

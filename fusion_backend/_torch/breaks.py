@@ -12,6 +12,7 @@ import torch
 from torch._dynamo import convert_frame, eval_frame, symbolic_convert
 
 from fusion_backend._torch import patching
+from fusion_backend.scoped import setting
 
 Stack = Sequence[tuple[str, int]]  # the user's files and lines, outermost first
 Listener = Callable[[Stack, str], None]  # also takes the reason
@@ -37,11 +38,8 @@ def overhear(listener_for: Callable[[Mapping[str, Any]], Listener]) -> None:
 
     def on_frame(self: Any, *args: Any, **kwargs: Any) -> Any:
         heard: list[tuple[Stack, str]] = []
-        token = _heard.set(heard if hasattr(self, "fusion_listener") else None)
-        try:
+        with setting(_heard, heard if hasattr(self, "fusion_listener") else None):
             result = convert(self, *args, **kwargs)
-        finally:
-            _heard.reset(token)
         for stack, reason in heard:  # Any earlier, Dynamo would take the listener's error for its own.
             self.fusion_listener(stack, reason)
         return result

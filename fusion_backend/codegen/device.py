@@ -6,11 +6,12 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+
+from fusion_backend.scoped import setting
 
 T = TypeVar("T")
 Overrides = tuple[tuple[Any, Any], ...]  # entries of the tile tables, each with what to take in its place
@@ -50,24 +51,14 @@ _absent_gpu = contextvars.ContextVar("absent_gpu", default=GPUS[90])
 _overrides: contextvars.ContextVar[Overrides] = contextvars.ContextVar("overrides", default=())
 
 
-@contextlib.contextmanager
-def planning_for(gpu: Device) -> Iterator[None]:
+def planning_for(gpu: Device) -> contextlib.AbstractContextManager[None]:
     """Chooses the GPU that CPU tensors get the kernels of. It is an H100 otherwise."""
-    token = _absent_gpu.set(gpu)
-    try:
-        yield
-    finally:
-        _absent_gpu.reset(token)
+    return setting(_absent_gpu, gpu)
 
 
-@contextlib.contextmanager
-def trying(entry: Any, tile: Any) -> Iterator[None]:
+def trying(entry: Any, tile: Any) -> contextlib.AbstractContextManager[None]:
     """Inside, an op that is called eagerly takes `tile` in place of that entry of a tile table."""
-    token = _overrides.set((*_overrides.get(), (entry, tile)))
-    try:
-        yield
-    finally:
-        _overrides.reset(token)
+    return setting(_overrides, (*_overrides.get(), (entry, tile)))
 
 
 def describe(device: torch.device) -> Device:

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import sympy
@@ -19,6 +19,7 @@ from fusion_backend.codegen.layout import Layouts, abstract, bind, is_aligned
 from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
+from fusion_backend.scoped import setting
 
 PlanObserver = Callable[["TemplateOp", Sequence[Launch]], None]
 plan_observer: contextvars.ContextVar[PlanObserver | None]
@@ -182,14 +183,9 @@ def recomputed_gradients(
     return [next(found) if need else None for need in needed]
 
 
-@contextlib.contextmanager
-def observing_plans(observer: PlanObserver) -> Iterator[None]:
+def observing_plans(observer: PlanObserver) -> contextlib.AbstractContextManager[None]:
     """Inside, an op that is called on fake tensors makes its plan and shows it to `observer`."""
-    token = plan_observer.set(observer)
-    try:
-        yield
-    finally:
-        plan_observer.reset(token)
+    return setting(plan_observer, observer)
 
 
 def lookup(key: str) -> TemplateOp:

@@ -13,6 +13,7 @@ from fusion_backend._torch import eager
 from fusion_backend.codegen import runtime
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.op import run_observer
+from fusion_backend.scoped import setting
 
 Result = TypeVar("Result")
 
@@ -72,11 +73,8 @@ def _learn(
     key: Hashable, function: Callable[..., Result], args: Sequence[Any], tensors: Sequence[torch.Tensor]
 ) -> Result:
     runs: list[tuple[runtime.PreparedCall, Sequence[torch.Tensor], Sequence[torch.Tensor]]] = []
-    token = run_observer.set(lambda *run: runs.append(run))
-    try:
+    with setting(run_observer, lambda *run: runs.append(run)):
         result = function(*args)
-    finally:
-        run_observer.reset(token)
     starts = [tensor.data_ptr() for tensor in tensors]
     if all(starts) and len(set(starts)) == len(starts):  # Otherwise an address does not tell which is which.
         if len(_routes) >= _MOST:

@@ -25,6 +25,7 @@ from fusion_backend.hf.states import plain_tensors
 from fusion_backend.listening import warn_of_lost_invariance
 from fusion_backend.options import asks_for_invariance
 from fusion_backend.report import Break, definition_of
+from fusion_backend.scoped import setting
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -115,12 +116,9 @@ class Forward:
         is_step = cache is not None and count == 1 and all(map(_is_settled, _parts(cache)))
         replays = self._may_replay and (cache is None or is_step)
         run = self._as_asked if replays else self._without_cuda_graphs
-        token = _is_running.set(True)
-        try:
+        with setting(_is_running, True):
             with offers.offering(recurrences.pattern_for):
                 result = run(self.__wrapped__, *args, **kwargs)
-        finally:
-            _is_running.reset(token)
         if cache is not None and not is_step:
             _mark_static(cache)
         return result

@@ -12,6 +12,7 @@ from fusion_backend.codegen import runtime
 from fusion_backend.codegen.binary import build
 from fusion_backend.codegen.device import GPUS, planning_for
 from fusion_backend.codegen.plan import Kernel
+from fusion_backend.scoped import setting
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,8 @@ def record_launches(run: bool = True) -> Iterator[list[runtime.Launched]]:
         launched.append(launch)
         return run
 
-    token = runtime.launch_observer.set(observe)
-    try:
+    with setting(runtime.launch_observer, observe):
         yield launched
-    finally:
-        runtime.launch_observer.reset(token)
 
 
 def through_inductor() -> contextlib.AbstractContextManager[list[str]]:
