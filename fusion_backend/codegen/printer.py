@@ -32,6 +32,9 @@ def number(value: float) -> str:
     limits = torch.finfo(torch.float32)
     # Triton takes a literal outside float32's normal range for a float64.
     is_normal = value == 0 or limits.smallest_normal <= abs(value) <= limits.max
+    mantissa, exponent = math.frexp(value)
+    if is_normal and mantissa == 0.5 and exponent > 64:  # Its decimal digits would hide what it is.
+        return f"(2.0**{exponent - 1})"
     return repr(value) if is_normal else f"tl.full([], {value!r}, tl.float32)"
 
 
