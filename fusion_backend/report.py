@@ -19,6 +19,9 @@ from tabulate import tabulate
 
 from fusion_backend.codegen.plan import Kernel
 
+COMPILED_APART = (
+    "hf.compile has compiled it"  # why an outer graph breaks at such a model, which loses nothing
+)
 _LIBRARIES = re.compile(rf"^{re.escape(torch.__path__[0])}/|/einops/")
 
 

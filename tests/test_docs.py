@@ -5,7 +5,6 @@ import runpy
 import shlex
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,19 +17,15 @@ import fusion_backend
 from fusion_backend import listening
 from fusion_backend.testing import interpret
 from tests.support.attention.caches import assert_attends, decode_inputs
+from tests.support.docs import PAGES, ROOT, examples
 from tests.support.heads import head_inputs
 from tests.support.mhc.module import Model
 from tests.support.mhc.post import post_inputs
 from tests.support.ranks import mesh
 from tests.support.running import left_to_inductor
 
-ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SCENES = {}
-
-
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+RUN_APART = ("distributed.md", "training.md")  # on several processes, and in `tests/hf/test_trainers.py`
 
 
 def scene(page):
@@ -175,7 +170,7 @@ def run_page(page, folder):
     assert expected <= {match.pattern for match in report.matches}, report
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p != "distributed.md"])
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p not in RUN_APART])
 def test_the_python_examples(page, tmp_path):
     run_page(page, tmp_path)
 

@@ -22,24 +22,41 @@ from fusion_backend.hf import recurrences
 from fusion_backend.hf.caches import CheckedCache
 from fusion_backend.hf.layers import QuantizedLayer
 from fusion_backend.hf.states import plain_tensors
+from fusion_backend.hf.training import LossOnly, make_input_hooks_traceable
 from fusion_backend.listening import warn_of_lost_invariance
 from fusion_backend.options import asks_for_invariance
-from fusion_backend.report import Break, definition_of
+from fusion_backend.report import COMPILED_APART, Break, definition_of
 from fusion_backend.scoped import setting
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 _CUDA_GRAPHS = "triton.cudagraphs"
+_HEAD_OUTSIDE = (
+    "The model is called without its head, and a head that the caller applies has other bits than `generate`. "
+    "Take the logits from the whole model."
+)
 _is_running = contextvars.ContextVar("is_running", default=False)
 
 
-def compile(model: Model, **compile_kwargs: Any) -> Model:
+def compile(model: Model, *, return_logits: bool = True, **compile_kwargs: Any) -> Model:
     """Makes `forward` and all of `generate`, prefill too, run under this backend, and returns `model` itself.
 
-    `compile_kwargs` are those of `torch.compile`. Another call replaces them.
+    `model` is a `PreTrainedModel` or a `PeftModel`. Unless `return_logits`, a call with `labels` in training mode
+    returns None for its logits, so that the head fuses. `compile_kwargs` are those of `torch.compile`. Another call
+    replaces the arguments.
     """
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"hf.compile takes a transformers PreTrainedModel, not a {type(model).__name__}")
+    base: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if not isinstance(base, PreTrainedModel):
+        raise TypeError(
+            f"hf.compile takes a PeftModel or a transformers PreTrainedModel, not a {type(base).__name__}"
+        )
+    if not isinstance(return_logits, bool):
+        raise TypeError(f"return_logits takes True or False, not {return_logits!r}")
+    _compile(base, return_logits, compile_kwargs)
+    return model
+
+
+def _compile(model: PreTrainedModel, return_logits: bool, compile_kwargs: dict[str, Any]) -> None:
     if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", compiler.backend):
         raise ValueError(f"hf.compile uses the fusion backend, not backend={named!r}")
     encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
@@ -47,13 +64,22 @@ def compile(model: Model, **compile_kwargs: Any) -> Model:
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             forward = part.forward.__wrapped__ if isinstance(part.forward, Forward) else part.forward
+            forward = forward.__wrapped__ if isinstance(forward, LossOnly) else forward
+            if part is model and not return_logits:
+                forward = LossOnly(model, forward)
             # Every decode step reads the encoder's result, which the first step's CUDA graph would overwrite.
-            _install(part, Forward(forward, compile_kwargs, may_replay=part is not encoder))
+            may_replay = part is not encoder
+            lacks_head = part is not model and part is model.base_model and _has_head(model)
+            _install(part, Forward(forward, compile_kwargs, may_replay, lacks_head))
+    make_input_hooks_traceable(model)
     # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
     vars(model).pop("_optimize_model_for_decode", None)
     if model.forward.is_invariant:
         model._optimize_model_for_decode = contextlib.nullcontext
-    return model
+
+
+def _has_head(model: PreTrainedModel) -> bool:
+    return model.get_output_embeddings() is not None
 
 
 def _install(model: PreTrainedModel, forward: Forward) -> None:
@@ -70,11 +96,16 @@ class Forward:
     """Takes the place of a model's `forward`. It is no closure, so a copy of the model runs its own weights."""
 
     def __init__(
-        self, forward: Callable[..., Any], compile_kwargs: dict[str, Any], may_replay: bool = True
+        self,
+        forward: Callable[..., Any],
+        compile_kwargs: dict[str, Any],
+        may_replay: bool = True,
+        lacks_head: bool = False,
     ) -> None:
-        """Unless `may_replay`, no call runs as a CUDA graph."""
+        """Unless `may_replay`, no call runs as a CUDA graph. `lacks_head` marks the model inside one with a head."""
         self.__wrapped__ = forward  # `generate` reads the signature.
         self._compile_kwargs, self._may_replay = compile_kwargs, may_replay
+        self._lacks_head = lacks_head
         self._parameters, self._source = [*inspect.signature(forward).parameters], definition_of(forward)
         ours, inductors = compiler.configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
         self.is_invariant = ours.batch_invariant
@@ -86,7 +117,7 @@ class Forward:
         self._without_cuda_graphs = Compiler(complain, **settings | {"mode": None, "options": options})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.__wrapped__, self._compile_kwargs, self._may_replay)
+        return Forward, (self.__wrapped__, self._compile_kwargs, self._may_replay, self._lacks_head)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -97,8 +128,7 @@ class Forward:
         """The same for a replica of `model`. It shares the graphs, because each step has new replicas."""
         twin = object.__new__(Forward)
         vars(twin).update(vars(self))
-        if inspect.ismethod(self.__wrapped__) and self.__wrapped__.__self__ is model:
-            twin.__wrapped__ = types.MethodType(self.__wrapped__.__func__, replica)
+        twin.__wrapped__ = _rebound(self.__wrapped__, model, replica)
         return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,8 +136,11 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         return self._run(*args, **kwargs)
 
-    @torch.compiler.disable  # Another `torch.compile` around the model must not take over, with other options.
+    # Another `torch.compile` around the model must not take over, with other options.
+    @torch.compiler.disable(reason=COMPILED_APART)
     def _run(self, *args: Any, **kwargs: Any) -> Any:
+        if self._lacks_head and self.is_invariant:
+            warn_of_lost_invariance(Break(self._source, _HEAD_OUTSIDE))
         cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
         count = self._token_count(args, kwargs)
         if cache is not None and isinstance(growing := _parts(cache)[0], CheckedCache):
@@ -116,9 +149,8 @@ class Forward:
         is_step = cache is not None and count == 1 and all(map(_is_settled, _parts(cache)))
         replays = self._may_replay and (cache is None or is_step)
         run = self._as_asked if replays else self._without_cuda_graphs
-        with setting(_is_running, True):
-            with offers.offering(recurrences.pattern_for):
-                result = run(self.__wrapped__, *args, **kwargs)
+        with setting(_is_running, True), offers.offering(recurrences.pattern_for):
+            result = run(self.__wrapped__, *args, **kwargs)
         if cache is not None and not is_step:
             _mark_static(cache)
         return result
@@ -131,6 +163,15 @@ class Forward:
         else:
             inputs = [given.get("input_ids"), given.get("inputs_embeds"), *args[:1]]
         return next((x.shape[1] for x in inputs if isinstance(x, Tensor) and x.dim() > 1), 0)
+
+
+def _rebound(
+    forward: Callable[..., Any], model: PreTrainedModel, replica: PreTrainedModel
+) -> Callable[..., Any]:
+    if isinstance(forward, LossOnly):
+        return LossOnly(replica, _rebound(forward.__wrapped__, model, replica))
+    is_bound = inspect.ismethod(forward) and forward.__self__ is model
+    return types.MethodType(forward.__func__, replica) if is_bound else forward  # type: ignore[attr-defined]
 
 
 class _AlreadyCompiled:

@@ -27,7 +27,10 @@ def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | No
     if (size := tokens * words * head.dtype.itemsize) <= fewest:
         return f"its logits take {size >> 20} MiB, and fusing starts above {fewest >> 20}. Nothing needs to change."
     if head.depth is None:
-        return "its logits are stored in any case. Use a plain linear layer, and do not return them, to fuse."
+        return (
+            "its logits are stored in any case. Use a plain linear layer, and do not return them, to fuse: "
+            "`hf.compile` takes `return_logits=False`."
+        )
     if head.dtype.itemsize > 2 or head.depth.size % 8:
         return "cuBLAS multiplies it faster. Use 16 bits, and a hidden size that 8 divides, to fuse."
     return None
