@@ -16,7 +16,7 @@ from torch import fx
 from fusion_backend import listening, registry
 from fusion_backend._torch import assembler, backward, ddp, dynamo, fx_nodes, hooks, inductor, pytree
 from fusion_backend._torch.modes import Modes
-from fusion_backend.codegen.device import UnsupportedGpuError, describe
+from fusion_backend.codegen.device import UnsupportedGpuError, describe, is_previewing
 from fusion_backend.matching import driver
 from fusion_backend.matching.trace import source_of
 from fusion_backend.options import Options
@@ -61,12 +61,19 @@ class Compilation:
         self._record = listening.Record()
 
     def run(self) -> Callable[..., Any]:
+        if is_previewing():
+            return self._previewed()
         try:
             for gpu in _gpus(self._gm):
                 describe(gpu)
         except UnsupportedGpuError as error:
             return inductor.savable(self._left_to_inductor(error))
         return inductor.savable(self._fused())
+
+    def _previewed(self) -> Callable[..., Any]:
+        """Reports on a fused copy, and runs the graph itself uncompiled."""
+        self._record.findings = self._rewritten(fx_nodes.copied(self._gm), self._options).findings
+        return self._record.reported_by(self._gm.forward)
 
     def _left_to_inductor(self, error: UnsupportedGpuError) -> Callable[..., Any]:
         lost = ", without batch invariance" if self._options.batch_invariant else ""

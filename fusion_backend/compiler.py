@@ -11,8 +11,9 @@ from torch import fx
 from fusion_backend import listening, offers, registry, versions
 from fusion_backend import options as fusion_options
 from fusion_backend._torch import breaks, dynamo, taking, whole
+from fusion_backend.codegen import device
 from fusion_backend.options import Options
-from fusion_backend.report import Break, Report, definition_of, warn_once
+from fusion_backend.report import COMPILED_APART, Break, Report, definition_of, warn_once
 
 _NO_GRAPH = (
     "Dynamo made no graph of it, so it ran uncompiled. It is disabled or skipped, or has no tensor operation."
@@ -34,11 +35,23 @@ def backend(
     return Compilation(gm, inputs, ours, settings).run()
 
 
-def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., Report]:
-    """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once and reports on it."""
+def explain(
+    model: Callable[..., Any], *, gpu: str | None = None, **compile_kwargs: Any
+) -> Callable[..., Report]:
+    """`explain(model, **compile_kwargs)(*args)` compiles and runs `model` once and reports on it.
+
+    With `gpu`, such as "H100", it reports what that GPU would fuse and leave, and runs the model uncompiled.
+    """
+    if gpu is not None and gpu not in device.NAMED:
+        raise ValueError(f"unknown gpu {gpu!r}; the valid ones are {', '.join(device.NAMED)}")
     if (named := compile_kwargs.pop("backend", "fusion")) not in ("fusion", backend):
         raise ValueError(f"explain reports on the fusion backend, not on backend={named!r}")
-    configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+    ours, _ = configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+    if gpu and (ours.interpret or ours.verify):
+        raise ValueError(
+            "explain runs no kernel for a `gpu`, so leave out fusion.interpret and fusion.verify"
+        )
+    previewed = device.NAMED[gpu] if gpu else None
 
     def run(*args: Any, **kwargs: Any) -> Report:
         graphs: list[fx.GraphModule] = []
@@ -48,11 +61,16 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
             return backend(gm, inputs, **settings)  # To Dynamo it is a new backend, with nothing cached.
 
         fusion.reset = _reset  # type: ignore[attr-defined]
-        with dynamo.scratch_compiles(), listening.collecting() as report:
+        if (
+            previewed
+        ):  # Parts with a compiler of their own, as after `hf.compile`, would run their old graphs.
+            dynamo.forget_compiled_code()
+        with device.previewing(previewed), dynamo.scratch_compiles(), listening.collecting() as report:
             compiled = whole.compiled(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)
             report.output = compiled(*args, **kwargs)
         if not (graphs or report.breaks):
             report.breaks.append(Break(definition_of(model), _NO_GRAPH))
+        report.breaks = [found for found in report.breaks if COMPILED_APART not in found.reason]
         return report
 
     return run

@@ -79,7 +79,7 @@ def autocast_state(device_type: str, dtype: torch.dtype | None) -> Iterator[None
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return autocast_state(device.type, None)
+    return contextlib.nullcontext() if device.type == "meta" else autocast_state(device.type, None)
 
 
 def is_fake(tensor: Any) -> bool:

@@ -45,8 +45,10 @@ GPUS = {
     90: Device(90, 132, 227 * 1024),
     100: Device(100, 148, 227 * 1024),
 }
+# The GPUs that `explain` can preview, by name.
+NAMED = {"A100": GPUS[80], "L40S": GPUS[89], "H100": GPUS[90], "H200": GPUS[90], "B200": GPUS[100]}
 
-
+_previewed = contextvars.ContextVar[Device | None]("previewed", default=None)
 _absent_gpu = contextvars.ContextVar("absent_gpu", default=GPUS[90])
 _overrides: contextvars.ContextVar[Overrides] = contextvars.ContextVar("overrides", default=())
 
@@ -56,13 +58,32 @@ def planning_for(gpu: Device) -> contextlib.AbstractContextManager[None]:
     return setting(_absent_gpu, gpu)
 
 
+def previewing(gpu: Device | None) -> contextlib.AbstractContextManager[None]:
+    """Inside, tensors on any device are matched and planned as on `gpu`, and PyTorch code runs for the kernels."""
+    return setting(_previewed, gpu)
+
+
+def is_previewing() -> bool:
+    return _previewed.get() is not None
+
+
+def why_no_kernels(device: torch.device, interpret: bool) -> str | None:
+    """The reason for a miss, if nothing is fused on `device`."""
+    if device.type == "cuda" or is_previewing() or (device.type == "cpu" and interpret):
+        return None
+    return (
+        f"its tensors are on the {device.type} device. Move them to a CUDA GPU, "
+        'or pass options={"fusion.interpret": True} to run the kernels slowly on the CPU.'
+    )
+
+
 def trying(entry: Any, tile: Any) -> contextlib.AbstractContextManager[None]:
     """Inside, an op that is called eagerly takes `tile` in place of that entry of a tile table."""
     return setting(_overrides, (*_overrides.get(), (entry, tile)))
 
 
 def describe(device: torch.device) -> Device:
-    gpu = _real(device) if device.type == "cuda" else _absent_gpu.get()
+    gpu = _previewed.get() or (_real(device) if device.type == "cuda" else _absent_gpu.get())
     return gpu.overriding(_overrides.get())
 
 

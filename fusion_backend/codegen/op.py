@@ -14,7 +14,7 @@ import torch
 
 from fusion_backend._torch import asserts, eager
 from fusion_backend.codegen import keys, runtime
-from fusion_backend.codegen.device import Device, describe
+from fusion_backend.codegen.device import Device, describe, is_previewing
 from fusion_backend.codegen.layout import Layouts, abstract, bind, is_aligned
 from fusion_backend.codegen.plan import Buffer, Launch, Planner, check_name
 from fusion_backend.ir.evaluate import compute
@@ -125,6 +125,8 @@ class TemplateOp(abc.ABC):
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int] = ()) -> list[torch.Tensor]:
         """Launches the kernels now: on a GPU, or in the interpreter for CPU tensors."""
+        if is_previewing():
+            return [output.contiguous() for output in self.reference(*tensors)]
         device, geometry = tensors[0].device, tuple([(t.shape, t.stride()) for t in tensors])
         starts = tuple([t.data_ptr() % 16 for t in tensors])
         prepared = _prepared(self.key, geometry, starts, tuple(sizes), device, describe(device))

@@ -12,7 +12,7 @@ from fusion_backend import registry, report
 from fusion_backend._torch import dtensor, fake_tensors, fx_nodes
 from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend.codegen import binary
-from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.device import describe, why_no_kernels
 from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
 from fusion_backend.matching import assignments
 from fusion_backend.matching.graph import Graph
@@ -188,12 +188,8 @@ class _Searches:
     def _admitted(self, found: Match | Miss) -> Match:
         if isinstance(found, Miss):
             raise Unfusable(found.reason)
-        device = found.at.fake.device.type
-        if device != "cuda" and not (device == "cpu" and self._graph.options.interpret):
-            raise Unfusable(
-                f"its tensors are on the {device} device. Move them to a CUDA GPU, "
-                'or pass options={"fusion.interpret": True} to run the kernels slowly on the CPU.'
-            )
+        if reason := why_no_kernels(found.at.fake.device, self._graph.options.interpret):
+            raise Unfusable(reason)
         if self._graph.trace.modes[found.at.node].tangents:
             raise Unfusable(
                 "the kernels have no forward-mode gradient. Differentiate in reverse mode to fuse."

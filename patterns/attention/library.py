@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 
 from fusion_backend._torch import eager, fx_nodes
-from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.device import describe, is_previewing
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import masks, pieces
 from fusion_backend.ir import term as tm
@@ -169,7 +169,7 @@ def is_called(block: FusedAttention) -> bool:
     """
     fake = block.end.fake
     return (
-        fake.device.type == DEVICE
+        (fake.device.type == DEVICE or is_previewing())
         and not (fake.requires_grad or block.op.batch_invariant)
         and not block.end.graph.trace.modes[block.end.node].limits_sdpa
         and is_causal(block.op) is not None

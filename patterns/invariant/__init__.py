@@ -19,6 +19,7 @@ from fusion_backend._torch.fx_nodes import example
 from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend._torch.pytree import tree_flatten
 from fusion_backend._torch.rerouting import rerouting
+from fusion_backend.codegen.device import why_no_kernels
 from fusion_backend.codegen.op import CUSTOM_OPS, lookup
 from fusion_backend.lowerings.invariant.substitutes import SUBSTITUTES, needs_substitute, reroute
 from fusion_backend.matching.copying import COPY
@@ -113,11 +114,11 @@ def _study(node: fx.Node, fakes: Sequence[Any], modes: Modes, options: Options) 
     reducing = [call for call in recording.calls if needs_substitute(call.name, call.arguments)]
     if any(map(objection, reducing)) or not reducing:
         return reasons, False
-    name, device = reducing[0].name, pytree.tree_leaves(reducing[0].result)[0].device.type
+    name, device = reducing[0].name, pytree.tree_leaves(reducing[0].result)[0].device
     if not fx_nodes.is_pytorch_call(node):
         return [*reasons, f"{name} is inside a function that Dynamo does not trace. Let it be traced."], False
-    if device != "cuda" and not (device == "cpu" and options.interpret):
-        return [*reasons, f"{name} runs on the {device} device. Move its tensors to a CUDA GPU."], False
+    if why_no_kernels(device, options.interpret):
+        return [*reasons, f"{name} runs on the {device.type} device. Move its tensors to a CUDA GPU."], False
     return reasons, True
 
 

@@ -13,7 +13,7 @@ import torch
 from fusion_backend._torch import eager, fake_tensors, symints
 from fusion_backend._torch.modes import Modes
 from fusion_backend._torch.pytree import tree_flatten
-from fusion_backend.codegen.device import UnsupportedGpuError, describe
+from fusion_backend.codegen.device import UnsupportedGpuError, describe, why_no_kernels
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.offers import Offer, Replacement
@@ -84,11 +84,8 @@ def _check_tensors(tensors: Sequence[torch.Tensor], offer: Offer) -> None:
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise Unfusable("its tensors are on several devices. Move them to one GPU to fuse.")
     [device] = devices
-    if device.type != "cuda" and not (device.type == "cpu" and offer.options.interpret):
-        raise Unfusable(
-            f"its tensors are on the {device.type} device. Move them to a CUDA GPU, "
-            'or pass options={"fusion.interpret": True} to run the kernels slowly on the CPU.'
-        )
+    if reason := why_no_kernels(device, offer.options.interpret):
+        raise Unfusable(reason)
     try:
         describe(device)
     except UnsupportedGpuError as error:
