@@ -106,8 +106,8 @@ class Tile:
         if isinstance(element.tensor, Reinterpreted):
             parts[0] += f".to(tl.pointer_type({printer.TRITON_TYPES[element.dtype]}))"
         for addend in printer.ordered(offset) if offset != 0 else ():
-            # Each addend is added to the pointer, so only a product can overflow.
-            wide = addend.is_Mul and not ix.within(addend, 0, 2**31)
+            # Each addend is added to the pointer, so only a product can overflow. Its stride must fit too.
+            wide = addend.is_Mul and not (ix.within(addend, 0, 2**31) and addend.as_coeff_Mul()[0] < 2**31)
             text = printer.expression(addend, self._wide_name if wide else self._name)
             parts.append(text)
         return " + ".join(parts)

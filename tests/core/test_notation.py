@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fusion_backend.codegen.device import GPUS
 from fusion_backend.codegen.op import TemplateOp
-from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import gradient
 from fusion_backend.ir import index as ix
@@ -201,3 +201,9 @@ def test_a_thousand_rounds_make_the_same_code_as_ten():
         return Hole((x,), axes, term).launches(((5, 1),), GPUS[90])[0].kernel.source
 
     assert source(1000) == source(10).replace("range(10)", "range(1000)")
+
+
+def test_a_stride_past_32_bits_is_widened_even_along_a_size_of_one():
+    x, sample, column = Buffer("x", (1, 8), torch.float32), ix.Axis("sample", 1), ix.Axis("column", 8)
+    planner = Planner([x], {"x": (2**31, 1)}, GPUS[90])
+    assert "tl.cast(sample, tl.int64)" in Tile(planner, {column: 8}).pointer(x[sample, column])
