@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import types
 from collections.abc import Callable
@@ -54,8 +53,11 @@ class Compiler:
         self._whole = compiled(_copy(_call_if_traced), **settings)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_default = config.recompile_limit == _DEFAULT_LIMIT
-        with config.patch(recompile_limit=_RAISED_LIMIT) if is_default else contextlib.nullcontext():
+        changes = {"recompile_limit": _RAISED_LIMIT} if config.recompile_limit == _DEFAULT_LIMIT else {}
+        if torch.is_grad_enabled():
+            # The newest `transformers` sets a global in each layer, which would break the graph at a checkpoint.
+            changes["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
+        with config.patch(changes):
             if self._complain is None:
                 return self._as_asked(function, *args, **kwargs)
             try:  # Each of these errors comes before anything has run, so the call can be made again.

@@ -41,7 +41,7 @@ def test_a_model_on_the_meta_device_and_the_remedy_for_its_head():
     assert not report.breaks
 
 
-def test_the_output_is_eagers_and_no_kernel_runs():
+def test_the_output_is_eagers_and_no_kernel_runs(without_inductor):
     inputs = post_inputs(256, hidden=512)
     with record_launches() as launched:
         report = explain(post_step, gpu="H100")(*inputs)

@@ -1,6 +1,5 @@
 """What Trainer and TRL need around a tiny model, with nothing downloaded."""
 
-import datasets
 import tokenizers
 import torch
 import transformers
@@ -40,6 +39,8 @@ def tokens(count=8, length=6):
 
 def sentences(column):
     """Of two lengths, so that one is padded."""
+    import datasets  # Only TRL needs it.
+
     return datasets.Dataset.from_dict({column: ["w1 w2 w3", "w9 w8 w7 w6 w5"]})
 
 
