@@ -43,6 +43,8 @@ TARGETS = (
     ("formats/int4_weight_1", "inductor", 1 / 4),
     ("formats/int4_weight_16", "inductor", 1 / 4),
     ("formats/*_weight_64", "inductor", 1.0),
+    ("torchao/int*", "by hand", 1.1),
+    ("torchao/*", "inductor", 1.05),
     ("head/log_probs/8192", "inductor", 1.0),
     ("model/qwen3/invariant_training", "inductor", 1.1),
     ("model/qwen3-moe/invariant_training", "inductor", 1.15),

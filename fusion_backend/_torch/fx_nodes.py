@@ -31,6 +31,11 @@ def target_name(node: fx.Node) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", "")
 
 
+def op_name(target: Any) -> str:
+    """Such as `aten::mm`; empty for a target that is no op."""
+    return getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "")
+
+
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

@@ -1,19 +1,21 @@
 """Writes out the functions that Dynamo keeps whole, such as einops's, so that patterns see their PyTorch calls.
 
 AOTAutograd would trace through them in any case, so Inductor gets the same graph. The ops of an exported program are
-written out too, as the template ops that a direct call of `ops` gives.
+written out too, as the template ops that a direct call of `ops` gives. So is a call on a weight that is a tensor
+subclass, as the calls on the plain tensors inside.
 """
 
 from __future__ import annotations
 
 import operator
+import re
 import types
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusion_backend._torch import calls, eager, fake_tensors, fx_nodes, pytree
+from fusion_backend._torch import calls, eager, fake_tensors, fx_nodes, pytree, subclasses
 from fusion_backend._torch.fx_nodes import example
 from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.op import wrapped_function
@@ -34,6 +36,9 @@ _LITERALS = (
     type(None),
     type(...),
 )
+_CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+_QUANTISED_PRODUCT = re.compile(r"_weight_int\dpack_mm|_scaled_(grouped_)?mm|_int_mm")
+_SEEN_THROUGH = re.compile(r"(|prims?|fusion\d*|_?c10d\w*)$")  # namespaces; a call that is no op has none
 
 
 def open_calls(modes: dict[fx.Node, Modes]) -> tuple[bool, list[Break]]:
@@ -42,7 +47,9 @@ def open_calls(modes: dict[fx.Node, Modes]) -> tuple[bool, list[Break]]:
     for node in modes:
         if isinstance(size := example(node), torch.SymInt):
             sizes.setdefault(eager.as_expr(size), node)
-        elif _is_kept_whole(node) or wrapped_function(node.target, node.args):
+        elif _is_own_kernel(node.target) and any(map(_is_quantised_input, node.all_input_nodes)):
+            closed.append(Break(source_of(node), f"No block is sought in it: {_own_kernel(node.target)}."))
+        elif _is_kept_whole(node) or _wrappers(node) or wrapped_function(node.target, node.args):
             opening = _Opening(node, modes[node], sizes)
             try:
                 replacements = opening.written_out()
@@ -50,8 +57,9 @@ def open_calls(modes: dict[fx.Node, Modes]) -> tuple[bool, list[Break]]:
                 cause = (
                     error if isinstance(error, calls.Impure) else f"tracing it raises {type(error).__name__}"
                 )
-                reason = f"Dynamo keeps `{fx_nodes.target_name(node)}` whole, and no block is sought in it: {cause}."
-                closed.append(Break(source_of(node), reason))
+                kinds = "".join(f" of a {type(example(arg)).__name__}" for arg in _wrappers(node)[:1])
+                kept = f"Dynamo keeps `{fx_nodes.target_name(node)}`{kinds} whole"
+                closed.append(Break(source_of(node), f"{kept}, and no block is sought in it: {cause}."))
                 opening.undo()
                 continue
             for old, new in replacements.items():
@@ -69,6 +77,37 @@ def _is_kept_whole(node: fx.Node) -> bool:
     return package not in ("torch", "fusion_backend") and example(node) is not None
 
 
+def _wrappers(node: fx.Node) -> list[fx.Node]:
+    """The tensor subclasses from which a PyTorch call computes a plain tensor."""
+    computes = node.target is not getattr and fake_tensors.is_fake(example(node))
+    found = [arg for arg in node.all_input_nodes if subclasses.is_wrapper(example(arg))] if computes else []
+    return found if found and fx_nodes.is_pytorch_call(node) else []
+
+
+def _is_only_read(wrapper: fx.Node) -> bool:
+    """`Trace` would not see a write to a subclass as a write to the tensors inside."""
+    return wrapper.op == "placeholder" and all(
+        fx_nodes.is_shape_query(user)
+        or (fake_tensors.is_fake(example(user)) and fx_nodes.is_pytorch_call(user))
+        for user in wrapper.users
+    )
+
+
+def _is_quantised_input(node: fx.Node) -> bool:
+    value = example(node)
+    return node.op == "placeholder" and isinstance(value, torch.Tensor) and value.dtype in _CODES
+
+
+def _is_own_kernel(target: Any) -> bool:
+    """Whether it is a library's op, or one of PyTorch's products of quantised operands."""
+    namespace, _, name = fx_nodes.op_name(target).partition("::")
+    return bool(_QUANTISED_PRODUCT.match(name)) if namespace == "aten" else not _SEEN_THROUGH.match(namespace)
+
+
+def _own_kernel(target: Any) -> str:
+    return f"it calls `{fx_nodes.op_name(target)}`, a kernel of its own for quantised data"
+
+
 class _Opening(Inserter):
     def __init__(self, node: fx.Node, modes: Modes, sizes: dict[Expr, fx.Node]) -> None:
         super().__init__(
@@ -82,9 +121,7 @@ class _Opening(Inserter):
     def written_out(self) -> dict[fx.Node, fx.Node]:
         """Adds the new nodes. Returns those that stand for the call, or for the items that are taken of its result."""
         node = self._node
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-        ours = wrapped_function(node.target, node.args)
-        listed, result = calls.of(ours or node.target, args, kwargs, self.modes, bool(ours))  # type: ignore[arg-type]
+        listed, result = self._calls()
         results = self._results(node, result)
         for old, tensor in results.items():
             if _layout(tensor) != _layout(example(old)):
@@ -98,6 +135,23 @@ class _Opening(Inserter):
             for at, item in enumerate(call.result) if isinstance(call.result, tuple | list) else ():
                 self._add("call_function", operator.getitem, (new, at), {}, item)
         return {old: self._nodes[id(tensor)] for old, tensor in results.items()}
+
+    def _calls(self) -> tuple[list[calls.Call], Any]:
+        node = self._node
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+        if not (wrappers := _wrappers(node)):
+            ours = wrapped_function(node.target, node.args)
+            return calls.of(ours or node.target, args, kwargs, self.modes, bool(ours))  # type: ignore[arg-type]
+        if example(node).requires_grad:
+            raise calls.Impure("the subclass may have a gradient of its own")
+        if not all(map(_is_only_read, wrappers)):
+            raise calls.Impure("the graph makes, views or changes the subclass")
+        listed, result = subclasses.calls_of(
+            lambda *args, **kwargs: fx_nodes.call_node(node, args, kwargs), args, kwargs, self.modes
+        )
+        if kernel := next(filter(_is_own_kernel, (call.target for call in listed)), None):
+            raise calls.Impure(_own_kernel(kernel))
+        return listed, result
 
     def _results(self, node: fx.Node, result: Any) -> dict[fx.Node, torch.Tensor]:
         if isinstance(result, torch.Tensor):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend._torch import aten_calls, eager, fake_tensors, fx_nodes, pytree, symints
+from fusion_backend._torch import aten_calls, eager, fake_tensors, fx_nodes, pytree, subclasses, symints
 from fusion_backend._torch.aten_calls import AtenCall, Recording
 from fusion_backend._torch.fx_nodes import example
 from fusion_backend._torch.modes import Modes, modes_by_node
@@ -176,6 +176,8 @@ class Trace:
             name = fx_nodes.target_name(node)
             read = node.all_input_nodes[: 1 if name == "to" or name.endswith("_as") else None]
             is_made = name.startswith("new_") or name.endswith("_like")
+            if subclasses.takes_inner_tensor(node):
+                continue
             if name and (is_made or all(arg in found or not tensors_of(arg) for arg in read)):
                 found.add(node)
         return found
@@ -188,7 +190,9 @@ class Trace:
     def is_input(self, node: fx.Node) -> bool:
         """Whether `node`'s memory comes from outside the graph."""
         owners = (self._aliases[storage][0] for storage in self._storages[node])
-        return any(owner.op in ("placeholder", "get_attr") for owner in owners)
+        return any(
+            own.op in ("placeholder", "get_attr") or subclasses.takes_inner_tensor(own) for own in owners
+        )
 
     def aliases(self, node: fx.Node) -> list[fx.Node]:
         """The nodes whose results share memory with `node`'s, itself included."""

@@ -88,7 +88,11 @@ def _index_put(call: Call) -> Element:
     dims = [dim for dim, positions in enumerate(call.indices) if positions is not None]
     if call.accumulate or len(dims) != 1 or call.values.rank > call.x.rank:
         raise NoRule
-    return _written_at(call, dims[0], call.indices[dims[0]], call.values, wraps=True)
+    [dim], chosen = dims, call.indices[dims[0]]
+    if chosen.dtype == torch.bool and not call.values.rank:  # `x[mask] = number`
+        value = tm.cast(call.values([]), call.result_dtype)
+        return lambda at: where(chosen(at[dim : dim + chosen.rank]), value, call.x(at))
+    return _written_at(call, dim, chosen, call.values, wraps=True)
 
 
 def _assigned(call: Call) -> Element:
