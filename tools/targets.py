@@ -13,6 +13,8 @@ TARGETS = (
     ("model/gpt-oss/prefill", "inductor", 1 / 3.5),
     ("model/llama/decode1", "inductor", 1 / 2.4),
     ("model/llama/decode16", "inductor", 1 / 3),
+    ("model/v3.2/prefill", "inductor", 1 / 2),
+    ("indexer/4096x4096x64", "without the pattern", 1 / 9),
     ("attention/padded", "inductor", 1 / 2),
     ("attention/32x8192", "floor", 1.15),
     ("attention/1x131072", "floor", 1.15),
