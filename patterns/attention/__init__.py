@@ -8,6 +8,7 @@ codes, the pattern is called `quantized_attention`.
 | `candidates` | the prefilter |
 | `holes` | grows the holes over the graph, and writes the results out as terms |
 | `segments` | cuts the tokens into segments, and normalises the maxima and sums over each |
+| `skeleton` | states attention, and binds it to those sums |
 | `block` | sorts the axes, and makes the op |
 | `written_out` | reports quantised caches that no kernel can read as they are stored |
 | `library`, `cost` | say when PyTorch's own kernel, or Inductor, is the better choice |
@@ -22,7 +23,6 @@ from typing import Any
 from torch import fx
 
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss
@@ -38,16 +38,6 @@ from fusion_backend.patterns.attention.candidates import (
     is_projection,
 )
 from fusion_backend.registry import register_search
-from fusion_backend.skeleton import Exp, Group, Hole, Sum, skeleton
-
-b, m, t, d, c = map(Group, ("cache", "row", "token", "depth", "channel"))
-
-
-@skeleton
-def attention(query: Hole, key: Hole, value: Hole, score: Hole, result: Hole) -> Term:
-    """`score` has the scales, soft caps, biases and masks. `result` usually divides its sums, and has the sinks."""
-    weight = Exp(score(Sum(d, query[b, m, d] * key[b, t, d]))[b, m, t])
-    return result(Sum(t, weight * value[b, t, c]), Sum(t, weight))[b, m, c]
 
 
 @register_search("quantized_attention", priority=20)

@@ -24,9 +24,9 @@ from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.size_hints import points
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.unfusable import Unfusable
-from fusion_backend.patterns.attention import checks, holes, library
+from fusion_backend.patterns.attention import checks, holes, library, skeleton
 from fusion_backend.patterns.attention.candidates import Candidate, NotAttention
-from fusion_backend.patterns.attention.segments import DraftSegment, TokenReductions, split_product
+from fusion_backend.patterns.attention.segments import DraftSegment, TokenReductions
 
 _EPILOGUE = {"read", "cast", "mul", "div", "add", "sub", "where", "detach"}
 _LONGEST_EPILOGUE = 8
@@ -145,7 +145,7 @@ class FusedAttention:
             reductions, split = TokenReductions([term, *(own for _, own in found.values())]), {}
         meanings: dict[Term, Term] = {}
         segments = [_segment(draft, split, channels, meanings) for draft in reductions.drafts.values()]
-        cached = [product.cached for own in segments for product in (*own.keys, own.values)]
+        cached = [term for own in segments for term in skeleton.shared_by_rows(own)]
         caches = [axis for axis in varying(cached) if axis not in channels]
         rows = [axis for axis in axes if axis not in caches + channels]
         results = tm.rewrite([tm.substitute(result, split) for result in reductions.results], meanings.get)
@@ -264,13 +264,15 @@ def _segment(
     channel = Axis("channel", ix.numel(axis.size for axis in channels))
     factors: list[Term] = []
     values: list[CacheProduct] = []
+    at_digits = functools.partial(tm.substitute, mapping=split)
+    score = at_digits(draft.score)
     for (summand, dtype), total in sorted(draft.summands.items(), key=lambda pair: bool(pair[0][0])):
-        own = [tm.substitute(factor, split) for factor in summand]
-        if any(factor.free.intersection(channels) for factor in own):
-            values.append(split_product(own, channels, channel, dtype))
+        parts = skeleton.bind_sum(score, draft.token, channels, [*map(at_digits, summand)])
+        if "value" in parts:
+            values.append(CacheProduct(parts["scale"], parts["value"], channel, dtype))
             meanings[total] = segment.accumulator_of(draft.name)
         else:
-            factors.append(algebra.product(own))
+            factors.append(parts["share"])
             meanings[total] = segment.sum_of(draft.name, len(factors) - 1)
     if not draft.keys:
         raise Unfusable(
@@ -280,11 +282,8 @@ def _segment(
         raise Unfusable(
             "its softmax weights meet no values, or several. Multiply them by one tensor of values to fuse."
         )
-    at_digits = functools.partial(tm.substitute, mapping=split)
     keys = tuple(product.map(at_digits) for product in draft.keys)
-    return Segment(
-        draft.name, draft.token, keys, at_digits(draft.score), tuple(factors), values[0], draft.drops_nan
-    )
+    return Segment(draft.name, draft.token, keys, score, tuple(factors), values[0], draft.drops_nan)
 
 
 def _numbered(stem: str, axes: Sequence[Axis]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -13,12 +14,13 @@ import torch
 from fusion_backend.ir import algebra, masks, pieces, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.attention import normalisation, segment
 from fusion_backend.lowerings.attention.segment import MAX, WIDEST, CacheProduct, is_placeholder
 from fusion_backend.matching.unfusable import Unfusable
+from fusion_backend.patterns.attention import skeleton
+from fusion_backend.patterns.attention.skeleton import NO_SOFTMAX, as_floats
 
 MOST_SEGMENTS = 4
 _TOO_MANY_SEGMENTS = (
@@ -70,7 +72,7 @@ class TokenReductions:
             raise Unfusable(_TOO_MANY_SEGMENTS)
         spans = self._maxima or [{draft.name} for draft in self.drafts.values()][:1]
         if any(len(names) < len(self.drafts) for names in spans):
-            raise Unfusable(_NO_SOFTMAX)
+            raise Unfusable(NO_SOFTMAX)
         for shift in reversed(self._shifts):
             if normalisation.differentiates_max(shift) and normalisation.ignores_shift(self.results, shift):
                 self.results = tm.rewrite(self.results, {shift: tm.apply("detach", shift)}.get)
@@ -80,7 +82,7 @@ class TokenReductions:
 
     def _online(self, reduction: Term) -> Term:
         if len(reduction.detail) > 1 or reduction.op not in {"sum", *softmax.MAXIMA}:
-            raise Unfusable(_NO_SOFTMAX)
+            raise Unfusable(NO_SOFTMAX)
         [axis], parts, names = reduction.detail, [], set()
         for start, length in pieces.segments(axis.size, self._boundaries[axis.size]):
             token = Axis("token", length) if length != 1 else ix.ZERO
@@ -108,17 +110,19 @@ class TokenReductions:
         """`Σ_t exp(score - shift) · x` as factors: `Σ_t exp(score - max) · x`, then `exp(max - shift)` and others."""
         summand, *further = softmax.Row(token, _has_scores).summands(body)
         if further or bool(summand.exponent) == bool(summand.scored):
-            raise Unfusable(_NO_SOFTMAX)
-        inner, outer = _as_floats(summand.inner), _as_floats(summand.outer)
+            raise Unfusable(NO_SOFTMAX)
+        inner, outer = as_floats(summand.inner), as_floats(summand.outer)
         if summand.exponent is None:
             return [*self._zeroed_sum(summand.scored, inner, token, body.dtype), *outer]
         rescale = tm.apply("exp", summand.exponent.at(tm.apply("detach", MAX)))
         return [self._draft(summand.exponent, token).total(inner, body.dtype), rescale, *outer]
 
-    def _zeroed_sum(self, choice: Term, others: list[Term], token: Axis, dtype: torch.dtype) -> list[Term]:
+    def _zeroed_sum(
+        self, choice: Term, others: Sequence[Term], token: Axis, dtype: torch.dtype
+    ) -> list[Term]:
         """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
         if (zeroed := masks.zeroed(choice)) is None:
-            raise Unfusable(_NO_SOFTMAX)
+            raise Unfusable(NO_SOFTMAX)
         condition, weight = zeroed
         total, *scales = self._sum(tm.cast(algebra.product([weight, *others]), dtype), token)
         draft = next((own for own in self.drafts.values() if total in own.summands.values()), None)
@@ -138,35 +142,20 @@ class TokenReductions:
         """The segment with this score. Its products with the keys become the kernel's."""
         self._shifts |= dict.fromkeys(map(softmax.bare, shifted.shifts))
         if _has_placeholder(shifted.score):
-            raise Unfusable(_NO_SOFTMAX)
+            raise Unfusable(NO_SOFTMAX)
+        score, products = skeleton.bind_score(shifted.score, token)
         keys: list[CacheProduct] = []
-
-        def expand(term: Term) -> Term | None:
-            if term.op not in tm.REDUCTIONS:
-                return None
-            found = softmax.factors(term)
-            inner, outer, axes = _as_floats(found.inner), _as_floats(found.outer), found.axes
-            if (
-                term.op != "sum"
-                or token not in term.free
-                or any(t.op in tm.REDUCTIONS for t in tm.walk(inner))
-            ):
-                raise Unfusable(_NO_SOFTMAX)
-            if not term.dtype.is_floating_point:
-                raise Unfusable(
-                    "its scores are summed as integers. Convert the operands to floats first to fuse."
-                )
-            whole = Axis("depth", ix.numel(axis.size for axis in axes))
-            inner = [tm.substitute(factor, ix.flattened(axes, whole)) for factor in inner]
-            products = []
-            for start, length in _parts_of_a_key(split_product(inner, token, whole, term.dtype)):
+        totals: dict[Term, Term] = {}
+        for placeholder, whole in products.items():
+            first = len(keys)
+            for start, length in _parts_of_a_key(whole):
                 depth = Axis(f"depth{len(keys) or ''}", length)
-                own = [pieces.decided(tm.substitute(factor, {whole: start + depth})) for factor in inner]
-                products.append(segment.product_at(len(keys)))
-                keys.append(split_product(own, token, depth, term.dtype))
-            return algebra.product([functools.reduce(operator.add, products), *outer])
-
-        [score] = tm.rewrite(algebra.inline([shifted.score], expand), _streamlined)
+                part = whole.map(functools.partial(tm.substitute, mapping={whole.axis: start + depth}))
+                keys.append(dataclasses.replace(part.map(pieces.decided), axis=depth))
+            totals[placeholder] = functools.reduce(
+                operator.add, map(segment.product_at, range(first, len(keys)))
+            )
+        [score] = tm.rewrite([score], lambda term: totals.get(term) or _streamlined(term))
         name = f"segment{len(self.drafts)}_" if self.drafts else ""
         return self.drafts.setdefault(
             (softmax.bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), softmax.bare(score))
@@ -181,27 +170,6 @@ def _parts_of_a_key(product: CacheProduct) -> list[tuple[Expr, Expr]]:
         if len(parts) == 2 and parts[0][1] != parts[1][1]:
             return parts
     return [(ix.ZERO, size)]
-
-
-_NO_SOFTMAX = (
-    "its weights are not a softmax of the scores over the cached tokens, the axis that the product with the "
-    "values sums. Take the softmax over that one axis, and apply nothing but scales to it, to fuse."
-)
-
-
-def _as_floats(factors: Sequence[Term]) -> list[Term]:
-    return [tm.cast(factor, torch.float32) if factor.dtype in CODES else factor for factor in factors]
-
-
-def split_product(
-    factors: Sequence[Term], cached: Axis | Sequence[Axis], axis: Axis, dtype: torch.dtype
-) -> CacheProduct:
-    """The factors that vary along `cached` make one side of the product, and the rest the other."""
-    along = {cached} if isinstance(cached, Axis) else set(cached)
-    left = algebra.product([factor for factor in factors if along.isdisjoint(factor.free)])
-    return CacheProduct(
-        left, algebra.product([factor for factor in factors if along & factor.free]), axis, dtype
-    )
 
 
 def _has_placeholder(term: Term) -> bool:

@@ -2,6 +2,7 @@
 
 | module | its job |
 |---|---|
+| `skeleton` | states the head, and binds it to the product and to the sums over words |
 | `uses` | finds the product, and follows its logits through the graph |
 | `logit` | takes the code between the product and the softmax as a term |
 | `readers` | rewrites the code that reads the logits in terms of each token's statistics |
@@ -15,26 +16,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.symbolic import Generaliser
 from fusion_backend.patterns.linear_log_softmax import fusing, uses
 from fusion_backend.registry import register_search
-from fusion_backend.skeleton import Exp, Group, Hole, Match, Miss, Sum, skeleton
-
-t, v, h = map(Group, ("token", "word", "depth"))
-
-
-@skeleton
-def linear_log_softmax(hidden: Hole, weight: Hole, logit: Hole, result: Hole) -> Term:
-    """`logit` has the bias, casts, temperature and soft cap. `result` has the labels, the entropy and the loss."""
-    return result(Sum(v, Exp(logit(Sum(h, hidden[t, h] * weight[v, h]))[t, v])))[t]
+from fusion_backend.skeleton import Match, Miss
 
 
 # Last, so that a user's own pattern is tried on the same code first.
 @register_search("linear_log_softmax", priority=-1001, replaceable=True)
 def find_heads(graph: Graph) -> Iterator[Match | Miss]:
-    """Binds the skeleton in place of the matcher: users' sums have it only once `readers` has rewritten them."""
     static, generalise = graph.assuming_static(but=()), Generaliser[list[fusing.FusedHead]](graph)
     for product in uses.candidates(graph):
         found, reasons = fusing.fusions(static.value(product.node))

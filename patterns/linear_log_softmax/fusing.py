@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.regions import descendants
 from fusion_backend.matching.unfusable import Unfusable
-from fusion_backend.patterns.linear_log_softmax import cost
+from fusion_backend.patterns.linear_log_softmax import cost, skeleton
 from fusion_backend.patterns.linear_log_softmax.labels import Labels
 from fusion_backend.patterns.linear_log_softmax.logit import Logit
 from fusion_backend.patterns.linear_log_softmax.readers import Readers
@@ -49,14 +49,14 @@ def again(found: list[FusedHead], graph: Graph) -> list[FusedHead] | None:
     return others if [own.outline for own in others] == [own.outline for own in found] else None
 
 
-def _word_dimensions(product: Value) -> list[int]:
-    """Those, last first, along which one factor varies and that factor with no other."""
-    sums = algebra.reductions(product.body)
-    if len(sums) != 1 or sums[0].args[0].op != "mul":
-        return []
-    left, right = (algebra.peel(factor).free - set(sums[0].detail) for factor in sums[0].args[0].args)
-    dims = [dim for dim, axis in enumerate(product.axes) if {axis} in (left, right) and not left & right]
-    return [dim for dim in reversed(dims) if ix.is_static(product.shape[dim])]
+def _word_dimensions(product: Value) -> Iterator[int]:
+    """The dimensions, last first, that may be the skeleton's words."""
+    total, *others = algebra.reductions(product.body) or [None]
+    if total and not others and total.args[0].op == "mul":
+        factors = [*map(algebra.peel, total.args[0].args)]
+        for dim, axis in reversed([*enumerate(product.axes)]):
+            if axis != 0 and ix.is_static(axis.size) and skeleton.bind_product(total.detail, factors, axis):
+                yield dim
 
 
 class FusedHead:

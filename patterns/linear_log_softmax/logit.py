@@ -21,6 +21,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.matching.unfusable import Unfusable
+from fusion_backend.patterns.linear_log_softmax import skeleton
 from fusion_backend.patterns.linear_log_softmax.readers import opened
 from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 
@@ -128,7 +129,9 @@ class Logit:
             return None
         depth = Axis("depth", total.detail[0].size)
         factors = (tm.substitute(factor, {total.detail[0]: depth}) for factor in total.args[0].args)
-        hidden, weight = sorted(map(_without_views, factors), key=lambda factor: self._word in factor.free)
+        if not (parts := skeleton.bind_product([depth], [*map(_without_views, factors)], self._word)):
+            return None
+        hidden, weight = parts
         found = {"hidden": (hidden, [self._token, depth]), "weight": (weight, [self._word, depth])}
         found |= {"bias": (_without_views(bias[0]), [self._word])} if bias else {}
         if any(term.dtype != read.dtype for term, _ in found.values()):

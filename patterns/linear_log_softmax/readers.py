@@ -21,6 +21,7 @@ from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.matching.unfusable import Unfusable
+from fusion_backend.patterns.linear_log_softmax import skeleton
 
 ONE = tm.const(1, torch.float32)
 _OTHER_USE = (
@@ -172,7 +173,9 @@ class Readers:
         if is_shifted := any(own.exponent or not own.scored for own in summands):
             shift = shift_for(self.max[self._token(logit)])
             summands = row.summands(tm.rewrite([body], {logit: logit + shift}.get)[0])
-        if not all(self._is_statistic(own, logit) for own in summands):
+        word, shares = self._word_of(logit), tm.reads(*(factor for own in summands for factor in own.inner))
+        is_bound = word and all(skeleton.has_sum(own, logit, word) for own in summands)
+        if not is_bound or not all(_is_fixed(read.tensor) for read in shares):
             raise Unfusable(_OTHER_USE)
         linear = [own for own in summands if not own.exponent]
         numbers = [algebra.product(own.outer) for own in linear if not own.scored]
@@ -182,15 +185,6 @@ class Readers:
                 "Sum each by itself to fuse."
             )
         return [own for own in summands if own.exponent] + _with_joined_weights(linear), is_shifted
-
-    def _is_statistic(self, summand: Summand, logit: Term) -> bool:
-        """Whether the kernels compute its sum: of the exponential or of a fixed weight, perhaps times the logit."""
-        if summand.scored not in (None, logit):
-            return False
-        if summand.exponent:
-            return summand.exponent.score is logit and not summand.inner
-        is_by_word = all(factor.free == {self._word_of(logit)} for factor in summand.inner)
-        return is_by_word and all(_is_fixed(read.tensor) for read in tm.reads(*summand.inner))
 
     def _normalises(self, scale: Term) -> bool:
         """Whether each addend of `scale` is a multiple of one of the token's own statistics."""

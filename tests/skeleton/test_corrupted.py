@@ -6,10 +6,14 @@ import torch
 from fusion_backend import registry
 from fusion_backend.matching.match import Match
 from fusion_backend.patterns import einsum, mhc
+from fusion_backend.patterns.attention import skeleton as attention
 from fusion_backend.patterns.einsum import b, k, m, n
+from fusion_backend.patterns.linear_log_softmax import skeleton as head
 from fusion_backend.patterns.mhc import h, i, j, r, s, t
-from fusion_backend.skeleton import Hole, Operand, Optional, Sum, skeleton
-from tests.support import contractions
+from fusion_backend.skeleton import Exp, Hole, Operand, Optional, Sum, skeleton
+from tests.support import contractions, heads
+from tests.support.attention import blocks, caches
+from tests.support.attention.spellings import plain
 from tests.support.mhc import post, relatives, spellings
 from tests.support.searching import graph_of
 
@@ -39,6 +43,32 @@ def with_one_comb_for_all_tokens(streams: Operand, layer: Operand, post: Hole, c
     return post[t, j] * layer[t, h] + Sum(i, comb[i, j] * streams[t, i, h])
 
 
+def attention_with(keys="btd", values="btc", weigh=Exp):
+    """Attention's skeleton with other indices for its keys or values, or another function of its scores."""
+    b, m, t, d, c = (getattr(attention, name) for name in "bmtdc")
+    keys, values = (tuple(getattr(attention, name) for name in own) for own in (keys, values))
+
+    def corrupted(query: Hole, key: Hole, value: Hole, scale: Hole, share: Hole, score: Hole, result: Hole):
+        weight = weigh(score(Sum(d, query[b, m, d] * key[keys]))[b, m, t])
+        sums = Sum(t, weight * share[b, m, t]), Sum(t, weight * scale[b, m, t] * value[values])
+        return result(*sums)[b, m, c]
+
+    return corrupted
+
+
+def head_with(sums, tokens=(head.t,)):
+    """The head's skeleton with other sums of its logit `z`, or other indices for its hidden state."""
+
+    def corrupted(hidden: Operand, weight: Operand, logit: Hole, share: Hole, result: Hole):
+        z = logit(Sum(head.h, hidden[(*tokens, head.h)] * weight[head.v, head.h]))[head.t, head.v]
+        return result(*(Sum(head.v, summand) for summand in sums(z)))[head.t]
+
+    return corrupted
+
+
+ATTENTION = "attention", attention.attention
+QUANTISED = "quantized_attention", attention.attention
+HEAD = "linear_log_softmax", head.linear_log_softmax
 PER_HEAD = next(iter(contractions.PER_HEAD.values())), lambda: contractions.per_head_inputs(6)
 CASES = [
     ("einsum", einsum.contraction, without_a_batch, *PER_HEAD),
@@ -52,14 +82,37 @@ CASES = [
         lambda: relatives.per_stream_inputs(3),
     ),
     ("mhc_post", mhc.post_step, with_one_comb_for_all_tokens, post.post_step, lambda: post.post_inputs(3)),
+    (*ATTENTION, attention_with(weigh=lambda score: score), blocks.causal, blocks.operands),
+    (*ATTENTION, attention_with(keys="td"), blocks.causal, blocks.operands),
+    (*ATTENTION, attention_with(values="tc"), blocks.causal, blocks.operands),
+    (*QUANTISED, attention_with(values="bt"), plain, caches.decode_inputs),
+    (*HEAD, head_with(lambda z: [z]), heads.log_probs, heads.head_inputs),
+    (*HEAD, head_with(lambda z: [Exp(z)], tokens=()), heads.log_probs, heads.head_inputs),
+    (*HEAD, head_with(lambda z: [Exp(z)]), heads.entropy, heads.head_inputs),
 ]
+
+
+def fuses(pattern, graph):
+    [search] = [own.search for own in registry.patterns() if own.name == pattern]
+    return any(isinstance(found, Match) for found in search(graph))
 
 
 @pytest.mark.parametrize(("pattern", "declared", "corrupted", "function", "inputs"), CASES)
 def test_a_family_stops_fusing(pattern, declared, corrupted, function, inputs, monkeypatch):
-    [search] = [own.search for own in registry.patterns() if own.name == pattern]
     with torch.no_grad():
         graph = graph_of(function, *inputs())
-    assert any(isinstance(found, Match) for found in search(graph))
+    assert fuses(pattern, graph)
     monkeypatch.setattr(declared, "__dict__", vars(skeleton(corrupted)))
-    assert not any(isinstance(found, Match) for found in search(graph))
+    assert not fuses(pattern, graph)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "declared", "intact", "function", "inputs"),
+    [
+        (*ATTENTION, attention_with(), blocks.causal, blocks.operands),
+        (*HEAD, head_with(lambda z: [Exp(z)]), heads.log_probs, heads.head_inputs),
+    ],
+)
+def test_only_the_corruption_stops_it(pattern, declared, intact, function, inputs, monkeypatch):
+    monkeypatch.setattr(declared, "__dict__", vars(skeleton(intact)))
+    assert fuses(pattern, graph_of(function, *inputs()))

@@ -50,6 +50,10 @@ class BoundSum:
         return int(ix.extent(self.rows))
 
     @property
+    def by_name(self) -> dict[str, Term]:
+        return {part.tensor.name: term for part, term in self.terms.items()}
+
+    @property
     def holes(self) -> Bindings:
         return {part: term for part, term in self.terms.items() if part.tensor.sums}
 
@@ -70,6 +74,9 @@ class Scope:
     row_inputs: Mapping[Buffer, tuple[Term, tuple[Axis, ...]]] = {}  # see `RowScope`
     nodes: Sequence[object] = ()  # what a match takes from later ones
     near_miss: str | None = None
+    repeats_sums = False  # whether one `Sum` may stand for several of the user's, each with parts of its own
+    has_optional_holes = False  # whether a hole that gets no factor is 1
+    mismatch = ""  # why a reduction that binds to no `Sum` is refused
 
     def keep(self, term: Term) -> bool:
         """Whether `term` is not looked into."""
@@ -78,6 +85,10 @@ class Scope:
     def factors(self, term: Term) -> algebra.Contraction:
         return algebra.contraction(term, self.keep)
 
+    def follows_sum(self, factor: Term) -> bool:
+        """Whether only a called hole can take `factor`."""
+        return bool(algebra.reductions(factor))
+
     def product(self, factors: Sequence[Term]) -> Term:
         """The term of a hole that has these factors."""
         return algebra.product(factors)
@@ -85,7 +96,7 @@ class Scope:
     def in_hole(self, term: Term) -> Term | None:
         """What `term` becomes in a hole, or None for itself. Raises `Unfusable` if it cannot be there."""
         if term.op in tm.REDUCTIONS:
-            raise Unfusable
+            raise Unfusable(self.mismatch)
         return None
 
     def looks_back(self, hole: Term) -> Iterator[Callable[[Term], Term]]:
@@ -98,7 +109,7 @@ class Scope:
     def refusal(self, near_miss: str | None) -> Unfusable:
         """The error for a sum that is none of a hole's."""
         self.near_miss = near_miss
-        return Unfusable()
+        return Unfusable(self.mismatch)
 
     def objection(self, at: Value, sums: Sequence[BoundSum]) -> str | None:
         """Why no kernel can compute a block that has bound."""
@@ -229,9 +240,9 @@ class Binder:
         return [form for form in hole.tensor.sums if all(own.form is not form for own in self.sums.values())]
 
     def _bound_sum(self, hole: Term, total: Term) -> Term:
-        """Under `...`, one `Sum` may stand for several of the user's: they are rows of one weight."""
+        """The placeholder of the `Sum` that `total` binds to, times the factors that move out of `total`."""
         found, unbound, near_miss = self.scope.factors(total), self._unbound(hole), None
-        forms = dict.fromkeys([*unbound, *hole.tensor.sums] if hole.tensor.is_row else unbound)
+        forms = dict.fromkeys([*unbound, *hole.tensor.sums] if self.scope.repeats_sums else unbound)
         for form, piece in itertools.product(forms, self._pieces(found)):
             binder = self._at(self.scope.pieces, piece)
             if (bindings := binder.bind_contraction(form, dataclasses.replace(found, outer=()))) is None:
@@ -242,12 +253,11 @@ class Binder:
             loose = tuple(form.free - binder.axes.keys())
             if rows and not loose:
                 continue
-            if not hole.tensor.is_row:
+            if not self.scope.repeats_sums:
                 self.axes.update(binder.axes)
                 self._keep(bindings)
-            own = BoundSum(
-                form, bindings | self._of(form), self.axes | dict.fromkeys(loose, rows), loose, total
-            )
+            axes = binder.axes | self.axes | dict.fromkeys(loose, rows)
+            own = BoundSum(form, bindings | self._of(form), axes, loose, total)
             self.scope.admit(own)
             return algebra.product([self.placeholder(own, piece), *found.outer])
         raise self.scope.refusal(near_miss)
@@ -339,14 +349,16 @@ class Binder:
         strays: list[Term] = []
         for factor in factors:
             takers = [share for part, share in holes.items() if self._takes(part, factor, parts)]
-            min(takers, key=bool, default=strays).append(factor)  # An empty hole comes first.
+            unfilled = [share for share in takers if not (share or self.scope.has_optional_holes)]
+            [*unfilled, *takers, strays][0].append(factor)
         shares |= holes
         if not known and not all(self._varies(part, own) for part, own in shares.items()):
             return None
         if strays:
             self.strays[form] = strays[0]
         constants = [factor for factor in factors if known and not tm.reads(factor)]
-        if strays or not all(shares.values()) or not algebra.may_regroup(*constants):
+        is_complete = self.scope.has_optional_holes or all(shares.values())
+        if strays or not is_complete or not algebra.may_regroup(*constants):
             return None
         bindings = {part: self._filling(part, own) for part, own in shares.items()}
         return bindings if all(self._gather(part, bindings) for part in shares if part.args) else None
@@ -371,7 +383,7 @@ class Binder:
         return {axis for index in part.free for axis in self.axes.get(index, ())}
 
     def _takes(self, part: Term, factor: Term, parts: list[Term]) -> bool:
-        if parts[-1].tensor.sums and not part.tensor.sums and algebra.reductions(factor):
+        if parts[-1].tensor.sums and not part.tensor.sums and self.scope.follows_sum(factor):
             return False
         return all(factor.free.isdisjoint(own) for index, own in self.axes.items() if index not in part.free)
 

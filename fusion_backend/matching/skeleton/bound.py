@@ -76,7 +76,7 @@ class Bound:
     @functools.cached_property
     def terms(self) -> dict[str, Term]:
         """What each part stands for, by name."""
-        return {part.tensor.name: term for own in self.sums.values() for part, term in own.terms.items()}
+        return {name: term for own in self.sums.values() for name, term in own.by_name.items()}
 
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:

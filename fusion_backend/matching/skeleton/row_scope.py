@@ -38,6 +38,8 @@ class RowScope(Scope):
     the placeholders in `row_inputs` for values that are not. The products in `left_alone` do not bind.
     """
 
+    repeats_sums = True  # Several products are rows of one weight.
+
     def __init__(self, outline: Outline, rows: Rows, left_alone: Collection[Value] = ()) -> None:
         self.outline, self.rows, self.pieces, self._left_alone = outline, rows, outline.pieces, left_alone
         self.most = outline.width.max or _LARGEST_TILE

@@ -1,4 +1,4 @@
-"""What the binder takes as the factors of a formula, and of the sums before an elementwise hole."""
+"""What the binder takes as the factors of a formula, of the sums before an elementwise hole, and of a softmax's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fusion_backend.matching import inlining, prefilter, regions
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.regions import Epilogue
 from fusion_backend.matching.skeleton import derived_prefilter, language
-from fusion_backend.matching.skeleton.binding import BoundSum, Scope
+from fusion_backend.matching.skeleton.binding import Axes, Binder, BoundSum, Scope
 from fusion_backend.matching.skeleton.language import Hole
 from fusion_backend.matching.unfusable import Unfusable
 
@@ -153,6 +153,26 @@ class EpilogueScope(Scope):
         if is_reordered or any(read.tensor in overwritten for read in tm.reads(*inner, *found.outer)):
             raise Unfusable
         return algebra.Contraction(found.axes, inner, found.outer)
+
+
+@dataclass
+class SoftmaxScope(Scope):
+    """Sees the sums over a row of `score`s once `ir/softmax.py` has taken the shifts out of their exponentials."""
+
+    score: Term
+    repeats_sums = has_optional_holes = True
+
+    def follows_sum(self, factor: Term) -> bool:
+        return self.score in tm.walk([factor])
+
+    def bind(self, hole: Term, axes: Axes, along: Axis, factors: Sequence[Term]) -> dict[str, Term] | None:
+        """The parts, by name, of the first of `hole`'s `Sum`s that is the product of `factors`, summed `along`."""
+        total = algebra.Contraction((along,), tuple(factors), ())
+        for form in hole.tensor.sums:
+            bindings = Binder(dict(axes), self).bind_contraction(form, total)
+            if bindings and all(term is self.score for part, term in bindings.items() if part.tensor.sums):
+                return {part.tensor.name: term for part, term in bindings.items()}
+        return None
 
 
 def has_nested(sums: Sequence[Term]) -> bool:
