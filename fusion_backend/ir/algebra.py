@@ -207,7 +207,9 @@ def without_sign(term: Term) -> Term:
 
 
 def same_element(a: Term, b: Term) -> bool:
-    """Whether two reads, both detached or neither, are of one element of one value."""
+    """Whether two terms are equal, or read one element of one value, both detached or neither."""
+    if a is b:
+        return True
     if a.op == b.op == "detach":
         a, b = a.args[0], b.args[0]
     if a.op != "read" or a.tensor is not b.tensor:

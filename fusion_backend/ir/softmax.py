@@ -40,15 +40,15 @@ class Shifted:
 
 @dataclass(frozen=True)
 class Summand:
-    """The product of all its fields, with `exponent` as its exponential."""
+    """One addend of a sum over a row: `outer · inner · exp(exponent) · scored`."""
 
     outer: tuple[Term, ...] = ()  # factors that are the same for the whole row
-    inner: tuple[Term, ...] = ()  # factors that vary along the row, and owe nothing to the scores
+    inner: tuple[Term, ...] = ()  # factors that vary along the row, but do not depend on the scores
     exponent: Shifted | None = None
-    scored: Term | None = None  # any other factor that follows from the scores
+    scored: Term | None = None  # the one other factor that depends on the scores
 
 
-class Row:
+class ScoreRow:
     """Normalises terms along `axis`. `has_scores` says whether a term follows from the scores."""
 
     def __init__(self, axis: Axis, has_scores: Callable[[Term], bool]) -> None:
@@ -56,7 +56,7 @@ class Row:
         self.summands = functools.cache(self._summands)
 
     def unshifted(self, term: Term) -> Shifted:
-        """Takes off each shift that follows from the scores, and whatever is added to the row after those."""
+        """Splits off each shift that depends on the scores, such as their maximum, and all shifts after it."""
         found = rest = Shifted(bare(term), ())
         while step := self._difference(rest.score):
             rest = Shifted(bare(step[0]), (step[1], *rest.shifts))
@@ -72,7 +72,7 @@ class Row:
         return None
 
     def _summands(self, term: Term) -> list[Summand]:
-        """`term` as a sum. Only additions that follow from the scores are multiplied out."""
+        """`term` as a sum of summands. An addition is multiplied out only if it depends on the scores."""
         if self._axis not in term.free:
             return [Summand(outer=(term,))]
         found = factors(tm.reduce("sum", [self._axis], term))
@@ -110,7 +110,7 @@ def _collected(summands: Iterable[Summand]) -> list[Summand]:
 
 
 def factors(total: Term) -> algebra.Contraction:
-    """The factors of a sum that is written out already, without any that is 1."""
+    """The factors of a sum, without any that is 1. Reads are not looked into."""
     found = algebra.contraction(total, lambda term: term.op == "read")
     return replace(found, outer=tuple(own for own in found.outer if own.op != "const" or own.detail != 1))
 

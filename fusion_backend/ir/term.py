@@ -269,6 +269,19 @@ def reads(*roots: Term) -> list[Term]:
     return [term for term in walk(roots) if term.op == "read"]
 
 
+def sums(*roots: Term) -> list[Term]:
+    """Each after the sums inside it."""
+    return [term for term in walk(roots) if term.op == "sum"]
+
+
+def free_axes(*terms: Term) -> frozenset[Axis]:
+    return frozenset().union(*(term.free for term in terms))
+
+
+def undetached(term: Term) -> Term:
+    return term.args[0] if term.op == "detach" else term
+
+
 def rebuild(term: Term, args: Sequence[Term], mapping: Mapping[Expr, Expr] | None = None) -> Term:
     """`term` with other arguments, and with `mapping` applied to its own indices."""
     if term.op in ("read", "index"):

@@ -107,11 +107,10 @@ def _onto_shards(
 
 
 @dataclass(eq=False)
-class _Region:
+class _Reported:
     match: report.ReportedMatch
-    is_absorbed: bool = (
-        False  # by a later region, which stands for it in the report unless it still has kernels
-    )
+    # Whether a later match replaced its results. The report then shows that match, unless this one still has kernels.
+    is_absorbed: bool = False
 
 
 class _Searches:
@@ -122,7 +121,7 @@ class _Searches:
         self.misses: list[report.ReportedMiss] = []
         self._fx, self._modes = graph, modes
         self._graph = Graph(Trace(graph, modes), options)
-        self._made_by: dict[fx.Node, _Region] = {}
+        self._made_by: dict[fx.Node, _Reported] = {}
 
     def run(self, verifier: Verifier | None, before_change: Callable[[], object]) -> None:
         options = self._graph.options
@@ -132,7 +131,7 @@ class _Searches:
 
     def findings(self) -> report.Findings:
         trace = self._graph.trace
-        kernels: dict[_Region | None, list[report.Kernel]] = {r: [] for r in self._made_by.values()}
+        kernels: dict[_Reported | None, list[report.Kernel]] = {r: [] for r in self._made_by.values()}
         for node in trace.nodes:
             # A user's replacement may call template ops.
             is_opaque = node in self._made_by and node.op != "get_attr" and trace.recording(node) is None
@@ -175,7 +174,7 @@ class _Searches:
             earlier.is_absorbed = True
             lines.update(earlier.match.lines)
         entry = report.ReportedMatch(name, source, tuple(sorted(lines)))
-        self._made_by.update(dict.fromkeys(patch.created, _Region(entry)))
+        self._made_by.update(dict.fromkeys(patch.created, _Reported(entry)))
         self.patches.append((entry, patch))
 
     def _search(self, pattern: registry.Pattern) -> Iterator[Match | Miss]:

@@ -140,6 +140,10 @@ class Value(Computed):
         return self.node.op in ("placeholder", "get_attr")
 
     @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.fake, torch.nn.Parameter)
+
+    @property
     def is_overwritten(self) -> bool:
         """Whether later code of the graph writes to its memory."""
         trace = self.graph.trace
@@ -169,7 +173,7 @@ class Value(Computed):
             for user in self.node.users
             for n in (user.users if isinstance(example(user), tuple | list) else [user])
         ]
-        return [self.graph.value(node) for node in nodes if fake_tensors.is_fake(example(node))]
+        return self.graph.values(nodes)
 
     def outside_uses(self, region: Iterable[Value], replaced: Iterable[Value] = ()) -> list[fx.Node]:
         """The nodes, other than those of `region`, that need this value's data once the slices `replaced` are."""
@@ -220,11 +224,15 @@ class Graph:
 
     @functools.cached_property
     def _computed(self) -> list[Value]:
-        return [self.value(node) for node in self.trace.nodes if fake_tensors.is_fake(example(node))]
+        return self.values(self.trace.nodes)
 
     def value(self, node: fx.Node, at: fx.Node | None = None) -> Value:
         """`node` as `at` sees it; by default, as it is when computed."""
         return self.at_version(node, self.trace.version(node, at))
+
+    def values(self, nodes: Iterable[fx.Node]) -> list[Value]:
+        """The tensors among `nodes`."""
+        return [self.value(node) for node in nodes if fake_tensors.is_fake(example(node))]
 
     def at_version(self, node: fx.Node, version: int) -> Value:
         key = node, version

@@ -47,6 +47,11 @@ def is_free(value: Value) -> bool:
     return body.op in ("mul", "div", "neg") and sum(bool(arg.free) for arg in body.args) <= 1
 
 
+def why_unsupported(*terms: Term) -> str | None:
+    """The reason for a miss, if `terms` have a dtype that the kernels lack."""
+    return (reason := unsupported(*terms)) and f"{reason}. Use bfloat16, float16 or float32 to fuse."
+
+
 def inlined(
     root: Term,
     at: Value,
@@ -54,10 +59,10 @@ def inlined(
     may: Callable[[Value], bool],
     trains: Callable[[Value], bool],
 ) -> tuple[Term, set[Value]]:
-    """`root` for code placed before `at`, and the values that it computes in place of reading them.
+    """Writes `root` out for a kernel placed before `at`. Returns the term, and the values that it computes.
 
-    Those are the values that `must` holds, and those that `may` holds whose own inputs are still there.
-    A `detach` stays around each value that needs a gradient and that `trains` holds. Any other is dropped.
+    Values that `must` accepts are always computed. Values that `may` accepts are computed if their inputs are
+    unchanged at `at`. A `detach` is kept only around a value that needs a gradient and that `trains` accepts.
     """
     opened: set[Value] = set()
 

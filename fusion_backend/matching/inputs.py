@@ -35,9 +35,7 @@ class Inputs:
         self._tensors: dict[Buffer, Callable[[Builder], Any]] = {}
         self._parameters: dict[Value, Buffer] = {}
         self._symbols: dict[Expr, Expr] = {}
-        self._in_positions: set[Expr] = (
-            set()
-        )  # the op's symbols that bound the positions that it computes with
+        self._in_positions: set[Expr] = set()  # the op's symbols that bound a position in its arithmetic
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -21,7 +21,7 @@ from fusion_backend.matching.graph import Value
 def forward(
     start: Value, users: Callable[[Value], Iterable[Value]], joins: Callable[[Value], bool]
 ) -> Iterator[Value]:
-    """In the graph's order, each value that uses `start`, or one yielded before, and for which `joins` holds."""
+    """Walks from `start` to its `users`, in the graph's order, through the values that `joins` accepts."""
     queue, seen = [(start.position, start)], {start}
     while queue:
         _, value = heapq.heappop(queue)
@@ -36,7 +36,7 @@ def forward(
 
 
 def backward(root: Term, opens: Callable[[Term], bool]) -> Term:
-    """`root` with each read that `opens` replaced by how it is computed, and each such `detach` dropped."""
+    """`root` with the body in place of each read that `opens` accepts. A `detach` that it accepts is dropped."""
 
     def expand(term: Term) -> Term | None:
         if not (term.op == "detach" or isinstance(term.tensor, Value)) or not opens(term):
@@ -48,21 +48,17 @@ def backward(root: Term, opens: Callable[[Term], bool]) -> Term:
 
 def consumers(value: Value) -> list[Value]:
     """The values that need the data of `value`, past any views of it."""
-    return [
-        value.graph.value(node)
-        for node in value.outside_uses([])
-        if fake_tensors.is_fake(fx_nodes.example(node))
-    ]
+    return value.graph.values(value.outside_uses([]))
 
 
 def descendants(values: Iterable[Value], until: Value) -> set[fx.Node]:
-    """The nodes of `values`, and all that is computed from their data up to `until`."""
+    """The nodes of `values`, and every node up to `until` that is computed from their data."""
     graph = until.graph
 
     def follows(user: fx.Node) -> bool:
         if graph.trace.position[user] > until.position or fx_nodes.is_shape_query(user):
             return False
-        return not (fake_tensors.is_fake(fx_nodes.example(user)) and prefilter.fills(graph.value(user)))
+        return not any(map(prefilter.fills, graph.values([user])))
 
     return set(prefilter.nearby((v.node for v in values), lambda node: filter(follows, node.users), math.inf))
 
@@ -86,7 +82,7 @@ def may_be_one_sample(value: Value) -> bool:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A value and code after it. Nothing outside uses any of `values` but the last."""
+    """A value and the code after it. Only the last of `values` is used outside the epilogue."""
 
     values: tuple[Value, ...]
 
@@ -100,11 +96,11 @@ class Epilogue:
         return any(algebra.reductions(value.body) for value in self.values[1:])
 
     def opened(self, term: Term, but: Value | None = None) -> Term | None:
-        """`term` in terms of `but` and of values outside the epilogue; None past a view with no rule."""
+        """`term` with the epilogue's values, except `but`, written out. None if a view of one has no body."""
         inside = {fake_tensors.storage(value.fake) for value in self.values}
 
         def is_ours(term: Term) -> bool:
-            """What lay in this memory before, and an in-place op overwrote, is outside."""
+            """A value that an in-place op of the epilogue overwrote shares its memory, but is an input."""
             value = term.tensor
             later = isinstance(value, Value) and value.position >= self.values[0].position
             return later and value is not but and fake_tensors.storage(value.fake) in inside

@@ -39,6 +39,11 @@ from fusion_backend.patterns.attention.candidates import (
 )
 from fusion_backend.registry import register_search
 
+_CHAINED = (
+    "its weights depend on the scores of other blocks, as in a loop over blocks of keys or in layers that "
+    "add up their scores. Give each softmax its own scores, over all its keys at once, to fuse."
+)
+
 
 @register_search("quantized_attention", priority=20)
 def find_quantised_attention(graph: Graph) -> Iterator[Match | Miss]:
@@ -50,7 +55,7 @@ def find_quantised_attention(graph: Graph) -> Iterator[Match | Miss]:
 # Last, so that a user's own pattern is tried on the same code first.
 @register_search("attention", priority=-1000, replaceable=True)
 def find_attention(graph: Graph) -> Iterator[Match | Miss]:
-    """It gives no second reason for a block that `quantized_attention` has refused."""
+    """A block that `quantized_attention` has refused gets no second miss."""
     explained = functools.cache(lambda: {found.at.node for found in find_quantised_attention(graph)})
     for found in _search(graph, decoded=()):
         if isinstance(found, Match) or found.at.node not in explained():
@@ -58,7 +63,7 @@ def find_attention(graph: Graph) -> Iterator[Match | Miss]:
 
 
 def _search(graph: Graph, decoded: Collection[fx.Node]) -> Iterator[Match | Miss]:
-    """With `decoded`, it passes over attention that reads no codes."""
+    """With `decoded`, attention that reads no codes is skipped."""
     generalise, taken = Generaliser[FusedAttention](graph), set[fx.Node]()
     summaries: dict[Any, Any] = {}
     for candidate in candidates(graph.assuming_static(but=()), decoded):
@@ -90,14 +95,7 @@ def _check_mix(candidate: Candidate) -> None:
     """Raises for a candidate that cannot be written out as terms."""
     mix, is_sdpa = candidate.mix, prefilter.SDPA in candidate.mix.operations
     if candidate.is_chained:  # Each link of the chain would take in all the links before it.
-        raise (
-            NotAttention
-            if is_projection(mix)
-            else Unfusable(
-                "its weights depend on the scores of other blocks, as in a loop over blocks of keys or in layers that "
-                "add up their scores. Give each softmax its own scores, over all its keys at once, to fuse."
-            )
-        )
+        raise NotAttention if is_projection(mix) else Unfusable(_CHAINED)
     if any(operand.has_size_from_data for operand in mix.operands):
         raise Unfusable(
             "its length is read from a tensor by the host. Pass the length as an int, or mask with it, to fuse."

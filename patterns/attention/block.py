@@ -1,4 +1,4 @@
-"""Makes the op for one region: sorts its axes, and names what its terms read."""
+"""Makes the op for one attention: sorts its axes, and names the tensors that its terms read."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def longest_block(candidate: Candidate, taken: set[Any]) -> FusedAttention:
     ends = [candidate.mix]
 
     def normalises(after: Value) -> bool:
-        """Whether it reads nothing but what follows from the scores. Other code is Inductor's to fuse."""
+        """Whether `after` reads only values that follow from the scores. Other code is left to Inductor."""
         scored = regions.descendants([candidate.mix, *map(after.graph.value, candidate.products)], after)
         return all(source.node in scored for source in after.sources)
 
@@ -71,7 +71,7 @@ class FusedAttention:
         self.at = min(self._results, key=lambda value: value.position)
         self.nodes = {value.node for value in inside}
         self._inputs = Inputs(by_role=True)
-        self._orders: dict[Value, list[int]] = {}  # of each further result's axes, among the op's
+        self._orders: dict[Value, list[int]] = {}  # for each further result, its axes' places among the op's
         self.op = self._as_op()
         for value in sorted(inside - self._results.keys(), key=lambda value: -value.position):
             if users := value.outside_uses(inside):
@@ -88,7 +88,7 @@ class FusedAttention:
         return other if differentiable and other._outline == self._outline else None
 
     def build(self, builder: Builder, summaries: dict[Any, Any]) -> dict[Value, Any]:
-        """`summaries` holds those of masks that earlier blocks of the graph have made."""
+        """`summaries` holds the mask summaries that earlier blocks of the graph have made, for reuse."""
         inputs = self._inputs
         if library.is_called(self):
             outs = [library.called(self.op, inputs.evaluator(builder))]
@@ -123,11 +123,11 @@ class FusedAttention:
         summands = [factor for draft in drafts for factors, _ in draft.summands for factor in factors]
         whole = [axis for dim in memory_order(self.end.fake) if (axis := self.end.axes[dim]) != 0]
         digits = pieces.digits([*scores, *summands], whole)
-        split = {axis: ix.flatten(own, [digit.size for digit in own]) for axis, own in digits.items()}
+        split = {axis: ix.position_in(own) for axis, own in digits.items()}
         axes = [digit for own in digits.values() for digit in own]
 
         def varying(terms: Sequence[Term]) -> list[Axis]:
-            free = frozenset().union(*(tm.substitute(term, split).free for term in terms))
+            free = tm.free_axes(*(tm.substitute(term, split) for term in terms))
             return [axis for axis in axes if axis in free]
 
         channels = [axis for axis in varying(summands) if axis not in varying(scores)]
@@ -136,9 +136,7 @@ class FusedAttention:
             raise NotAttention
         orders = {}
         if further:
-            logical = [
-                digit for axis in self.end.axes for digit in digits.get(axis, ()) if digit not in channels
-            ]
+            logical = [own for axis in self.end.axes for own in digits.get(axis, ()) if own not in channels]
             term = tm.substitute(term, split)
             found = {value: _aligned(term, value, own, logical) for value, own in further}
             orders = {value: order for value, (order, _) in found.items()}
@@ -168,9 +166,7 @@ class FusedAttention:
             return tuple(inputs.axis(renamed[axis]) for axis in axes)
 
         carried = tuple(dataclasses.replace(own.map(carry), token=inputs.axis(own.token)) for own in segments)
-        result, *row_results = (
-            tm.cast(carry(term), value.dtype) for term, value in zip(results, self._results, strict=True)
-        )
+        result, *row_results = map(tm.cast, map(carry, results), [value.dtype for value in self._results])
         needed = [check for own in segments for check in checks.of_segment(own, channels)]
         needed += index_checks.need(results)
         carried_checks = tuple(check.map(carry, inputs.size) for check in dict.fromkeys(needed))
@@ -187,17 +183,13 @@ class FusedAttention:
             checks=carried_checks,
         )
         by_row = [*op.caches, *op.rows.axes]
-        self._orders = {
-            value: [by_row.index(axis) for axis in ours(order)] for value, order in orders.items()
-        }
+        self._orders = {value: [*map(by_row.index, ours(order))] for value, order in orders.items()}
         self._many_rows = points(self.end.graph, rows) > tiles.FEW_QUANTISED_ROWS
         return op
 
     def _check(self, segments: list[Segment], results: list[Term], caches: list[Axis]) -> None:
-        keys, values = (
-            codes.stored(*(product.cached for product in products))
-            for products in ([p for own in segments for p in own.keys], [own.values for own in segments])
-        )
+        keys = codes.stored(*(product.cached for own in segments for product in own.keys))
+        values = codes.stored(*(own.values.cached for own in segments))
         # Quantised weights before a softmax, as in a router, are no cache: every sample has the same.
         is_cache = (keys and values) or any(read.free.intersection(caches) for read in keys + values)
         widths = [product.axis.size for own in segments for product in (*own.keys, own.values)]
@@ -211,7 +203,7 @@ class FusedAttention:
             raise Unfusable(f"a key or value has more than {WIDEST} elements. Use smaller heads to fuse.")
 
     def _choose_gradient(self) -> None:
-        """The split kernel and a recomputed gradient take any code, but are only good for a few queries."""
+        """Takes the backward kernels if they fit. The fallbacks take any code, but are fast only for a few queries."""
         op, obstacle = self.op, None
         if op.coefficient is None:
             obstacle = (
@@ -219,12 +211,10 @@ class FusedAttention:
                 "Apply that change after the attention to fuse."
             )
         elif self._needs_gradient:
-            learned = [
-                self._inputs.value(read.tensor) for read in normalisation.bare_parameters(op.coefficient)
-            ]
+            gates = [self._inputs.value(own.tensor) for own in normalisation.bare_parameters(op.coefficient)]
             if normalisation.differentiates_max(op.coefficient, *op.row_results):
                 obstacle = "its result depends on the largest score, which gets a gradient. Detach the maximum to fuse."
-            elif op.coefficient.free.intersection(op.channels) or any(v.fake.requires_grad for v in learned):
+            elif op.coefficient.free.intersection(op.channels) or any(v.fake.requires_grad for v in gates):
                 obstacle = (
                     "its weights are scaled by a learned gate. Apply the gate after the attention to fuse."
                 )
@@ -260,8 +250,8 @@ def _aligned(result: Term, value: Value, term: Term, axes: Sequence[Axis]) -> tu
 def _segment(
     draft: DraftSegment, split: dict[Axis, Expr], channels: list[Axis], meanings: dict[Term, Term]
 ) -> Segment:
-    """Tells the product with the values from the other sums. Adds what stands for each to `meanings`."""
-    channel = Axis("channel", ix.numel(axis.size for axis in channels))
+    """Binds each of the draft's sums to the skeleton, and adds the kernel's placeholder for it to `meanings`."""
+    channel = Axis("channel", ix.extent(channels))
     factors: list[Term] = []
     values: list[CacheProduct] = []
     at_digits = functools.partial(tm.substitute, mapping=split)
@@ -296,12 +286,9 @@ def _name_inputs(own: Segment, inputs: Inputs) -> None:
         inputs.size(own.token.size, f"{own.name}capacity")
     roles = [(p.left, "query") for p in own.keys] + [(p.cached, "keys") for p in own.keys]
     roles += [(own.values.cached, "values"), (own.values.left, "value_scales")]
-    roles += [
-        (t.args[1], "key_scales") for t in tm.walk([own.score]) if t.op == "mul" and is_placeholder(t.args[0])
-    ]
+    scaled = (term for term in tm.walk([own.score]) if term.op == "mul" and is_placeholder(term.args[0]))
+    roles += [(term.args[1], "key_scales") for term in scaled]
     for term, name in roles:
-        floats = sorted(
-            (r for r in tm.reads(term) if r.dtype.is_floating_point), key=lambda r: r.dtype.itemsize
-        )
-        if data := codes.stored(term) + floats:
+        floats = (read for read in tm.reads(term) if read.dtype.is_floating_point)
+        if data := codes.stored(term) + sorted(floats, key=lambda read: read.dtype.itemsize):
             inputs.parameter(data[0].tensor, name)

@@ -19,17 +19,17 @@ _PROJECTIONS = frozenset({"linear", "addmm", "addmv"})
 
 
 class NotAttention(Exception):
-    """Something else: neither a match nor a miss."""
+    """The code is no attention, so it is neither a match nor a miss."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`mix` is an SDPA, or may be the product of values with the softmax of `products`."""
+    """`mix` is an SDPA, or a product that may weigh values by a softmax of the results of `products`."""
 
     mix: Value
     products: frozenset[fx.Node]
     decoded: Collection[fx.Node]  # the codes and their decoding. Empty in the search for plain attention.
-    is_chained: bool = False  # More mixes share one of its products than an attention has segments.
+    is_chained: bool = False  # whether more than MOST_SEGMENTS mixes share one of the products
 
     def decoded_operands(self, *products: fx.Node) -> list[Value]:
         operands = (operand for node in products for operand in self.mix.graph.value(node).operands)
@@ -38,7 +38,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class _Scores:
-    """The products that a value follows from, with no other product between."""
+    """What the prefilter knows of one value: the products that it is computed from, with no other between."""
 
     products: frozenset[fx.Node]
     weights: int = 0  # the elements of the largest exponential since those products
@@ -71,10 +71,8 @@ def candidates(graph: Graph, decoded: Collection[fx.Node] = ()) -> Iterator[Cand
             if value.operations & prefilter.EXPONENTIALS:
                 weights = max(weights, value.count)
             is_bias = not weights and value.operations & GATHERS
-            is_residual = 0 < weights < value.count and value.operations & {
-                "add",
-                "index_add",
-            }  # after a router
+            # A router's weights scale its experts' results, which are then added to the residual.
+            is_residual = 0 < weights < value.count and value.operations & {"add", "index_add"}
             if not (is_bias or is_residual):
                 states[value.node] = _Scores(products, weights, summed)
 
@@ -91,9 +89,7 @@ def is_projection(value: Value) -> bool:
     """Whether `value` is a product with a weight. The softmax of one is a router or a classifier."""
     sources = (source for operand in value.operands for source in prefilter.origins(operand))
     is_matrix_product = bool(value.operations & prefilter.PRODUCTS) and "baddbmm" not in value.operations
-    has_weight = is_matrix_product and any(
-        isinstance(s.fake, torch.nn.Parameter) and s.fake.dim() == 2 for s in sources
-    )
+    has_weight = is_matrix_product and any(own.is_parameter and own.fake.dim() == 2 for own in sources)
     return has_weight or bool(value.operations & _PROJECTIONS)
 
 
@@ -108,5 +104,6 @@ def decoded_nodes(graph: Graph) -> set[fx.Node]:
             follows = any(operand.count <= value.count for operand in earlier) and not prefilter.fills(value)
         else:  # An operand may lend only its shape or its dtype, as in `q.to(keys)`.
             follows = len(value.operands) == 1 or not value.body or not set(earlier).isdisjoint(value.sources)
-        found.update([value.node] * follows)
+        if follows:
+            found.add(value.node)
     return found

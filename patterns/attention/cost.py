@@ -38,10 +38,11 @@ LIVE_UNDER_STORED_MASK = 0.25  # the share of scores; such a mask is usually cau
 # Microseconds for 64 queries and 64 tokens of a latent 576 wide: in 16 bits, and in codes.
 LATENT_STEP = {False: 4.3, True: 5.2}
 LATENT_SETUP = 9.0
+LATENT_WIDTHS = 576 + 512  # of its key and its value
 
 
 @dataclass(frozen=True)
-class Work:
+class SizedAttention:
     """An attention, with a number for each of its symbolic sizes."""
 
     op: Attention
@@ -70,7 +71,7 @@ class Work:
         return depth, self.count(self.op.channels)
 
 
-def inductor(work: Work) -> float:
+def inductor(work: SizedAttention) -> float:
     """Two products with a softmax between them, after a kernel that decodes the cache."""
     segment, scores = work.op.segments[0], work.caches * work.rows * work.tokens
     total, itemsize = 3 * LAUNCH, segment.values.dtype.itemsize
@@ -88,25 +89,24 @@ def inductor(work: Work) -> float:
     return total * (3 if work.op.trains else 1)
 
 
-def generated(work: Work, device: Device) -> float:
+def generated(work: SizedAttention, device: Device) -> float:
     """0 for a decode step over heads of a usual width, which always gains."""
     if work.size(work.op.is_tiled) or work.op.trains:
         return _tiled(work, device)
     return _split(work, device) if max(work.widths) > operands.NARROW else 0
 
 
-def _split(work: Work, device: Device) -> float:
+def _split(work: SizedAttention, device: Device) -> float:
     blocks = work.caches * math.ceil(work.rows / 64)
     tiles_each = math.ceil(_live_share(work) * work.tokens / 64) or 1
     parts = min(int(filling(device.multiprocessors, blocks)), tiles_each)
     steps = math.ceil(blocks * parts / device.multiprocessors) * math.ceil(tiles_each / parts)
     partial_results = 8 * work.caches * work.rows * parts * work.widths[1] / BYTES
-    return (
-        LATENT_SETUP + steps * LATENT_STEP[work.op.is_quantised] * sum(work.widths) / 1088 + partial_results
-    )
+    step = LATENT_STEP[work.op.is_quantised] * sum(work.widths) / LATENT_WIDTHS
+    return LATENT_SETUP + steps * step + partial_results
 
 
-def _tiled(work: Work, device: Device) -> float:
+def _tiled(work: SizedAttention, device: Device) -> float:
     op, widest = work.op, max(work.widths)
     itemsize = max(dtype.itemsize for segment in op.segments for dtype in operands.tiled_dtypes(segment))
     live, longest = _live_share(work), _longest_share(work)
@@ -144,7 +144,7 @@ def _has_dense_bias(op: Attention, segment: Segment) -> bool:
     return any(read.dtype.is_floating_point and read.free >= axes for read in tm.reads(segment.score))
 
 
-def _live_share(work: Work) -> float:
+def _live_share(work: SizedAttention) -> float:
     """The share of the scores that the masks leave."""
     return min(_longest_share(work), *(_live_by_row(work.op, segment) for segment in work.op.segments))
 
@@ -156,7 +156,7 @@ def _live_by_row(op: Attention, segment: Segment) -> float:
     return LIVE_UNDER_STORED_MASK if tm.reads(*conditions) else 0.5
 
 
-def _longest_share(work: Work) -> float:
+def _longest_share(work: SizedAttention) -> float:
     """The largest share of the keys that one block of queries needs."""
     spans = (min(work.size(s.token.size), (_window(s) or math.inf) + 128) for s in work.op.segments)
     return sum(spans) / max(work.tokens, 1)

@@ -8,15 +8,14 @@ from collections.abc import Collection, Iterator
 
 from torch import fx
 
-from fusion_backend._torch import fake_tensors, fx_nodes
-from fusion_backend.codegen.tile import unsupported
+from fusion_backend._torch import fx_nodes
 from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import inlining, prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
-from fusion_backend.matching.regions import descendants
+from fusion_backend.matching.regions import descendants, escaping
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention.candidates import GATHERS, Candidate, NotAttention
 from fusion_backend.patterns.attention.segments import MOST_SEGMENTS
@@ -26,7 +25,7 @@ _SCALINGS = frozenset({"read", "cast", "mul", "div", "where"})
 
 
 def grown(candidate: Candidate, end: Value) -> tuple[dict[Value, Term], set[Value]]:
-    """The terms of `end` and of any results with one element for each query, and the values that they replace."""
+    """The terms of `end` and of further results such as a logsumexp, and the values that those terms replace."""
     mix, products = end.graph.value(candidate.mix.node), [*map(end.graph.value, candidate.products)]
     if quantised := [own for own in products if candidate.decoded_operands(own.node)]:
         # A plain product is a further segment if it is smaller than the cache's. Otherwise it stays a bias.
@@ -46,7 +45,7 @@ def used_elsewhere(value: Value, user: fx.Node) -> Unfusable:
 def _written_out(
     candidate: Candidate, sums: list[Value], results: list[Value]
 ) -> tuple[dict[Value, Term], set[Value]]:
-    """`sums` are the mix and then the products. All that follows from them is computed, and the cheap code before."""
+    """Each result as a term that computes `sums` (the mix, then the products), and the cheap code before them."""
     at, *_ = in_order = sorted(results, key=lambda value: value.position)
     scored, decoded = descendants(sums, in_order[-1]), candidate.decoded
     multiplied, operands = (set(), {}) if decoded else _operands(sums[0], scored)
@@ -79,15 +78,14 @@ def _written_out(
 
 
 def _check(terms: list[Term], at: Value, scored: Collection[fx.Node], decoded: Collection[fx.Node]) -> None:
-    """Raises unless the terms compute all that they should, from tensors that still exist at `at`."""
+    """Raises if `terms` still read a score or a decoded cache, or a tensor that is overwritten before `at`."""
     cache_size = max((read.tensor.count for read in codes.stored(*terms)), default=0)
     leaves: list[Value] = [read.tensor for read in tm.reads(*terms)]
     if any("dropout" in name for value in leaves if value.node in scored for name in value.operations):
         raise Unfusable("it has dropout. Set its probability to 0 to fuse.")
     for value in leaves:
-        is_decoded = (
-            value.node in decoded and value.dtype.is_floating_point and value.dtype not in codes.CODES
-        )
+        is_float = value.dtype.is_floating_point and value.dtype not in codes.CODES
+        is_decoded = is_float and value.node in decoded
         if value.node in scored or (is_decoded and value.body is None and value.count >= cache_size):
             raise Unfusable(
                 f"`{value.name}` ({value.source}) is an operation that the kernels lack, or is modified in "
@@ -98,14 +96,14 @@ def _check(terms: list[Term], at: Value, scored: Collection[fx.Node], decoded: C
                 f"`{value.name}` ({value.source}) is modified in place inside the block. Modify it before "
                 "or after the attention to fuse."
             )
-    if reason := unsupported(*terms):
-        raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
+    if reason := inlining.why_unsupported(*terms):
+        raise Unfusable(reason)
     if decoded and not cache_size:
         raise NotAttention
 
 
 def _along_tokens(mix: Value, scored: Collection[fx.Node], decoded: Collection[fx.Node]) -> set[Value]:
-    """What `mix` reads token by token: all elementwise code in the scores, and the scales of keys and values."""
+    """The values to compute for each token: elementwise code in the scores, and the scales of keys and values."""
 
     def earlier(step: tuple[Term, Axis, bool]) -> Iterator[tuple[Term, Axis, bool]]:
         term, token, in_score = step
@@ -129,15 +127,13 @@ def _along_tokens(mix: Value, scored: Collection[fx.Node], decoded: Collection[f
 
 
 def _operands(mix: Value, scored: Collection[fx.Node]) -> tuple[set[Value], dict[Value, bool]]:
-    """The multiplications that are then summed, and the operands with whether the kernels read through each.
+    """Finds the multiplications that the attention's sums add up, and its operands.
 
-    The operands are the queries, keys and values, and the tensors that those are views of.
+    The operands are the queries, keys and values, and the tensors that those are views of. Each maps to whether
+    the kernels compute it from its sources in place of reading it.
     """
-    sums = [mix.graph.value(node) for node in scored if fake_tensors.is_fake(fx_nodes.example(node))]
-    bodies = [
-        value.body for value in sums if value.operations & (prefilter.PRODUCTS | {"sum"}) and value.body
-    ]
-    factors = [(total.args[0], True) for total in tm.walk(bodies) if total.op == "sum"]
+    sums = [value for value in mix.graph.values(scored) if value.operations & (prefilter.PRODUCTS | {"sum"})]
+    factors = [(total.args[0], True) for total in tm.sums(*(value.body for value in sums if value.body))]
     multiplied, pending = set[Value](), list[Value]()
     for factor, is_summand in factors:
         if factor.op in ("mul", "cast", "detach"):
@@ -168,7 +164,7 @@ def _is_read_through(value: Value, mix: Value) -> bool:
     is_returned = any(user.op == "output" for user in value.outside_uses([]))
     if value.count < 4 * mix.count or is_returned:
         return False
-    if (body.args[0] if body.op == "detach" else body).op == "read":  # A `cat` is a choice among reads.
+    if tm.undetached(body).op == "read":  # A `cat` is a choice among reads.
         return True
     joins_tokens = all(source.shape[-1:] == value.shape[-1:] for source in value.sources)
     # Batch invariance counts tiles from the first token, wherever the pieces meet.
@@ -186,7 +182,7 @@ def _is_broadcast(value: Value, depth: int = 8) -> bool:
 
 
 def _row_results(replaced: set[Value], mix: Value, products: Collection[Value], end: Value) -> list[Value]:
-    """What else the user takes from the scores, if it is smaller than they are, as a logsumexp is."""
+    """The further results: values that follow from the scores and are smaller, such as a logsumexp."""
     if not products:
         return []
     size = min(product.count for product in products)
@@ -203,13 +199,11 @@ def _row_results(replaced: set[Value], mix: Value, products: Collection[Value], 
         if len(known) == len(users) and len(inside) < len(replaced) + _MOST_FOLLOWED:
             pending += [user for user in dict.fromkeys(known) if user not in inside]
             inside |= set(known)
-    return [
-        value for value in pending if value.count < size and not value.is_view and value.outside_uses(inside)
-    ]
+    return escaping((value for value in pending if value.count < size), inside)
 
 
 def _as_value(graph: Graph, node: fx.Node) -> Value | None:
     """The tensor that `node` computes, or the one of several that is used, as of `max(dim)`."""
     if isinstance(fx_nodes.example(node), tuple) and len(used := graph.trace.consumers(node)) == 1:
         node = used[0]
-    return graph.value(node) if fake_tensors.is_fake(fx_nodes.example(node)) else None
+    return next(iter(graph.values([node])), None)

@@ -35,6 +35,7 @@ FEWEST_TOKENS = 9  # Below this, Inductor's pointwise code beats a tile that is 
 LARGE_SIZE = 2048  # stands for each symbolic size in the estimates
 CLEAR_GAIN = 0.95  # The estimates are rough, so a near tie goes to Inductor.
 MOST_WRITTEN_SCORES = 2**30  # Above this, our kernels are taken for the memory that they save.
+_REACH = 24  # values between codes and the SDPA that reads them
 _STAYS = "PyTorch's own kernel runs this call at least as fast as ours would. Nothing needs to change."
 
 
@@ -47,14 +48,14 @@ def check_call(mix: Value) -> None:
     sources = [prefilter.origins(operand) for operand in mix.operands[1:3]]
     is_copied = any(own[0].count > source.count for own in sources for source in own)
     before = (
-        value
-        for operand in mix.operands[:3]
-        for value in prefilter.nearby(
-            [operand], lambda v: () if v.operations & prefilter.PRODUCTS else v.operands, 24
-        )
+        value for operand in mix.operands[:3] for value in prefilter.nearby([operand], _earlier, _REACH)
     )
     if not is_copied and mix.traced_shape[-1] <= WIDEST and not any(map(quantisation.are_codes, before)):
         raise Unfusable(_STAYS)
+
+
+def _earlier(value: Value) -> list[Value]:
+    return [] if value.operations & prefilter.PRODUCTS else value.operands
 
 
 def _mask(sdpa: Value) -> Any:
@@ -64,12 +65,10 @@ def _mask(sdpa: Value) -> Any:
 
 
 def _is_dense_bias(mask: Any, sdpa: Value) -> bool:
-    """Whether it is a stored number for each head, query and key, as in T5, with no gradient."""
+    """Whether `mask` stores a number for each head, query and key, as T5's does, and needs no gradient."""
     if not mask.is_floating_point() or mask.requires_grad or mask.dim() < 3:
         return False
-    is_whole = all(
-        eager.typical(mask.shape[dim]) > 1 and eager.typical(mask.stride(dim)) for dim in (-3, -2, -1)
-    )
+    is_whole = all(eager.typical(mask.size(d)) > 1 and eager.typical(mask.stride(d)) for d in (-3, -2, -1))
     return is_whole and sdpa.dtype.itemsize == 2
 
 
@@ -77,12 +76,8 @@ def check_block(block: FusedAttention) -> None:
     op, options = block.op, block.mix.graph.options
     if options.batch_invariant or op.is_quantised:
         return
-    if (
-        prefilter.SDPA in block.mix.operations
-        and op.trains
-        and _mask(block.mix) is None
-        and is_causal(op) is not None
-    ):
+    is_unmasked_sdpa = prefilter.SDPA in block.mix.operations and _mask(block.mix) is None
+    if is_unmasked_sdpa and op.trains and is_causal(op) is not None:
         raise Unfusable(_STAYS)
     if not options.interpret and sum(segment.token.size for segment in op.segments) < FEWEST_TOKENS:
         raise Unfusable(
@@ -98,7 +93,7 @@ def check_cost(block: FusedAttention) -> None:
     if (is_sdpa and block.mix.dtype.itemsize == 2) or is_called(block):
         return
     # A symbolic size may grow, and Inductor's memory with its square, so it is taken to be large.
-    work = cost.Work(block.op, lambda size: int(compute(size, lambda symbol: LARGE_SIZE)), _copies(block.mix))
+    work = cost.SizedAttention(op, lambda size: int(compute(size, lambda _: LARGE_SIZE)), _copies(block.mix))
     ours, theirs = cost.generated(work, describe(block.end.fake.device)), cost.inductor(work)
     scores = ix.numel(a.size for a in (*op.caches, *op.rows.axes)) * sum(s.token.size for s in op.segments)
     saves_memory = not is_sdpa and ix.is_static(scores) and scores > MOST_WRITTEN_SCORES
@@ -129,20 +124,12 @@ def is_causal(op: Attention) -> bool | None:
         return None
     [keys, *more], values, found = segment.keys, segment.values, Masks.of(segment)
     operands = (keys.left, keys.cached, values.cached)
-    if (
-        more
-        or values.left is not ONE
-        or any(t.op != "read" or t.args or t.dtype != keys.dtype for t in operands)
-    ):
+    are_stored = all(term.op == "read" and not term.args and term.dtype == keys.dtype for term in operands)
+    if more or values.left is not ONE or not are_stored:
         return None
     fits = keys.axis.size == values.axis.size and keys.axis.size <= WIDEST and keys.axis.size % 8 == 0
-    if not (
-        fits
-        and keys.dtype.itemsize == 2
-        and op.result.dtype == keys.dtype == values.dtype
-        and rows.axes
-        and _scale(op)
-    ):
+    is_half = keys.dtype.itemsize == 2 and op.result.dtype == keys.dtype == values.dtype
+    if not (fits and is_half and rows.axes and _scale(op)):
         return None
     if found.biases or not normalisation.is_plain_softmax(op.coefficient, sum_of(segment.name, 0)):
         return None
@@ -187,7 +174,7 @@ def called(op: Attention, evaluate: Evaluator) -> Any:
     def four_dimensions(term: tm.Term, shared: list[ix.Axis], along: ix.Axis, columns: Any) -> Any:
         groups = (op.caches[:-1], [*op.caches[-1:], *shared], [along], columns)
         tensor = evaluate(term, [axis for group in groups for axis in group])
-        tensor = tensor.reshape(evaluate.sizes(ix.numel(axis.size for axis in group) for group in groups))
+        tensor = tensor.reshape(evaluate.sizes(ix.extent(group) for group in groups))
         # Unless a head's elements are contiguous, SDPA takes its slow path, which writes the scores.
         return tensor if fx_nodes.example(tensor.node).stride(-1) == 1 else tensor.contiguous()
 

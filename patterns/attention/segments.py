@@ -31,7 +31,7 @@ _TOO_MANY_SEGMENTS = (
 
 @dataclass
 class DraftSegment:
-    """A segment while it is read. `summands` has the factors beside `exp(score - max)` in each sum."""
+    """A segment whose axes are not yet sorted. `summands` maps the factors beside `exp(score - max)` to a sum."""
 
     name: str
     token: Axis
@@ -55,7 +55,7 @@ class TokenReductions:
     def __init__(self, terms: Sequence[Term]) -> None:
         self.drafts: dict[tuple[Term, tuple[CacheProduct, ...]], DraftSegment] = {}
         terms = tm.rewrite(terms, softmax.settled_test)
-        self._outputs = frozenset().union(*(term.free for term in terms))
+        self._outputs = tm.free_axes(*terms)
         self._boundaries: dict[Expr, set[Expr]] = {}
         self._shifts: dict[Term, None] = {}
         self._maxima: list[set[str]] = []  # the segments that each of the user's maxima spans
@@ -65,9 +65,7 @@ class TokenReductions:
             boundaries |= pieces.cat_boundaries(reduction.args[0], axis, 2 * MOST_SEGMENTS)
             if len(boundaries) >= 2 * MOST_SEGMENTS:  # Single tokens and sinks are no segments.
                 raise Unfusable(_TOO_MANY_SEGMENTS)
-        self.results = tm.rewrite(
-            terms, lambda part: self._online(part) if self._is_over_tokens(part) else None
-        )
+        self.results = tm.rewrite(terms, self._online)
         if len(self.drafts) > MOST_SEGMENTS:
             raise Unfusable(_TOO_MANY_SEGMENTS)
         spans = self._maxima or [{draft.name} for draft in self.drafts.values()][:1]
@@ -80,7 +78,10 @@ class TokenReductions:
     def _is_over_tokens(self, term: Term) -> bool:
         return term.op in tm.REDUCTIONS and term.free <= self._outputs
 
-    def _online(self, reduction: Term) -> Term:
+    def _online(self, reduction: Term) -> Term | None:
+        """A reduction over tokens in terms of each segment's maximum and sums. None for any other term."""
+        if not self._is_over_tokens(reduction):
+            return None
         if len(reduction.detail) > 1 or reduction.op not in {"sum", *softmax.MAXIMA}:
             raise Unfusable(NO_SOFTMAX)
         [axis], parts, names = reduction.detail, [], set()
@@ -88,13 +89,12 @@ class TokenReductions:
             token = Axis("token", length) if length != 1 else ix.ZERO
             body = pieces.decided(tm.substitute(reduction.args[0], {axis: start + token}))
             if token not in body.free:
-                parts.append(
-                    body * tm.as_number(length, body.dtype) if reduction.op == "sum" and length != 1 else body
-                )
+                is_repeated = reduction.op == "sum" and length != 1
+                parts.append(body * tm.as_number(length, body.dtype) if is_repeated else body)
             elif reduction.op == "sum":
                 parts.append(algebra.product(self._sum(body, token)))
             else:
-                shifted = softmax.Row(token, _has_scores).unshifted(body)
+                shifted = softmax.ScoreRow(token, _has_scores).unshifted(body)
                 names.add((draft := self._draft(shifted, token)).name)
                 if reduction.op != "peak":  # The denominator tells whether the maximum is NaN.
                     draft.total([], torch.float32)
@@ -102,13 +102,12 @@ class TokenReductions:
         if reduction.op == "sum":
             return functools.reduce(operator.add, parts)
         self._maxima += [names] * bool(names)
-        return (
-            tm.apply("detach", segment.largest(parts)) if reduction.op == "peak" else segment.largest(parts)
-        )
+        largest = segment.largest(parts)
+        return tm.apply("detach", largest) if reduction.op == "peak" else largest
 
     def _sum(self, body: Term, token: Axis) -> list[Term]:
         """`Σ_t exp(score - shift) · x` as factors: `Σ_t exp(score - max) · x`, then `exp(max - shift)` and others."""
-        summand, *further = softmax.Row(token, _has_scores).summands(body)
+        summand, *further = softmax.ScoreRow(token, _has_scores).summands(body)
         if further or bool(summand.exponent) == bool(summand.scored):
             raise Unfusable(NO_SOFTMAX)
         inner, outer = as_floats(summand.inner), as_floats(summand.outer)
@@ -120,7 +119,7 @@ class TokenReductions:
     def _zeroed_sum(
         self, choice: Term, others: Sequence[Term], token: Axis, dtype: torch.dtype
     ) -> list[Term]:
-        """Weights that are set to 0 for whole rows, or again where the scores are masked, to drop NaN."""
+        """As `_sum`, for weights that the user sets to 0 to drop NaN: in whole rows, or under the scores' own mask."""
         if (zeroed := masks.zeroed(choice)) is None:
             raise Unfusable(NO_SOFTMAX)
         condition, weight = zeroed
@@ -139,7 +138,7 @@ class TokenReductions:
         return [total, tm.where(condition, algebra.product(scales), 0.0)]
 
     def _draft(self, shifted: softmax.Shifted, token: Axis) -> DraftSegment:
-        """The segment with this score. Its products with the keys become the kernel's."""
+        """The segment that has this score. The score's products of queries with keys become placeholders."""
         self._shifts |= dict.fromkeys(map(softmax.bare, shifted.shifts))
         if _has_placeholder(shifted.score):
             raise Unfusable(NO_SOFTMAX)
@@ -147,23 +146,21 @@ class TokenReductions:
         keys: list[CacheProduct] = []
         totals: dict[Term, Term] = {}
         for placeholder, whole in products.items():
-            first = len(keys)
+            parts = []
             for start, length in _parts_of_a_key(whole):
                 depth = Axis(f"depth{len(keys) or ''}", length)
                 part = whole.map(functools.partial(tm.substitute, mapping={whole.axis: start + depth}))
+                parts.append(segment.product_at(len(keys)))
                 keys.append(dataclasses.replace(part.map(pieces.decided), axis=depth))
-            totals[placeholder] = functools.reduce(
-                operator.add, map(segment.product_at, range(first, len(keys)))
-            )
+            totals[placeholder] = functools.reduce(operator.add, parts)
         [score] = tm.rewrite([score], lambda term: totals.get(term) or _streamlined(term))
         name = f"segment{len(self.drafts)}_" if self.drafts else ""
-        return self.drafts.setdefault(
-            (softmax.bare(score), tuple(keys)), DraftSegment(name, token, tuple(keys), softmax.bare(score))
-        )
+        draft = DraftSegment(name, token, tuple(keys), softmax.bare(score))
+        return self.drafts.setdefault((draft.score, draft.keys), draft)
 
 
 def _parts_of_a_key(product: CacheProduct) -> list[tuple[Expr, Expr]]:
-    """The start and length of each. A latent is a `cat` of codes and of a shorter part that is not quantised."""
+    """The start and length of each part. A latent has two: its codes, and a shorter part that is not quantised."""
     size = product.axis.size
     if ix.is_static(size) and size <= WIDEST:
         parts = pieces.segments(size, pieces.cat_boundaries(product.cached, product.axis, MOST_SEGMENTS))
@@ -181,7 +178,7 @@ def _has_scores(term: Term) -> bool:
 
 
 def _streamlined(term: Term) -> Term | None:
-    """A step of the score without its rounding, and in the form that is cheapest for each of many scores."""
+    """A rule for `rewrite`: drops a rounding of the score, and turns its divisions and scales into one product."""
     if not _has_placeholder(term):
         return None
     parts: Any = term.op, *term.args

@@ -40,7 +40,10 @@ def attention(
 
 
 def bind_score(score: Term, token: Axis) -> tuple[Term, dict[Term, CacheProduct]]:
-    """`score` with a placeholder for each product of queries with keys, and those products."""
+    """`score` with a placeholder for each product of queries with keys, and those products.
+
+    All other axes count as `b` here. Only the bound parts show which of them are `m`: see `shared_by_rows`.
+    """
     binder = Binder({b: ix.by_name(score.free - {token}), m: (), t: (token,)}, _ScoreScope(score, token))
     [hole] = {part for part in attention.parts if part.tensor.name == "score"}
     score, products = binder.fill(hole, score), {}
@@ -53,7 +56,7 @@ def bind_score(score: Term, token: Axis) -> tuple[Term, dict[Term, CacheProduct]
 def bind_sum(score: Term, token: Axis, channels: Sequence[Axis], factors: Sequence[Term]) -> dict[str, Term]:
     """The parts of a sum over tokens of `exp(score)` times `factors`, by name."""
     factors = [tm.apply("exp", score), *factors]
-    others = ix.by_name(algebra.product(factors).free - {token, *channels})
+    others = ix.by_name(tm.free_axes(*factors) - {token, *channels})
     axes = {b: others, m: (), t: (token,), c: tuple(channels)}
     if (parts := SoftmaxScope(score).bind(attention.forms[0], axes, token, factors)) is None:
         raise Unfusable(NO_SOFTMAX)
@@ -61,12 +64,11 @@ def bind_sum(score: Term, token: Axis, channels: Sequence[Axis], factors: Sequen
 
 
 def shared_by_rows(segment: Segment) -> list[Term]:
-    """The terms of the parts that lack `m`. Binding gives `b` all axes, and those that these terms lack move to `m`."""
+    """The terms of the parts that lack `m`. The axes that none of them varies with are the kernel's rows."""
     terms = {"query": [own.left for own in segment.keys], "key": [own.cached for own in segment.keys]}
     terms |= {"score": [segment.score], "scale": [segment.values.left], "value": [segment.values.cached]}
-    return [
-        term for part in attention.parts if m not in part.free for term in terms.get(part.tensor.name, ())
-    ]
+    names = (part.tensor.name for part in attention.parts if m not in part.free)
+    return [term for name in names for term in terms.get(name, ())]
 
 
 def as_floats(factors: Sequence[Term]) -> tuple[Term, ...]:

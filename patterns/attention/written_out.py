@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx
 
-from fusion_backend._torch import fake_tensors, fx_nodes
 from fusion_backend.ir.codes import CODES, WORDS
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
@@ -28,9 +27,9 @@ def flex_misses(graph: Graph, decoded: Collection[fx.Node]) -> Iterator[Miss]:
     for node in graph.trace.position:
         if node.op == "call_function" and node.target is torch.ops.higher_order.flex_attention:
             caches = [graph.value(own) for own in node.args[1:3] if isinstance(own, fx.Node)]
-            results = [user for user in node.users if fake_tensors.is_fake(fx_nodes.example(user))]
+            results = graph.values(node.users)
             if results and any(_is_cache(value, decoded) for value in caches):
-                yield Miss(graph.value(results[0]), _FLEX)
+                yield Miss(results[0], _FLEX)
 
 
 def projection_misses(candidate: Candidate) -> list[Miss]:

@@ -43,10 +43,8 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
 
     def lower(m: Bound) -> Iterator[Match | Miss]:
         fusion = None if exclusions.is_linear_layer(m.at) else fusing.widest(m)
-        has_both_in_float8 = (
-            fusion and fusion.reads_float8 and all(v.node in decoded() for v in m.at.operands)
-        )
-        decoding = None if has_both_in_float8 else quantised.fusion(m, decoded())
+        is_all_float8 = fusion and fusion.reads_float8 and all(v.node in decoded() for v in m.at.operands)
+        decoding = None if is_all_float8 else quantised.fusion(m, decoded())
         if decoding and (fusion is None or fusion.is_plain() or decoding.objection() is None):
             fusion = decoding
         return fusing.lower(m, fusion)

@@ -20,7 +20,7 @@ from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra, pieces
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import regions
+from fusion_backend.matching import inlining, regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.size_hints import example_size
@@ -44,7 +44,7 @@ def lower(m: Bound, fusion: FusedProduct | None) -> Iterator[Match | Miss]:
 
 
 def widest(m: Bound) -> FusedProduct | None:
-    """The way to fuse the product that takes in most."""
+    """The fusion with the longest epilogue, and with the operands' scales if possible."""
     bare = m.at.graph.options.batch_invariant
     for epilogue in epilogues(m):
         for scales in (False,) if bare else (True, False):
@@ -60,14 +60,10 @@ def epilogues(m: Bound) -> Iterator[regions.Epilogue]:
     so its bits must be those of the invariant product that would run otherwise.
     """
     bare = m.at.graph.options.batch_invariant
-    for epilogue in m.epilogues(
-        lambda value: value.dtype not in FLOAT8 and (not bare or bool(algebra.reductions(value.body)))
-    ):
+    for own in m.epilogues(lambda v: v.dtype not in FLOAT8 and bool(not bare or algebra.reductions(v.body))):
         # Pointwise code that flows into another of Inductor's kernels costs nothing there.
-        if algebra.reductions(epilogue.end.body) or not any(
-            map(inductor_generates, regions.consumers(epilogue.end))
-        ):
-            yield epilogue
+        if algebra.reductions(own.end.body) or not any(map(inductor_generates, regions.consumers(own.end))):
+            yield own
 
 
 def written(root: Value) -> Term:
@@ -76,27 +72,24 @@ def written(root: Value) -> Term:
 
 
 def taken_apart(m: Bound) -> tuple[Term, list[Term], Product]:
-    """The hole in terms of `TOTAL`, the factors, and a product that lacks only them. Its axes are not flattened."""
+    """The epilogue in terms of `TOTAL`, the product's factors, and a `Product` with `TOTAL` in place of both."""
     [(_, hole)], [(placeholder, total)], own = m.results, m.sums.items(), written(m.at)
-    found, options = m.scope.factors(total.written), m.at.graph.options
+    found, is_invariant = m.scope.factors(total.written), m.at.graph.options.batch_invariant
     [hole] = tm.rewrite([hole], lambda term: TOTAL if term.tensor == placeholder else None)
     (hole, *factors), (axes, summed) = pieces.untangled([hole, *found.inner], m.scope.axes, found.axes)
     hole, alpha = _without_alpha(hole, m.at)
     tf32 = allows_tf32() and not is_spelt_out(own)
-    product = Product(
-        TOTAL, TOTAL, tuple(axes), tuple(summed), own.dtype, alpha, tf32, options.batch_invariant
-    )
+    product = Product(TOTAL, TOTAL, tuple(axes), tuple(summed), own.dtype, alpha, tf32, is_invariant)
     return tm.cast(hole, m.result.dtype), factors, product
 
 
 def _fusion(m: Bound, scales: bool) -> FusedProduct | None:
-    """One product, or else several that the user's `einsum` would take in turn."""
+    """One product of two operands, or else the several that the user's `einsum` would compute in turn."""
     root, epilogue, spelt_out = m.at, m.scope.epilogue, is_spelt_out(written(m.at))
     hole, factors, template = taken_apart(m)
     wider = [f.dtype for f in factors if spelt_out and f.dtype.is_floating_point and f.dtype not in FLOAT8]
-    template = dataclasses.replace(
-        template, dtype=functools.reduce(torch.promote_types, wider, template.dtype)
-    )
+    dtype = functools.reduce(torch.promote_types, wider, template.dtype)
+    template = dataclasses.replace(template, dtype=dtype)
     if pair := as_one_pair(root.graph, factors, template):
         pairs = [pair]
     else:
@@ -107,9 +100,7 @@ def _fusion(m: Bound, scales: bool) -> FusedProduct | None:
 
 def inductor_generates(value: Value) -> bool:
     """Whether Inductor writes the kernel that computes `value`, and so can fuse pointwise code into it."""
-    return value.body is not None and all(
-        is_spelt_out(term) for term in tm.walk([value.body]) if term.op == "sum"
-    )
+    return value.body is not None and all(map(is_spelt_out, tm.sums(value.body)))
 
 
 def _without_alpha(hole: Term, root: Value) -> tuple[Term, float]:
@@ -168,7 +159,7 @@ class FusedProduct:
         return self.root if early else self.epilogue.end
 
     def can_take_hole(self) -> bool:
-        """In training, only code whose gradient does not need the sum, which would be computed again."""
+        """Whether the kernel can compute `hole`. In training, its gradient may not need the sum, which is not kept."""
 
         def has_gradient(read: Term) -> bool:
             return isinstance(read.tensor, Value) and read.tensor.fake.requires_grad
@@ -213,11 +204,14 @@ class FusedProduct:
 
     def objection(self) -> str | None:
         """Why the region stays with Inductor."""
-        device, options = self.root.fake.device, self.root.graph.options
-        if reason := unsupported(*self.terms, self.written):
-            return f"{reason}. Use bfloat16, float16 or float32 to fuse."
+        if reason := inlining.why_unsupported(*self.terms, self.written):
+            return reason
         if any(pair.count(*own) >= LONGEST_AXIS for pair in self.pairs for _, own in pair.sides):
             return "an operand has 2³¹ rows or more. Contract it in pieces to fuse."
+        return self._kernel_objection()
+
+    def _kernel_objection(self) -> str | None:
+        device, options = self.root.fake.device, self.root.graph.options
         if options.batch_invariant or (options.interpret and device.type == "cpu"):
             return None
         measures = options.max_autotune and device.type == "cuda"
@@ -238,9 +232,8 @@ class FusedProduct:
         for at, pair in enumerate(self.pairs):
             work = cost.SizedPair(pair, end.dtype, end.fake.requires_grad, self.spelt_out)
             if measures:
-                time, self.tuned[at] = cost.measure_generated(
-                    work, carried(pair, self._hole(pair), {}), device
-                )
+                made = carried(pair, self._hole(pair), {})
+                time, self.tuned[at] = cost.measure_generated(work, made, device)
                 ours, theirs = ours + time, theirs + cost.measure_library(work, device)
             else:
                 ours, theirs = ours + cost.generated(work, describe(device)), theirs + cost.library(work)
@@ -250,9 +243,7 @@ class FusedProduct:
                 if value in self.copied and not (inductor_generates(value) and regions.sole_use(value)):
                     theirs += cost.memory_pass(elements, operand.term.dtype, pair.product.dtype)
         if end is not root and not self.spelt_out:
-            theirs += cost.memory_pass(
-                root.count, root.dtype, root.dtype if self.epilogue.sums else end.dtype
-            )
+            theirs += cost.memory_pass(root.count, root.dtype, (root if self.epilogue.sums else end).dtype)
         return ours, theirs
 
     def _hole(self, pair: Pair) -> Term:
@@ -265,11 +256,8 @@ class FusedProduct:
                 symints.guard_value(example_size(pair.graph, axis.size) % ALIGNMENT == 0)
             made = carried(pair, self._hole(pair), partials)
             result = partials[pair.placeholder] = made.inputs.call(self.tuned.get(at, made.op), builder)[0]
-        return {
-            self.epilogue.end: builder.shaped_like(
-                self.epilogue.end, result, memory_order(self.epilogue.end.fake)
-            )
-        }
+        end = self.epilogue.end
+        return {end: builder.shaped_like(end, result, memory_order(end.fake))}
 
 
 def is_per_head(pair: Pair) -> bool:

@@ -87,9 +87,8 @@ def staged(value: Value, sources: Collection[Value]) -> set[Value]:
     found = set()
     for argument in (node for node in value.node.all_input_nodes if fake_tensors.is_fake(example(node))):
         memory = fake_tensors.storage(example(argument))
-        for node in prefilter.nearby(
-            [argument], lambda n: () if n in nodes else n.all_input_nodes, _FARTHEST
-        ):
+        before = prefilter.nearby([argument], lambda n: () if n in nodes else n.all_input_nodes, _FARTHEST)
+        for node in before:
             if node in nodes and (memory != fake_tensors.storage(example(node)) or memory in hidden):
                 found.add(nodes[node])
     return found

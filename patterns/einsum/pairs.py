@@ -57,11 +57,9 @@ def is_pair(factors: Sequence[Term], template: Product) -> bool:
 
 
 def as_one_pair(graph: Graph, factors: Sequence[Term], template: Product) -> Pair | None:
-    """Two factors that span the sum, each a stored element with any scales. `template` has all but them."""
+    """`template` with these two factors, if each is a stored element, perhaps scaled, that spans the sum."""
     operands = [operand for factor in factors if (operand := StoredOperand.of(unscaled(factor)))]
-    if not is_pair(factors, template) or [operand.term.free for operand in operands] != [
-        f.free for f in factors
-    ]:
+    if not is_pair(factors, template) or [own.term.free for own in operands] != [own.free for own in factors]:
         return None
     left, right = factors
     largest = max(operands, key=lambda operand: points(graph, operand.term.free))

@@ -7,14 +7,12 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from fusion_backend._torch import symints
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.product import LONGEST_AXIS, Product, extent
-from fusion_backend.codegen.tile import unsupported
+from fusion_backend.codegen.products.product import Product, extent
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
@@ -39,9 +37,7 @@ def fusion(m: Bound, decoded: Collection[fx.Node]) -> Decoding | None:
         return found
     # A layer's width is symbolic only because everything is, under `dynamic=True`.
     graph, free = m.at.graph, ix.numel(m.at.shape).free_symbols - product.sizes.depth.free_symbols
-    free |= {
-        symbol for symbol in graph.trace.size_sources if symints.is_declared(example_size(graph, symbol))
-    }
+    free |= {own for own in graph.trace.size_sources if symints.is_declared(example_size(graph, own))}
     return _widest(dataclasses.replace(m, at=graph.assuming_static(but=free).value(m.at.node)), decoded)
 
 
@@ -61,7 +57,7 @@ def _pair(root: Value, factors: list[Term], template: Product, decoded: Collecti
     """The weight is the left operand: a tile is then tall in the weight's rows, and narrow in the few tokens."""
     other, weight = sorted(factors, key=lambda factor: quantisation.is_decoded(factor, decoded))
     sources = (source for read in tm.reads(other) for source in prefilter.origins(read.tensor))
-    if any(isinstance(source.fake, torch.nn.Parameter) for source in sources):
+    if any(source.is_parameter for source in sources):
         return None  # If the weight is the other factor, these are quantised activations or pixels.
     k = Axis("k", extent(template.summed))
     weight, other = (tm.substitute(term, ix.flattened(template.summed, k)) for term in (weight, other))
@@ -74,15 +70,15 @@ def _pair(root: Value, factors: list[Term], template: Product, decoded: Collecti
 
 @dataclass
 class Decoding(fusing.FusedProduct):
+    """A product whose left operand is a quantised weight, which the kernel decodes."""
+
     def is_plain(self) -> bool:
         return False
 
-    def objection(self) -> str | None:
+    def _kernel_objection(self) -> str | None:
         [pair] = self.pairs
         product, graph = pair.product, pair.graph
         depth = product.sizes.depth
-        if reason := unsupported(*self.terms, self.written):
-            return f"{reason}. Use bfloat16, float16 or float32 to fuse."
         if stale := [value for value in self.sources if not value.is_available(self.anchor)]:
             name = min(value.name for value in stale)
             return f"`{name}` is modified in place after the weight is decoded. Modify it after the product to fuse."
@@ -91,8 +87,6 @@ class Decoding(fusing.FusedProduct):
                 f"the quantised weight's width is symbolic, or no multiple of {tiles.SHORTEST_DECODED_STEP}. "
                 "Pad it, and keep its shape static, to fuse."
             )
-        if max(pair.count(*product.rows), pair.count(*product.columns)) >= LONGEST_AXIS:
-            return "an operand has 2³¹ rows or more. Contract it in pieces to fuse."
         if product.invariant:
             return None
         if self.epilogue.end.fake.requires_grad:

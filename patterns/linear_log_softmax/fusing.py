@@ -34,10 +34,9 @@ def fusions(product: Value) -> tuple[list[FusedHead], list[str]]:
     for word_dim in _word_dimensions(product):
         uses = LogitUses(product, word_dim)
         for logits, dim in uses.logits:
+            taken = {value for other in found for value in other.results}
             try:
-                found.append(
-                    FusedHead(uses, logits, dim, {value for other in found for value in other.results})
-                )
+                found.append(FusedHead(uses, logits, dim, taken))
             except Unfusable as reason:
                 reasons.append(str(reason))
     return found, reasons
@@ -68,7 +67,7 @@ class FusedHead:
         self._after = [value for value in uses.values if value.node in nodes and value is not logits]
         self.readers = Readers(logits, dim, set(self._after))
         self.results: dict[Value, Term] = {}
-        is_needed = self._sort(taken) or bool(taken)
+        is_needed = self._find_results(taken) or bool(taken)
         self.at = min(self.results, key=lambda value: value.position)
         self._read = {read.tensor for read in tm.reads(*self.results.values())}
         self.labels = Labels({c: own for c, own in self.readers.choices.items() if own in self._read})
@@ -86,11 +85,11 @@ class FusedHead:
     def trains(self) -> bool:
         return any(value.fake.requires_grad for value in self.results)
 
-    def _sort(self, taken: Collection[Value]) -> bool:
-        """Finds the results, last first. Says whether other code still needs the product."""
+    def _find_results(self, taken: Collection[Value]) -> bool:
+        """Fills in `results`, last first. Returns whether other code still needs the product."""
         uses, large, reasons = self.uses, self.uses.large, list[Unfusable]()
         users = {user for value in large for user in value.users}
-        # One such as `zeros_like` takes only a shape or a dtype.
+        # A user such as `zeros_like` takes only a shape or a dtype.
         inside = [user for user in users if user.body and not _reads_any(user, large)] + [*taken]
         for value in reversed(self._after):
             if not value.outside_uses(inside, self.results) or value in uses.elementwise:
@@ -108,7 +107,7 @@ class FusedHead:
         return any(value.outside_uses([*inside, *large], self.results) for value in large)
 
     def _is_result(self, value: Value) -> bool:
-        """It reads logits, or it may subtract a logsumexp from one, which `readers` does as `log_softmax` would."""
+        """Whether `value` reads logits, or may subtract a logsumexp from one, which `readers` reorders."""
         sources = [source for source in value.sources if source in self._after]
         is_difference = value.body is not None and value.body.op == "sub" and len(sources) == 2
         is_replaceable = value.is_slice or not value.is_view
@@ -127,10 +126,8 @@ class FusedHead:
             raise Unfusable(f"its rows have more than {tiles.MOST_WORDS} logits. Use fewer to fuse.")
         if device.type == "cpu" and self.at.graph.options.interpret:
             return
-        if (
-            head.depth is None
-            and source.fake.stride(self._dim if source is self.logits else self.uses.dim) != 1
-        ):
+        word_dim = self._dim if source is self.logits else self.uses.dim
+        if head.depth is None and source.fake.stride(word_dim) != 1:
             raise Unfusable("its logits are stored, and a token's lie apart. Put the words last to fuse.")
         tokens = self.logits.count // int(head.word.size)
         if reason := cost.objection(head, tokens, self.trains, describe(device)):
@@ -173,9 +170,8 @@ class FusedHead:
             and _reads_any(value, self.uses.large)
             and any(t.op == "exp" for t in tm.walk([value.body]))
         }
-        table = builder.tensor(tm.const(0, torch.int8), []).new_zeros(
-            [builder.size(self.readers.max.shape[0])]
-        )
+        tokens = builder.size(self.readers.max.shape[0])
+        table = builder.tensor(tm.const(0, torch.int8), []).new_zeros([tokens])
         for value in sorted(kinds, key=kinds.__getitem__):
             for place in map(tm.index, self.readers.tokens_of(value)):
                 places = builder.tensor(place, [*ix.by_name(place.free), ix.ZERO]).flatten()
@@ -183,7 +179,7 @@ class FusedHead:
         return table
 
     def _fits_in_memory(self) -> bool:
-        """With symbolic sizes, a yes adds a guard. Slabs serve any size, so a no adds none."""
+        """Whether training may keep the logits. Only a yes adds a guard: recomputing them in slabs serves any size."""
         most = tiles.MOST_KEPT_BYTES // self.head.dtype.itemsize
         return self.logits.count <= most and bool(self.logits.fake.numel() <= most)
 

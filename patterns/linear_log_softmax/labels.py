@@ -14,7 +14,7 @@ from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.unfusable import Unfusable
-from fusion_backend.patterns.linear_log_softmax.readers import Choice
+from fusion_backend.patterns.linear_log_softmax.readers import TOO_MANY_LABELS, Choice
 
 
 class Labels:
@@ -25,14 +25,12 @@ class Labels:
         self.first: dict[Buffer, int] = {}  # each choice's first row, by its placeholder
         sharing: dict[int, list[Choice]] = {}
         for choice, buffer in choices.items():
-            free = (
-                row for row, others in sharing.items() if all(_may_share(choice, other) for other in others)
-            )
+            free = (row for row, others in sharing.items() if all(_may_share(choice, own) for own in others))
             row = self.first[buffer] = next(free, self.count)
             sharing.setdefault(row, []).append(choice)
             self.count = max(self.count, row + choice.count)
         if self.count > MOST_LABELS:
-            raise Unfusable(f"it chooses more than {MOST_LABELS} words for each token. Choose fewer to fuse.")
+            raise Unfusable(TOO_MANY_LABELS)
 
     def table(self, builder: Builder, tokens: Expr) -> Any:
         """A token that nothing chooses for has the label 0."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from fusion_backend.arguments import FLOATS
@@ -35,24 +34,18 @@ class Logit:
     """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`."""
 
     def __init__(
-        self,
-        uses: LogitUses,
-        logits: Value,
-        dim: int,
-        at: Value,
-        is_needed: bool,
-        sums: Sequence[WeightedSum],
+        self, uses: LogitUses, logits: Value, dim: int, at: Value, is_needed: bool, sums: list[WeightedSum]
     ) -> None:
         weights = [own.weight for own in sums]
         self._uses, self._invariant = uses, at.graph.options.batch_invariant
         hole = [own for own in uses.elementwise if uses.product.position < own.position <= logits.position]
-        # What the kernels start from. Under batch invariance, Inductor keeps a hole that they might round otherwise.
+        # The kernels start from `source`. Under batch invariance, a hole that they might round differently stays out.
         self.source = logits if self._invariant and not all(map(_has_same_bits, hole)) else uses.product
         self._rows = [axis for own, axis in enumerate(logits.axes) if own != dim and axis != 0]
-        self._count = ix.numel(axis.size for axis in self._rows)
+        self._count = ix.extent(self._rows)
         self._token = Axis("token", self._count if ix.is_static(self._count) else ix.size_symbol("tokens"))
         self._word = Axis("word", logits.shape[dim])
-        self._inputs: dict[str, tuple[Term, list[Axis]]] = {}  # each with the op's axes for it
+        self._inputs: dict[str, tuple[Term, list[Axis]]] = {}  # by name: the term, and the op's axes for it
         logit = logits[(*logits.axes[:dim], self._word, *logits.axes[dim + 1 :])]
         [term] = algebra.inline([logit], self._expand)
         [read, *others] = [read for read in tm.reads(term) if read.tensor is self.source]
@@ -104,7 +97,7 @@ class Logit:
         return None
 
     def _carried(self, terms: list[Term], product: Term) -> list[Term]:
-        """`terms` for the op. Each largest part that owes nothing to the product becomes an input."""
+        """`terms` for the op. Each largest subterm that does not depend on the product becomes an input."""
         names = roles(terms)
 
         def as_input(term: Term) -> Term | None:
@@ -134,9 +127,7 @@ class Logit:
         hidden, weight = parts
         found = {"hidden": (hidden, [self._token, depth]), "weight": (weight, [self._word, depth])}
         found |= {"bias": (_without_views(bias[0]), [self._word])} if bias else {}
-        if any(term.dtype != read.dtype for term, _ in found.values()):
-            return None
-        if bias and bias[0].free - {self._word}:
+        if any(term.dtype != read.dtype for term, _ in found.values()) or tm.free_axes(*bias) - {self._word}:
             return None
         if any(may_be_one_sample(own.tensor) for own in tm.reads(weight)):
             raise Unfusable("its weight has a dimension of 1, which may be the batch. Squeeze that to fuse.")

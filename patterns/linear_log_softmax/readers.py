@@ -24,6 +24,7 @@ from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax import skeleton
 
 ONE = tm.const(1, torch.float32)
+TOO_MANY_LABELS = f"it chooses more than {MOST_LABELS} words for each token. Choose fewer to fuse."
 _OTHER_USE = (
     "it takes more from a token's logits than chosen words, the logsumexp, the entropy and sums with a fixed weight "
     "for each word. Take only those, and give classes as indices, to fuse."
@@ -40,23 +41,22 @@ class Choice:
 
     @property
     def count(self) -> int:
-        return int(ix.numel(axis.size for axis in self.among))
+        return int(ix.extent(self.among))
 
     @property
     def which(self) -> Expr:
-        return ix.flatten(self.among, [axis.size for axis in self.among])
+        return ix.position_in(self.among)
 
 
 def opened(read: Term, rounds: bool) -> Term | None:
     """How an element is computed. With `rounds`, it has the roundings that eager gives it."""
     body, dtype = algebra.unstacked(read) or algebra.opened(read), read.dtype
-    return (
-        rounded(body, dtype) if body and rounds and dtype.is_floating_point and dtype.itemsize == 2 else body
-    )
+    is_half = dtype.is_floating_point and dtype.itemsize == 2
+    return rounded(body, dtype) if body and rounds and is_half else body
 
 
 class Readers:
-    """For `logits`, whose words lie along `dim`, and the values `after` them."""
+    """Rewrites the values `after` `logits`, whose words lie along `dim`, and collects the statistics that they need."""
 
     def __init__(self, logits: Value, dim: int, after: Collection[Value]) -> None:
         self._logits, self._dim, self._after = logits, dim, after
@@ -84,12 +84,12 @@ class Readers:
 
     def tokens_of(self, value: Value) -> list[Expr]:
         """The tokens whose logits an element of `value` is computed from."""
-        [term] = algebra.inline(
-            [value[value.axes]], lambda t: opened(t, False) if t.tensor in self._after else None
-        )
+        element = value[value.axes]
+        [term] = algebra.inline([element], lambda t: opened(t, False) if t.tensor in self._after else None)
         return list(dict.fromkeys(map(self._token, self._reads(term, self._logits))))
 
     def _rule(self, term: Term, trains: bool) -> Term | None:
+        """For `rewrite`: replaces a chosen logit, or a maximum or sum over a row, by the kernels' statistics."""
         if term.tensor is self._logits:
             return None if self._word_of(term) else self._chosen(term)
         if term.op == "log" and (inner := bare(term.args[0])).op == "exp":
@@ -103,7 +103,7 @@ class Readers:
         if len(reduced) != 1:
             return None
         [(logit, word)], [body] = reduced, term.args
-        row, token = softmax.Row(word, self._has_logits), self._token(logit)
+        row, token = softmax.ScoreRow(word, self._has_logits), self._token(logit)
         if term.op == "sum":
             summands, is_shifted = self._summands(row, body, logit)
             total = functools.reduce(operator.add, (self._summed(own, logit, is_shifted) for own in summands))
@@ -144,12 +144,10 @@ class Readers:
         # The kernel checks a label against the whole row. One into a slice of it must keep its own check.
         label = word.term if isinstance(word, tm.Lookup) and word.size == self.word.size else tm.index(word)
         choice = Choice(tm.cast(label, torch.int64), token, ix.by_name(label.free - ix.axes_of(token)))
-        if not all(
-            isinstance(own.tensor, Value) and own.tensor is not self._logits for own in tm.reads(label)
-        ):
+        if any(own.tensor is self._logits or not isinstance(own.tensor, Value) for own in tm.reads(label)):
             raise Unfusable(_OTHER_USE)
         if not ix.is_static(*(axis.size for axis in choice.among)) or choice.count > MOST_LABELS:
-            raise Unfusable(f"it chooses more than {MOST_LABELS} words for each token. Choose fewer to fuse.")
+            raise Unfusable(TOO_MANY_LABELS)
         buffer = Buffer(f"choice{len(self.choices)}", (choice.count, *self.max.shape), torch.float32)
         return self.choices.setdefault(choice, buffer)[choice.which, token]
 
@@ -158,16 +156,15 @@ class Readers:
         for logit, total in ((a, b), (b, a)):
             if bare(total).op == "add":
                 log_total, shift = bare(total).args
-                if {read.tensor for read in tm.reads(shift)} == {self.max} and self._reads(
-                    log_total, self.log_total
-                ):
+                is_max = {read.tensor for read in tm.reads(shift)} == {self.max}
+                if is_max and self._reads(log_total, self.log_total):
                     return logit - shift - log_total if logit is a else log_total - (logit - shift)
         return None
 
-    def _summands(self, row: softmax.Row, body: Term, logit: Term) -> tuple[list[Summand], bool]:
+    def _summands(self, row: softmax.ScoreRow, body: Term, logit: Term) -> tuple[list[Summand], bool]:
         """The summands of a sum over words, and whether `logit` in them stands for the shifted logit.
 
-        Sums that the kernel takes apart may cancel where the user's summands do not, so it takes as few as it can.
+        Separate sums can cancel where the user's single sum does not, so as many summands as possible are joined.
         """
         summands = row.summands(body)
         if is_shifted := any(own.exponent or not own.scored for own in summands):
@@ -261,11 +258,6 @@ def _counted(lookup: tm.Lookup) -> Axis:
     if position.op == "where" and position.args[0] is tm.apply("lt", position.args[2], 0):
         position = position.args[2]
     body = algebra.opened(algebra.peel(position))
-    if (
-        body is None
-        or body.op != "index"
-        or type(body.detail) is not Axis
-        or not ix.within(body.detail, 0, lookup.size)
-    ):
-        raise Unfusable("its tokens are chosen by a tensor. Choose them before the product to fuse.")
-    return body.detail
+    if body and body.op == "index" and type(body.detail) is Axis and ix.within(body.detail, 0, lookup.size):
+        return body.detail
+    raise Unfusable("its tokens are chosen by a tensor. Choose them before the product to fuse.")

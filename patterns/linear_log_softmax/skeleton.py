@@ -46,5 +46,4 @@ def has_sum(summand: Summand, logit: Term, word: Axis) -> bool:
 
 
 def _axes(factors: Sequence[Term], word: Axis, *summed: Axis) -> Axes:
-    free = frozenset().union(*(factor.free for factor in factors))
-    return {t: ix.by_name(free - {word, *summed}), v: (word,)}
+    return {t: ix.by_name(tm.free_axes(*factors) - {word, *summed}), v: (word,)}

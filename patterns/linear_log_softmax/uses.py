@@ -37,16 +37,14 @@ def candidates(graph: Graph) -> list[Value]:
 
 
 class LogitUses:
-    """What follows from `product`, whose words lie along `dim`, for as long as each token keeps to itself."""
+    """The values after `product`, whose words lie along `dim`, up to the first that mixes tokens."""
 
     def __init__(self, product: Value, dim: int) -> None:
         self.product, self.dim = product, dim
         # The values that hold whole rows, each with the indices of the logit that its element comes from.
         self.large: dict[Value, Sequence[Expr]] = {product: product.axes}
         self.elementwise = {product}  # the large values with no reduction since the product
-        self._small: set[Value] = (
-            set()
-        )  # what is taken from large values, and elementwise code over only that
+        self._small: set[Value] = set()  # a few numbers from each row, and elementwise code over those
         self.values = [product, *regions.forward(product, lambda value: value.users, self._joins)]
 
     @property
@@ -56,7 +54,7 @@ class LogitUses:
         found = {
             self._behind_views(read, term.detail[0])
             for term in maxima
-            if (read := _undetached(softmax.bare(term.args[0]))).tensor in self.elementwise
+            if (read := tm.undetached(softmax.bare(term.args[0]))).tensor in self.elementwise
             and (*self._word_axes(read),) == term.detail[:1] == term.detail
         }
         return sorted(found, key=lambda own: -own[0].position)
@@ -65,10 +63,8 @@ class LogitUses:
         if value.body is None or len(self.large) + len(self._small) > limits.MOST_VALUES:
             return False
         reads = [read for read in tm.reads(value.body) if read.tensor in self.large]
-        rows, reduces = (
-            [read for read in reads if self._keeps_words(value, read)],
-            algebra.reductions(value.body),
-        )
+        rows = [read for read in reads if self._keeps_words(value, read)]
+        reduces = algebra.reductions(value.body)
         if not rows:
             if reads or (value.sources and not reduces and self._small.issuperset(value.sources)):
                 self._small.add(value)
@@ -94,7 +90,7 @@ class LogitUses:
         return ix.axes_of(token.pop(self.dim)) - ix.axes_of(*token)
 
     def _keeps_words(self, value: Value, read: Term) -> bool:
-        """One axis may run through both tokens and words, as after `flatten()`."""
+        """Whether `value` still has an axis of words. After `flatten()`, that axis runs through the tokens too."""
         is_whole = value.count == read.tensor.count
         axes = ix.axes_of(self._in_product(read)[self.dim]) if is_whole else self._word_axes(read)
         return not axes.isdisjoint(value.axes)
@@ -106,7 +102,7 @@ class LogitUses:
         """
         views = [read]
         while (body := algebra.opened(views[-1])) and views[-1].tensor is not self.product:
-            source = _undetached(algebra.peel(body, keep=lambda term: term.op == "read"))
+            source = tm.undetached(algebra.peel(body, keep=lambda term: term.op == "read"))
             if source.tensor not in self.elementwise:
                 break
             views.append(source)
@@ -118,7 +114,3 @@ class LogitUses:
             users = [node for node in view.tensor.node.users if not fx_nodes.is_shape_query(node)]
             is_sole_use &= len(users) == len(view.tensor.users) == 1
         return (found or read).tensor, (found or read).indices.index(word)
-
-
-def _undetached(term: Term) -> Term:
-    return term.args[0] if term.op == "detach" else term

@@ -51,7 +51,7 @@ def stray_sinkhorns(
 
 
 def obstacle_to_gates(m: Bound) -> str | None:
-    """Where the logits go, if all go out of the backend's sight."""
+    """Why the gates are not fused, if every use of the logits is a graph output or an opaque call."""
     trace = m.at.graph.trace
     users = [user for layout, _ in m.scope.results for user in layout.value.outside_uses(m.scope.small)]
     if not users or any(trace.operations(user) and trace.is_pure(user) for user in users):
@@ -79,7 +79,7 @@ def may_mix(hole: RowScope) -> bool:
 
 
 def obstacle_to_mix(hole: RowScope) -> Miss | None:
-    """A call that the kernels lack, between the product and weights that may go on to mix the streams."""
+    """A miss for a call that the kernels lack, if it lies between the product and what may be a mix's weights."""
     reached = hole.reach.values
     for value, call in ((v, u) for v in reached for u in v.users if u.count == v.count and u not in reached):
         after = prefilter.nearby([call], lambda own: (u for u in own.users if u.count <= own.count))
@@ -101,7 +101,7 @@ def gates_of(hole: RowScope) -> set[fx.Node]:
 
 
 def _obstacles(graph: Graph, tried: Sequence[RowScope]) -> dict[fx.Node, str | None]:
-    """For each value outside the holes, the first thing between them and it that they could not take."""
+    """For each value outside the holes, why the first call between a hole and that value was refused."""
     small = {value.node for hole in tried for value in hole.small}
     furthest_last = sorted(tried, key=lambda hole: -len(hole.small))[::-1]
     refusals = {value.node: why for hole in furthest_last for value, why in hole.reasons.items()}
@@ -116,7 +116,7 @@ def _obstacles(graph: Graph, tried: Sequence[RowScope]) -> dict[fx.Node, str | N
 
 
 def _totals(value: Value) -> list[Term]:
-    return [term for term in tm.walk([value.body] if value.body else []) if term.op == "sum"]
+    return tm.sums(value.body) if value.body else []
 
 
 def _is_small_square(value: Value) -> bool:

@@ -29,12 +29,8 @@ def after_mix(m: Bound, mix: Layout, column: Axis, placeholder: Term) -> tuple[L
             return placeholder
         if term.op != "read" or term is placeholder:
             return None
-        peeled = algebra.peel(term)
-        if (
-            (value := peeled.tensor) is None
-            or not value.is_available(m.at)
-            or regions.may_be_one_sample(value)
-        ):
+        value = (peeled := algebra.peel(term)).tensor
+        if value is None or not value.is_available(m.at) or regions.may_be_one_sample(value):
             raise Unfusable
         if term.tensor is mix.value or not (peeled.free <= {column} and ix.is_static(*value.shape)):
             raise Unfusable

@@ -25,9 +25,8 @@ def is_step(m: Bound) -> bool:
     [(layout, _)], (_, [stream], [column], *_) = m.results, m.axes.values()
     if "comb" not in m.terms and not (layout.is_in_order and _gates_its_own_streams(m, stream)):
         return False
-    return not (
-        m.at.graph.options.batch_invariant and _may_spread_over_the_batch(m, stream.size * column.size)
-    )
+    is_invariant = m.at.graph.options.batch_invariant
+    return not (is_invariant and _may_spread_over_the_batch(m, stream.size * column.size))
 
 
 def _gates_its_own_streams(m: Bound, stream: Axis) -> bool:
@@ -36,7 +35,7 @@ def _gates_its_own_streams(m: Bound, stream: Axis) -> bool:
     # After a graph break both are inputs, and where the gate came from cannot be seen.
     if all(term.op == "read" and term.tensor.node.op == "placeholder" for term in (post, source)):
         sizes = zip(source.indices, source.tensor.fake.shape, strict=True)
-        # A symbol may be a length.
+        # A symbolic size may be a sequence's length, so it is not taken for streams.
         return all(isinstance(size, int) for index, size in sizes if index.has(stream))
     starts, position = [read.tensor for read in tm.reads(post)], source.tensor.position
     earlier = prefilter.nearby(starts, lambda value: value.operands if value.position > position else ())
@@ -54,9 +53,7 @@ def _may_spread_over_the_batch(m: Bound, width: int) -> bool:
     if "comb" in m.terms and not (leads or first.difference(layout.leading[:-1])):
         return False
     residual = sources[-1].tensor
-    norms = (
-        rows for value in prefilter.nearby([residual], lambda v: v.users) for rows in summed_squares(value)
-    )
+    norms = (rows for own in prefilter.nearby([residual], lambda v: v.users) for rows in summed_squares(own))
     return not any(r.source.node is residual.node and r.column.size == width for r in norms)
 
 
@@ -89,34 +86,27 @@ def _is_one_kernel_for_inductor(m: Bound) -> bool:
 def _is_small_and_alone(m: Bound) -> bool:
     """Whether a launch is all that the step costs, and the graph has no pre step to join it to."""
     options, (tokens, n, hidden) = m.at.graph.options, m.buffers["streams"].shape
-    if (
-        options.batch_invariant
-        or options.interpret
-        or not ix.is_static(tokens)
-        or n >= _FEWEST_LOOPED_STREAMS
-    ):
+    if options.batch_invariant or options.interpret or not ix.is_static(tokens):
         return False
-    return tokens * n * hidden < _FEWEST_ELEMENTS and not any(any(summed_squares(v)) for v in m.at.graph)
+    is_small = n < _FEWEST_LOOPED_STREAMS and tokens * n * hidden < _FEWEST_ELEMENTS
+    return is_small and not any(any(summed_squares(v)) for v in m.at.graph)
 
 
 def _around(m: Bound, layout: Layout) -> tuple[Expr, Expr] | None:
-    """If some tokens lie after the streams in the result: how many lie before and after. The op then writes it so."""
+    """The sizes `outer` and `inner`, if the result lies in memory as `[outer, n, inner, H]`. The op writes it so."""
     *tokens, stream, column = layout.order
     dims, shape = memory_order(m.result.fake), m.result.shape
     if dims == sorted(dims):
         dims = sorted(layout.order)
     else:
         long = [dim for dim, size in enumerate(shape) if size != 1]
-        dims = [
-            long.index(dim) for dim in dims if dim in long and tuple(shape[d] for d in long) == layout.sizes
-        ]
+        is_unsplit = tuple(shape[dim] for dim in long) == layout.sizes
+        dims = [long.index(dim) for dim in dims if dim in long and is_unsplit]
     if stream in dims[-2:] or [dim for dim in dims if dim != stream] != [*tokens, column]:
         return None
     *_, [summed] = m.axes.values() if "comb" in m.terms else [layout.leading[-2:-1]]
     token = Axis("token", ix.extent(layout.leading[:-2]))
     streams = tm.substitute(algebra.peel(m.terms["streams"]), ix.flattened(layout.leading[:-2], token))
     inner = ix.numel(layout.sizes[dim] for dim in dims[dims.index(stream) + 1 : -1])
-    outer, _, inner, _ = m.inputs.view_around(
-        "streams", streams, [token, summed, layout.leading[-1]], inner
-    ).shape
-    return outer, inner
+    view = m.inputs.view_around("streams", streams, [token, summed, layout.leading[-1]], inner)
+    return view.shape[0], view.shape[2]

@@ -23,9 +23,8 @@ def find_post_then_pre(graph: Graph) -> Iterator[Match]:
             post, inputs = posts.pop(element.tensor)
             fused = MhcPostPre.of(post, pre)
             # A mix needs the post step's very streams. Without one, any view of the same elements will do.
-            fits = pre.inputs[0] == post.outputs[0] or (
-                pre.mix is None and pre.inputs[0].shape[0] == post.shape[0]
-            )
+            has_same_tokens = pre.inputs[0].shape[0] == post.shape[0]
+            fits = pre.inputs[0] == post.outputs[0] or (pre.mix is None and has_same_tokens)
             fits &= not (post.around or pre.operands.per_stream)
             if fits and all(inlining.is_computable(value, element.tensor) for value in parameters):
                 yield _joined(fused, inputs, parameters, element.tensor, results)

@@ -23,11 +23,12 @@ from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.mhc import misses, norm
 from fusion_backend.skeleton import Bound
 
-_LOGITS = {n * (n + 2): n for n in range(2, MOST_STREAMS + 1)}  # how many there are for n streams
+_LOGITS = {
+    n * (n + 2): n for n in range(2, MOST_STREAMS + 1)
+}  # from the number of logits to the number of streams
 _WIDE_PRODUCT = 128  # rows of the weight, padded: those of eight streams
-_ELEMENTS_PER_SUM = (
-    2**20
-)  # of a residual, on which we then lose what Inductor's launches for one sum in the gates take
+# With a wide product, our backward pass loses on this many elements what Inductor spends on one sum in the gates.
+_ELEMENTS_PER_SUM = 2**20
 
 
 def may_be_step(hole: RowScope) -> bool:
@@ -44,7 +45,7 @@ def may_be_step(hole: RowScope) -> bool:
 
 
 def steps(m: Bound) -> Iterator[Bound]:
-    """Several steps may read one residual."""
+    """The steps among the products in `m`. Several may read one residual, each with a mix or a Sinkhorn of its own."""
     taken: set[Value] = set()
     search, hole = m.search, m.scope
     if hole.is_too_large:
@@ -83,7 +84,7 @@ def _has_mix_or_sinkhorn(hole: RowScope) -> bool:
 
 
 def _has_hidden_gates(m: Bound) -> bool:
-    """Whether the logits of all three gates go to a custom op or leave the graph. A router's might, but by chance."""
+    """Whether the product is as wide as all three gates, and its result goes to a custom op or leaves the graph."""
     rows, n = m.scope.rows, _LOGITS.get(m.scope.width(m.sums.values()))
     if n is None or rows.parts > 1 or rows.column.size % n:
         return False
@@ -135,7 +136,7 @@ def _match(m: Bound) -> Match:
 
 
 def _around(m: Bound) -> Buffer | None:
-    """If some tokens lie between one stream and the next in memory: the residual as `[outer, n, inner, H]`."""
+    """The residual as `[outer, n, inner, H]`, if some tokens lie between its streams in memory."""
     rows, element = m.scope.rows, m.terms["residual"]
     _, streams, columns = (m.axes[index] for index in m.scope.outline.operand.indices)
     read = tm.reads(element)[-1]
@@ -149,7 +150,7 @@ def _around(m: Bound) -> Buffer | None:
 
 
 def _trains_faster_in_inductor(m: Bound, operands: Operands, gates: Sequence[Gate]) -> bool:
-    """Whether cutting a wide product's gradient for each block of columns costs more than the launches that we save."""
+    """Whether splitting a wide product's gradient into bfloat16 pieces costs more than the launches that we save."""
     options, elements = m.at.graph.options, ix.numel(operands.residual.shape)
     if options.batch_invariant or options.interpret or not ix.is_static(elements):
         return False

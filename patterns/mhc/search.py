@@ -16,15 +16,14 @@ from fusion_backend.skeleton import Bound
 
 def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | Miss]:
     reported: set[Any] = set()  # the nodes of the steps' gates
-    taken: set[Any] = set()  # those of their residuals
+    taken: set[Any] = set()  # the nodes of the steps' residuals
     tried: list[RowScope] = []
     opened: list[RowScope] = []
 
     def is_open(scope: RowScope) -> bool:
         tried.append(scope)
-        if may_be := (scope.rows.parts == 1 or scope.rows.source.node not in taken) and pre.may_be_step(
-            scope
-        ):
+        is_free = scope.rows.parts == 1 or scope.rows.source.node not in taken
+        if may_be := is_free and pre.may_be_step(scope):
             opened.append(scope)
         return may_be
 
@@ -46,9 +45,6 @@ def pre_steps(graph: Graph, skeletons: Sequence[Skeleton]) -> Iterator[Match | M
     near = [own for own in found if isinstance(own, NearMiss) and own.at.node in before_a_mix]
     # Where an axis is taken for tokens by mistake, what varies with it seems to vary with the token.
     near.sort(key=lambda own: "with token" not in own.reason)
-    blocked = filter(
-        None, (misses.obstacle_to_mix(own) for own in tried if own.rows.source.node not in taken)
-    )
-    yield from (
-        strays or {own.at.node: own for own in (*near, *blocked) if own.at.node not in reported}.values()
-    )
+    blocked = filter(None, (misses.obstacle_to_mix(s) for s in tried if s.rows.source.node not in taken))
+    by_node = {own.at.node: own for own in (*near, *blocked) if own.at.node not in reported}
+    yield from strays or by_node.values()

@@ -41,7 +41,7 @@ class ShiftedMix:
 
 
 def mix_of(residual: Value) -> ShiftedMix | None:
-    """One such mix of a post step's result `[tokens, n, H]`: the one in the narrowest dtype, so past any cast."""
+    """A mix of a post step's result `[tokens, n, H]` with known weights. It ends after any narrowing cast."""
     tokens, streams, hidden = residual.shape
     token = Axis("token", tokens) if tokens != 1 else ix.ZERO
     stream, column = Axis("i", streams), Axis("column", hidden)

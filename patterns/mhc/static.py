@@ -27,9 +27,7 @@ def mixes(graph: Graph, taken: Collection[Any]) -> Iterator[Match]:
 
     for _, (streams, layer, *_), _ in graph.calls(MhcPost):
         [*_, read] = tm.reads(algebra.peel(streams[streams.axes]))
-        users = (
-            user for value in moved(read.tensor) for user in value.users if read.tensor.node not in taken
-        )
+        users = (user for own in moved(read.tensor) for user in own.users if read.tensor.node not in taken)
         for product in dict.fromkeys(filter(prefilter.contracts, users)):
             mix = next((v for v in moved(product) if v.is_slice and v.count == layer.count and v.body), None)
             if mix and product.body and not product.outside_uses([], [mix]):

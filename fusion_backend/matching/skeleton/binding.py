@@ -15,7 +15,7 @@ import torch
 
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.ir import algebra
+from fusion_backend.ir import algebra, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -28,12 +28,12 @@ from fusion_backend.matching.unfusable import Unfusable
 Axes: TypeAlias = dict[Index, tuple[Axis, ...]]  # the user's axes for each index, outermost first
 Bindings: TypeAlias = dict[Term, Term]  # from the element of a part to the user's term for it
 
-_MOST_ORDERS = 6  # of the axes of one sum that are tried: all those of three axes
+_MOST_ORDERS = 6  # orders of a sum's axes that are tried: enough for three axes
 
 
 @dataclass(frozen=True, eq=False)
 class BoundSum:
-    """One sum in the user's code that is the skeleton's `form`. A product that a formula adds is a sum over nothing."""
+    """A sum in the user's code, bound to the skeleton's `form`. A formula's plain product is a sum over no axes."""
 
     form: Term
     terms: Bindings
@@ -67,19 +67,19 @@ class BoundSum:
 
 
 class Scope:
-    """How far a binder looks into the user's code. This one sees a term and no more; see `scopes` and `row_scope`."""
+    """Tells a binder how far to look into the user's code. The base class looks into no value of the graph."""
 
     pieces: Index | None = None  # see `Outline`
-    names: Mapping[Index, str] = {}  # the op's axes that are not called after their index
+    names: Mapping[Index, str] = {}  # the op's name for an index, where it is not the skeleton's
     row_inputs: Mapping[Buffer, tuple[Term, tuple[Axis, ...]]] = {}  # see `RowScope`
-    nodes: Sequence[object] = ()  # what a match takes from later ones
+    nodes: Sequence[object] = ()  # the graph's nodes that a match uses up
     near_miss: str | None = None
     repeats_sums = False  # whether one `Sum` may stand for several of the user's, each with parts of its own
     has_optional_holes = False  # whether a hole that gets no factor is 1
     mismatch = ""  # why a reduction that binds to no `Sum` is refused
 
     def keep(self, term: Term) -> bool:
-        """Whether `term` is not looked into."""
+        """Whether the binder takes `term` as it is, without looking inside."""
         return term.op == "read"
 
     def factors(self, term: Term) -> algebra.Contraction:
@@ -100,14 +100,14 @@ class Scope:
         return None
 
     def looks_back(self, hole: Term) -> Iterator[Callable[[Term], Term]]:
-        """For each further sum behind what `hole` reads, a function that writes it out."""
+        """Finds sums before the values that `hole` reads. Yields a function for each, which writes it into a term."""
         return iter(())
 
     def admit(self, found: BoundSum) -> None:
-        """Hears of each sum that binds under a hole, and may raise `Unfusable`."""
+        """Called with each sum that binds under a hole. Raises `Unfusable` to refuse it."""
 
     def refusal(self, near_miss: str | None) -> Unfusable:
-        """The error for a sum that is none of a hole's."""
+        """The error for a sum that binds to none of its hole's `Sum`s."""
         self.near_miss = near_miss
         return Unfusable(self.mismatch)
 
@@ -118,15 +118,13 @@ class Scope:
 
 @dataclass(frozen=True)
 class Binder:
-    """Binds forms whose indices stand for `axes`. A part that is in `terms` must be that term again."""
+    """Binds forms to the user's terms. `axes` and `terms` hold what is bound so far, and later forms must agree."""
 
     axes: Axes  # gains each summed index
     scope: Scope
     terms: Bindings = field(default_factory=dict)
     sums: dict[Buffer, BoundSum] = field(default_factory=dict)  # by the placeholder that holes read
-    strays: dict[Term, Term] = field(
-        default_factory=dict
-    )  # for a product that would bind, the factor too many
+    strays: dict[Term, Term] = field(default_factory=dict)  # for each product, a factor that no part takes
     _filled: dict[Term, Term] = field(default_factory=dict)
 
     def bind(self, form: Term, term: Term) -> Term | None:
@@ -135,13 +133,13 @@ class Binder:
             if form.op == "read":
                 return self.fill(form, term)
             if (bindings := self.bind_formula(form, term)) is not None:
-                self._keep(bindings)
-                sums = (BoundSum(own, self._of(own), self.axes) for own in language.addends(form))
+                self._record(bindings)
+                sums = (BoundSum(own, self._bindings_of(own), self.axes) for own in language.addends(form))
                 return functools.reduce(operator.add, map(self.placeholder, sums))
         return None
 
     def fill(self, hole: Term, term: Term) -> Term:
-        """`term` as the code in `hole`: each large sum in it is bound to one of the hole's. Raises `Unfusable`."""
+        """`term` with a placeholder for each large sum, which must bind to a `Sum` of `hole`. Raises `Unfusable`."""
 
         def expand(term: Term) -> Term | None:
             is_large = term.op == "sum" and not self.scope.keep(term)
@@ -154,7 +152,7 @@ class Binder:
         return term
 
     def placeholder(self, found: BoundSum, piece: Expr = ix.ZERO) -> Term:
-        """What a hole reads for this sum. Its two indices vary only under `...`."""
+        """The read that stands for `found` in a hole. Its indices, a piece and a row, vary only under `...`."""
         pieces = ix.extent(self.axes.get(self.scope.pieces, ()))
         buffer = Buffer(f"sum{len(self.sums)}", (pieces, found.width), torch.float32)
         self.sums[buffer] = found
@@ -168,14 +166,14 @@ class Binder:
         return {buffer: own for buffer, own in self.sums.items() if buffer in read}
 
     def bind_formula(self, form: Term, term: Term) -> Bindings | None:
-        """For a sum of products. A called hole takes its factors as they are."""
+        """Binds a sum of products. The factors of a called hole are not looked into."""
         keep, forms = self.scope.keep, sorted(language.addends(form), key=lambda addend: addend.op == "sum")
         term = algebra.peel(term, algebra.is_skippable, keep) if len(forms) > 1 else term
         as_written = self._addends(forms, term.args) if term.op == "add" else None
         return as_written or self._addends(forms, algebra.addends(term, keep))
 
     def bind_contraction(self, form: Term, found: algebra.Contraction) -> Bindings | None:
-        """For a product or a `Sum`. The user may sum over several axes, in any order, where it has one."""
+        """Binds a product or a `Sum`. One summed index may stand for several of the user's axes, in any order."""
         if form.op != "sum":
             return None if found.axes else self._product(form, [*found.inner, *found.outer])
         axes = self._summed(form, found.axes)
@@ -187,7 +185,7 @@ class Binder:
         return None
 
     def near_miss(self, form: Term, term: Term) -> str | None:
-        """If `term` has all the parts of `form`, what else it has."""
+        """Names the factor or addend that keeps `term` from binding, if it has all the parts of `form`."""
         if any(part.tensor.sums for part in language.parts(form)):
             return None if self.bind(form, term) else self.scope.near_miss
         addends, reasons, axes = algebra.addends(term, self.scope.keep), [], dict(self.axes)
@@ -206,7 +204,7 @@ class Binder:
         return next(iter(reasons), None)
 
     def _obstacle(self, form: Term, term: Term) -> str | None:
-        """If `form` binds but for a call with no formula, such as dropout, on one of its addends."""
+        """Names a call with no body, such as dropout, on one addend of a term that would otherwise bind."""
         for addend in (addends := algebra.addends(term)):
             value = (read := algebra.peel(addend, algebra.is_skippable)).tensor
             if value and value.body is None and [v.shape for v in value.operands] == [value.shape]:
@@ -226,13 +224,13 @@ class Binder:
             "Apply it to an operand or to the result to fuse."
         )
 
-    def _keep(self, bindings: Bindings) -> None:
+    def _record(self, bindings: Bindings) -> None:
         for part, term in bindings.items():
             own = self.fill(part, term) if part.tensor.sums else term
             if self.terms.setdefault(part, own) is not own:
                 raise Unfusable
 
-    def _of(self, form: Term) -> Bindings:
+    def _bindings_of(self, form: Term) -> Bindings:
         parts = (own for part in language.factors(language.summand(form)) for own in (part, *part.args))
         return {part: self.terms[part] for part in parts if part in self.terms}
 
@@ -248,34 +246,34 @@ class Binder:
             if (bindings := binder.bind_contraction(form, dataclasses.replace(found, outer=()))) is None:
                 near_miss = near_miss or (binder._why_stray(form) if binder.strays else None)
                 continue
-            free = frozenset().union(*(term.free for term in bindings.values()))
+            free = tm.free_axes(*bindings.values())
             rows = ix.by_name(free.difference(*binder.axes.values()))
             loose = tuple(form.free - binder.axes.keys())
             if rows and not loose:
                 continue
             if not self.scope.repeats_sums:
                 self.axes.update(binder.axes)
-                self._keep(bindings)
+                self._record(bindings)
             axes = binder.axes | self.axes | dict.fromkeys(loose, rows)
-            own = BoundSum(form, bindings | self._of(form), axes, loose, total)
+            own = BoundSum(form, bindings | self._bindings_of(form), axes, loose, total)
             self.scope.admit(own)
             return algebra.product([self.placeholder(own, piece), *found.outer])
         raise self.scope.refusal(near_miss)
 
     def _pieces(self, found: algebra.Contraction) -> list[Expr]:
-        """The axes that might say which piece of a row is summed, and then the first piece."""
-        free = frozenset().union(*(factor.free for factor in found.inner if self.scope.pieces))
+        """Candidates for the position of the summed piece in its row: each unbound axis, and then 0."""
+        free = tm.free_axes(*found.inner) if self.scope.pieces else frozenset()
         return [*ix.by_name(free.difference(found.axes, *self.axes.values())), ix.ZERO]
 
     def _at(self, index: Index | None, position: Expr) -> Binder:
-        """A binder of its own, for which `index` is at `position`."""
+        """A copy of this binder in which `index` is fixed at `position`."""
         names = dict.fromkeys(self.axes[index], position) if index else {}
         terms = {part: tm.substitute(term, names) for part, term in self.terms.items()}
         own = {index: (position,) if isinstance(position, Axis) else ()} if index else {}
         return Binder(self.axes | own, self.scope, terms)
 
     def _addends(self, forms: Sequence[Term], terms: Sequence[Term]) -> Bindings | None:
-        """Each form takes one term. The last may take several, as the turns of a loop."""
+        """Binds one term to each form. The last form may take several terms, as the turns of a loop."""
         form, *others = forms
         if not others and len(terms) != 1:
             return self._loop(form, terms)
@@ -294,7 +292,7 @@ class Binder:
         return None
 
     def _summed(self, form: Term, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        """The axes that a `Sum` runs over, if they can have as many points as the user's `axes`."""
+        """Binds the indices that `form` sums to the user's `axes`. Returns their axes, or none if the sizes differ."""
         shares = [axes] if len(form.detail) == 1 else [(axis,) for axis in axes]
         for index, own in zip(form.detail, shares, strict=False):
             size = ix.extent(own)
@@ -306,7 +304,7 @@ class Binder:
         return ours if self.axes.keys() >= set(form.detail) and ix.extent(ours) == ix.extent(axes) else ()
 
     def _loop(self, form: Term, turns: Sequence[Term]) -> Bindings | None:
-        """A `Sum` over one `Index` that is spelt out as one addend for each of its values."""
+        """Binds a `Sum` over one `Index` to a Python loop, which has one addend for each value of the index."""
         if form.op != "sum" or [type(index) for index in form.detail] != [Index]:
             return None
         if not (axes := self._summed(form, (Axis("turn", len(turns)),))):
@@ -314,30 +312,35 @@ class Binder:
         bound: dict[int, Bindings] = {}
         for turn in map(self.scope.factors, turns):
             # A known operand says which turn this is. Otherwise the turns come in order.
-            for at in [at for at in range(len(turns)) if at not in bound][: None if self.terms else 1]:
+            unbound = [at for at in range(len(turns)) if at not in bound]
+            for at in unbound if self.terms else unbound[:1]:
                 if bindings := self._at(form.detail[0], at).bind_contraction(form.args[0], turn):
                     bound[at] = bindings
                     break
             else:
                 return None
-        joined = {
-            part: self._joined({at: own[part] for at, own in bound.items()}, *axes) for part in bound[0]
-        }
-        return {part: term for part, term in joined.items() if term} if all(joined.values()) else None
+        joined = {part: term for part in bound[0] if (term := self._joined(part, bound, *axes))}
+        return joined if len(joined) == len(bound[0]) else None
 
-    def _joined(self, turns: dict[int, Term], axis: Axis) -> Term | None:
+    def _joined(self, part: Term, turns: dict[int, Bindings], axis: Axis) -> Term | None:
+        """One term over `axis` for what `part` is in each turn."""
         if not self.terms:
-            return algebra.rolled([algebra.peel(term) for term in turns.values()], axis)
-        chosen = (tm.where(tm.apply("eq", tm.index(axis), at), term, 0.0) for at, term in turns.items())
+            return algebra.rolled([algebra.peel(own[part]) for own in turns.values()], axis)
+        chosen = (tm.where(tm.apply("eq", tm.index(axis), at), own[part], 0.0) for at, own in turns.items())
         return functools.reduce(operator.add, chosen)
 
     def _product(self, form: Term, factors: list[Term]) -> Bindings | None:
-        """A known part, an `Exp` and an operand each claim one factor. Any other goes to the smallest hole."""
+        """Shares `factors` out among the parts of `form`.
+
+        A part that is bound already, an `Exp` and an `Operand` each claim one factor. Every other factor goes to the
+        hole with the fewest axes that can take it, but first to a hole that is still empty.
+        """
         parts = language.factors(form)
         if form.op == "square":
-            parts, factors = parts[:1], [*filter(None, map(self._root, factors))] * (len(factors) == 1)
+            root = self._root(factors[0]) if len(factors) == 1 else None
+            parts, factors = parts[:1], [root] if root else []
         known = [part for part in parts if part in self.terms and not part.tensor.sums]
-        parts.sort(key=lambda part: (part not in known, bool(part.tensor.sums), len(self._own(part))))
+        parts.sort(key=lambda part: (part not in known, bool(part.tensor.sums), len(self._axes_of(part))))
         shares: dict[Term, list[Term]] = {}
         for part in parts:
             if part in known or part.tensor.is_exponential or not isinstance(part.tensor, Hole):
@@ -368,10 +371,7 @@ class Binder:
             return next((factor for factor in factors if _exponent(factor)), None)
         if part in self.terms:
             element = self._peeled(self.terms[part])
-            peeled = zip(factors, map(self._peeled, factors), strict=True)
-            return next(
-                (f for f, own in peeled if own is element or algebra.same_element(own, element)), None
-            )
+            return next((f for f in factors if algebra.same_element(self._peeled(f), element)), None)
         # In a batch of one, only its rank tells an activation from a gain.
         fitting = (f for f in factors if self._takes(part, f, parts) and self._varies(part, [f]))
         return max(fitting, key=lambda f: (len(f.free), len(f.indices)), default=None)
@@ -379,7 +379,7 @@ class Binder:
     def _peeled(self, term: Term) -> Term:
         return algebra.peel(term, algebra.is_skippable, self.scope.keep)
 
-    def _own(self, part: Term) -> set[Axis]:
+    def _axes_of(self, part: Term) -> set[Axis]:
         return {axis for index in part.free for axis in self.axes.get(index, ())}
 
     def _takes(self, part: Term, factor: Term, parts: list[Term]) -> bool:
@@ -398,16 +398,16 @@ class Binder:
 
     def _root(self, factor: Term) -> Term | None:
         """What `factor` is the square of."""
-        square = factor.args[0] if factor.op == "detach" else factor
+        square = tm.undetached(factor)
         if square.op != "square":
             return None
         root = algebra.without_sign(square.args[0])
         return self._peeled(root if square is factor else tm.apply("detach", root))
 
     def _gather(self, part: Term, bindings: Bindings) -> bool:
-        """Cuts the term of a gathered part into the whole tensor and the positions, if it has just one lookup."""
+        """Splits the term of a gathered part into the tensor and the positions. False unless it has one lookup."""
         [ours], [positions], term = tm.lookups(part.indices), part.args, algebra.peel(bindings[part])
-        read = term.args[0] if term.op == "detach" else term
+        read = tm.undetached(term)
         if read.op != "read" or len(read.args) != 1:
             return False
         [theirs] = tm.lookups(read.indices)
@@ -415,12 +415,11 @@ class Binder:
         whole = read.tensor[tuple(ix.substitute(i, {theirs: self.axes[ours][0]}) for i in read.indices)]
         bindings |= {part: whole if read is term else tm.apply("detach", whole), positions: theirs.term}
         own = {axis for index in part.indices for axis in self.axes[index]}
-        return whole.free <= own and theirs.term.free <= self._own(positions)
+        return whole.free <= own and theirs.term.free <= self._axes_of(positions)
 
 
 def _exponent(factor: Term) -> Term | None:
-    factor = algebra.peel(factor, algebra.is_skippable, lambda term: term.op == "read")
-    return factor.args[0] if factor.op == "exp" else None
+    return bare.args[0] if (bare := softmax.bare(factor)).op == "exp" else None
 
 
 def _place(term: Term) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,13 @@ import torch
 from fusion_backend.codegen.naming import POINTER, roles
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer
-from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.stages import Region, Stage
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import regions
+from fusion_backend.matching import inlining, regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.inputs import Inputs
@@ -46,7 +46,7 @@ class RowTerms:
 
 @dataclass(frozen=True)
 class Bound:
-    """`results` are the values to replace. Their terms read the placeholders of `sums`."""
+    """A block that has bound. `results` are the values to replace, with terms that read placeholders for `sums`."""
 
     search: Search
     at: Value
@@ -69,9 +69,7 @@ class Bound:
     @functools.cached_property
     def axes(self) -> Axes:
         """The user's axes for each index."""
-        return self.binder.axes | {
-            index: axes for own in self.sums.values() for index, axes in own.axes.items()
-        }
+        return functools.reduce(operator.or_, (own.axes for own in self.sums.values()), self.binder.axes)
 
     @functools.cached_property
     def terms(self) -> dict[str, Term]:
@@ -94,17 +92,16 @@ class Bound:
         return self.search.epilogues(self.at, joins)
 
     def factored(self, epilogue: regions.Epilogue, scales: bool = False, casts: bool = True) -> Bound | None:
-        """The block up to the end of `epilogue`. Its operands take in, if asked, their scales and casts."""
+        """The block that ends with `epilogue`. Its operands include their `scales` and `casts` if asked."""
         return next(self.search.bindings(epilogue, scales, casts), None)
 
     def objection(self) -> str | None:
-        """Why no kernel can compute it."""
-        reason = unsupported(*self._all_terms)
-        reason = reason and f"{reason}. Use bfloat16, float16 or float32 to fuse."
+        """Why no kernel can compute the block."""
+        reason = inlining.why_unsupported(*self._all_terms)
         return self.scope.objection(self.at, [*self.sums.values()]) or reason
 
     def region(self, opens: Callable[[Value], bool] | None = None) -> Region:
-        """The block for an op, with one axis for each index. Its holes compute, not read, what `opens` accepts."""
+        """The block for an op, with one axis for each index. A value that `opens` accepts is computed in its hole."""
         if reason := self.objection():
             raise Unfusable(reason)
 
@@ -141,17 +138,13 @@ class Bound:
         outline, ours = self.search.outline, self._op_axes
         forms = sorted(outline.forms[0].tensor.sums if outline.is_over_rows else (), key=language.is_squares)
         if [*map(language.is_squares, forms)] != [False, True] or outline.indices[1:]:
-            raise ValueError(
-                "for_op is for a hole over rows with a norm and one product. Call region instead"
-            )
+            raise ValueError("for_op needs a hole over rows with a norm and one product. Call region instead")
         token = ours[outline.indices[0]] = token or ours[outline.indices[0]]
         region, x = self.region(), self.buffers[outline.operand.tensor.name]
         [weight] = set(language.factors(forms[0].args[0])) - {outline.operand}
         matrix, pieces = self._input(weight, [(outline.width,), forms[0].detail]), self.scope.rows.parts
-        sums, width = (
-            Buffer("sums", (token.size, pieces * (matrix.shape[0] + 1)), torch.float32),
-            matrix.shape[0],
-        )
+        width = matrix.shape[0]
+        sums = Buffer("sums", (token.size, pieces * (width + 1)), torch.float32)
         totals = {self._totals[form].tensor: language.indices(form) for form in forms}
 
         def packed(term: Term) -> Term | None:
@@ -189,7 +182,7 @@ class Bound:
 
     @functools.cached_property
     def _op_axes(self) -> dict[Index, Axis]:
-        """One for each index. Under `...`, the rows of all the products that are one `Sum` are joined."""
+        """The op's axis for each index. Under `...`, the rows of all the products that bind to one `Sum` are joined."""
         sizes = {index: ix.extent(axes) for index, axes in self.axes.items()}
         for own in self.sums.values():
             sizes |= {index: sum(other.width for other in self._holders(own.form)) for index in own.loose}
@@ -204,26 +197,18 @@ class Bound:
         return {form: _element(f"sum{at}", own, torch.float32) for at, (form, own) in enumerate(axes.items())}
 
     def _input(self, part: Term, dims: Sequence[tuple[Index, ...]]) -> Buffer:
-        """`part` with a dimension for each of `dims`. It is read as stored, before an upcast or autocast."""
+        """`part` as an input of the op, with a dimension for each of `dims`."""
         holders = self._holders(part)
         joined = [at for at, dim in enumerate(dims) if dim == holders[0].loose]
-        terms = {own: own.terms[part] for own in (holders if joined else holders[-1:])}
-        terms = {
-            own: algebra.peel(t.args[0] if t.op == "cast" and algebra.is_skippable(t) else t)
-            for own, t in terms.items()
-        }
+        terms = {own: _as_stored(own.terms[part]) for own in (holders if joined else holders[-1:])}
         dtypes = (torch.float32 if term.op in ("mul", "div") else term.dtype for term in terms.values())
-        buffer = Buffer(
-            part.tensor.name,
-            tuple(ix.extent(self._op_axes[index] for index in dim) for dim in dims),
-            functools.reduce(torch.promote_types, dtypes),
-        )
+        shape = tuple(ix.extent(self._op_axes[index] for index in dim) for dim in dims)
+        buffer = Buffer(part.tensor.name, shape, functools.reduce(torch.promote_types, dtypes))
 
         def block(builder: Builder, own: BoundSum) -> Any:
             axes = self.axes | {index: own.axes[index] for index in own.loose}
-            tensor = builder.tensor(
-                tm.cast(terms[own], buffer.dtype), [a for d in dims for i in d for a in own.axes[i]]
-            )
+            theirs = [axis for dim in dims for index in dim for axis in own.axes[index]]
+            tensor = builder.tensor(tm.cast(terms[own], buffer.dtype), theirs)
             return tensor.reshape([builder.size(ix.extent(a for i in dim for a in axes[i])) for dim in dims])
 
         def make(builder: Builder) -> Any:
@@ -233,7 +218,7 @@ class Bound:
         return self.inputs.add(buffer, make)
 
     def _carried(self, terms: Sequence[Term]) -> list[Term]:
-        """`terms` for the op. What a hole reads along a `Group` becomes a view with one dimension for that."""
+        """`terms` over the op's buffers. A tensor that a hole reads along a `Group` gets one dimension for it."""
         ours, inputs, axes, parts = self._op_axes, self.inputs, self.binder.axes, self.buffers
         names = {axis: at for i, own in axes.items() for axis, at in ix.flattened(own, ours[i]).items()}
         groups, role = {axis for i, own in axes.items() if isinstance(i, Group) for axis in own}, roles(terms)
@@ -248,16 +233,10 @@ class Bound:
             if not isinstance(read.tensor, Value) or (read is term and read.free.isdisjoint(groups)):
                 return None
             indices = [index for index, own in axes.items() if read.free.difference(rest).intersection(own)]
-            dims, leading = (
-                [*(axes[index] for index in indices), *zip(rest)],
-                [ours[index] for index in indices],
-            )
-            view = _element(
-                f"{role[term]}_{len(inputs.buffers)}{POINTER}", [*leading, *rest], read.dtype
-            ).tensor
-            inputs.add(
-                view, lambda b: b.tensor(read, sum(dims, ())).reshape([b.size(ix.extent(d)) for d in dims])
-            )
+            dims, leading = [*map(axes.__getitem__, indices), *zip(rest)], [ours[index] for index in indices]
+            name = f"{role[term]}_{len(inputs.buffers)}{POINTER}"
+            view = _element(name, [*leading, *rest], read.dtype).tensor
+            inputs.add(view, functools.partial(_flattened, term=read, dims=dims))
             return view[(*leading, *term.indices[: len(rest)])]
 
         terms = inputs.take(*(tm.substitute(term, names) for term in algebra.inline(terms, renamed)))
@@ -265,6 +244,16 @@ class Bound:
         for frozen in (own for own in inputs.buffers if own.name not in parts and own not in live):
             inputs.detach(frozen)
         return terms
+
+
+def _flattened(builder: Builder, term: Term, dims: Sequence[tuple[Axis, ...]]) -> Any:
+    """The tensor of `term`, with one dimension for each group of axes in `dims`."""
+    return builder.tensor(term, sum(dims, ())).reshape([builder.size(ix.extent(dim)) for dim in dims])
+
+
+def _as_stored(term: Term) -> Term:
+    """`term` before any upcast, and before the cast that autocast adds."""
+    return algebra.peel(term.args[0] if term.op == "cast" and algebra.is_skippable(term) else term)
 
 
 def _element(name: str, axes: Sequence[Axis], dtype: torch.dtype) -> Term:

@@ -1,6 +1,6 @@
 """Prefilters: whether a form may bind, judged by the names and sizes of calls before anything is lifted.
 
-They may rule out only what the matcher would. Each follows from the form that it is given.
+Each follows from the form that it is given, and may rule out only what the binder would refuse.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from fusion_backend.matching.skeleton.language import Index
 _ADD = frozenset({"add", "addcmul", "baddbmm", "addmm"})
 _MULTIPLY = prefilter.PRODUCTS | {"mul", "div", "addcmul"}
 _LINEAR = _ADD | prefilter.TOTALS | {"mul", "div", "neg"}
+_SQUARING = prefilter.SCALINGS - {"div"} | prefilter.PRODUCTS | prefilter.NORMS
 _DROPOUTS = frozenset({"native_dropout", "bernoulli"})
 _IN_HOLES = RULES.keys() - {prefilter.SDPA}
 _NEAREST = 24  # values looked at for the addends of one
@@ -42,7 +43,7 @@ def may_be(form: Term, value: Value) -> bool:
 
 
 def may_have(part: Term, graph: Graph) -> bool:
-    """Whether `graph` may have the exponential that a hole is under, and the products that it is called on."""
+    """Whether `graph` may have what a called hole needs: its products, and an exponential if it is under `Exp`."""
     exponentials = prefilter.EXPONENTIALS | {prefilter.SDPA}
     if part.tensor.is_exponential and not any(value.operations & exponentials for value in graph):
         return False
@@ -51,7 +52,7 @@ def may_have(part: Term, graph: Graph) -> bool:
 
 
 def addends(total: Value) -> list[Value]:
-    """The nearest values of its size that `total` adds up or scales."""
+    """`total`, and the nearest values of the same size that it adds up or scales."""
 
     def before(value: Value) -> list[Value]:
         is_random = value.operations & _DROPOUTS  # For a near miss.
@@ -62,7 +63,7 @@ def addends(total: Value) -> list[Value]:
 
 
 def _may_multiply(product: Term, form: Term, value: Value) -> bool:
-    """A part that lacks an index of the result is broadcast, so an outer product has two such operands."""
+    """Whether `value` may be `product`. If each factor lacks an index of `form`, two operands must be broadcast."""
     indices = {index for index in form.free if type(index) is Index}
     broadcast = all(not indices <= part.free for part in language.factors(product))
     if not broadcast:
@@ -89,22 +90,19 @@ def may_sum_squares(value: Value) -> bool:
     if not value.operations & prefilter.TOTALS:
         return bool(value.operations & prefilter.NORMS)
     before = prefilter.origins(value, prefilter.TOTALS | {"div"})
-    return any(
-        other.operations & (prefilter.SCALINGS - {"div"} | prefilter.PRODUCTS | prefilter.NORMS)
-        for other in before
-    )
+    return any(other.operations & _SQUARING for other in before)
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Where a hole on the products of an operand may grow."""
+    """The values that a hole over rows may grow through, judged by names and sizes."""
 
     multiples: set[Value]  # of the operand
     values: list[Value]  # the products, and what follows from them
 
     @staticmethod
     def of(operand: Value, most: int, is_norm: Callable[[Value], object]) -> Reach:
-        """For a hole whose values have at most `most` elements."""
+        """The reach of a hole on the products of `operand`, whose values have at most `most` elements."""
         multiples = set(prefilter.nearby([operand], lambda value: filter(_may_scale, value.users)))
 
         def fits(value: Value) -> bool:
@@ -132,7 +130,5 @@ def _may_scale(value: Value) -> bool:
     """Whether `value` may be a multiple of an operand."""
     if value.operations & prefilter.PRODUCTS:
         return not prefilter.contracts(value)
-    scales = (
-        value.operations & (prefilter.SCALINGS | {"rms_norm"}) and not value.operations & prefilter.TOTALS
-    )
-    return bool(scales) or prefilter.only(value)
+    scales = value.operations & (prefilter.SCALINGS | {"rms_norm"})
+    return bool(scales and not value.operations & prefilter.TOTALS) or prefilter.only(value)

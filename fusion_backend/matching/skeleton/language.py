@@ -1,4 +1,4 @@
-"""What a skeleton is written in. Its formulas, or forms, are terms that read parts in place of tensors."""
+"""The language of skeletons. A form is a term that reads the skeleton's parts in place of tensors."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Part:
     """A parameter of a skeleton. `part[i, j]` is an element of it, and `part[other[i], j]` is gathered."""
 
     name: str
-    sums: tuple[Term, ...] = ()  # what a hole is called on
+    sums: tuple[Term, ...] = ()  # the Sums that a hole is called on
     is_exponential: bool = False
     is_row: bool = False  # whether `...` ends its indices
 
@@ -81,7 +81,7 @@ class Hole(Part):
 def Sum(indices: Index | tuple[Index, ...], summand: Term) -> Term:
     """A product of parts, summed. It also matches a matrix product, a mean, and a Python loop over one index."""
     indices = indices if isinstance(indices, tuple) else (indices,)
-    varying = frozenset().union(*(part.free for part in factors(summand)))
+    varying = tm.free_axes(*factors(summand))
     if not indices or not varying.issuperset(indices):
         raise ValueError(f"{spelt(summand)} cannot be summed over {list(indices)}: it must vary with each")
     return tm.reduce("sum", indices, summand)
@@ -114,7 +114,7 @@ def addends(form: Term) -> list[Term]:
 
 
 def factors(form: Term) -> list[Term]:
-    """The elements of parts that a product multiplies."""
+    """The factors of a product. Each is an element of a part, such as `x[t, h]`."""
     if not isinstance(form, Term):
         raise ValueError(f"{form!r} is not a formula. Give each part its indices, as in x[t, h]")
     if form.op not in ("read", "mul", "square"):
@@ -124,13 +124,13 @@ def factors(form: Term) -> list[Term]:
 
 
 def parts(*forms: Term) -> list[Term]:
-    """The elements of parts in `forms`, and in the sums that their holes are called on."""
+    """Every element of a part in `forms`, also inside the `Sum`s that their holes are called on."""
     own = [part for form in forms for addend in addends(form) for part in factors(summand(addend))]
     return [*dict.fromkeys(found for part in own for found in (part, *parts(*part.args, *part.tensor.sums)))]
 
 
 def sums(*forms: Term) -> list[Term]:
-    """The `Sum`s in `forms`, each after those that its holes are called on."""
+    """The `Sum`s in `forms`, inner ones first."""
     found: list[Term] = []
     for addend in (addend for form in forms for addend in addends(form)):
         found += [total for part in factors(summand(addend)) for total in sums(*part.tensor.sums)]

@@ -22,28 +22,27 @@ from fusion_backend.matching.unfusable import Unfusable
 
 @dataclass(frozen=True)
 class Layout:
-    """`value`, reshaped to `sizes` and with those dimensions in `order`, runs through `[*leading, *axes]`."""
+    """Reshaped to `sizes` and permuted by `order`, `value` has the axes `[*leading, *axes]`."""
 
     value: Value
     sizes: tuple[Expr, ...]
     order: tuple[int, ...]
-    leading: tuple[Axis, ...] = ()  # those of the skeleton's indices
-    axes: tuple[Axis, ...] = ()  # those of `...`
+    leading: tuple[Axis, ...] = ()  # the axes of the skeleton's indices
+    axes: tuple[Axis, ...] = ()  # the axes of `...`
 
     @property
     def is_in_order(self) -> bool:
         return self.order == tuple(sorted(self.order))
 
     def element(self, *axes: Axis) -> Term:
-        """The read of an element. Other `axes`, with as many points, may stand for the layout's."""
-        indices = ix.unflatten(
-            ix.position_in([*self.leading, *(axes or self.axes)]), self._ordered(self.sizes)
-        )
+        """A read of `value` at the layout's axes. `axes` with as many points may replace those of `...`."""
+        position = ix.position_in([*self.leading, *(axes or self.axes)])
+        indices = ix.unflatten(position, self._ordered(self.sizes))
         indices = tuple(indices[self.order.index(dim)] for dim in sorted(self.order))
         return self.value[_reshaped(indices, self.sizes, self.value.shape)]
 
     def locate(self, element: Term) -> dict[Axis, Expr]:
-        """Where along `axes` a read of `value` is."""
+        """The position along each of `axes` at which `element` reads `value`."""
         indices, sizes = _reshaped(element.indices, self.value.shape, self.sizes), [a.size for a in self.axes]
         position = ix.flatten(self._ordered(indices), self._ordered(self.sizes))
         position = ix.simplify(position - ix.position_in(self.leading) * ix.numel(sizes))
@@ -84,9 +83,9 @@ def by_size(indices: Sequence[Index], axes: Sequence[Axis]) -> Iterator[Axes]:
 def by_operands(
     indices: Sequence[Index], axes: Sequence[Axis], form: Term, factors: Sequence[Term]
 ) -> Iterator[Axes]:
-    """As `by_size`, where each axis varies in the same operands of the `Sum` `form` as its index does.
+    """As `by_size`, but an axis goes only to an index that varies in the same operands of the `Sum` `form`.
 
-    First come the ways that use most indices, and among those the ways in which the last axes go to the last indices.
+    Assignments that use more indices come first. Among equals, the last axes go to the last indices.
     """
     parts = [*dict.fromkeys(language.factors(form.args[0]))]
 
@@ -105,9 +104,8 @@ def by_operands(
     )
     theirs = dict.fromkeys(tuple(role(axis, shares) for axis in axes) for shares in choices)
     possible = [roles for roles in theirs if last.keys() >= set(roles)]
-    for roles in sorted(
-        possible, key=lambda roles: [-len(set(roles)), *(-last[own] for own in reversed(roles))]
-    ):
+    possible.sort(key=lambda roles: [-len(set(roles)), *(-last[own] for own in reversed(roles))])
+    for roles in possible:
         alike = (by_size(_with(own, ours, indices), _with(own, roles, axes)) for own in last)
         for found in itertools.product(*alike):
             yield {index: own[index] for index in indices for own in found if index in own}

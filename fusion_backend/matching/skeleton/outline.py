@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.language import Either, Group, Index, Optional, spelt
 
 
 class Outline:
-    """`forms` are the alternatives for the first result. Only a hole that ends with `...` has a `further` one."""
+    """`forms` are the alternatives for the first result. `further` is the second result, as a mix in mHC is."""
 
     def __init__(self, stated: Any) -> None:
         first, *others = stated if isinstance(stated, tuple) and stated else [stated]
@@ -38,7 +39,7 @@ class Outline:
         self.indices = [*dict.fromkeys(leading + named)]  # of the first result, in the order of the op's
 
     def start(self, form: Term) -> Term:
-        """What a search looks for first: a whole formula, or else the first product."""
+        """The part of `form` where a search starts: a whole formula, or else the first product."""
         sums = language.sums(form)
         return form if self.is_formula else next((own for own in sums if own.args[0].op == "mul"), sums[0])
 
@@ -55,9 +56,8 @@ class Outline:
             alike = {(own.indices, own.tensor.sums) for own in parts if own.tensor.name == part.tensor.name}
             _require(len(alike) == 1, f"{part.tensor.name} is used in two ways. Give each its own name")
             if part.tensor.is_row:
-                _require(
-                    self.is_over_rows and part is first, f"only a whole result may end {part} with `...`"
-                )
+                is_whole = self.is_over_rows and part is first
+                _require(is_whole, f"only a whole result may end {part} with `...`")
             elif not self.is_over_rows:
                 has_all = all(total.free <= part.free for total in part.tensor.sums)
                 _require(has_all, f"{part} must have the indices of its Sums, or else end with `...`")
@@ -91,13 +91,11 @@ class Outline:
             f"{hole} may have one more index before `...`: an Index of the weight, such as a head",
         )
         for total in products:
-            weight, *others = [own for own in language.factors(total.args[0]) if own is not self.operand] or [
-                hole
-            ]
-            rest = weight.free - {*total.detail, *heads}
+            weights = [own for own in language.factors(total.args[0]) if own is not self.operand]
+            is_plain = [(own.args, own.tensor.sums) for own in weights] == [((), ())]
+            rest = tm.free_axes(*weights) - {*total.detail, *heads}
             _require(
-                not (others or weight.args or weight.tensor.sums or rest & self.operand.free)
-                and len(rest) == 1,
+                is_plain and len(rest) == 1 and rest.isdisjoint(self.operand.free),
                 f"{spelt(total)} must multiply {self.operand} with one weight, which has one index of its own",
             )
             [self.width] = rest
@@ -108,13 +106,12 @@ class Outline:
                 and [(own.tensor.sums, own.indices) for own in mixes] == [(sums, (token, columns[0]))],
                 f"a further result must sum {self.operand} over its second index, times a hole on the same Sums",
             )  # fmt: skip
-            _require(
-                type(columns[0]) is Index and columns[0].max, f"{columns[0]} must be an Index with a max"
-            )
+            is_bounded = type(columns[0]) is Index and columns[0].max
+            _require(is_bounded, f"{columns[0]} must be an Index with a max")
 
 
 def _is_formula(form: Term) -> bool:
-    """Whether `form` gives a value in full, as two or more products with no hole after a Sum."""
+    """Whether `form` adds two or more products and has no called hole, as mHC's post step does."""
     return form.op == "add" and not any(part.tensor.sums for part in language.parts(form))
 
 

@@ -1,4 +1,4 @@
-"""Grows a hole that ends with `...` through all that a graph computes, row by row, from the sums of one tensor."""
+"""Grows a hole that ends with `...`: all the code that works, token by token, on the sums over one tensor."""
 
 from __future__ import annotations
 
@@ -22,32 +22,33 @@ from fusion_backend.matching.skeleton.binding import Binder, BoundSum, Scope
 from fusion_backend.matching.skeleton.derived_prefilter import Reach
 from fusion_backend.matching.skeleton.layouts import Layout
 from fusion_backend.matching.skeleton.outline import Outline
-from fusion_backend.matching.skeleton.rows import Rows, summed_squares
+from fusion_backend.matching.skeleton.rows import OperandRows, summed_squares
 from fusion_backend.matching.unfusable import Unfusable
 
 _LARGEST_TILE = 4096  # elements of one intermediate, padded
 _FARTHEST = 32  # wide values between a small one and what it comes from
 _CARRYING = {"read", "cast", "detach", "mul", "div", "neg", "abs", "square", "sum", "add"}
+_NO_BODY = "it is an operation that the kernels lack, or it modifies a tensor that is still in use."
 _OTHER_SUM = "it is not a product of the tensor that is normalised. Normalise the same tensor to fuse."
 
 
 class RowScope(Scope):
-    """The values, of at most `most` elements per row, that follow from the skeleton's sums over `rows`.
+    """The hole on the skeleton's sums over `rows`. Its `small` values have at most `most` elements for each row.
 
-    Their terms read the placeholders of those sums, values of the graph that are the same for all rows, and
-    the placeholders in `row_inputs` for values that are not. The products in `left_alone` do not bind.
+    Their terms read three things: the placeholders of the sums, values of the graph that all rows share, and a
+    placeholder from `row_inputs` for each value that differs by row. The products in `left_alone` do not bind.
     """
 
     repeats_sums = True  # Several products are rows of one weight.
 
-    def __init__(self, outline: Outline, rows: Rows, left_alone: Collection[Value] = ()) -> None:
+    def __init__(self, outline: Outline, rows: OperandRows, left_alone: Collection[Value] = ()) -> None:
         self.outline, self.rows, self.pieces, self._left_alone = outline, rows, outline.pieces, left_alone
         self.most = outline.width.max or _LARGEST_TILE
         self.traced_rows = int(traced(rows.source.graph, rows.count))
         self.anchor: Value | None = None  # the first product: the fused code will go before it
         self.products: dict[BoundSum, Value] = {}
         self.small: dict[Value, tuple[Layout, Term]] = {}
-        self.wide: set[Value] = set()  # multiples and sums, of the rows or of small values, that are large
+        self.wide: set[Value] = set()  # large multiples and sums of the rows or of small values
         self._shuffled: set[Value] = set()  # views and copies of small values, with the rows in another order
         self.reasons: dict[Value, str] = {}  # why a value is not in `small`
         self.refused: list[Value] = []  # products that were rejected for their weight: near misses
@@ -56,9 +57,8 @@ class RowScope(Scope):
         self._summing: set[Value] = set()
         self._distance = {self._source: 0}  # from the nearest small value
         (token, *columns), heads = outline.operand.indices, outline.indices[1:]
-        ours = {token: rows.row, columns[0]: rows.part, columns[-1]: rows.column} | dict.fromkeys(
-            heads, rows.head
-        )
+        ours = {token: rows.row, columns[0]: rows.part, columns[-1]: rows.column}
+        ours |= dict.fromkeys(heads, rows.head)
         axes = {index: (axis,) if isinstance(axis, Axis) else () for index, axis in ours.items()}
         self.names = {token: "token"} | ({columns[0]: "r0"} if outline.further else {})
         self.binder = Binder(axes, self, {outline.operand: rows.element})
@@ -81,7 +81,7 @@ class RowScope(Scope):
 
     @property
     def is_too_large(self) -> bool:
-        """Whether it stopped growing at the limit."""
+        """Whether the hole stopped growing at the limit."""
         return len(self.small) + len(self.wide) + len(self._shuffled) > limits.MOST_VALUES
 
     def products_in(self, *terms: Term) -> list[BoundSum]:
@@ -100,7 +100,7 @@ class RowScope(Scope):
 
     @functools.cached_property
     def further(self) -> list[tuple[Layout, Term]]:
-        """Each value that is the further result, taken past the casts and copies that alone use it."""
+        """The values that bind to the skeleton's second result, each taken past a cast or copy that is its only use."""
         found: dict[Value, tuple[Layout, Term]] = {}
         form = self.outline.further if self.products and not self.is_too_large else None
         for value in sorted(self.wide, key=lambda value: value.position) if form else ():
@@ -120,7 +120,7 @@ class RowScope(Scope):
         return f"its products are {self.width(sums)} wide together, and at most {self.most} fit."
 
     def keep(self, term: Term) -> bool:
-        """Whether `term` owes nothing to a wide value, other than as the rows."""
+        """Whether `term` reads no wide value, and reads the rows only if it is that very read."""
         read = {own.tensor for own in tm.reads(term)}
         return read.isdisjoint(self.wide) and (term.op == "read" or self._source not in read)
 
@@ -147,11 +147,8 @@ class RowScope(Scope):
     def in_hole(self, term: Term) -> Term | None:
         if term.op == "add" and not self.keep(term) and (whole := self._as_one_sum(term)):
             return whole
-        axes = term.free.difference(self.rows.leading)
-        if (
-            not ix.is_static(*(a.size for a in axes))
-            or ix.numel(block_for(a.size) for a in axes) > _LARGEST_TILE
-        ):
+        sizes = [axis.size for axis in term.free.difference(self.rows.leading)]
+        if not ix.is_static(*sizes) or ix.numel(map(block_for, sizes)) > _LARGEST_TILE:
             raise Unfusable("it sums over too many values, or over tokens.")
         if self._source.dtype != torch.float64 and (reason := unsupported(term, deep=False)):
             raise Unfusable(f"{reason}.")
@@ -179,9 +176,7 @@ class RowScope(Scope):
 
     def _joins(self, value: Value) -> bool:
         if (body := value.body) is None:
-            self.reasons[value] = (
-                "it is an operation that the kernels lack, or it modifies a tensor that is still in use."
-            )
+            self.reasons[value] = _NO_BODY
         return body is not None and (self._is_small(value, body) or self._carries(value, body))
 
     def _is_small(self, value: Value, body: Term) -> bool:
@@ -204,7 +199,7 @@ class RowScope(Scope):
         return False
 
     def _carries(self, value: Value, body: Term) -> bool:
-        """Whether the users of `value` may read through it, though it has no layout."""
+        """Whether the hole grows on through `value`, which is not small. If so, it is noted as wide or shuffled."""
         is_moved = body.op == "read" and not body.args and value.count == body.tensor.count
         if is_moved and (body.tensor in self.small or body.tensor in self._shuffled):
             self._shuffled.add(value)
@@ -239,16 +234,14 @@ class RowScope(Scope):
         reads = tm.reads(weight)
         if any(read.tensor in self.wide or read.tensor in self._shuffled for read in reads):
             return "its weight differs from token to token."
-        if any(
-            regions.may_be_one_sample(read.tensor) for own in reads for read in tm.reads(algebra.peel(own))
-        ):
+        if any(regions.may_be_one_sample(read.tensor) for read in tm.reads(*map(algebra.peel, reads))):
             return "its weight has a dimension of size 1, which may be the batch. Squeeze that to fuse."
         if not all(read.tensor.is_available(self.anchor or self._current) for read in reads):
             return "its weight is computed or modified inside the block. Move that before it."
         return None
 
     def _as_one_sum(self, total: Term) -> Term | None:
-        """`total` with the partial sums that a loop added up, one for each part of the row, as one sum."""
+        """Rewrites the partial sums that a loop adds up in `total`, one for each part of the row, as one sum."""
         addends = algebra.addends(total, self.keep)
         parts = [addend for addend in addends if not self.keep(addend)]
         if len(parts) < 2 or any(read.tensor is self._source for read in tm.reads(*parts)):
@@ -257,15 +250,14 @@ class RowScope(Scope):
         return body and sum((own for own in addends if own not in parts), tm.reduce("sum", [turn], body))
 
     def _side_input(self, term: Term) -> Term | None:
+        """What the hole has for a read from outside it: the read's body, a placeholder, or None for the read itself."""
         value, body = term.tensor, algebra.opened(term)
         if body is not None and not tm.reads(body) and self.rows.row not in body.free:
             return body  # a constant, even if it took its shape or its device from something here
         is_shared = self.rows.row not in term.free and all(size.is_Atom for size in value.shape)
         is_shared &= all(isinstance(s, Axis) for index in term.indices for s in index.free_symbols)
-        is_cheap = body and not (
-            algebra.reductions(body) or regions.may_be_one_sample(value) or unsupported(body)
-        )
-        if is_cheap and is_shared and value not in self.reasons:
+        is_cheap = body and not (algebra.reductions(body) or unsupported(body))
+        if is_cheap and is_shared and not (value in self.reasons or regions.may_be_one_sample(value)):
             return body
         if self.anchor is not None and not value.is_available(self.anchor):
             raise Unfusable(

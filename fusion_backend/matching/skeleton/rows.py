@@ -7,8 +7,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -25,7 +23,7 @@ from fusion_backend.matching.surgery import memory_order
 
 
 @dataclass(frozen=True)
-class Rows:
+class OperandRows:
     """A tensor as a matrix: `element` is its entry at (`row`, `column`). A single row has the index 0.
 
     With a `part` axis, a row is several vectors along `column`, each of which is normalised by itself.
@@ -35,7 +33,7 @@ class Rows:
     element: Term
     row: Expr
     column: Axis
-    found_in: Value  # whose body has the sum of squares, or else the product
+    found_in: Value  # the value that computes the sum of squares, or else the product
     part: Expr = ix.ZERO
     head: Expr = ix.ZERO
 
@@ -76,12 +74,9 @@ class Rows:
             for start, end in itertools.combinations(dims[1:], 2)
             if ix.numel(value.shape[start:end]) == self.per_row(value)
         ]
-        heads = (
-            itertools.permutations(dims[:-1]) if self.head != 0 else ()
-        )  # as in `[batch, head, token, width]`
-        for order in dict.fromkeys(
-            [tuple(stored), *rotations, *inner, *((*own, *dims[-1:]) for own in heads)]
-        ):
+        # With heads, the leading dimensions may be in any order, as in `[batch, head, token, width]`.
+        heads = [(*own, *dims[-1:]) for own in itertools.permutations(dims[:-1])] if self.head != 0 else []
+        for order in dict.fromkeys([tuple(stored), *rotations, *inner, *heads]):
             sizes, left = [], self.per_row(value) or 0
             for size in reversed([value.shape[dim] for dim in order]):
                 if left > 1 and size != 1:
@@ -95,10 +90,10 @@ class Rows:
             yield Layout(value, (count, self.count), (1, 0), self.leading, ix.fresh_axes([count]))
 
 
-def operands(outline: Outline, graph: Graph) -> Iterator[Rows]:
+def operands(outline: Outline, graph: Graph) -> Iterator[OperandRows]:
     """Each tensor that may be the operand of a hole over rows, with all sizes static but the tokens'."""
     find = summed_squares if any(map(language.is_squares, outline.sums)) else _multiplied
-    found: dict[object, Rows] = {}
+    found: dict[object, OperandRows] = {}
     for value in graph:
         for at, rows in enumerate(find(value)):
             tokens = rows.count.free_symbols - rows.column.size.free_symbols
@@ -109,60 +104,54 @@ def operands(outline: Outline, graph: Graph) -> Iterator[Rows]:
     return itertools.chain(*(_with_heads(rows, *heads) if heads else [rows] for rows in found.values()))
 
 
-def in_parts(rows: Rows, most: int) -> Iterator[Rows]:
-    """`rows` with each axis of 2 to `most` rows in turn, last first, as the parts of one."""
+def in_parts(rows: OperandRows, most: int) -> Iterator[OperandRows]:
+    """Each way to take a short axis of the tokens, of 2 to `most`, as the parts of a row. The last comes first."""
     norm = rows.found_in
     for dim, size in reversed([*enumerate(norm.traced_shape)]):
-        tokens = (
-            ix.numel([*norm.shape[:dim], *norm.shape[dim + 1 :]]).free_symbols - norm.shape[dim].free_symbols
-        )
+        others = ix.numel([*norm.shape[:dim], *norm.shape[dim + 1 :]])
+        tokens = others.free_symbols - norm.shape[dim].free_symbols
         value = norm.graph.assuming_static(but=tokens).value(norm.node) if 2 <= size <= most else None
         for own in summed_squares(value, value.axes[dim]) if value else ():
             if own.source.node is rows.source.node and own.column.size == rows.column.size:
                 yield own
 
 
-def summed_squares(value: Value, part: Axis | None = None) -> list[Rows]:
-    """The tensors whose rows' sums of squares are in the body of `value`. One of its axes may number a row's parts."""
-    may_have = derived_prefilter.may_sum_squares(value) and value.body
-    totals = (
-        t for t in tm.walk([value.body] if may_have else []) if t.op == "sum" and t.free <= {*value.axes}
-    )
+def summed_squares(value: Value, part: Axis | None = None) -> list[OperandRows]:
+    """The tensors whose rows `value` squares and sums. `part`, an axis of `value`, numbers the parts of a row."""
+    if not (derived_prefilter.may_sum_squares(value) and value.body):
+        return []
+    totals = (total for total in tm.sums(value.body) if total.free <= {*value.axes})
     squares = (_sum_of_squares(total) for total in totals if part is None or part in total.free)
     return [_as_rows(value, *square, part) for square in squares if square]
 
 
-def _multiplied(value: Value) -> list[Rows]:
-    """Of a product in the body of `value`, the operand that is less like a weight."""
+def _multiplied(value: Value) -> list[OperandRows]:
+    """The activation of the product that `value` computes: the operand that is less like a weight."""
     if not (total := prefilter.may_multiply_and_sum(value) and product_in(value)):
         return []
     sides = [algebra.peel(side, algebra.is_skippable) for side in _body(total.args[0]).args]
-    element = min(
-        sides, key=lambda side: (_is_parameter(side), value.axes[-1:] and value.axes[-1] in side.free)
-    )
+    element = min(sides, key=lambda side: (_is_parameter(side), not side.free.isdisjoint(value.axes[-1:])))
     return [_as_rows(value, element, total.detail)] if len(tm.reads(element)) == 1 else []
 
 
 def _is_parameter(term: Term) -> bool:
-    return any(isinstance(read.tensor.fake, torch.nn.Parameter) for read in tm.reads(term))
+    return any(read.tensor.is_parameter for read in tm.reads(term))
 
 
-def _with_heads(rows: Rows, index: Index) -> list[Rows]:
-    """A product has heads if it, or a value of its size after it, ends with two axes of its width."""
-    after = prefilter.nearby(
-        [rows.found_in], lambda value: (u for u in value.users if u.count == value.count)
-    )
+def _with_heads(rows: OperandRows, index: Index) -> list[OperandRows]:
+    """`rows` with a head axis, if the product or a later value of its size ends with `[heads, width]`."""
+    after = prefilter.nearby([rows.found_in], lambda own: (u for u in own.users if u.count == own.count))
     ends = (value.shape[-2:] for value in after if len(value.shape) > 1)
     heads = (n for n, width in ends if n * width == rows.per_row(rows.found_in) and index.fits(n))
     return [dataclasses.replace(rows, head=Axis("head", n)) for n in itertools.islice(heads, 1)]
 
 
-def _as_rows(value: Value, element: Term, columns: Sequence[Axis], part: Axis | None = None) -> Rows:
+def _as_rows(value: Value, element: Term, columns: Sequence[Axis], part: Axis | None = None) -> OperandRows:
     tokens = ix.by_name(element.free - {*columns, part})
     row, column = Axis("token", ix.extent(tokens)) if tokens else ix.ZERO, Axis("k", ix.extent(columns))
     own = {part: Axis("part", part.size)} if part else {}
     element = tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column) | own)
-    return Rows(element, row, column, value, own.get(part, ix.ZERO))
+    return OperandRows(element, row, column, value, own.get(part, ix.ZERO))
 
 
 def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
@@ -174,7 +163,7 @@ def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:
         return None
     for factors in (map(algebra.without_sign, body.args), map(_unscaled, body.args)):
         first, *others = map(algebra.peel, factors)
-        is_read = (first.args[0] if first.op == "detach" else first).op == "read"
+        is_read = tm.undetached(first).op == "read"
         if is_read and first.dtype.is_floating_point and all(other is first for other in others):
             return first, total.detail
     return None

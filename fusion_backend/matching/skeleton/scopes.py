@@ -1,4 +1,4 @@
-"""What the binder takes as the factors of a formula, of the sums before an elementwise hole, and of a softmax's."""
+"""The scopes for a formula, for the sums before an elementwise hole, and for the sums of a softmax."""
 
 from __future__ import annotations
 
@@ -44,9 +44,8 @@ class FormulaScope(Scope):
     def objection(self, at: Value, sums: Sequence[BoundSum]) -> str | None:
         terms = {part: term for own in sums for part, term in own.terms.items()}
         positions = [position for part in terms for position in part.args]
-        if others := {at.dtype, *(term.dtype for part, term in terms.items() if part not in positions)} - set(
-            FLOATS
-        ):
+        dtypes = {at.dtype, *(term.dtype for part, term in terms.items() if part not in positions)}
+        if others := dtypes.difference(FLOATS):
             return f"it has {others.pop()} operands. Use bfloat16, float16 or float32 to fuse."
         for part, term in terms.items():
             if isinstance(part.tensor, Hole) and not algebra.may_regroup(term):
@@ -59,7 +58,7 @@ class FormulaScope(Scope):
 
 @dataclass
 class EpilogueScope(Scope):
-    """Sees an epilogue, and the views and copies before its sums; if asked, also the scales and casts."""
+    """Looks into an epilogue and the views and copies before its sums; if asked, also into `scales` and `casts`."""
 
     epilogue: Epilogue
     sums: Sequence[Term]  # the skeleton's
@@ -80,22 +79,18 @@ class EpilogueScope(Scope):
         return all(origin.node not in self.squared for origin in prefilter.origins(value, _MULTIPLES))
 
     def factors(self, term: Term) -> algebra.Contraction:
-        if term not in self._found:
-            sums = [own for own in tm.walk([term]) if own.op == "sum"]
-            is_nested = len(sums) > 1 and has_nested(self.sums)
-            whole = [own for own in _operands(sums[-1]) if algebra.reductions(own)] if is_nested else []
-            if self.squared or not sums:
-                found = algebra.contraction(term, lambda own: own in whole or self.keep(own))
-            else:
-                found = self._with_scales_in_place(term, sums[-is_nested], whole)
-            if (
-                term.op != "sum"
-                and (tm.reads(*found.outer) or not algebra.may_regroup(*found.outer))
-                and sums
-            ):
-                raise Unfusable  # A scale after a sum may not move before it.
-            self._found[term] = found
-        return self._found[term]
+        if term in self._found:
+            return self._found[term]
+        sums = tm.sums(term)
+        is_nested = len(sums) > 1 and has_nested(self.sums)
+        whole = [own for own in _operands(sums[-1]) if algebra.reductions(own)] if is_nested else []
+        if self.squared or not sums:
+            found = algebra.contraction(term, lambda own: own in whole or self.keep(own))
+        else:
+            found = self._with_scales_in_place(term, sums[-1] if is_nested else sums[0], whole)
+        if sums and term.op != "sum" and (tm.reads(*found.outer) or not algebra.may_regroup(*found.outer)):
+            raise Unfusable  # A scale after a sum may not move before it.
+        return self._found.setdefault(term, found)
 
     def looks_back(self, hole: Term) -> Iterator[Callable[[Term], Term]]:
         def earlier(value: Value) -> list[Value]:
@@ -113,7 +108,7 @@ class EpilogueScope(Scope):
                     yield functools.partial(regions.backward, opens=lambda t, own=values: t.tensor in own)
 
     def _with_scales_in_place(self, total: Term, own: Term, whole: Sequence[Term]) -> algebra.Contraction:
-        """`total`, which is the product `own` or a sum over it, as a sum of products. `whole` are factors as they are.
+        """The factors of `total`, which is the product `own` or a sum over it. Those in `whole` are not looked into.
 
         A scale stays on its operand, as the user wrote it: without it the product might overflow or flush to zero.
         """
@@ -131,9 +126,8 @@ class EpilogueScope(Scope):
             if not body or value.node in self.taken or not all(map(is_reachable, value.sources)):
                 return False
             if body.op in ("mul", "div") and regions.sole_use(value):
-                return (self.scales and _only_scales(body)) or (
-                    is_spelt_out(own) and value.count > root.count
-                )
+                is_summand = is_spelt_out(own) and value.count > root.count
+                return is_summand or (self.scales and _only_scales(body))
             return _only_moves(body) or (self.casts and body.op == "cast" and _is_read(body.args[0]))
 
         def is_operand(term: Term) -> bool:
@@ -157,7 +151,7 @@ class EpilogueScope(Scope):
 
 @dataclass
 class SoftmaxScope(Scope):
-    """Sees the sums over a row of `score`s once `ir/softmax.py` has taken the shifts out of their exponentials."""
+    """For the sums over a row of `score`s, once `ir/softmax.py` has taken the shifts out of their exponentials."""
 
     score: Term
     repeats_sums = has_optional_holes = True
@@ -166,7 +160,7 @@ class SoftmaxScope(Scope):
         return self.score in tm.walk([factor])
 
     def bind(self, hole: Term, axes: Axes, along: Axis, factors: Sequence[Term]) -> dict[str, Term] | None:
-        """The parts, by name, of the first of `hole`'s `Sum`s that is the product of `factors`, summed `along`."""
+        """Binds the sum of `factors` `along` the row to the first `Sum` of `hole` that fits. Returns its parts."""
         total = algebra.Contraction((along,), tuple(factors), ())
         for form in hole.tensor.sums:
             bindings = Binder(dict(axes), self).bind_contraction(form, total)
@@ -176,7 +170,7 @@ class SoftmaxScope(Scope):
 
 
 def has_nested(sums: Sequence[Term]) -> bool:
-    """Whether one of a skeleton's `Sum`s has a hole after another."""
+    """Whether one of the `Sum`s has a called hole among its factors, as an indexer's outer sum has."""
     return any(part.tensor.sums for total in sums for part in language.factors(total.args[0]))
 
 
@@ -234,7 +228,7 @@ def _multiplications(total: Term) -> set[Value]:
 
 
 def _operands(total: Term) -> list[Term]:
-    """What a sum that is written out in full multiplies, past any scales."""
+    """The operands of a sum whose reads are all opened, past any scales."""
     varying = list(total.args)
     while len(varying) == 1 and varying[0].op in ("mul", "div", "neg", "cast"):
         varying = [arg for arg in varying[0].args if not arg.free.isdisjoint(total.detail)]

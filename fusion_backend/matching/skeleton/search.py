@@ -45,16 +45,9 @@ class Search:
         self._static = graph.assuming_static(but=()) if has_index else graph
 
     def blocks(self, when: When, may_start: When) -> Iterator[Bound | Miss]:
-        """A hole that ends with `...` has as its results all the values that escape it. Any other form has one."""
-        if not self.outline.is_over_rows:
-            yield from self._with_one_result(when, may_start)
-        for scope in self.row_scopes() if self.outline.is_over_rows else ():
-            if not (scope.may_bind() and may_start(scope)):
-                continue
-            if self.is_complete(m := self.over_rows(scope)) or (scope.is_too_large and scope.products):
-                yield from filter(when, [m])
-            elif refused := next((value for value in scope.refused if value in scope.reasons), None):
-                yield NearMiss(refused, scope.reasons[refused])
+        """Each block that binds and passes `when`, and the near misses."""
+        find = self._with_any_results if self.outline.is_over_rows else self._with_one_result
+        return find(when, may_start)
 
     def row_scopes(self) -> list[RowScope]:
         found = [RowScope(self.outline, own) for own in rows.operands(self.outline, self.graph)]
@@ -64,7 +57,7 @@ class Search:
         return found
 
     def over_rows(self, scope: RowScope) -> Bound:
-        """What the hole grows to, though it may lack a `Sum`."""
+        """The block that `scope` grows to. It may lack a `Sum`: see `is_complete`."""
         at = scope.grown().anchor or scope.rows.found_in
         return Bound(self, at, scope.binder, scope.results + scope.further[:1])
 
@@ -72,7 +65,11 @@ class Search:
         return m.has(self.outline.forms[0] if self.outline.is_optional else self.outline.further)
 
     def epilogues(self, start: Value, joins: Callable[[Value], bool] = bool) -> list[Epilogue]:
-        """Longest first. One may sum again, as `bmm(a, b).sum(0)` does. It grows only if the skeleton does."""
+        """The epilogues of `start`, longest first.
+
+        An epilogue may sum again, as `bmm(a, b).sum(0)` does. It may broadcast only if the skeleton's result has an
+        index that its first product lacks.
+        """
         first, is_nested = self.outline.start(self.outline.forms[0]), scopes.has_nested(self.outline.sums)
 
         def fits(value: Value) -> bool:
@@ -91,27 +88,35 @@ class Search:
         for form, layout, element, binder in self._readings(epilogue, scales, casts):
             if term := binder.bind(form, element):
                 m = Bound(self, epilogue.values[0], binder, [(layout, term)])
-                yield from [m] * m.has(form)
+                if m.has(form):
+                    yield m
+
+    def _with_any_results(self, when: When, may_start: When) -> Iterator[Bound | Miss]:
+        """For a hole that ends with `...`. Its results are all the values that escape it."""
+        for scope in self.row_scopes():
+            if not (scope.may_bind() and may_start(scope)):
+                continue
+            if self.is_complete(m := self.over_rows(scope)) or (scope.is_too_large and scope.products):
+                yield from filter(when, [m])
+            elif refused := next((value for value in scope.refused if value in scope.reasons), None):
+                yield NearMiss(refused, scope.reasons[refused])
 
     def _with_one_result(self, when: When, may_start: When) -> Iterator[Bound | Miss]:
         outline, reported = self.outline, set[fx.Node]()
+        first_sums = [*map(outline.start, outline.forms)]
 
         @functools.cache
         def block_at(value: Value) -> Bound | None:
-            """`when` chooses among a formula's layouts. With a hole, only the longest counts."""
+            """The first layout of a formula that passes `when`, or else the longest epilogue if that passes."""
             ends = self.epilogues(self._static.value(value.node))
             found = itertools.chain.from_iterable(map(self.bindings, ends))
             m = next(filter(when, found if outline.is_formula else itertools.islice(found, 1)), None)
-            return (
-                m
-                if not m or self._static is self.graph
-                else self._generalise(m, functools.partial(self._again, m))
-            )
+            if m is None or self._static is self.graph:
+                return m
+            return self._generalise(m, functools.partial(self._again, m))
 
         def may_be(value: Value) -> bool:
-            starts = [
-                own for own in map(outline.start, outline.forms) if derived_prefilter.may_be(own, value)
-            ]
+            starts = [own for own in first_sums if derived_prefilter.may_be(own, value)]
             is_product = not outline.is_formula and all(own.args[0].op == "mul" for own in starts)
             return bool(starts and may_start(value) and (not is_product or scopes.product_in(value)))
 
@@ -127,22 +132,19 @@ class Search:
                     yield Miss(m.at, reason)
                 elif not any(may_be(user) and _takes_in(block_at(user), value) for user in value.users):
                     yield m
-            elif (
-                m.result.node not in reported or not outline.sums[1:]
-            ):  # Each of its sums leads to this block.
-                reported.add(m.result.node)
+            elif m.result.node not in reported or not outline.sums[1:]:
+                reported.add(m.result.node)  # Each of the block's sums leads to it again.
                 yield m
 
     def _again(self, m: Bound, graph: Graph) -> Bound | None:
         """The same block with more symbolic sizes."""
         nodes, order = m.scope.nodes or [m.at.node], m.results[0][0].order
         others = self.bindings(Epilogue(tuple(map(graph.value, nodes))))
-        return next(
-            (o for o in others if (o.results[0][0].order, o.terms.keys()) == (order, m.terms.keys())), None
-        )
+        alike = (own for own in others if own.results[0][0].order == order)
+        return next((own for own in alike if own.terms.keys() == m.terms.keys()), None)
 
     def _near_miss(self, value: Value) -> Miss | None:
-        """Only a form with a `Sum` is rare enough to be worth one."""
+        """Only for a formula with a `Sum`, or for a norm: other code resembles a skeleton too often."""
         start = self._static.value(value.node)
         for epilogue in self.epilogues(start)[:1] if self.outline.is_formula or self._squared else ():
             for form, _, element, binder in self._readings(epilogue, False, True):
@@ -159,9 +161,8 @@ class Search:
         if self.outline.is_formula:
             yield from self._as_formula(epilogue.end)
         elif epilogue.end.dtype.is_floating_point and (element := epilogue.opened(epilogue.end.body)):
-            scope = scopes.EpilogueScope(
-                epilogue, self.outline.sums, self.taken, self._squared, scales, casts
-            )
+            sums = self.outline.sums
+            scope = scopes.EpilogueScope(epilogue, sums, self.taken, self._squared, scales, casts)
             with contextlib.suppress(Unfusable):
                 yield from self._after_sums(element, scope)
 
@@ -172,30 +173,23 @@ class Search:
         [body, *_], [digits] = pieces.untangled([body, *addends], [a for a in value.axes if a != 0])
         for axes in layouts.by_size(self.outline.indices, digits):
             whole = [own for index, own in axes.items() if type(index) is Index] or axes.values()
-            scope, layout = (
-                scopes.FormulaScope(frozenset().union(*whole)),
-                _layout(_narrowed(value), digits, axes),
-            )
+            scope = scopes.FormulaScope(frozenset().union(*whole))
+            layout = _layout(_narrowed(value), digits, axes)
             yield from ((form, layout, body, Binder(dict(axes), scope)) for form in self.outline.forms)
 
     def _after_sums(self, element: Term, scope: scopes.EpilogueScope) -> Iterator[Reading]:
         """The operands of the first sum tell the axes apart, and show where a reshape has joined two."""
-        end, first = scope.epilogue.end, [term for term in tm.walk([element]) if term.op == "sum"][:1]
-        factors = [factor for total in first for factor in scope.factors(total).inner]
-        factors = [*map(algebra.peel, factors)] if any(part.args for part in self.outline.parts) else factors
-        digits = pieces.digits(
-            [element, *factors], [a for d in memory_order(end.fake) if (a := end.axes[d]) != 0]
-        )
+        outline, end = self.outline, scope.epilogue.end
+        factors = [factor for total in tm.sums(element)[:1] for factor in scope.factors(total).inner]
+        factors = [*map(algebra.peel, factors)] if any(part.args for part in outline.parts) else factors
+        stored = [axis for dim in memory_order(end.fake) if (axis := end.axes[dim]) != 0]
+        digits = pieces.digits([element, *factors], stored)
         split = {axis: ix.position_in(own) for axis, own in digits.items()}
         element, *factors = (tm.substitute(term, split) for term in (element, *factors))
-        scope.axes, logical = (
-            [*itertools.chain(*digits.values())],
-            [d for axis in end.axes for d in digits.get(axis, ())],
-        )
-        for form in self.outline.forms:
-            for axes in layouts.by_operands(
-                self.outline.indices, scope.axes, self.outline.start(form), factors
-            ):
+        scope.axes = [*itertools.chain(*digits.values())]
+        logical = [digit for axis in end.axes for digit in digits.get(axis, ())]
+        for form in outline.forms:
+            for axes in layouts.by_operands(outline.indices, scope.axes, outline.start(form), factors):
                 yield form, _layout(end, logical, axes), element, Binder(axes, scope)
 
 
@@ -205,7 +199,7 @@ def _layout(value: Value, digits: Sequence[Axis], axes: Axes) -> Layout:
 
 
 def _takes_in(m: Bound | None, operand: Value) -> bool:
-    """Whether `operand` is a partial sum of a formula, which nothing needs once that is fused."""
+    """Whether the formula `m` computes its `operand` too, so that `operand` need not be fused by itself."""
     if m is None or len(operand.node.users) > 1 or m.objection():
         return False
     return all(read.tensor.node is not operand.node for read in tm.reads(*m.terms.values()))
