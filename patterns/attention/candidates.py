@@ -81,8 +81,15 @@ def _sums_products(value: Value, weights: int) -> bool:
     """Whether `value` is a matrix product, or sums a multiplication of more than `weights` elements."""
     if value.operations & prefilter.PRODUCTS:
         return prefilter.contracts(value)
-    sums = "sum" in value.operations and any(operand.count > weights for operand in value.operands)
-    return sums and any("mul" in origin.operations for origin in prefilter.origins(value.operands[0]))
+    if not (value.operations & prefilter.TOTALS and any(own.count > weights for own in value.operands)):
+        return False
+    origins = prefilter.origins(value.operands[0], frozenset({"div", "neg"}))
+    return any("mul" in origin.operations or _only_multiplies(origin) for origin in origins)
+
+
+def _only_multiplies(value: Value) -> bool:
+    """Whether `value` is a product that sums nothing, as `einsum("ab,b->ab")` is."""
+    return bool(value.operations & prefilter.PRODUCTS) and not prefilter.contracts(value)
 
 
 def is_projection(value: Value) -> bool:
@@ -98,7 +105,9 @@ def decoded_nodes(graph: Graph) -> set[fx.Node]:
     found = {value.node for value in graph if are_codes(value)}
     for value in graph if found else ():
         earlier = [operand for operand in value.operands if operand.node in found]
-        if not earlier or value.dtype == torch.bool or value.operations & prefilter.SUMS:
+        if not earlier or value.dtype == torch.bool:
+            continue
+        if value.operations & prefilter.SUMS and not _only_multiplies(value):
             continue
         if not prefilter.only(value):
             follows = any(operand.count <= value.count for operand in earlier) and not prefilter.fills(value)

@@ -21,6 +21,7 @@ from fusion_backend.patterns.attention.candidates import GATHERS, Candidate, Not
 from fusion_backend.patterns.attention.segments import MOST_SEGMENTS
 
 _MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
+_SUMMING = prefilter.PRODUCTS | prefilter.TOTALS
 _SCALINGS = frozenset({"read", "cast", "mul", "div", "where"})
 
 
@@ -132,7 +133,7 @@ def _operands(mix: Value, scored: Collection[fx.Node]) -> tuple[set[Value], dict
     The operands are the queries, keys and values, and the tensors that those are views of. Each maps to whether
     the kernels compute it from its sources in place of reading it.
     """
-    sums = [value for value in mix.graph.values(scored) if value.operations & (prefilter.PRODUCTS | {"sum"})]
+    sums = [value for value in mix.graph.values(scored) if value.operations & _SUMMING]
     factors = [(total.args[0], True) for total in tm.sums(*(value.body for value in sums if value.body))]
     multiplied, pending = set[Value](), list[Value]()
     for factor, is_summand in factors:

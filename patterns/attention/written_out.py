@@ -37,7 +37,7 @@ def projection_misses(candidate: Candidate) -> list[Miss]:
     mix, ours = candidate.mix, [candidate.mix.node, *candidate.products]
 
     def is_earlier_product(value: Value) -> bool:
-        return value.node not in ours and bool(value.operations & prefilter.PRODUCTS)
+        return value.node not in ours and prefilter.contracts(value)
 
     if len(candidate.decoded_operands(*ours)) > 1:
         return []

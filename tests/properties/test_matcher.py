@@ -65,6 +65,8 @@ def test_respelt_code_still_fuses(family, seed):
         pytest.param(subjects.contraction, 14, id="a product scaled in place before its sum"),
         pytest.param(subjects.pre_step, 24, id="a respelt pre step"),
         pytest.param(subjects.relative, 31, id="a respelt relative"),
+        pytest.param(subjects.decoding, 31, id="keys decoded by an einsum that sums nothing"),
+        pytest.param(subjects.decoding, 91, id="values weighed by an einsum and a mean"),
         pytest.param(subjects.head, 13, id="logits flattened and back"),
     ],
 )
