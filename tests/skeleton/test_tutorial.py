@@ -19,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("calls")
 def tutorial(tmp_path_factory):
     page = (Path(__file__).parents[2] / "docs/skeletons.md").read_text()
     script = tmp_path_factory.mktemp("tutorial") / "router.py"
-    script.write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
+    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
+    script.write_text("\n".join(block for block in blocks if 'unregister_pattern("router")' not in block))
     runpy.run_path(str(script))
     yield
     fusion_backend.unregister_pattern("router")
