@@ -47,6 +47,8 @@ def _shuffle(value: np.ndarray, lane: np.ndarray, *_: np.ndarray) -> np.ndarray:
 
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.bf16x2.f32": _round_pair,
+    "add.s32": np.add,
+    "sub.s32": np.subtract,
     "mov.b32": np.copy,
     "mov.u32": np.copy,
     "bfe.s32": _signed_field,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import sympy
 import torch
 
-from fusion_backend.codegen import naming, printer
+from fusion_backend.codegen import naming, printer, short_integers
 from fusion_backend.codegen.asserts import checked_index
 from fusion_backend.codegen.plan import Buffer, Planner, Reinterpreted
 from fusion_backend.codegen.rolling import Loop, roll
@@ -273,6 +273,8 @@ class Tile:
         args = [self._value(arg) for arg in term.args]
         if term.op == "bitcast":
             return _bitcast(term, args)
+        if self._magnitude(term) == math.inf and short_integers.adds_a_constant(term):
+            return short_integers.addition(term, args)
         if term.op == "mask_and_flip":
             args[1:] = (hex(bits.detail) for bits in term.args[1:])
         form = POINTWISE[term.op].triton if term.op != "cast" else "{0}."

@@ -52,6 +52,13 @@ def test_each_format_is_read_as_it_is_stored(name):
     fuses(*linear_over(name, rows=3, outputs=48, width=512))
 
 
+def test_no_constant_is_added_to_a_pair_of_short_integers():
+    """`ptxas` would drop it. The interpreter cannot show that."""
+    linear, *inputs = linear_over("floats_put_together", rows=1, outputs=14336, width=1024)
+    [binary] = compile_kernels(compiled(linear), *inputs)
+    assert "add.s16x2" not in binary.ptx
+
+
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "dtype"),
     [

@@ -39,6 +39,16 @@ def in_groups(codes, scale):
     return (codes.unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]).flatten(-2)
 
 
+@stored_as(lambda s: (words(s, 2), scales(s, 16)))
+def floats_put_together(packed, scale):
+    """E2M1, by moving each field to its place in a float32. The codes 0 and 1 are subnormal."""
+    codes = nibbles(packed)
+    size = codes & 7
+    bits = ((size >> 1) + 126).int() << 23 | (size & 1).int() << 22
+    bits = torch.where(size == 1, 126 << 23, torch.where(size == 0, 0, bits)) | (codes & 8).int() << 28
+    return in_groups(bits.view(torch.float32), scale)
+
+
 @stored_as(lambda s: (words(s, 1, torch.int8), scales(s) / 16))
 def int8(codes, scale):
     return codes * scale
