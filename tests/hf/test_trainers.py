@@ -12,6 +12,9 @@ from fusion_backend.testing import interpret
 from tests.support.docs import examples
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*not batch invariant")]
+FUSED = (
+    {"attention"} if torch.cuda.is_available() else {"attention", "linear_log_softmax"}
+)  # A GPU leaves so small a head.
 
 
 def run_example(containing, folder, **names):
@@ -45,7 +48,7 @@ def test_the_examples_with_trainer(example, kernels, tmp_path):
 
     args = transformers.TrainingArguments(**trainers.settings(tmp_path))
     run_example(example, tmp_path, model=trainers.policy(), args=args, dataset=trainers.tokens())
-    assert "linear_log_softmax" in patterns(kernels)
+    assert patterns(kernels) >= FUSED
 
 
 def test_lora_has_eagers_losses_and_resumes(kernels, tmp_path):
@@ -68,7 +71,7 @@ def test_lora_has_eagers_losses_and_resumes(kernels, tmp_path):
     assert len(expected) == 20
     torch.testing.assert_close(losses(compile), expected, rtol=1e-4, atol=0)
     torch.testing.assert_close(losses(compile, resume=True), expected, rtol=1e-4, atol=0)
-    assert "linear_log_softmax" in patterns(kernels)
+    assert patterns(kernels) >= FUSED
 
 
 def test_the_example_with_sft(kernels, tmp_path):

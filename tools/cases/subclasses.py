@@ -33,21 +33,25 @@ def _inputs(name: str, rows: int) -> list[Any]:
 
 def _codes(name: str, rows: int) -> list[Tensor]:
     x, weight = _inputs(name, rows)
-    return [x, weight.qdata, weight.scale.view(OUTPUTS, -1, 1)]
+    per_group = [weight.scale, weight.zero_point] if name == "int4" else [weight.scale]
+    return [x, weight.qdata, *(tensor.view(OUTPUTS, -1, 1) for tensor in per_group)]
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, weight)
 
 
-def by_hand(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return F.linear(x, (codes.unflatten(-1, (scales.shape[1], -1)).float() * scales).flatten(-2).to(x.dtype))
+def by_hand(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+    groups = codes.unflatten(-1, (scales.shape[1], -1)).float()
+    return F.linear(x, ((groups if zeros is None else groups - zeros) * scales).flatten(-2).to(x.dtype))
 
 
 def _check(result: Tensor, given: Sequence[Any]) -> None:
     x, weight, *scales = given
     exact = by_hand(x.double(), weight, *scales) if scales else x.double() @ weight.dequantize().double().T
-    assert (result - exact).norm() <= 2**-7 * exact.norm()
+    assert (result - exact).norm() <= 2**-7 * exact.norm(), (
+        "it is further from float64 than rounding explains"
+    )
 
 
 def cases() -> Iterator[Case]:
