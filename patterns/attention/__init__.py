@@ -71,7 +71,8 @@ def _search(graph: Graph, decoded: Collection[fx.Node]) -> Iterator[Match | Miss
         if decoded and (misses := written_out.projection_misses(candidate)):
             yield from misses
             continue
-        if mix.node in taken or (decoded and not candidate.decoded_operands(mix.node, *candidate.products)):
+        reads_codes = not candidate.is_routed and candidate.decoded_operands(mix.node, *candidate.products)
+        if mix.node in taken or (decoded and not reads_codes):
             continue
         try:
             _check_mix(candidate)

@@ -21,7 +21,7 @@ from fusion_backend.patterns.attention.candidates import GATHERS, Candidate, Not
 from fusion_backend.patterns.attention.segments import MOST_SEGMENTS
 
 _MOST_FOLLOWED = 16  # values between the scores and a result of theirs such as a logsumexp
-_SUMMING = prefilter.PRODUCTS | prefilter.TOTALS
+_SUMMING = prefilter.PRODUCTS | {"sum"}
 _SCALINGS = frozenset({"read", "cast", "mul", "div", "where"})
 
 

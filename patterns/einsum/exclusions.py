@@ -30,4 +30,5 @@ def is_linear_layer(value: Value) -> bool:
 
 def around_softmaxes(graph: Graph) -> set[Value]:
     """The products of attention: one feeds a softmax, whose weights feed the other."""
-    return {graph.value(node) for own in candidates(graph) for node in (own.mix.node, *own.products)}
+    found = (own for own in candidates(graph) if not own.is_routed)
+    return {graph.value(node) for own in found for node in (own.mix.node, *own.products)}
