@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fusion_backend.ir import algebra, codes, index_checks, pieces
+from fusion_backend.ir import algebra, codes, index_checks
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -22,6 +22,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
 from fusion_backend.matching.size_hints import points
+from fusion_backend.matching.skeleton import layouts
 from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.attention import checks, holes, library, skeleton
@@ -121,10 +122,7 @@ class FusedAttention:
         drafts = list(reductions.drafts.values())
         scores = [term for draft in drafts for term in draft.terms]
         summands = [factor for draft in drafts for factors, _ in draft.summands for factor in factors]
-        whole = [axis for dim in memory_order(self.end.fake) if (axis := self.end.axes[dim]) != 0]
-        digits = pieces.digits([*scores, *summands], whole)
-        split = {axis: ix.position_in(own) for axis, own in digits.items()}
-        axes = [digit for own in digits.values() for digit in own]
+        split, axes, logical = layouts.digits(self.end, [*scores, *summands])
 
         def varying(terms: Sequence[Term]) -> list[Axis]:
             free = tm.free_axes(*(tm.substitute(term, split) for term in terms))
@@ -136,7 +134,7 @@ class FusedAttention:
             raise NotAttention
         orders = {}
         if further:
-            logical = [own for axis in self.end.axes for own in digits.get(axis, ()) if own not in channels]
+            logical = [axis for axis in logical if axis not in channels]
             term = tm.substitute(term, split)
             found = {value: _aligned(term, value, own, logical) for value, own in further}
             orders = {value: order for value, (order, _) in found.items()}

@@ -108,11 +108,11 @@ class TokenReductions:
     def _sum(self, body: Term, token: Axis) -> list[Term]:
         """`Σ_t exp(score - shift) · x` as factors: `Σ_t exp(score - max) · x`, then `exp(max - shift)` and others."""
         summand, *further = softmax.ScoreRow(token, _has_scores).summands(body)
-        if further or bool(summand.exponent) == bool(summand.scored):
-            raise Unfusable(NO_SOFTMAX)
         inner, outer = as_floats(summand.inner), as_floats(summand.outer)
-        if summand.exponent is None:
+        if summand.scored and not (further or summand.exponent):
             return [*self._zeroed_sum(summand.scored, inner, token, body.dtype), *outer]
+        if further or summand.scored or not summand.exponent:
+            raise Unfusable(NO_SOFTMAX)
         rescale = tm.apply("exp", summand.exponent.at(tm.apply("detach", MAX)))
         return [self._draft(summand.exponent, token).total(inner, body.dtype), rescale, *outer]
 

@@ -50,12 +50,13 @@ def again(found: list[FusedHead], graph: Graph) -> list[FusedHead] | None:
 
 def _word_dimensions(product: Value) -> Iterator[int]:
     """The dimensions, last first, that may be the skeleton's words."""
-    total, *others = algebra.reductions(product.body) or [None]
-    if total and not others and total.args[0].op == "mul":
-        factors = [*map(algebra.peel, total.args[0].args)]
-        for dim, axis in reversed([*enumerate(product.axes)]):
-            if axis != 0 and ix.is_static(axis.size) and skeleton.bind_product(total.detail, factors, axis):
-                yield dim
+    totals = algebra.reductions(product.body)
+    if len(totals) != 1 or totals[0].args[0].op != "mul":
+        return
+    factors = [*map(algebra.peel, totals[0].args[0].args)]
+    for dim, axis in reversed([*enumerate(product.axes)]):
+        if axis != 0 and ix.is_static(axis.size) and skeleton.bind_product(totals[0].detail, factors, axis):
+            yield dim
 
 
 class FusedHead:

@@ -170,8 +170,8 @@ class Readers:
         if is_shifted := any(own.exponent or not own.scored for own in summands):
             shift = shift_for(self.max[self._token(logit)])
             summands = row.summands(tm.rewrite([body], {logit: logit + shift}.get)[0])
-        word, shares = self._word_of(logit), tm.reads(*(factor for own in summands for factor in own.inner))
-        is_bound = word and all(skeleton.has_sum(own, logit, word) for own in summands)
+        shares = tm.reads(*(factor for own in summands for factor in own.inner))
+        is_bound = all(skeleton.has_sum(own, logit, logit.indices[self._dim]) for own in summands)
         if not is_bound or not all(_is_fixed(read.tensor) for read in shares):
             raise Unfusable(_OTHER_USE)
         linear = [own for own in summands if not own.exponent]
@@ -192,7 +192,7 @@ class Readers:
         return any(read.tensor in (self.max, self.log_total) for read in tm.reads(scale))
 
     def _summed(self, summand: Summand, logit: Term, is_shifted: bool) -> Term:
-        word, token, weight = self._word_of(logit), self._token(logit), _weight(summand)
+        word, token, weight = logit.indices[self._dim], self._token(logit), _weight(summand)
         if summand.exponent:
             shift = functools.reduce(operator.add, summand.exponent.shifts)
             total = tm.apply("exp", self.log_total[token] - shift)

@@ -107,7 +107,7 @@ def _match(m: Bound) -> Match:
             f"the product is {width} wide, and at most {WIDEST} (8 streams) fit. Use fewer streams to fuse."
         )
     residual = _around(m)
-    terms = m.for_op(residual and Axis("token", ix.numel(residual.shape[::2])))
+    terms = m.for_op(Axis("token", ix.numel(residual.shape[::2])) if residual else None)
     operands = Operands(residual or terms.inputs[0], terms.inputs[1], m.scope.rows.parts > 1)
     gates = tuple(Gate(out.indices[1:], value, out.dtype) for out, value in terms.results)
     layouts, known, after = [layout for layout, _ in m.results], len(m.inputs.buffers), None

@@ -417,3 +417,10 @@ def test_inductor_holds_one_slab_at_a_time(options, monkeypatch):
     forward, backward = (len(re.findall(r"empty_strided_cpu\(\(23, 32\)", module)) for module in modules)
     assert (forward, backward) == (1 if options else 0, 1)
     assert not any("(23, 192)" in module for module in modules)
+
+
+def test_a_weight_that_is_expanded_and_then_cast(calls):
+    def function(x, w, y):
+        return pick(torch.bmm(x, w.half().T.expand(2, -1, -1).float()).log_softmax(-1), y)
+
+    assert_fuses(function, *head_inputs(), patterns=[NAME], atol=1e-5)

@@ -153,7 +153,7 @@ class Binder:
 
     def placeholder(self, found: BoundSum, piece: Expr = ix.ZERO) -> Term:
         """The read that stands for `found` in a hole. Its indices, a piece and a row, vary only under `...`."""
-        pieces = ix.extent(self.axes.get(self.scope.pieces, ()))
+        pieces = ix.extent(self.axes[self.scope.pieces] if self.scope.pieces else ())
         buffer = Buffer(f"sum{len(self.sums)}", (pieces, found.width), torch.float32)
         self.sums[buffer] = found
         return buffer[piece, ix.position_in(found.rows)]

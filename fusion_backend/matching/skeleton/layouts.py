@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusion_backend.ir import algebra
+from fusion_backend.ir import algebra, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -17,6 +17,7 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.skeleton import language
 from fusion_backend.matching.skeleton.binding import Axes
 from fusion_backend.matching.skeleton.language import Group, Index
+from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.unfusable import Unfusable
 
 
@@ -59,6 +60,16 @@ class Layout:
 
     def _ordered(self, items: Sequence[Expr]) -> list[Expr]:
         return [items[dim] for dim in self.order]
+
+
+def digits(value: Value, terms: Sequence[Term]) -> tuple[dict[Axis, Expr], list[Axis], list[Axis]]:
+    """Splits each axis of `value` that an index of `terms` divides, as reading through a reshape does.
+
+    Returns each axis in terms of its digits, the digits in memory order, and the digits in the order of `value`.
+    """
+    found = pieces.digits(terms, [axis for dim in memory_order(value.fake) if (axis := value.axes[dim]) != 0])
+    split = {axis: ix.position_in(own) for axis, own in found.items()}
+    return split, [*itertools.chain(*found.values())], [d for axis in value.axes for d in found.get(axis, ())]
 
 
 def by_size(indices: Sequence[Index], axes: Sequence[Axis]) -> Iterator[Axes]:

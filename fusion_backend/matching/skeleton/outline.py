@@ -22,6 +22,7 @@ class Outline:
         self.parts, self.sums = language.parts(*self.forms, *further), language.sums(*self.forms, *further)
         _require(self.forms, "an Either takes one or more forms")
         form = self.forms[0]
+        self.required = form if self.is_optional else further[0]  # a block must have each of its Sums
         self.is_over_rows = len(self.forms) == 1 and form.op == "read" and form.tensor.is_row
         self.is_formula = _is_formula(form)
         _require(len(further) <= self.is_over_rows, "only a hole that ends with `...` has a second result")

@@ -18,7 +18,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import limits, regions
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.size_hints import traced
-from fusion_backend.matching.skeleton.binding import Binder, BoundSum, Scope
+from fusion_backend.matching.skeleton.binding import Axes, Binder, BoundSum, Scope
 from fusion_backend.matching.skeleton.derived_prefilter import Reach
 from fusion_backend.matching.skeleton.layouts import Layout
 from fusion_backend.matching.skeleton.outline import Outline
@@ -59,7 +59,7 @@ class RowScope(Scope):
         (token, *columns), heads = outline.operand.indices, outline.indices[1:]
         ours = {token: rows.row, columns[0]: rows.part, columns[-1]: rows.column}
         ours |= dict.fromkeys(heads, rows.head)
-        axes = {index: (axis,) if isinstance(axis, Axis) else () for index, axis in ours.items()}
+        axes: Axes = {index: (axis,) if isinstance(axis, Axis) else () for index, axis in ours.items()}
         self.names = {token: "token"} | ({columns[0]: "r0"} if outline.further else {})
         self.binder = Binder(axes, self, {outline.operand: rows.element})
 
@@ -102,8 +102,9 @@ class RowScope(Scope):
     def further(self) -> list[tuple[Layout, Term]]:
         """The values that bind to the skeleton's second result, each taken past a cast or copy that is its only use."""
         found: dict[Value, tuple[Layout, Term]] = {}
-        form = self.outline.further if self.products and not self.is_too_large else None
-        for value in sorted(self.wide, key=lambda value: value.position) if form else ():
+        if (form := self.outline.further) is None or not self.products or self.is_too_large:
+            return []
+        for value in sorted(self.wide, key=lambda value: value.position):
             if (own := self._as_further(form, value)) and self.products_in(own[1]):
                 before = [other for other in found if other.outside_uses([]) == [value.node]]
                 if not before or value.dtype.itemsize <= before[0].dtype.itemsize:

@@ -151,7 +151,7 @@ def _as_rows(value: Value, element: Term, columns: Sequence[Axis], part: Axis | 
     row, column = Axis("token", ix.extent(tokens)) if tokens else ix.ZERO, Axis("k", ix.extent(columns))
     own = {part: Axis("part", part.size)} if part else {}
     element = tm.substitute(element, ix.flattened(tokens, row) | ix.flattened(columns, column) | own)
-    return OperandRows(element, row, column, value, own.get(part, ix.ZERO))
+    return OperandRows(element, row, column, value, own[part] if part else ix.ZERO)
 
 
 def _sum_of_squares(total: Term) -> tuple[Term, tuple[Axis, ...]] | None:

@@ -105,7 +105,7 @@ class EpilogueScope(Scope):
                 values = [start, *after]
                 is_shared = regions.escaping(values, [*values, *self.epilogue.values])
                 if not is_shared or any(map(language.is_squares, forms)):  # No product is computed twice.
-                    yield functools.partial(regions.backward, opens=lambda t, own=values: t.tensor in own)
+                    yield functools.partial(_written_out, values=values)
 
     def _with_scales_in_place(self, total: Term, own: Term, whole: Sequence[Term]) -> algebra.Contraction:
         """The factors of `total`, which is the product `own` or a sum over it. Those in `whole` are not looked into.
@@ -188,6 +188,10 @@ def product_in(value: Value) -> Term | None:
 def is_spelt_out(total: Term) -> bool:
     """Whether the user multiplied elementwise and then summed."""
     return total.args[0].op != "mul"
+
+
+def _written_out(term: Term, values: Collection[Value]) -> Term:
+    return regions.backward(term, lambda own: own.tensor in values)
 
 
 def _is_read(term: Term) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from torch import fx
 
 from fusion_backend.ir import algebra, pieces
-from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
@@ -26,7 +25,6 @@ from fusion_backend.matching.skeleton.language import Index
 from fusion_backend.matching.skeleton.layouts import Layout
 from fusion_backend.matching.skeleton.outline import Outline
 from fusion_backend.matching.skeleton.row_scope import RowScope
-from fusion_backend.matching.surgery import memory_order
 from fusion_backend.matching.symbolic import Generaliser
 from fusion_backend.matching.unfusable import Unfusable
 
@@ -62,7 +60,7 @@ class Search:
         return Bound(self, at, scope.binder, scope.results + scope.further[:1])
 
     def is_complete(self, m: Bound) -> bool:
-        return m.has(self.outline.forms[0] if self.outline.is_optional else self.outline.further)
+        return m.has(self.outline.required)
 
     def epilogues(self, start: Value, joins: Callable[[Value], bool] = bool) -> list[Epilogue]:
         """The epilogues of `start`, longest first.
@@ -158,9 +156,10 @@ class Search:
         return {own.source.node for value in self.graph if has_norm for own in rows.summed_squares(value)}
 
     def _readings(self, epilogue: Epilogue, scales: bool, casts: bool) -> Iterator[Reading]:
+        end = epilogue.end
         if self.outline.is_formula:
-            yield from self._as_formula(epilogue.end)
-        elif epilogue.end.dtype.is_floating_point and (element := epilogue.opened(epilogue.end.body)):
+            yield from self._as_formula(end)
+        elif end.dtype.is_floating_point and end.body and (element := epilogue.opened(end.body)):
             sums = self.outline.sums
             scope = scopes.EpilogueScope(epilogue, sums, self.taken, self._squared, scales, casts)
             with contextlib.suppress(Unfusable):
@@ -182,12 +181,8 @@ class Search:
         outline, end = self.outline, scope.epilogue.end
         factors = [factor for total in tm.sums(element)[:1] for factor in scope.factors(total).inner]
         factors = [*map(algebra.peel, factors)] if any(part.args for part in outline.parts) else factors
-        stored = [axis for dim in memory_order(end.fake) if (axis := end.axes[dim]) != 0]
-        digits = pieces.digits([element, *factors], stored)
-        split = {axis: ix.position_in(own) for axis, own in digits.items()}
+        split, scope.axes, logical = layouts.digits(end, [element, *factors])
         element, *factors = (tm.substitute(term, split) for term in (element, *factors))
-        scope.axes = [*itertools.chain(*digits.values())]
-        logical = [digit for axis in end.axes for digit in digits.get(axis, ())]
         for form in outline.forms:
             for axes in layouts.by_operands(outline.indices, scope.axes, outline.start(form), factors):
                 yield form, _layout(end, logical, axes), element, Binder(axes, scope)
