@@ -161,6 +161,14 @@ def values(
     )
 
 
+def with_latent_marked(segment: Segment) -> Segment:
+    keys = {read.tensor for product in segment.keys if (read := codes_of(product.cached))}
+    if (values := codes_of(segment.values.cached)) is None or values.tensor not in keys:
+        return segment
+    *marked, last = (dataclasses.replace(p, is_latent=True) for p in (*segment.keys, segment.values))
+    return dataclasses.replace(segment, keys=tuple(marked), values=last)
+
+
 def keys_that_are_values(segment: Segment) -> int | None:
     """The position of the keys whose 16-bit block is also the block of values, as a latent's is."""
     if fit_one_warp(segment):
@@ -209,13 +217,13 @@ def block(product: CacheProduct) -> int:
 def _element(product: CacheProduct) -> Term | None:
     """The stored element, if the tensor cores can take it with no arithmetic but an exact conversion.
 
-    Wide codes are decoded to the user's 16 bits instead. Beside float16 the query must be scaled, and Triton
-    keeps a computed query in registers, where a wide one does not fit.
+    A wide latent's codes are decoded to the user's 16 bits instead. Beside float16 the query must be scaled, and
+    Triton keeps a computed query in registers, where the latent's many rows do not fit.
     """
     cached = product.cached
     if read := codes_of(cached):
         is_wide = product.axis.size > NARROW and product.dtype in _HALVES and not product.cancels
-        return None if is_wide else read
+        return None if is_wide and product.is_latent else read
     return cached if cached.op == "read" and cached.dtype in _HALVES else None
 
 

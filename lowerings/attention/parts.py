@@ -64,6 +64,7 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         segment = segment.map(flat)
         segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
         segment, stores[out] = factoring.factored(_with_wide_keys_cut(segment), stores[out])
+        segment = operands.with_latent_marked(segment)
         mask = Mask.of(segment)
         mask = dataclasses.replace(mask, first=flat(span.first), last=flat(span.last)) if span else mask
         variants = list(_variants(op, segment, row, planner))

@@ -64,6 +64,7 @@ class CacheProduct:
     axis: Axis  # the elements of one key or value
     dtype: torch.dtype
     cancels: bool = False  # most of it is subtracted again, so `left` must not be rounded
+    is_latent: bool = False  # the same codes are keys and values. It is set when the split kernel is planned.
 
     def map(self, change: Callable[[Term], Term]) -> CacheProduct:
         return replace(self, left=change(self.left), cached=change(self.cached))

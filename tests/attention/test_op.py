@@ -36,6 +36,11 @@ def test_any_group_and_head_size(heads, size, device):
     assert_attends(ops.attention(*inputs, 3, scale=0.07), *inputs, scale=0.07)
 
 
+def test_few_tokens_of_a_wide_head_keep_their_weights_in_float16(device):
+    inputs = decode_inputs((7, 3, 5, 4), 8, (4, 1), 512, device=device)
+    assert_attends(ops.attention(*inputs), *inputs)
+
+
 def test_float8(device):
     q, k, v, *rest = decode_inputs(codes=torch.float8_e4m3fn, device=device)
     k.view(torch.int8)[1, 7:] = v.view(torch.int8)[1, 7:] = -1  # NaN
