@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class Kernels:
         if self._layer.channel_decay:
             self._launch("levels", tiles.LEVELS, Grid(level=self._levels).when(self._active))
         name = "channel_chunks" if self._layer.channel_decay else "head_chunks"
-        self._launch(name, self._tiling(name), self._over_chunks(), for_backward=for_backward)
+        self._launch(name, self._tiling(name), self._over_chunks(self._active), for_backward=for_backward)
 
     def scan(self, for_backward: bool = False) -> None:
         """Carries the state from chunk to chunk. It writes the results, or what the backward pass needs."""
@@ -60,9 +61,13 @@ class Kernels:
         """
         candidates = tiles.step_tilings(self._layer, self._planner.device, may_be_long=only_repairs == 0)
         only_repairs = self._planner.scalar("only_repairs", only_repairs)
-        for tiling, active in variants.first_fitting(candidates):
+        layer = self._layer
+        has_factors = "beta" in layer.inputs or (layer.query_epsilon, layer.key_epsilon) != (None, None)
+        for (tiling, is_long), active in variants.first_fitting(candidates):
+            if is_long and has_factors:
+                self._launch("factors", dataclasses.replace(tiling, num_warps=4), self._over_chunks(active))
             grid = self._over_states(tiling, active)
-            self._launch("steps", tiling, grid, only_repairs=only_repairs, last=last)
+            self._launch("steps", tiling, grid, only_repairs=only_repairs, last=last, is_long=is_long)
 
     def reverse_scan(self) -> None:
         """Carries the state's gradient from the last chunk to the first, and writes the values' gradient."""
@@ -72,13 +77,13 @@ class Kernels:
     def gradients(self) -> None:
         """The other gradients. All chunks run side by side."""
         name = "channel_gradients" if self._layer.channel_decay else "head_gradients"
-        self._launch(name, self._tiling(name), self._over_chunks())
+        self._launch(name, self._tiling(name), self._over_chunks(self._active))
 
     def _tiling(self, kernel: str) -> tiles.Tiling:
         return tiles.tiling(kernel, self._layer, self._planner.device)
 
-    def _over_chunks(self) -> Grid:
-        return Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(self._active)
+    def _over_chunks(self, active: Expr) -> Grid:
+        return Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(active)
 
     def _over_states(self, tiling: tiles.Tiling, active: Expr) -> Grid:
         parts = ix.ceildiv(self._layer.value_size, tiling.values)
@@ -114,6 +119,8 @@ class Kernels:
             name: ((BATCH, layer.heads, self._chunks, *own), dtype) for name, (own, dtype) in kinds.items()
         }
         every |= {name: ((self._levels, chunk, chunk), dtype) for name, dtype in masks.items()}
+        factors = ("query_scales", "key_scales", "strengths")
+        every |= dict.fromkeys(factors, ((BATCH, LENGTH, layer.heads), torch.float32))
         prefix = "wide_" if self._is_widened else ""
         return {name: self._planner.workspace(prefix + name, *kind) for name, kind in every.items()}
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -38,6 +39,11 @@ class Tiling:
     num_warps: int
     num_stages: int
     descriptors: bool = False
+
+
+class Steps(NamedTuple):
+    tiling: Tiling
+    is_long: bool  # It then takes each token's factors from an earlier kernel, and is laid out for latency.
 
 
 LEVELS = Tiling(keys=1, values=1, num_warps=8, num_stages=1)
@@ -98,18 +104,21 @@ def tiling(kernel: str, layer: Layer, device: Device) -> Tiling:
     )
 
 
-def step_tilings(layer: Layer, device: Device, may_be_long: bool) -> Iterator[tuple[Tiling, Expr]]:
-    """The token-by-token kernel's tiles, each with the condition under which it is best. All give the same bits."""
+def step_tilings(layer: Layer, device: Device, may_be_long: bool) -> Iterator[tuple[Steps, Expr]]:
+    """The token-by-token kernel's forms, each with the condition under which it is best. All give the same bits."""
 
-    def of(columns: int) -> Tiling:
+    def of(columns: int, num_stages: int) -> Tiling:
         keys = padded(layer.key_size)
-        return Tiling(keys, columns, max(keys * columns // _STEP_ELEMENTS_PER_WARP, 1), num_stages=4)
+        return Tiling(keys, columns, max(keys * columns // _STEP_ELEMENTS_PER_WARP, 1), num_stages)
 
     if may_be_long:  # A narrow tile repeats more work on the keys, but takes less time over a token.
         programs = BATCH * layer.heads * ix.ceildiv(layer.value_size, 16)
         leaves_idle = variants.at_most(programs, _SCHEDULERS * device.multiprocessors)
-        yield of(4), variants.all_of(leaves_idle, variants.at_least(LENGTH, FEW_TOKENS + 1))
-    yield of(16), variants.ALWAYS
+        yield (
+            Steps(of(8, 6), is_long=True),
+            variants.all_of(leaves_idle, variants.at_least(LENGTH, FEW_TOKENS + 1)),
+        )
+    yield Steps(of(16, 4), is_long=False), variants.ALWAYS
 
 
 def _takes_warpgroups(layer: Layer, device: Device) -> bool:

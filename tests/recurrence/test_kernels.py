@@ -5,7 +5,9 @@ import re
 import pytest
 import torch
 
-from fusion_backend.testing import assert_snapshot, compile_kernels, record_launches
+from fusion_backend.lowerings.recurrence.layer import Layer
+from fusion_backend.lowerings.recurrence.op import Recurrence
+from fusion_backend.testing import assert_snapshot, compile_kernels, interpret, record_launches
 from tests.support.recurrence.layers import layer, results, with_kernels
 
 MODELS = {
@@ -25,6 +27,29 @@ def test_snapshots(kind):
 def test_the_forward_kernels_keep_to_hoppers_registers():
     for binary in compile_kernels(with_kernels, *layer("gated_delta", length=64, **MODELS["gated_delta"])):
         assert binary.spilled_bytes == 0, binary.kernel.name
+
+
+def invariant(kind, size=128):
+    """The op, and its arguments."""
+    tensors, options = layer(kind, length=64, sizes=(size, size))
+    dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
+    own = Layer(2, 1, size, size, dtypes, **options, channel_decay=kind == "kda")
+    return Recurrence(own).as_batch_invariant(), *tensors.values()
+
+
+def test_the_invariant_snapshot():
+    op, *tensors = invariant("gated_delta")
+    with interpret(), record_launches(run=False) as launched:
+        op(*tensors)
+    assert_snapshot([launch.kernel for launch in launched], "invariant")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("size", [128, 256])
+def test_the_invariant_kernels_keep_to_hoppers_registers(kind, size):
+    spills = {binary.kernel.name: binary.spilled_bytes for binary in compile_kernels(*invariant(kind, size))}
+    assert spills == {"recurrence_factors": 0, "recurrence_steps": 0}
 
 
 @pytest.mark.slow

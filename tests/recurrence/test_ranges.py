@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fusion_backend.lowerings.recurrence.layer import Layer
 from fusion_backend.lowerings.recurrence.op import Recurrence
-from tests.support.recurrence.layers import assert_accurate_layer, by_definition, layer, with_kernels
+from tests.support.recurrence.layers import KINDS, assert_accurate_layer, by_definition, layer, with_kernels
 
 pytestmark = pytest.mark.usefixtures("as_if_large")
 DTYPES = [torch.bfloat16, torch.float32]
@@ -75,7 +75,7 @@ def test_a_query_that_is_nan_spoils_only_its_own_result(device):
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=0.02, atol=0.05)
 
 
-@pytest.mark.parametrize("kind", ["gated_delta", "kda", "mamba"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.quick(1)
 def test_under_batch_invariance_a_tokens_bits_depend_only_on_its_past(kind, device):
     size = 128 if device == "cuda" else 16  # Only a GPU has layouts, by which a sum could go.
@@ -84,11 +84,19 @@ def test_under_batch_invariance_a_tokens_bits_depend_only_on_its_past(kind, devi
     def run(tensors):
         dtypes = tuple((name, tensor.dtype) for name, tensor in tensors.items())
         own = Layer(
-            2, 1, size, size, dtypes, **options | {"out_dtype": torch.float32}, channel_decay=kind == "kda"
+            2,
+            1,
+            size,
+            size,
+            dtypes,
+            **options | {"out_dtype": torch.float32},
+            channel_decay=KINDS[kind][0] == "channel",
         )
         return Recurrence(own).as_batch_invariant()(*tensors.values())
 
     out, last_state = run(tensors)
+    expected = by_definition(tensors, options | {"out_dtype": torch.float32})
+    torch.testing.assert_close((out, last_state), expected, rtol=1e-4, atol=1e-4)
     # One sample alone: a prompt with left padding and its tokens last in memory, a decode step, then the rest.
     prompt = {name: F.pad(x[:1, :6].movedim(1, -1), (3, 0)).movedim(-1, 1) for name, x in tensors.items()}
     part, state = run(prompt)
