@@ -238,6 +238,9 @@ class Planner:
         rendered = _templates(template.parent).get_template(template.name)
         body = formatting.tidied(rendered.render({"index_checks": self.index_checks} | context).strip())
         arguments = self.arguments(body, descriptors)
+        if not any(isinstance(argument, Buffer | Descriptor) for _, argument in arguments):
+            # Such as a check of positions against a size. Inductor launches no kernel without a tensor.
+            arguments = [*self.arguments(next(iter(self._buffers))), *arguments]
         changing = [word for word, _ in arguments if word in map(str, varying)]
         source = _module(name, [word for word, _ in arguments], changing, body, self._called(body))
         kernel = Kernel(name, source, num_warps, num_stages)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusion_backend._torch.pytree import tree_leaves, tree_map_only
-from fusion_backend.compiler import explain
+from fusion_backend.compiler import configure, explain
 from fusion_backend.oracle import Float64, widened
 from fusion_backend.report import Report
 
@@ -27,7 +27,10 @@ def assert_fuses(
     It sets `fusion.interpret`, so small blocks fuse too. The results and the arguments afterwards must
     be as accurate as eager's (see `assert_accurate`), and the results must have eager's strides.
     """
-    compile_kwargs["options"] = {"fusion.interpret": True, **compile_kwargs.get("options", {})}
+    _, of_mode = configure(
+        compile_kwargs.pop("mode", None), None
+    )  # PyTorch takes no `mode` beside `options`.
+    compile_kwargs["options"] = {"fusion.interpret": True, **of_mode, **compile_kwargs.get("options", {})}
     eager_args = _copied(args, lambda t: t)
     expected, (oracle, oracle_args) = function(*eager_args), _run_in_float64(function, args)
     report = explain(function, **compile_kwargs)(*args)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fusion_backend.testing import (
     assert_accurate,
@@ -54,6 +55,20 @@ def test_a_decode_loop_over_slices_compiles_twice():
             assert_attends(compiled(*inputs, n), *inputs, used.fill_(n))
     assert len(modules) == 2
     assert all("attention_split" in module for module in modules)
+
+
+def test_a_check_of_positions_alone_is_launched():
+    def step(q, k, v, padding):  # `transformers` reads its mask so.
+        batch, positions = torch.arange(len(q))[:, None, None, None], torch.arange(k.shape[2])
+        return F.scaled_dot_product_attention(q, k, v, padding[batch, positions], enable_gqa=True)
+
+    q, (k, v), padding = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 2, 20, 16), torch.rand(2, 23) < 0.8
+    for tensor, dim in ((k, 2), (v, 2), (padding, 1)):
+        torch._dynamo.mark_dynamic(tensor, dim)
+    options = {"fusion.batch_invariant": True}
+    with through_inductor() as modules:
+        assert_fuses(step, q, k, v, padding, patterns=["attention"], rtol=1e-4, atol=1e-5, options=options)
+    assert "index_checks" in modules[-1]
 
 
 def test_inductor_launches_both_passes_and_allocates_no_scores():
