@@ -215,3 +215,14 @@ def test_training_counts_the_sums_twice_and_batch_invariance_counts_nothing():
 def test_an_indexer_fuses_at_any_length(queries, keys, dynamic, trains):
     inputs = empty(queries, 64, 128, trains=trains), empty(keys, 128), empty(queries, 64)
     assert verdict("indexer", indexer.causal, *inputs, dynamic=dynamic) == "fused"
+
+
+def test_a_product_that_must_be_widened_is_compared_with_the_users_own():
+    def block(x, weight):
+        return F.linear(F.rms_norm(x, (256,)).half(), weight)
+
+    with skeletons.registered(skeletons.normed):
+        found = verdict(
+            "block", block, empty(4096, 256, dtype=torch.float32), empty(4096, 256, dtype=torch.half)
+        )
+    assert "are estimated at" in found

@@ -134,6 +134,26 @@ def test_quantised_weights_are_decoded_in_the_kernel():
     assert_reads_in_place(launched, (gate,), (up,))
 
 
+def unit(x):
+    return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("declared", "block"),
+    [
+        (skeletons.normed, lambda x, w: F.linear(unit(x).half(), w.half())),
+        (skeletons.normed_router, lambda x, w: F.linear(unit(x).half(), w.half()).softmax(-1)),
+        (skeletons.distances, lambda x, w: unit(x).half() @ unit(w).half().T),
+    ],
+)
+@pytest.mark.parametrize("scale", [1e5, 1e-8])
+@pytest.mark.quick(2)
+def test_an_input_is_not_rounded_to_float16_before_its_norm(declared, block, scale, device):
+    x, weight, _ = inputs(5, device=device)
+    with registered(declared):
+        assert_fuses(block, x * scale, weight, patterns=NAME, atol=1e-5)
+
+
 def test_when_passes_over_a_block_in_silence():
     with registered(skeletons.gated, when=lambda match: match.at.dtype == torch.float16):
         assert not assert_fuses(skeletons.swiglu, *inputs(3), patterns=[], atol=1e-5).misses

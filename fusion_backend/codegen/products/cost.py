@@ -47,6 +47,7 @@ class Estimate:
     sizes: Mapping[Expr, int]  # a likely value for each symbol
     is_aligned: bool  # whether all operands can be loaded 16 bytes at a time
     trains: bool
+    dtype: torch.dtype  # of the user's products. The op's may be wider.
 
     def ours(self, device: Device) -> float:
         sums, stores = self.op.sums, self.op.stores
@@ -82,16 +83,16 @@ class Estimate:
         return _SLACK * (forward + self.trains * again)
 
     def under_inductor(self) -> float:
-        """cuBLAS for each product, one kernel for the vectors, one for the hole, and one more for each upcast."""
+        """cuBLAS for each product, one kernel for the vectors, one for the hole, and one more for each cast."""
         sums, time = self.op.sums, 0.0
-        itemsize = sums.first.dtype.itemsize
+        itemsize = self.dtype.itemsize
         for product in sums.products:
             flops = 2 * self._count(product.total) * self._size(sums.sizes.depth)
             moved = sum(map(self._count, [*product.factors, product.total])) * itemsize
-            time += LAUNCH + max(moved / BYTES, flops / CUBLAS[self._kind(product.dtype)])
+            time += LAUNCH + max(moved / BYTES, flops / CUBLAS[self._kind(self.dtype)])
         for operand in (*sums.lefts, *sums.rights):
-            is_upcast = is_stored(operand) and operand.dtype != sums.first.dtype
-            if is_upcast or (sums.first.decodes and operand in sums.lefts):
+            is_cast = is_stored(operand) and operand.dtype != self.dtype
+            if is_cast or (sums.first.decodes and operand in sums.lefts):
                 time += LAUNCH + (self._bytes([operand]) + self._count(operand) * itemsize) / BYTES
         for vector in sums.vectors:
             time += LAUNCH + 2 * self._bytes(vector.factors) / BYTES

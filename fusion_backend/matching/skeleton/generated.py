@@ -61,14 +61,18 @@ class Generator:
         if max(sizes.values()) >= LONGEST_AXIS:
             raise Unfusable("an operand has 2³¹ rows or more. Multiply it in pieces to fuse.")
         trains = any(layout.value.fake.requires_grad for layout, _ in m.results)
-        operands = OperandHoles(m, m.region(_is_cheap), self._decoded, trains)
+        region = m.region(_is_cheap)
+        operands = OperandHoles(m, region, self._decoded, trains)
         arrangement = Arrangement(operands.region, operands.decoded)
         sums, results = arrangement.for_kernel(options.batch_invariant, decodes=bool(operands.decoded))
         op = _named(m, Products((), sums, results, (), operands.checks))
         if trains and op.sizes:
             raise Unfusable("its backward pass would need a symbolic integer. Pass that as a tensor to fuse.")
         if not (options.batch_invariant or options.interpret):
-            estimate = cost.Estimate(op, _with_others(sizes, m, op), _is_aligned(m), trains)
+            written = next(
+                stage.dtype for stage in region.stages if stage.total == arrangement.products[0].total
+            )
+            estimate = cost.Estimate(op, _with_others(sizes, m, op), _is_aligned(m), trains, written)
             ours = estimate.ours(describe(m.at.fake.device)) + sum(map(estimate.copy, operands.copied))
             if ours >= (theirs := estimate.under_inductor()):
                 raise Unfusable(

@@ -12,6 +12,7 @@ from fusion_backend._torch import symints
 from fusion_backend.codegen.naming import POINTER
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.product import holds
 from fusion_backend.ir import algebra, index_checks
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -40,7 +41,7 @@ class OperandHoles:
         ):
             raise Unfusable("an operand is gathered. Give the skeleton a `lower` of its own to fuse.")
         is_joined = len(m.sums) > len(region.stages)  # Several weights are then the rows of one.
-        stages = region.stages
+        stages = self._in_range(region.stages)
         if not is_joined:
             stages = self._with_decoding(stages, decoded, trains) or tuple(map(self._with_gain_moved, stages))
         self.region = dataclasses.replace(region, stages=stages)
@@ -54,6 +55,19 @@ class OperandHoles:
         parts = (part for own in self._m.sums.values() for part in own.terms)
         part = next(part for part in parts if part.tensor.name == element.tensor.name)
         return [by_name[index.name] for index in part.indices]
+
+    def _in_range(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+        """Widens float16 products to float32, if a norm or a scale may have moved from a wider operand to their sums.
+
+        Only with that factor does the operand fit in float16.
+        """
+        has_moved = self._m.search.outline.is_over_rows or any(len(set(s.operands)) == 1 for s in stages)
+        halves = [stage for stage in stages if stage.dtype == torch.float16]
+        if not has_moved or all(
+            holds(torch.float16, own.dtype) for stage in halves for own in stage.operands
+        ):
+            return stages
+        return tuple(dataclasses.replace(s, dtype=torch.float32) if s in halves else s for s in stages)
 
     def _with_decoding(
         self, stages: tuple[Stage, ...], decoded: Collection[fx.Node], trains: bool
