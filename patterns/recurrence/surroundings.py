@@ -5,19 +5,25 @@ Dynamo does not trace a function that is taken whole, so it guards none of these
 
 from __future__ import annotations
 
+import collections
+import dis
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 _ABSENT = object()
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "einops", "opt_einsum", "numpy", "sympy", "fusion_backend"}
-_CONTAINERS = (list, dict, set)
+_BY_NAME: tuple[Any, ...] = (dict, type(os.environ))  # globals, and the environment
+_MAPPINGS = (dict, collections.UserDict)
+_CONTAINERS = (*_MAPPINGS, list, set, collections.deque, collections.UserList)
 
 
 def is_library(module_name: str | None) -> bool:
@@ -37,7 +43,7 @@ class _Entry:
         return now is self.value or (type(now) is type(self.value) in (int, float, str) and now == self.value)
 
     def restore(self) -> None:
-        if isinstance(self.holder, dict):
+        if isinstance(self.holder, _BY_NAME):
             self.holder[self.name] = self.value
             if self.value is _ABSENT:
                 del self.holder[self.name]
@@ -49,19 +55,24 @@ class _Entry:
 
 @dataclass(frozen=True, eq=False)
 class _Contents:
-    """A list, dict or set, with a copy of it."""
+    """A container or a NumPy array, with a copy of it."""
 
     holder: Any
     value: Any
     name: str
 
     def is_unchanged(self) -> bool:
+        if isinstance(self.holder, np.ndarray):
+            return self.holder.tobytes() == self.value.tobytes()
         now, then = _members(self.holder), _members(self.value)
         return len(now) == len(then) and all(a is b for a, b in zip(now, then, strict=True))
 
     def restore(self) -> None:
-        self.holder.clear()
-        (self.holder.extend if isinstance(self.holder, list) else self.holder.update)(self.value)
+        if isinstance(self.holder, np.ndarray):
+            self.holder[...] = self.value
+        else:
+            self.holder.clear()
+            (getattr(self.holder, "extend", None) or self.holder.update)(self.value)
 
 
 class Surroundings:
@@ -81,6 +92,8 @@ class Surroundings:
             known, self._seen = len(self._names), set[int]()
             for root in roots:
                 self._visit(root, "an argument")
+        for name in self._names if self._names & {"environ", "getenv"} else ():
+            self._entries[id(os.environ), name] = _Entry(os.environ, name, _read(os.environ, name))
 
     @property
     def places(self) -> list[tuple[Any, str]]:
@@ -110,7 +123,7 @@ class Surroundings:
         if value is _ABSENT or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if isinstance(value, _CONTAINERS):
+        if isinstance(value, (*_CONTAINERS, np.ndarray)):
             self._entries.setdefault((id(value), ""), _Contents(value, value.copy(), name))
         if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
             for member in _members(value):
@@ -127,7 +140,7 @@ class Surroundings:
             self.has_tensors = True
         elif _has_attributes_of_its_own(value):
             self.has_tensors |= isinstance(value, torch.nn.Module)
-            for attribute in sorted(self._names):
+            for attribute in sorted(self._names | _settings_of(value)):
                 self._watch(value, attribute)
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -142,6 +155,8 @@ class Surroundings:
             )
             for name in code.co_names:
                 self._watch(function.__globals__, name)
+            for module in _imported_by(code, function.__globals__.get("__package__")):
+                self._visit(module, module.__name__)
         for name in ("__code__", "__defaults__", "__kwdefaults__", *vars(function).keys() & self._names):
             self._watch(function, name)
         for cell in function.__closure__ or ():
@@ -159,17 +174,32 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 def _has_attributes_of_its_own(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         return not is_library(value.__name__)
-    kind = value if isinstance(value, type) else type(value)
-    return isinstance(value, torch.nn.Module | types.SimpleNamespace) or not is_library(kind.__module__)
+    if isinstance(value, type):
+        return not is_library(value.__module__)
+    return hasattr(value, "__dict__") or not is_library(type(value).__module__)
+
+
+def _settings_of(value: Any) -> set[str]:
+    """What a module of PyTorch's own may read, such as a `Dropout`'s `training`. The user's code does not name it."""
+    if not isinstance(value, torch.nn.Module) or not is_library(type(value).forward.__module__):
+        return set()
+    return {"_modules", *(name for name in vars(value) if not name.startswith("_"))}
+
+
+def _imported_by(code: types.CodeType, package: str | None) -> list[types.ModuleType]:
+    """The modules that import statements inside `code` may mean."""
+    names = [own.argval for own in dis.get_instructions(code) if own.opname == "IMPORT_NAME"]
+    meant = (full for name in names for full in (name, f"{package}.{name}".rstrip(".")))
+    return [sys.modules[name] for name in meant if name in sys.modules]
 
 
 def _members(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+    return [*container, *container.values()] if isinstance(container, _MAPPINGS) else [*container]
 
 
 def _read(holder: Any, name: str) -> Any:
     """Runs no code of the user's, such as a property's."""
-    if isinstance(holder, dict):
+    if isinstance(holder, _BY_NAME):
         return holder.get(name, _ABSENT)
     if isinstance(holder, types.FunctionType | types.CellType):
         return _or_absent(getattr, holder, name)

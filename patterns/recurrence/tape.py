@@ -150,6 +150,8 @@ class _Recorder:
         self._numbers = {id(tensor): number for number, tensor in enumerate(arguments)}
         self._arguments = set(map(fake_tensors.storage, arguments))
         self._data, self._grad = set(self._arguments), torch.is_grad_enabled()
+        # The storages that a gradient should pass through.
+        self._trained = {fake_tensors.storage(t) for t in arguments if t.requires_grad and self._grad}
 
     def refuse(self, reason: str) -> Unfusable:
         return Unfusable(f"{self.follower.place()[1]} {reason}")
@@ -159,6 +161,8 @@ class _Recorder:
             raise self.refuse(_HIDES_STEPS)
         if not fake_tensors.is_fake(tensor):
             raise self.refuse("reads a tensor that is not an argument of the function. Pass it in to fuse.")
+        if fake_tensors.storage(tensor) in self._trained and not tensor.requires_grad:
+            raise self.refuse("takes a tensor that was detached, so its gradients are not the recurrence's.")
 
     def results(self, leaves: list[Any]) -> list[Any]:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -197,6 +201,8 @@ class _Recorder:
         slots = {id(tensor): self._slot(tensor) for tensor in inputs}
         if any(slot.is_data for slot in slots.values()):
             self._data.update(map(fake_tensors.storage, outputs))
+        if not self._trained.isdisjoint(map(fake_tensors.storage, inputs)):
+            self._trained.update(fake_tensors.storage(own) for own in outputs if own.is_floating_point())
         args, kwargs = tree_map_only(torch.Tensor, lambda x: slots.get(id(x), x), (args, kwargs))
         operands, results = tuple(slots[id(x)] for x in inputs), tuple(map(self._slot, outputs))
         self.steps.append(Step(op, args, kwargs, operands, results, *self.follower.place()))
