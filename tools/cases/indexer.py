@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,8 @@ def _check(result: Tensor, inputs: Sequence[Tensor]) -> None:
 
 
 def _without_the_pattern() -> Callable[..., Tensor]:
-    return torch.compile(causal, backend="fusion", dynamic=False, options={"fusion.disable": ["indexer"]})
+    options: dict[str, Any] = {"fusion.disable": ["indexer"]}
+    return torch.compile(causal, backend="fusion", dynamic=False, options=options)
 
 
 def _case(queries: int, keys: int, heads: int = 64) -> Case:
