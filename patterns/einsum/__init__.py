@@ -49,4 +49,4 @@ def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
             fusion = decoding
         return fusing.lower(m, fusion)
 
-    return contraction.search(graph, lower, may_start=is_ours)
+    return contraction.search(graph, lower, may_start=is_ours, grows=False)

@@ -38,13 +38,14 @@ class Skeleton(Outline):
         return all(derived_prefilter.may_have(part, graph) for part in reversed(self.parts))
 
     def search(
-        self, graph: Graph, lower: Lower, when: When = bool, may_start: When = bool
+        self, graph: Graph, lower: Lower, when: When = bool, may_start: When = bool, grows: bool = True
     ) -> Iterator[Match | Miss]:
         """What `lower` yields for each block that has the skeleton and passes `when`, and the near misses.
 
         `may_start` is a further prefilter. It gets the value where a search starts, or a hole's `RowScope`.
+        A `lower` that picks its own epilogue with `Bound.factored` saves time with `grows=False`.
         """
-        for m in Search(self, graph).blocks(when, may_start):
+        for m in Search(self, graph, grows).blocks(when, may_start):
             try:
                 yield from [m] if isinstance(m, Miss) else lower(m)
             except Unfusable as reason:

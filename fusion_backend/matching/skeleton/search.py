@@ -33,10 +33,10 @@ Reading: TypeAlias = tuple[Term, Layout, Term, Binder]  # a form, and a value's 
 
 
 class Search:
-    """One skeleton's turn on one graph."""
+    """One skeleton's turn on one graph. Unless it `grows`, an elementwise hole is found empty."""
 
-    def __init__(self, outline: Outline, graph: Graph) -> None:
-        self.outline, self.graph = outline, graph
+    def __init__(self, outline: Outline, graph: Graph, grows: bool = True) -> None:
+        self.outline, self.graph, self._grows = outline, graph, grows
         self.taken: set[fx.Node] = set()  # by the matches so far
         self._generalise = Generaliser[Bound](graph)
         has_index = any(type(index) is Index or index.max for index in outline.all_indices)
@@ -106,7 +106,7 @@ class Search:
         @functools.cache
         def block_at(value: Value) -> Bound | None:
             """The first layout of a formula that passes `when`, or else the longest epilogue if that passes."""
-            ends = self.epilogues(self._static.value(value.node))
+            ends = self.epilogues(self._static.value(value.node), lambda _: self._grows)
             found = itertools.chain.from_iterable(map(self.bindings, ends))
             m = next(filter(when, found if outline.is_formula else itertools.islice(found, 1)), None)
             if m is None or self._static is self.graph:
