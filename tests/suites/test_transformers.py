@@ -44,7 +44,7 @@ ARCHITECTURES = {
     "t5": ({"d_kv": 16, "d_ff": 160}, {}),
     "vit": ({"image_size": 8, "patch_size": 4, "attn_implementation": "eager"}, {}),
     "deepseek_v3": (LATENT | {"num_key_value_heads": 4}, {}),
-    "xlnet": ({"d_head": 36, "d_inner": 160, "use_cache": None}, {"einsum": 1}),
+    "xlnet": ({"d_head": 36, "d_inner": 160, "use_cache": None}, {"einsum": 2}),
 }
 
 
