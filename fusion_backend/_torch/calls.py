@@ -27,7 +27,7 @@ class Impure(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class ListedCall:
     """As an FX node has it, with fake tensors for nodes."""
 
     op: str
@@ -39,7 +39,7 @@ class Call:
 
 def of(
     function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes, is_ours: bool = False
-) -> tuple[list[Call], Any]:
+) -> tuple[list[ListedCall], Any]:
     """The calls and the result, on fake tensors. A function that `is_ours` may ask anything of a tensor."""
     inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if not inputs or not all(map(fake_tensors.is_fake, inputs)):
@@ -99,7 +99,7 @@ class _Watcher(TorchDispatchMode):
 class _Lister(TorchFunctionMode):
     def __init__(self, inputs: list[torch.Tensor], watcher: _Watcher, is_ours: bool) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[ListedCall] = []
         self._watcher, self._is_ours, self._switches = watcher, is_ours, _switches()
         self._states = {id(tensor): (tensor, _state(tensor)) for tensor in inputs}
 
@@ -131,13 +131,13 @@ class _Lister(TorchFunctionMode):
             self._watcher.refuse(fault or f"{name} returns no tensor")
         self._states |= {id(tensor): (tensor, _state(tensor)) for tensor in results}
         if is_attribute:
-            self.calls.append(Call("call_function", getattr, (args[0], name), {}, result))
+            self.calls.append(ListedCall("call_function", getattr, (args[0], name), {}, result))
         elif name == "__getitem__":
-            self.calls.append(Call("call_function", operator.getitem, args, kwargs, result))
+            self.calls.append(ListedCall("call_function", operator.getitem, args, kwargs, result))
         elif getattr(torch.Tensor, name, None) is func:
-            self.calls.append(Call("call_method", name, args, kwargs, result))
+            self.calls.append(ListedCall("call_method", name, args, kwargs, result))
         else:
-            self.calls.append(Call("call_function", func, args, kwargs, result))
+            self.calls.append(ListedCall("call_function", func, args, kwargs, result))
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -60,7 +60,7 @@ class Dispatch:
 
 
 def dispatch(code: Callable[[], Any], fakes: Collection[Any], modes: Modes) -> Dispatch:
-    watcher = _Watcher()
+    watcher = _LocalCallWatcher()
     with fake_tensors.faking(fakes, modes), watcher:
         result = code()
     # DTensor also tries each op on tensors of the whole size, to learn its result's shape.
@@ -82,7 +82,7 @@ def storages(tree: Any) -> set[int]:
     }
 
 
-class _Watcher(TorchDispatchMode):
+class _LocalCallWatcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.outer: collections.Counter[Any] = collections.Counter()

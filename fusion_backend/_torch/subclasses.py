@@ -10,14 +10,15 @@ from torch import fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fusion_backend._torch import aten_calls, fake_tensors, fx_nodes, pytree, writes
-from fusion_backend._torch.calls import Call, Impure
+from fusion_backend._torch.calls import Impure, ListedCall
 from fusion_backend._torch.modes import Modes
 from fusion_backend.sharding import is_sharded
 
 
 def is_wrapper(value: Any) -> bool:
     """DTensors have a route of their own, and nested tensors none."""
-    return is_traceable_wrapper_subclass(value) and not value.is_nested and not is_sharded(value)
+    is_dense = isinstance(value, torch.Tensor) and not value.is_nested
+    return is_dense and is_traceable_wrapper_subclass(value) and not is_sharded(value)
 
 
 def takes_inner_tensor(node: fx.Node) -> bool:
@@ -25,7 +26,9 @@ def takes_inner_tensor(node: fx.Node) -> bool:
     return node.target is getattr and is_wrapper(fx_nodes.example(node.all_input_nodes[0]))
 
 
-def calls_of(function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes) -> tuple[list[Call], Any]:
+def calls_of(
+    function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes
+) -> tuple[list[ListedCall], Any]:
     """The ATen calls on plain tensors that `function` comes to, and its result. They tell nothing of its gradient."""
     given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     listed = [call for tensor in given for call in _unwrapping(tensor)]
@@ -43,10 +46,10 @@ def calls_of(function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes)
         if op is torch.ops.aten.lift_fresh.default and not result.dim():  # a number, as in `x[mask] = 0`
             settings = {"dtype": result.dtype, "device": result.device}
             listed.append(
-                Call("call_function", torch.full, ((), fake_tensors.folded(result)), settings, result)
+                ListedCall("call_function", torch.full, ((), fake_tensors.folded(result)), settings, result)
             )
         elif op.namespace != "prim":
-            listed.append(Call("call_function", op, args, kwargs, result))
+            listed.append(ListedCall("call_function", op, args, kwargs, result))
         return result
 
     with fake_tensors.faking(plain, modes):
@@ -57,13 +60,13 @@ def calls_of(function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes)
     return listed, result
 
 
-def _unwrapping(tensor: Any) -> Iterator[Call]:
+def _unwrapping(tensor: Any) -> Iterator[ListedCall]:
     for name in tensor.__tensor_flatten__()[0] if is_wrapper(tensor) else ():
-        yield Call("call_function", getattr, (tensor, name), {}, inner := getattr(tensor, name))
+        yield ListedCall("call_function", getattr, (tensor, name), {}, inner := getattr(tensor, name))
         yield from _unwrapping(inner)
 
 
-def _ignores_autocast(call: Call) -> bool:
+def _ignores_autocast(call: ListedCall) -> bool:
     """In the graph, autocast sees each call a second time."""
     again = call.target(*call.args, **call.kwargs)
     return getattr(again, "dtype", None) == getattr(call.result, "dtype", None)

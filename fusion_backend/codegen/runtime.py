@@ -93,7 +93,7 @@ class PreparedCall:
         self._describers: list[tuple[int, Callable[[Any], Any]]] | None = None
         self._outputs = [places[buffer.name] for buffer in outputs]
         self._steps = [
-            _Step(
+            _PreparedLaunch(
                 launch.kernel,
                 tuple(map(value, launch.grid)),
                 [place(argument) for _, argument in launch.arguments],
@@ -152,7 +152,7 @@ class PreparedCall:
             self._describers = [(at, describer(memory[at], *view)) for at, *view in self._views]
         return [describe(memory[at]) for at, describe in self._describers]
 
-    def _launch(self, steps: Sequence[_Step], memory: list[Any], rest: list[Any]) -> None:
+    def _launch(self, steps: Sequence[_PreparedLaunch], memory: list[Any], rest: list[Any]) -> None:
         if self._views:  # Descriptors are built by the driver, which needs a context. A new thread has none.
             eager.set_gpu(self._device.index)
         values, stream = [t.data_ptr() for t in memory] + rest, eager.current_stream(self._device.index)
@@ -173,7 +173,7 @@ def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
 
 
 @dataclass
-class _Step:
+class _PreparedLaunch:
     kernel: Kernel
     grid: tuple[int, ...]
     places: list[int]

@@ -136,7 +136,7 @@ class _Opening(Inserter):
                 self._add("call_function", operator.getitem, (new, at), {}, item)
         return {old: self._nodes[id(tensor)] for old, tensor in results.items()}
 
-    def _calls(self) -> tuple[list[calls.Call], Any]:
+    def _calls(self) -> tuple[list[calls.ListedCall], Any]:
         node = self._node
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
         if not (wrappers := _wrappers(node)):

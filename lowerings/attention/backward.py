@@ -30,7 +30,7 @@ from fusion_backend.lowerings.attention import tiles
 from fusion_backend.lowerings.attention.masking import ZERO, Masks, Span, passes_nan
 from fusion_backend.lowerings.attention.segment import Segment, is_placeholder, placeholder
 from fusion_backend.lowerings.attention.term_op import TEMPLATES, TermOp
-from fusion_backend.lowerings.attention.walk import Matrix, Program, QueryRows, Store, Walk, mask_bytes
+from fusion_backend.lowerings.attention.walk import Matrix, Program, QueryRows, StoredValue, Walk, mask_bytes
 
 GRAD_SCORE = placeholder("grad_score")
 ROW_SHIFT = placeholder(
@@ -125,7 +125,7 @@ class _Gradients(TermOp):
             for n, p in zip(suffixes, self.segment.keys, strict=True)
         ]
 
-    def _chain(self, walk: Walk, walked: Sequence[Matrix]) -> tuple[dict[str, Any], list[Store]]:
+    def _chain(self, walk: Walk, walked: Sequence[Matrix]) -> tuple[dict[str, Any], list[StoredValue]]:
         """What a template needs to go from `grad_score` to its sums, and the stores of those sums."""
         grads = self._grads()
         walk.code.define(GRAD_SCORE, "grad_score")
@@ -146,7 +146,7 @@ class _Gradients(TermOp):
             for own, block in zip(matrix.columns, matrix.names, strict=True):
                 total = placeholder(f"sum_{block}")
                 stores.append(
-                    Store(self.operands[which], total * scale if scale else total, own, [product.axis])
+                    StoredValue(self.operands[which], total * scale if scale else total, own, [product.axis])
                 )
         totals, writes = [], []
         for which, (read, element) in enumerate(self.parameters):
@@ -155,7 +155,7 @@ class _Gradients(TermOp):
                 writes.append(walk.store(element, name))
             else:
                 totals.append(name)
-                stores.append(Store(element, placeholder(f"sum_{name}")))
+                stores.append(StoredValue(element, placeholder(f"sum_{name}")))
         return {"holes": walk.assign(**holes), "sums": sums, "totals": totals, "writes": writes}, stores
 
     def _launch(
@@ -163,7 +163,7 @@ class _Gradients(TermOp):
         planner: Planner,
         program: Program,
         grid: Sequence[Axis],
-        stores: Sequence[Store],
+        stores: Sequence[StoredValue],
         **context: Any,
     ) -> None:
         known = {
@@ -255,7 +255,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
             "chain": None,
             "name": f"attention_{'key' if of_keys else 'value'}_gradients",
         }
-        stores: list[Store] = []
+        stores: list[StoredValue] = []
         if of_keys:
             context["chain"], stores = self._chain(walk, [queries for queries, _ in products])
             context["grad_weight"] = program.product(
@@ -263,7 +263,7 @@ class KeyGradients(_Gradients, name="attention_key_gradients"):
             )
         if of_values:
             stores += [
-                Store(self.operands[-1], self._with_nan(placeholder(f"sum_{name}")), own, self.channels)
+                StoredValue(self.operands[-1], self._with_nan(placeholder(f"sum_{name}")), own, self.channels)
                 for own, name in zip(grad.columns, grad.names, strict=True)
             ]
         by_row = {name: t for name, t in self._by_row.items() if of_keys or t is not self.grad_denominator}

@@ -33,7 +33,7 @@ from fusion_backend.lowerings.attention.segment import (
     sum_of,
 )
 from fusion_backend.lowerings.attention.term_op import TEMPLATES
-from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, Store, Walk, mask_bytes
+from fusion_backend.lowerings.attention.walk import Columns, Matrix, Program, StoredValue, Walk, mask_bytes
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.attention.op import Attention
@@ -114,9 +114,9 @@ def _plan_decode(
 
     totals = {"row_max": workspace("split_maxima"), "denominator": workspace("split_denominators")}
     accumulators = workspace("split_accumulators", *op.channels)
-    stores = [Store(element, placeholder(name)) for name, element in totals.items()]
+    stores = [StoredValue(element, placeholder(name)) for name, element in totals.items()]
     stores += [
-        Store(accumulators, placeholder(name), own, op.channels)
+        StoredValue(accumulators, placeholder(name), own, op.channels)
         for own, (name, _) in zip(columns, _accumulators(columns), strict=True)
     ]
     epilogue = program.epilogue({store.value: store.value.tensor.name for store in stores}, stores)
@@ -222,13 +222,13 @@ def _results(op: Attention, program: Program, columns: Sequence[Columns]) -> str
     accumulators = [accumulator_of(segment.name) for segment in op.segments]
     whole = [out, *(at for at, value in others if accumulators[0] in tm.reads(value))]
     assert op.coefficient is not None
-    stores = [Store(at, value) for at, value in others if at not in whole]
+    stores = [StoredValue(at, value) for at, value in others if at not in whole]
     for own, (name, _) in zip(columns, _accumulators(columns), strict=True):
         known[placeholder(name)] = name
         value = placeholder(name) * op.coefficient
         for condition in normalisation.conditions(op.result, accumulators):  # 0 times NaN would not be 0.
             value = tm.where(condition, value, 0.0)
-        stores += [Store(at, value, own, op.channels) for at in whole]
+        stores += [StoredValue(at, value, own, op.channels) for at in whole]
     values = tm.rewrite([store.value for store in stores], {MAX: max_with_nan(op.segments)}.get)
     return program.epilogue(
         known, [dataclasses.replace(s, value=v) for s, v in zip(stores, values, strict=True)]

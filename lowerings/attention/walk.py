@@ -216,7 +216,7 @@ class Program:
             code = self.dot(left, f"tl.trans({right})", held.dtype, code)
         return code
 
-    def epilogue(self, known: Mapping[Term, str], stores: Sequence[Store]) -> str:
+    def epilogue(self, known: Mapping[Term, str], stores: Sequence[StoredValue]) -> str:
         """Statements that write results. The template holds each term of `known` in a variable."""
         lines, axis, place = [], self.axis, self.place
         if self._is_ragged:
@@ -240,7 +240,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Store:
+class StoredValue:
     """One value for each index that a program holds or, with `columns`, for those elements at `axes` too."""
 
     element: Term

@@ -23,7 +23,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.mhc import overflow, tiles
 from fusion_backend.lowerings.mhc.operands import TEMPLATES, gate_tokens
-from fusion_backend.lowerings.mhc.product import Partials
+from fusion_backend.lowerings.mhc.product import PartialProducts
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.mhc.pre import MhcPre
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Splits = dict[Axis, int]
 
 
-def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> None:
+def plan(planner: Planner, op: MhcPre, partials: PartialProducts, written: bool) -> None:
     """`written` says that the kernel before may write the residual."""
     splits = {Axis("split", partials.sums.shape[0]): block_for(partials.most_splits)}
     config = (tiles.SHORT_FINISH if partials.is_short else tiles.FINISH).on(planner.device)
@@ -58,7 +58,7 @@ def plan(planner: Planner, op: MhcPre, partials: Partials, written: bool) -> Non
         )
 
 
-def _period(planner: Planner, partials: Partials, mixers: int) -> Expr:
+def _period(planner: Planner, partials: PartialProducts, mixers: int) -> Expr:
     """The programs in a group."""
     return (
         1 + mixers

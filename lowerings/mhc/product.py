@@ -48,7 +48,7 @@ class _Variant:
 
 
 @dataclass(frozen=True)
-class Partials:
+class PartialProducts:
     """What is left for the last kernel, at the token counts where `active` is 1."""
 
     sums: Buffer  # [splits, tokens, rows + 1]
@@ -68,7 +68,7 @@ class ProductPass:
     batch_invariant: bool
     post_product: PostProduct | None  # the kernel for many tokens after a post step
 
-    def plan(self, planner: Planner) -> list[Partials]:
+    def plan(self, planner: Planner) -> list[PartialProducts]:
         variants = list(self._variants(planner))
         splits = planner.scalar("splits", sum(variant.active * variant.splits for variant in variants))
         steps = planner.scalar("steps", sum(variant.active * variant.steps for variant in variants))
@@ -87,7 +87,7 @@ class ProductPass:
                 self._launch(planner, variant, variant.tile, partials, steps, pieces)
         groups = [(short, [*group]) for short, group in itertools.groupby(variants, _is_short)]
         return [
-            Partials(
+            PartialProducts(
                 partials,
                 int(splits) if ix.is_static(splits) else max(min(r.tile.most_splits, r.total) for r in group),
                 short,

@@ -17,7 +17,7 @@ from fusion_backend.ir.evaluate import compute, on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.short_convolution import tiles
-from fusion_backend.lowerings.short_convolution.walk import Walk
+from fusion_backend.lowerings.short_convolution.walk import TokenWalk
 
 # What an activation reads: the sum over the taps, with the bias. Its derivative also reads its result's gradient.
 _ELEMENT = Axis("element", ix.size_symbol("elements"))
@@ -62,7 +62,7 @@ class ShortConvolution(TemplateOp, name="short_convolution"):
         return self
 
     def plan(self, planner: Planner) -> None:
-        walk = Walk(planner, self, tiles.forward(planner.device, self.x.shape, self.reach))
+        walk = TokenWalk(planner, self, tiles.forward(planner.device, self.x.shape, self.reach))
         walk.define("activation", self.activation, TOTAL)
         walk.launch("short_convolution", y=self.outputs[0])
 
@@ -125,7 +125,7 @@ class ShortConvolutionBackward(TemplateOp, name="short_convolution_backward"):
 
     def plan(self, planner: Planner) -> None:
         forward = self.forward
-        walk = Walk(planner, forward, tiles.backward(planner.device, forward.x.shape, forward.reach))
+        walk = TokenWalk(planner, forward, tiles.backward(planner.device, forward.x.shape, forward.reach))
         found = gradient.of_reads([(forward.activation, _GRAD, [])], lambda read: True, None)
         walk.define("through_activation", found.get(TOTAL, _GRAD * 0.0), TOTAL, _GRAD)
         buffers = {"x_grad": None, "shares": None} | {buffer.name: buffer for buffer in self.outputs}

@@ -20,7 +20,7 @@ _SHORT_REACH = 4
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ConvolutionTile:
     span: int  # the tokens that a program walks over
     step: int  # those that it loads at once
     lanes: int  # channels for each thread
@@ -33,11 +33,11 @@ class Tiling:
 
 
 FORWARD, BACKWARD = (
-    Tuned(Path(__file__).with_suffix(".json"), name, Tiling) for name in ("forward", "backward")
+    Tuned(Path(__file__).with_suffix(".json"), name, ConvolutionTile) for name in ("forward", "backward")
 )
 
 
-def forward(device: Device, shape: Sequence[Expr], reach: int) -> Tiling:
+def forward(device: Device, shape: Sequence[Expr], reach: int) -> ConvolutionTile:
     tiling = FORWARD.on(device)
     if _has_at_most(shape, 2**19):  # It cannot fill the GPU, so the shortest walk is the fastest.
         return _fitted(tiling, shape, reach, 1)
@@ -45,7 +45,7 @@ def forward(device: Device, shape: Sequence[Expr], reach: int) -> Tiling:
     return _fitted(tiling, shape, reach, tiling.span * (1 if reach <= _SHORT_REACH else 4))
 
 
-def backward(device: Device, shape: Sequence[Expr], reach: int) -> Tiling:
+def backward(device: Device, shape: Sequence[Expr], reach: int) -> ConvolutionTile:
     return _fitted(BACKWARD.on(device), shape, reach, gradient_span(shape))
 
 
@@ -63,7 +63,7 @@ def _has_at_most(shape: Sequence[Expr], count: int) -> bool:
     return ix.is_static(*shape) and bool(ix.numel(shape) <= count)
 
 
-def _fitted(tiling: Tiling, shape: Sequence[Expr], reach: int, span: int) -> Tiling:
+def _fitted(tiling: ConvolutionTile, shape: Sequence[Expr], reach: int, span: int) -> ConvolutionTile:
     _, tokens, channels = shape
     step = max(tiling.step, block_for(reach))  # Triton pipelines no loop that keeps a row for two steps.
     span = max(span, step)

@@ -12,16 +12,16 @@ from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.short_convolution.tiles import Tiling, spans
+from fusion_backend.lowerings.short_convolution.tiles import ConvolutionTile, spans
 
 if TYPE_CHECKING:
     from fusion_backend.lowerings.short_convolution.op import ShortConvolution
 
 
-class Walk:
+class TokenWalk:
     """Writes a template's loads and stores. A row is the channels of one token, at `token` plus an offset."""
 
-    def __init__(self, planner: Planner, op: ShortConvolution, tiling: Tiling) -> None:
+    def __init__(self, planner: Planner, op: ShortConvolution, tiling: ConvolutionTile) -> None:
         batch, tokens, channels = op.x.shape
         self.planner, self.op, self.tiling = planner, op, tiling
         self.width = min(tiling.width, block_for(channels))

@@ -21,7 +21,7 @@ def _inputs(name: str, rows: int) -> list[Any]:
 
     config = {
         "int8": quantization.Int8WeightOnlyConfig(),
-        "int4": quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(128)),
+        "int4": quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(128)),  # type: ignore[attr-defined]
         "float8": quantization.Float8WeightOnlyConfig(),
         "nvfp4": NVFP4WeightOnlyConfig(),
     }[name]
