@@ -14,9 +14,12 @@ import triton.language as tl
 
 
 @triton.jit
-def cut_float32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Three bfloat16 blocks, largest first, that add up to `x * 2**16` exactly. From 2**112 up, one is not finite."""
-    rest = x.to(tl.float32) * 2.0**16
+def cut_float32(x: tl.tensor, scale: tl.constexpr = 2.0**16) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three bfloat16 blocks, largest first, that add up to `x * scale`.
+
+    With the default scale that is exact, also for subnormals, and from 2**112 up one block is not finite.
+    """
+    rest = x.to(tl.float32) * scale
     # Cut by masks: converting to bfloat16 and back takes a slow instruction. Only `high` is rounded to nearest.
     high = ((rest.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000).to(tl.float32, bitcast=True)
     rest -= high
@@ -25,17 +28,17 @@ def cut_float32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _scaled_dot(x: tl.tensor, y: tl.tensor, pieces: tl.constexpr) -> tl.tensor:
-    """`x @ y`, times 2**16 for each operand that is cut. The smallest products go first."""
+def _scaled_dot(x: tl.tensor, y: tl.tensor, pieces: tl.constexpr, scale: tl.constexpr = 2.0**16) -> tl.tensor:
+    """`x @ y`, times `scale` for each operand that is cut. The smallest products go first."""
     if x.dtype == tl.bfloat16:
-        high, middle, low = cut_float32(y)
+        high, middle, low = cut_float32(y, scale)
         product = tl.dot(x, high, tl.dot(x, middle, tl.dot(x, low) if pieces == 3 else None))
     elif y.dtype == tl.bfloat16:
-        high, middle, low = cut_float32(x)
+        high, middle, low = cut_float32(x, scale)
         product = tl.dot(high, y, tl.dot(middle, y, tl.dot(low, y) if pieces == 3 else None))
     else:
-        x_high, x_middle, x_low = cut_float32(x)
-        y_high, y_middle, y_low = cut_float32(y)
+        x_high, x_middle, x_low = cut_float32(x, scale)
+        y_high, y_middle, y_low = cut_float32(y, scale)
         # Of the nine products, three are below the last bit.
         product = (
             tl.dot(x_middle, y_middle, tl.dot(x_high, y_low, tl.dot(x_low, y_high))) if pieces == 3 else None
@@ -63,6 +66,12 @@ def plain_dot(x: tl.tensor, y: tl.tensor, total: tl.tensor) -> tl.tensor:
         row = tl.sum(tl.where(depth[:, None] == k, y.to(tl.float32), 0.0), 0, keep_dims=True)
         total = tl.fma(column, row, total)
     return total
+
+
+@triton.jit
+def rough_dot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """`x @ y` to about 16 bits, over all of float32's range. An operand below 2**-118 keeps fewer."""
+    return _scaled_dot(x, y, 2, 1.0)
 
 
 @triton.jit

@@ -36,7 +36,7 @@ _OVERLAP = re.compile(
     r'^ *tl\.(extra\.cuda\.gdc_\w+\(\)|inline_asm_elementwise\("prefetch\.).*\n', re.MULTILINE
 )
 _LOOP = re.compile(r" in (?:tl\.)?range\((.*?)(?:, disable_licm=True)?\):")
-_FLOAT32_CALL = re.compile(r"\b(cut_float32|fast_dot|safe_dot|mended|all_finite)\(")
+_FLOAT32_CALL = re.compile(r"\b(cut_float32|fast_dot|rough_dot|safe_dot|mended|all_finite)\(")
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,9 @@ def _run(position: Expr) -> tuple[int, int] | None:
 def _of_arguments(term: Term, grad: Term) -> Sequence[object]:
     if term.op in ("cast", "sum"):
         return [grad]
+    if term.op == "mul" and (gate := term.args[1]).op == "sigmoid" and gate.args[0] is term.args[0]:
+        # SiLU, as PyTorch takes it. By the product rule, `grad * x` could overflow before it met the slope of 0.
+        return [grad * (gate + term.args[0] * (gate * (1.0 - gate))), None]
     if term.op not in tm.REDUCTIONS:
         return POINTWISE[term.op].gradients(grad, term, *term.args)  # type: ignore[misc]
     wins = tm.apply("eq", term.args[0], term)
