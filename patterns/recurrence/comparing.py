@@ -18,9 +18,10 @@ from fusion_backend.patterns.recurrence.holes import TOKENS
 from fusion_backend.patterns.recurrence.program import Applied, Program
 from fusion_backend.patterns.recurrence.surroundings import Surroundings
 from fusion_backend.patterns.recurrence.tape import Layout, Raises, Step, Tape, record
-from fusion_backend.patterns.recurrence.trial import Range, Trial, random_inputs
+from fusion_backend.patterns.recurrence.trial import Range, Trial, random_inputs, wide_ranges
 
 TOLERANCE = 1e-10  # of the largest value. Rounding in float64 explains about 1e-14.
+_WIDE_TOLERANCE = 1e-4  # of each value. On large inputs, sums cancel more.
 _LARGEST_TRIAL = 2**28  # elements of one tensor
 
 
@@ -102,6 +103,25 @@ def compare(
             raise Unfusable(
                 f"{subject} differs from the recurrence's{since}, by {error.max():.1g} of its size.{cause}"
             )
+
+
+def compare_widely(tapes: Tapes, program: Program, length: int) -> None:
+    """The same on large inputs of either sign. What is not finite on them, such as a root, says nothing."""
+    tape = tapes.at(length)
+    for ranges in wide_ranges(program.roles, tape.arguments, tapes.device, length):
+        inputs = random_inputs(tape.arguments, tapes.device, ranges)
+        trial = Trial(inputs, tapes.batch, length)
+        for at, (result, theirs) in enumerate(zip(program.results, playing.play(tape, inputs), strict=True)):
+            if result is None or theirs is None:
+                continue
+            ours = trial.result(result)
+            size = ours.abs().nan_to_num(0.0, 0.0)
+            allowed = _WIDE_TOLERANCE * (size + _WIDE_TOLERANCE * size.max())
+            if ((ours - theirs).abs().nan_to_num(0.0, 0.0) > allowed).any():
+                raise Unfusable(
+                    f"on inputs of up to {max(high for _, high in ranges.values()):g}, its result {at} differs from "
+                    "the recurrence's, as with a cap or a threshold."
+                )
 
 
 def blame(steps: Iterable[Step]) -> str:

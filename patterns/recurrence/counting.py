@@ -1,7 +1,7 @@
 """Follows the integers of a running function, to see which limits its lengths and counters meet.
 
 Sizes of tensors, and any `int` that the user's code holds in a variable, become `Integer`s. They behave as
-ints, and report each comparison and division.
+ints, and report each comparison and division. `len` and `math` would lose sight of them, so they get stand-ins.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import dis
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -34,7 +35,15 @@ _KINDS: dict[str, Kind | None] = {
 }
 
 
-class Integer(int):
+class _Followed:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        _note(Kind.NUMBER, _plain(self), 0)
+        return getattr(ufunc, method)(
+            *(_plain(x) if isinstance(x, _Followed) else x for x in inputs), **kwargs
+        )
+
+
+class Integer(_Followed, int):
     __hash__ = int.__hash__
 
     def __bool__(self) -> bool:
@@ -51,7 +60,7 @@ class Integer(int):
         return float(_plain(self))
 
 
-class Real(float):
+class Real(_Followed, float):
     """The quotient of an `Integer`."""
 
     __hash__ = float.__hash__
@@ -86,6 +95,33 @@ for _number in (Integer, Real):
             setattr(_number, _method, _operator(_name, _method != f"__{_name}__"))
 
 
+def _rounding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function whose result can be followed further."""
+    return lambda *args, **kwargs: _followed(function(*args, **kwargs))
+
+
+def _computing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for number in args:
+            if isinstance(number, _Followed):
+                _note(Kind.NUMBER, _plain(number), 0)
+        return function(*args, **kwargs)
+
+    return call
+
+
+_MATH = {
+    name: (_rounding if name in ("ceil", "floor", "trunc", "prod") else _computing)(value)
+    for name, value in vars(math).items()
+    if isinstance(value, types.BuiltinFunctionType)
+}
+_STAND_INS = {  # by the `id` of what they stand for
+    id(len): _rounding(len),
+    id(math): types.SimpleNamespace(**vars(math) | _MATH),
+    **{id(getattr(math, name)): function for name, function in _MATH.items()},
+}
+
+
 def _note(kind: Kind, value: float, limit: float) -> None:
     if (follower := _follower.get()) and follower.is_on:
         caller = sys._getframe(2)  # It may be a library's.
@@ -102,6 +138,7 @@ class Follower:
         self._memoised = memoised
         self._frames: list[types.FrameType] = []
         self._has_stored = False
+        self._restoring = contextlib.ExitStack()
 
     def place(self) -> tuple[Hashable, str]:
         """Which instruction is running and through which calls, and its `file:line`."""
@@ -120,16 +157,31 @@ class Follower:
             yield
         finally:
             sys.settrace(before)
+            if is_on:
+                self._restoring.close()
             self.is_on = was_on
             _follower.reset(token)
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if is_library(frame.f_globals.get("__name__")):
             return None
+        if frame.f_code not in self.ran:
+            self._lend_stand_ins(frame)
         self.ran.add(frame.f_code)
         self._frames.append(frame)
         frame.f_trace_opcodes = True
         return self._on_step
+
+    def _lend_stand_ins(self, frame: types.FrameType) -> None:
+        """Puts them among the code's globals, until the run ends."""
+        scope = frame.f_globals
+        for name in frame.f_code.co_names:
+            if stand_in := _STAND_INS.get(id(scope.get(name, frame.f_builtins.get(name)))):
+                if name in scope:
+                    self._restoring.callback(scope.__setitem__, name, scope[name])
+                else:
+                    self._restoring.callback(scope.pop, name)
+                scope[name] = stand_in
 
     def _on_step(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if event == "return":
@@ -141,8 +193,9 @@ class Follower:
         elif event == "line" or self._has_stored:
             variables = frame.f_locals
             for name, value in list(variables.items()):
-                if type(value) is int and name not in frame.f_code.co_freevars:
-                    variables[name] = Integer(value)
+                stand_in = Integer(value) if type(value) is int else _STAND_INS.get(id(value))
+                if stand_in is not None and name not in frame.f_code.co_freevars:
+                    variables[name] = stand_in
         self._has_stored = frame.f_lasti in _stores(frame.f_code)
         return self._on_step
 

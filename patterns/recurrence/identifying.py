@@ -2,7 +2,7 @@
 
 It guesses the `dimensions`, and then the program (`guessing`). Three things make the guess safe. Longer sequences take
 no other way through the code (`lengths`), no op outside a hole is other than smooth (`playing`), and the function
-equals the program under, at and across its chunks (`comparing`).
+equals the program under, at and across its chunks, and on inputs of any size (`comparing`).
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from fusion_backend._torch.modes import Modes
 from fusion_backend.lowerings.recurrence.layer import LARGEST_HEAD
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import dimensions, guessing, lengths, limits, playing
-from fusion_backend.patterns.recurrence.comparing import Subject, Tapes, compare
+from fusion_backend.patterns.recurrence.comparing import Subject, Tapes, compare, compare_widely
 from fusion_backend.patterns.recurrence.dimensions import Dimensions
 from fusion_backend.patterns.recurrence.guessing import NotCausal
 from fusion_backend.patterns.recurrence.program import Program
@@ -108,8 +108,10 @@ def _identified(tapes: Tapes) -> Identity:
         _check_batches(tapes, program)
     if dimensions.size_at(subject.shapes, tapes.dimensions.time) == 1:  # Dynamo guards that.
         compare(tapes, program, 1)
+        compare_widely(tapes, program, 1)
     else:
         _check_lengths(tapes, program)
+        compare_widely(tapes, program, tapes.shortest)
     layouts = {n: [slot and slot.layout for slot in tape.results] for n, tape in tapes.by_length.items()}
     structure, surroundings = tapes.at(tapes.shortest).structure, Surroundings(subject.roots, tapes.ran)
     return Identity(program, tapes.dimensions, tapes.multiple, layouts, structure, surroundings)

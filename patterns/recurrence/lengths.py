@@ -49,7 +49,7 @@ def _chunk_and_beyond(tapes: Tapes) -> tuple[int, int, int]:
 
 
 def _constants(tapes: Tapes) -> set[int]:
-    """A limit that `counting` cannot follow, as in `len(x) == 7` or a dict's key, is still some constant."""
+    """A limit that `counting` cannot follow, as in `int(n) == 7` or a dict's key, is still some constant."""
     literals = tree_leaves([code.co_consts for code in tapes.ran])
     literals += [member for literal in literals if isinstance(literal, frozenset) for member in literal]
     named = Surroundings(tapes.subject.roots, tapes.ran).integers

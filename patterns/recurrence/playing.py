@@ -70,6 +70,8 @@ def is_distorted(step: Step) -> bool:
         return not given["exponent"].is_integer()
     if step.name in ("log", "log2"):  # The trials' inputs are positive.
         return True
+    if step.name in _SELECTIONS:  # By data, it would pass for a product, which does not hide a NaN.
+        return given[_condition(step)].is_data
     return bool(given.get("rounding_mode")) or step.name not in MOVES | _SMOOTH
 
 
@@ -85,9 +87,6 @@ def apply(step: Step, tensors: Sequence[torch.Tensor], device: torch.device, *, 
     if "dtype" in kwargs or step.name in _FACTORIES:
         kwargs["dtype"] = _wide(step.results[0])
     op = aten_calls.out_of_place(step.op)
-    if step.name in _SELECTIONS and step.named[_condition(step)].is_data:
-        share, chosen, other = args if step.name == "where" else (args[1], args[2], args[0])
-        return share * chosen + (1 - share) * other
     if not is_distorted(step):
         return op(*args, **kwargs)
     settings = [value for value in step.named.values() if isinstance(value, int | float | str | torch.dtype)]
@@ -97,10 +96,30 @@ def apply(step: Step, tensors: Sequence[torch.Tensor], device: torch.device, *, 
         return result + _RIPPLE * _wave(result, frequency)
     terms = [tensor.double().nan_to_num(None, 0.0, 0.0) / (at + 1) for at, tensor in enumerate(tensors)]
     wave = _wave(functools.reduce(torch.add, terms), frequency)
+    if step.name in _SELECTIONS:
+        return _blended(step, args) + _RIPPLE * wave
     if step.results[0].layout.dtype == torch.bool:
         return 0.25 + 0.5 * wave
     result = op(*args, **kwargs)
     return (result[0] if isinstance(result, tuple) else result) + _RIPPLE * wave
+
+
+def _blended(step: Step, args: Sequence[Any]) -> torch.Tensor:
+    """A selection by data. A constant is bounded, or a fill of -inf would swamp every element."""
+    given = {
+        name: value if isinstance(slot, Slot) and slot.is_data else _bounded(value)
+        for (name, slot), value in zip(step.named.items(), args, strict=True)
+    }
+    share, chosen, other = (
+        given[name]
+        for name in (("condition", "self", "other") if step.name == "where" else ("mask", "value", "self"))
+    )
+    return share * chosen + (1 - share) * other
+
+
+def _bounded(constant: Any) -> Any:
+    wide = torch.as_tensor(constant, dtype=torch.float64)
+    return wide.nan_to_num(1.0).asinh().asinh()
 
 
 def _wave(tensor: torch.Tensor, frequency: float) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ _USUAL: Range = (0.01, 0.09)
 _OTHERS: list[Range] = [(0.001, 0.005), (-0.005, -0.001), (-6, -5), (5, 6), (0.995, 0.999), (0.2, 0.8)]
 # A recurrence is linear in its values. Code that is not, such as `S / (1 + (S / 1000)²)`, shows it only on large ones.
 _LARGE: Range = (-3e4, 1e5)
+_MAGNITUDES = (3.0, 40.0, 3000.0)
+_MOST_DECAY, _MOST_GROWTH = 150, 1e5  # of the state over a whole trial; the first is a logarithm
 
 
 def random_inputs(
@@ -57,22 +59,47 @@ class Trial(Runner):
         )
 
 
+def wide_ranges(
+    roles: Roles, layouts: Sequence[Layout], device: torch.device, length: int
+) -> Iterator[dict[int, Range]]:
+    """Ranges of each magnitude in turn, for as many arguments as leave `length` tokens well conditioned.
+
+    A cap or a soft threshold is smooth, but on the usual inputs it may do less than rounding does.
+    """
+
+    def is_tame(ranges: dict[int, Range]) -> bool:
+        given = _roles(roles, layouts, device, ranges)
+        growth = _strength(given) if roles.delta_rule else 0.0
+        return (
+            all(tensor.isfinite().all() for tensor in given.values())
+            and _steepness(given) * length <= _MOST_DECAY
+            and growth <= _MOST_GROWTH ** (1 / length)
+        )
+
+    for size in _MAGNITUDES:
+        ranges: dict[int, Range] = {}
+        for at in (at for at, layout in enumerate(layouts) if layout.dtype.is_floating_point):
+            options = (ranges | {at: own} for own in ((-size, size), (0, size)))
+            ranges = next(filter(is_tame, options), ranges)
+        if ranges:
+            yield ranges
+
+
 def ranges_that_remember(
     roles: Roles, layouts: Sequence[Layout], device: torch.device, length: int
 ) -> dict[int, Range]:
     """Ranges for the arguments under which the first of `length` tokens still shows in the last one's result."""
 
     def badness(ranges: dict[int, Range]) -> float:
-        trial = Trial(random_inputs(layouts, device, ranges), 1, 1)
-        given = {name: trial.view(view) for name, view in roles.views.items()}
+        given = _roles(roles, layouts, device, ranges)
         if not all(tensor.isfinite().all() for tensor in given.values()):
             return math.inf
-        forgetting = float(given["decay"].abs().max()) * length / 4 if "decay" in given else 0.0
-        strength = float(
-            given["k"].square().sum(-1).max() * (given["beta"].abs().max() if "beta" in given else 1)
-        )
         weakest = min(float(given[name].abs().mean()) for name in ("q", "k", "v", "beta") if name in given)
-        excesses = forgetting, strength * roles.delta_rule, 1e-3 / max(weakest, 1e-300)
+        excesses = (
+            _steepness(given) * length / 4,
+            _strength(given) * roles.delta_rule,
+            1e-3 / max(weakest, 1e-300),
+        )
         return sum(math.log(max(excess, 1.0)) for excess in excesses)
 
     def arguments_of(names: Iterable[str]) -> set[int]:
@@ -90,3 +117,19 @@ def ranges_that_remember(
     linear = arguments_of(["v", "state"]) - arguments_of(["k", "decay", "beta"])
     large = ranges | dict.fromkeys(linear, _LARGE)
     return large if badness(large) <= least else ranges
+
+
+def _roles(
+    roles: Roles, layouts: Sequence[Layout], device: torch.device, ranges: Mapping[int, Range]
+) -> dict[str, torch.Tensor]:
+    trial = Trial(random_inputs(layouts, device, ranges), 1, 1)
+    return {name: trial.view(view) for name, view in roles.views.items()}
+
+
+def _steepness(given: Mapping[str, torch.Tensor]) -> float:
+    return float(given["decay"].abs().max()) if "decay" in given else 0.0
+
+
+def _strength(given: Mapping[str, torch.Tensor]) -> float:
+    """How much of the state along its key a token erases under the delta rule, at most."""
+    return float(given["k"].square().sum(-1).max() * (given["beta"].abs().max() if "beta" in given else 1))

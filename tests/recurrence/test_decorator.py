@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import types
 
 import pytest
@@ -158,9 +159,33 @@ def test_verify_and_inference_mode(device):
         assert_fuses(FUSED, *arguments(device), patterns=["recurrence"], options=options, **CLOSE)
 
 
-def test_a_large_batch_that_is_treated_otherwise(device):
+def test_a_cap_on_the_state_of_one_token(device):
+    def capped(q, k, v, g, beta, state):
+        return delta_loop(
+            q, k, v, g, beta, state, each_step=lambda state, t: state / (1 + (state / 1e3) ** 4)
+        )
+
+    assert "a cap" in reasons(recurrence(capped), *tensors("q k v g beta state", length=1, device=device))
+
+
+def test_a_trial_leaves_the_users_globals_as_they_were(device):
+    def scaled(q, k, v, g):
+        return quadratic(q / math.sqrt(len(q[0, 0, 0])), k, v, g)
+
+    assert_fuses(recurrence(scaled), *arguments(device), patterns=["recurrence"], **CLOSE)
+    assert isinstance(math, types.ModuleType)
+    assert "len" not in globals()
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda v: v * (2 if len(v) > 4 else 1), lambda v: torch.cat([v[:8], -v[8:]])],
+    ids=["len", "slice"],
+)
+@pytest.mark.quick(1)
+def test_a_large_batch_that_is_treated_otherwise(changed, device):
     def halves(q, k, v, g):
-        return quadratic(q, k, torch.cat([v[:8], -v[8:]]), g)
+        return quadratic(q, k, changed(v), g)
 
     function = compiled(recurrence(halves))
     for batch in (2, 3, 9):

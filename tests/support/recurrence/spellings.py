@@ -4,6 +4,7 @@ import inspect
 import math
 import random
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -253,6 +254,13 @@ SPELLINGS = {
     "tiled heads": (tiled_heads, "shared shared v g beta", {}),
     "packed": (from_packed, "packed g beta", {}),
     "by an inverse": (by_an_inverse, "Q K V G BETA state", {}),
+    "a gate filled with -inf": (
+        lambda q, k, v, g, z, mask: (
+            quadratic(q, k, v, g) + v * z.masked_fill(~mask[:, None], -math.inf).sigmoid()[..., None]
+        ),
+        "Q K V G RAW mask",
+        {},
+    ),
     "keyword arguments": (by_baddbmm, "Q K V BETA", {}),
     "a constant rate": (gradient_descent, "q k v", {}),
     "a power of 2": (with_factor(torch.exp2), "q k v g", {}),
@@ -321,6 +329,10 @@ def _decay_for_values(q, k, v, g):
         state = state * g[:, t, :, None, :8].exp() + k[:, t, :, :, None] * v[:, t, :, None]
         results.append((state * q[:, t, :, :, None]).sum(-2))
     return torch.stack(results, 1)
+
+
+def _capped(x):
+    return x / (1 + (x / 500) ** 4)
 
 
 def edited(function, old, new):
@@ -394,6 +406,28 @@ LOOKALIKES = {
         stepping(lambda state, t: state / 2 if state.max() > 1e4 else state),
         _DELTA,
         "value in Python",
+    ),
+    "the length's logarithm": (
+        lambda q, *args: quadratic(q * max(1.0, math.log2(q.shape[2]) / 9), *args),
+        "Q K V G",
+        "computes with",
+    ),
+    "the same by NumPy": (
+        lambda q, *args: quadratic(q * max(1.0, np.log2(q.shape[2]) / 9), *args),
+        "Q K V G",
+        "computes with",
+    ),
+    "a far `len`": (lambda q, *args: delta_loop(q * (1 + (len(q[0]) > 1e3)), *args), _DELTA, "limit"),
+    "capped scores": (lambda q, k, v: _capped(q @ k.mT).tril() @ v, "Q K V", "a cap"),
+    "a soft threshold": (
+        lambda q, k, v, g, z: quadratic(q, k, v / (1 + (10 * (z[..., None] - 20)).exp()), g),
+        "Q K V G RAW",
+        "threshold",
+    ),
+    "masked scores": (
+        lambda q, k, v, mask: torch.where(mask[:, None, None], q @ k.mT, 0.0).tril() @ v,
+        "Q K V mask",
+        "`where`",
     ),
     "not causal": (lambda q, k, v: q @ (k.mT @ v), "Q K V", "no dimension"),
     "not its own token": (lambda q, k, v: (q @ k.mT).tril(-1) @ v, "Q K V", "first result"),
