@@ -128,14 +128,20 @@ def _since(start: fx.Node, end: fx.Node) -> list[fx.Node]:
 
 def _after(start: fx.Node, through: set[str]) -> list[fx.Node]:
     return prefilter.nearby(
-        start.users, lambda node: node.users if target_name(node) in through else (), _NEAR
+        start.users, lambda node: node.users if _is_among(node, through) else (), _NEAR
     )
 
 
 def _before(start: fx.Node, through: set[str]) -> list[fx.Node]:
     return prefilter.nearby(
-        [start], lambda node: node.all_input_nodes if target_name(node) in through else (), _NEAR
+        [start], lambda node: node.all_input_nodes if _is_among(node, through) else (), _NEAR
     )
+
+
+def _is_among(node: fx.Node, names: set[str]) -> bool:
+    """A `cat` of one tensor, as einops's `pack` makes, is a copy."""
+    name = target_name(node)
+    return ("clone" if name == "cat" and len(node.all_input_nodes) == 1 else name) in names
 
 
 def _count(node: fx.Node) -> int:

@@ -171,6 +171,8 @@ def _factors(term: Term, opens: Callable[[Term], bool]) -> list[Term]:
     pending = [term]
     while pending and len(found) + len(pending) < _MOST_FACTORS:
         factor = pending.pop()
+        if (unexpanded := algebra.peel(factor, lambda cast: False)).free < factor.free:
+            factor = unexpanded
         if opens(factor) and (body := formula(factor)).op == "mul":
             pending += body.args[::-1]
         else:

@@ -78,7 +78,7 @@ def test_respellings_that_take_a_rule_of_their_own(family, seed):
 def test_code_respelt_with_einops_still_fuses(family, seed):
     rng, subject, program = start(family, seed)
     for _ in range(rng.randint(2, 4)):
-        assert program.change(programs.respell_with_einops, rng)
+        assert program.change(programs.respell_with_einops, rng, subject.unpromised)
     report = run_beside_eager(subject, program)
     assert sorted(match.pattern for match in report.matches) == sorted(subject.expected(program)), report
 

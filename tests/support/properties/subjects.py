@@ -132,7 +132,9 @@ def recurrent_step(rng):
 
 def short_convolution(rng):
     function = convolutions.SPELLINGS[rng.choice(sorted(convolutions.SPELLINGS))]
-    return Subject(function, convolutions.inputs(tokens=rng.choice([9, 24])), ["short_convolution"])
+    inputs = convolutions.inputs(tokens=rng.choice([9, 24]))
+    # As the manual says, the tokens are not followed through a reshape.
+    return Subject(function, inputs, ["short_convolution"], unpromised=frozenset({"rearranged_and_back"}))
 
 
 def softmax_of_a_product(x, w, temperature):
