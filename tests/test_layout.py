@@ -1,6 +1,7 @@
 """The packages' layers, read from the source's imports."""
 
 import ast
+import collections
 import re
 from pathlib import Path
 
@@ -69,3 +70,14 @@ def test_only_the_public_functions_name_a_family():
 def test_the_private_interfaces_are_recognised():
     assert offenders([ROOT / "fusion_backend/_torch/inductor.py"], PRIVATE)
     assert offenders([ROOT / "fusion_backend/_triton/compiling.py"], PRIVATE)
+
+
+def test_no_class_name_has_two_meanings():
+    files = [
+        file
+        for folder in ("fusion_backend", "patterns", "lowerings")
+        for file in (ROOT / folder).rglob("*.py")
+    ]
+    classes = (node for file in {*map(Path.resolve, files)} for node in ast.parse(file.read_text()).body)
+    counts = collections.Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in counts.items() if count > 1]

@@ -79,13 +79,13 @@ class Kernels:
         name = "channel_gradients" if self._layer.channel_decay else "head_gradients"
         self._launch(name, self._tiling(name), self._over_chunks(self._active))
 
-    def _tiling(self, kernel: str) -> tiles.Tiling:
+    def _tiling(self, kernel: str) -> tiles.RecurrenceTile:
         return tiles.tiling(kernel, self._layer, self._planner.device)
 
     def _over_chunks(self, active: Expr) -> Grid:
         return Grid(batch=BATCH, chunk=self._chunks, head=self._layer.heads).when(active)
 
-    def _over_states(self, tiling: tiles.Tiling, active: Expr) -> Grid:
+    def _over_states(self, tiling: tiles.RecurrenceTile, active: Expr) -> Grid:
         parts = ix.ceildiv(self._layer.value_size, tiling.values)
         return Grid(batch=BATCH, head=self._layer.heads, value_block=parts).when(active)
 
@@ -124,7 +124,7 @@ class Kernels:
         prefix = "wide_" if self._is_widened else ""
         return {name: self._planner.workspace(prefix + name, *kind) for name, kind in every.items()}
 
-    def _launch(self, template: str, tiling: tiles.Tiling, grid: Grid, **context: Any) -> None:
+    def _launch(self, template: str, tiling: tiles.RecurrenceTile, grid: Grid, **context: Any) -> None:
         layer, keys = self._layer, tiles.padded(self._layer.key_size)
         chunk, key_block, value_block = map(ix.size_symbol, ("chunk", "key_block", "value_block"))
         lanes = {

@@ -33,7 +33,7 @@ _ROOMY_BYTES = 160 * 1024  # of shared memory, in which a scan can load two chun
 
 
 @dataclass(frozen=True)
-class Tiling:
+class RecurrenceTile:
     keys: int  # channels of the keys that are worked on at once. Only the gradients' kernels take fewer than all.
     values: int  # the same for the values
     num_warps: int
@@ -42,14 +42,14 @@ class Tiling:
 
 
 class Steps(NamedTuple):
-    tiling: Tiling
+    tiling: RecurrenceTile
     is_long: bool  # It then takes each token's factors from an earlier kernel, and is laid out for latency.
 
 
-LEVELS = Tiling(keys=1, values=1, num_warps=8, num_stages=1)
+LEVELS = RecurrenceTile(keys=1, values=1, num_warps=8, num_stages=1)
 # The gradients' kernels must take at least 64 keys: Triton 3.6 miscompiles their narrower products.
 HOPPER = {
-    name: Tuned(Path(__file__).with_suffix(".json"), name, Tiling)
+    name: Tuned(Path(__file__).with_suffix(".json"), name, RecurrenceTile)
     for name in ("head_chunks", "channel_chunks", "scan", "head_gradients", "channel_gradients")
 }
 
@@ -85,7 +85,7 @@ def chunk_length(layer: Layer, device: Device) -> int:
     return min(_WARPGROUP_ROWS if _takes_warpgroups(layer, device) else 32, most)
 
 
-def tiling(kernel: str, layer: Layer, device: Device) -> Tiling:
+def tiling(kernel: str, layer: Layer, device: Device) -> RecurrenceTile:
     """The tile of a kernel that `HOPPER` names."""
     is_scan = kernel == "scan"  # Its products' rows are channels of the values. The others' are tokens.
     keys, values = padded(layer.key_size), padded(layer.value_size)
@@ -93,10 +93,12 @@ def tiling(kernel: str, layer: Layer, device: Device) -> Tiling:
         tile = HOPPER[kernel].on(device)
     elif is_scan:
         values = 16 if precision(layer) == "float32" else 32
-        tile = Tiling(0, values, num_warps=4, num_stages=3 if device.shared_memory > _ROOMY_BYTES else 1)
+        tile = RecurrenceTile(
+            0, values, num_warps=4, num_stages=3 if device.shared_memory > _ROOMY_BYTES else 1
+        )
     else:
         is_crowded = kernel == "channel_chunks" and chunk_length(layer, device) * keys > _CROWDED_ELEMENTS
-        tile = Tiling(32, 32, num_warps=8 if is_crowded else 4, num_stages=1)
+        tile = RecurrenceTile(32, 32, num_warps=8 if is_crowded else 4, num_stages=1)
     return dataclasses.replace(
         tile,
         keys=min(tile.keys, keys) if kernel.endswith("gradients") else keys,
@@ -107,9 +109,9 @@ def tiling(kernel: str, layer: Layer, device: Device) -> Tiling:
 def step_tilings(layer: Layer, device: Device, may_be_long: bool) -> Iterator[tuple[Steps, Expr]]:
     """The token-by-token kernel's forms, each with the condition under which it is best. All give the same bits."""
 
-    def of(columns: int, num_stages: int) -> Tiling:
+    def of(columns: int, num_stages: int) -> RecurrenceTile:
         keys = padded(layer.key_size)
-        return Tiling(keys, columns, max(keys * columns // _STEP_ELEMENTS_PER_WARP, 1), num_stages)
+        return RecurrenceTile(keys, columns, max(keys * columns // _STEP_ELEMENTS_PER_WARP, 1), num_stages)
 
     if may_be_long:  # A narrow tile repeats more work on the keys, but takes less time over a token.
         programs = BATCH * layer.heads * ix.ceildiv(layer.value_size, 16)

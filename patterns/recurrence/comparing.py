@@ -15,9 +15,9 @@ from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import playing
 from fusion_backend.patterns.recurrence.dimensions import Dimensions
 from fusion_backend.patterns.recurrence.holes import TOKENS
-from fusion_backend.patterns.recurrence.program import Applied, Program
+from fusion_backend.patterns.recurrence.program import Applied, RecurrenceProgram
 from fusion_backend.patterns.recurrence.surroundings import Surroundings
-from fusion_backend.patterns.recurrence.tape import Layout, Raises, Step, Tape, record
+from fusion_backend.patterns.recurrence.tape import Raises, Step, Tape, TensorLayout, record
 from fusion_backend.patterns.recurrence.trial import Range, Trial, random_inputs, wide_ranges
 
 TOLERANCE = 1e-10  # of the largest value. Rounding in float64 explains about 1e-14.
@@ -56,7 +56,7 @@ class Tapes:
             if any(math.prod(shape) > _LARGEST_TRIAL for shape in shapes):
                 raise Raises("its arguments are too large for a trial.")
             layouts = [
-                Layout(shape, _dense_strides(shape, order), dtype, subject.device)
+                TensorLayout(shape, _dense_strides(shape, order), dtype, subject.device)
                 for shape, order, dtype in zip(shapes, subject.orders, subject.dtypes, strict=True)
             ]
             with subject.modes.entered():
@@ -76,7 +76,7 @@ class Tapes:
 
 def compare(
     tapes: Tapes,
-    program: Program,
+    program: RecurrenceProgram,
     length: int,
     batch: int | None = None,
     ranges: Mapping[int, Range] | None = None,
@@ -105,7 +105,7 @@ def compare(
             )
 
 
-def compare_widely(tapes: Tapes, program: Program, length: int) -> None:
+def compare_widely(tapes: Tapes, program: RecurrenceProgram, length: int) -> None:
     """The same on large inputs of either sign. What is not finite on them, such as a root, says nothing."""
     tape = tapes.at(length)
     for ranges in wide_ranges(program.roles, tape.arguments, tapes.device, length):

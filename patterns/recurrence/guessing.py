@@ -11,7 +11,13 @@ from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import playing, roles
 from fusion_backend.patterns.recurrence.comparing import TOLERANCE, Tapes, blame, compare
 from fusion_backend.patterns.recurrence.holes import Holes, Sketch, Sketches
-from fusion_backend.patterns.recurrence.program import Argument, Output, Program, Result, Roles
+from fusion_backend.patterns.recurrence.program import (
+    ArgumentNode,
+    Output,
+    RecurrenceProgram,
+    ReturnedTensor,
+    Roles,
+)
 from fusion_backend.patterns.recurrence.tape import Raises, Slot
 from fusion_backend.patterns.recurrence.trial import Trial, random_inputs
 
@@ -30,7 +36,7 @@ class NotCausal(Unfusable):
     """The dimension that was taken for the length is not one."""
 
 
-def program_of(tapes: Tapes) -> Program:
+def program_of(tapes: Tapes) -> RecurrenceProgram:
     """One that equals the function in the shortest trial. Raises `Unfusable` if there is none."""
     tape = tapes.at(tapes.shortest)
     inputs = random_inputs(tape.arguments, tapes.device)
@@ -49,7 +55,7 @@ class _Guessing:
         self._holes = Holes(self._trial, self._arguments, self._sketches)
         self._first_token_fits = False
 
-    def program(self) -> Program:
+    def program(self) -> RecurrenceProgram:
         nearest = None
         for guess in self._roles():
             try:
@@ -81,19 +87,19 @@ class _Guessing:
         self._first_token_fits |= guesses.first_token_fits
         return ranked[:_MOST_ROLES]
 
-    def _completed(self, guess: Roles) -> Program:
+    def _completed(self, guess: Roles) -> RecurrenceProgram:
         """With the holes that lead from the recurrence to the function's results."""
         holes = Holes(self._trial, [*roles.outputs(guess), *self._arguments], self._sketches)
         returned = enumerate(zip(self._tape.results, self._sketches.results, strict=True))
         results = [
             self._result(at, slot, sketch, holes) if sketch else None for at, (slot, sketch) in returned
         ]
-        program = Program(guess, results)
+        program = RecurrenceProgram(guess, results)
         if not any(isinstance(hole, Output) for hole in program.holes):
             raise Unfusable("its results do not depend on earlier tokens.")
         return program
 
-    def _result(self, at: int, slot: Slot, sketch: Sketch, holes: Holes) -> Result:
+    def _result(self, at: int, slot: Slot, sketch: Sketch, holes: Holes) -> ReturnedTensor:
         place = (
             holes.place(sketch) if slot.is_data and slot.layout.device == self._tapes.subject.device else None
         )
@@ -101,13 +107,13 @@ class _Guessing:
             batch = next(iter(place.samples), None)
             times = [dim for dim, size in enumerate(place.sizes) if view.shape[dim] < size and dim != batch]
             if len(times) == holes.has_time(place.hole):
-                return Result(view, batch, next(iter(times), None), slot.layout.dtype)
+                return ReturnedTensor(view, batch, next(iter(times), None), slot.layout.dtype)
         raise Unfusable(
             f"its result {at} is not computed, token by token, from the recurrence's result or last state."
         )
 
 
-def _arguments(tapes: Tapes) -> Iterator[Argument]:
+def _arguments(tapes: Tapes) -> Iterator[ArgumentNode]:
     """Those that the function reads."""
     tape = tapes.at(tapes.shortest)
     used = {slot.number for step in tape.steps for slot in step.operands}
@@ -115,7 +121,7 @@ def _arguments(tapes: Tapes) -> Iterator[Argument]:
         tokens = tapes.dimensions.batch[at], tapes.dimensions.time[at]
         if at in used:
             features = tuple(size for dim, size in enumerate(layout.shape) if dim not in tokens)
-            yield Argument(features, layout.dtype, at, *tokens)
+            yield ArgumentNode(features, layout.dtype, at, *tokens)
 
 
 def _check_causality(tapes: Tapes, inputs: Sequence[torch.Tensor]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from fusion_backend.patterns.recurrence import playing
-from fusion_backend.patterns.recurrence.program import Applied, Constant, Dim, Hole, View, merged
+from fusion_backend.patterns.recurrence.program import Applied, Constant, Dim, HoleNode, View, merged
 from fusion_backend.patterns.recurrence.tape import Slot, Step, Tape
 from fusion_backend.patterns.recurrence.trial import Trial
 
@@ -93,10 +93,10 @@ class Sketches:
 
 
 @dataclass(frozen=True)
-class Place:
+class HolePosition:
     """Where a tensor's elements lie in a hole."""
 
-    hole: Hole
+    hole: HoleNode
     token: tuple[int, int]  # the sample and the position of its first element
     offset: int
     features: list[np.ndarray]  # for each dimension, the offsets as far as it stays with that token
@@ -116,24 +116,24 @@ class Place:
 class Holes:
     """Grows holes through the function's steps, from its arguments and whichever others it starts with."""
 
-    def __init__(self, trial: Trial, starts: Iterable[Hole], sketches: Sketches) -> None:
+    def __init__(self, trial: Trial, starts: Iterable[HoleNode], sketches: Sketches) -> None:
         self.views: dict[View, None] = {}  # the holes, as the steps take them
         self.mixing: list[Step] = []  # the steps that take data that is no hole
         self._trial = trial
-        self._known: dict[Hole, tuple[Values, int]] = {}  # with how many positions are in it
+        self._known: dict[HoleNode, tuple[Values, int]] = {}  # with how many positions are in it
         for hole in starts:
             self._add(hole)
         for step, operands in sketches.steps:
             places = [self.place(operand) if isinstance(operand, Sketch) else operand for operand in operands]
             for place in places:
-                if isinstance(place, Place) and (view := place.view()):
+                if isinstance(place, HolePosition) and (view := place.view()):
                     self.views[view] = None
             if any(place is None for place in places):
                 self.mixing.append(step)
             elif applied := self._applied(step, places):
                 self._add(applied)
 
-    def place(self, sketch: Sketch) -> Place | None:
+    def place(self, sketch: Sketch) -> HolePosition | None:
         for hole, (values, positions) in self._known.items():
             if (start := int(values.find(sketch.origin)[0])) < 0:
                 continue
@@ -146,13 +146,13 @@ class Holes:
                 features.append(found[: stays.argmin()] - start)
                 samples += [dim] * bool(len(line) > 1 and found[1] == start + count * positions)
             sizes = [len(line) for line in sketch.lines]
-            return Place(hole, divmod(token, positions), offset, features, samples, sizes)
+            return HolePosition(hole, divmod(token, positions), offset, features, samples, sizes)
         return None
 
-    def has_time(self, hole: Hole) -> bool:
+    def has_time(self, hole: HoleNode) -> bool:
         return self._trial.hole(hole).shape[1] > 1
 
-    def _add(self, hole: Hole) -> None:
+    def _add(self, hole: HoleNode) -> None:
         tensor = self._trial.hole(hole)[:, :TOKENS]
         values = tensor.flatten().cpu().numpy()
         if not len(values):
@@ -165,13 +165,13 @@ class Holes:
             self._known[hole] = Values(values), tensor.shape[1]
             self.views[View.whole(hole)] = None
 
-    def _applied(self, step: Step, operands: Sequence[Place | torch.Tensor | None]) -> Applied | None:
+    def _applied(self, step: Step, operands: Sequence[HolePosition | torch.Tensor | None]) -> Applied | None:
         """The step for every token at once, if it stays with one token."""
         is_row_op = step.name in playing.ROW_OPS
         if not (is_row_op or playing.is_pointwise(step)):
             return None
         rank = max(len(slot.layout.shape) for slot in step.operands)
-        places = [operand for operand in operands if isinstance(operand, Place)]
+        places = [operand for operand in operands if isinstance(operand, HolePosition)]
         if len({place.token for place in places if self.has_time(place.hole)}) > 1:
             return None
         extents = list(torch.broadcast_shapes(*(slot.layout.shape for slot in step.operands)))

@@ -22,9 +22,9 @@ from fusion_backend.patterns.recurrence import dimensions, guessing, lengths, li
 from fusion_backend.patterns.recurrence.comparing import Subject, Tapes, compare, compare_widely
 from fusion_backend.patterns.recurrence.dimensions import Dimensions
 from fusion_backend.patterns.recurrence.guessing import NotCausal
-from fusion_backend.patterns.recurrence.program import Program
+from fusion_backend.patterns.recurrence.program import RecurrenceProgram
 from fusion_backend.patterns.recurrence.surroundings import Surroundings
-from fusion_backend.patterns.recurrence.tape import Layout, Raises
+from fusion_backend.patterns.recurrence.tape import Raises, TensorLayout
 from fusion_backend.patterns.recurrence.trial import ranges_that_remember
 
 _MOST_DIMENSIONS = 200  # guesses that are tried
@@ -34,14 +34,14 @@ _MOST_DIMENSIONS = 200  # guesses that are tried
 class Identity:
     """The program that equals the function for any batch, and any length that is a `multiple`."""
 
-    program: Program
+    program: RecurrenceProgram
     dimensions: Dimensions
     multiple: int
-    layouts: dict[int, list[Layout | None]]  # of the results, by the length of each trial
+    layouts: dict[int, list[TensorLayout | None]]  # of the results, by the length of each trial
     structure: Any  # of the results
     surroundings: Surroundings
 
-    def layouts_near(self, length: int) -> list[Layout | None]:
+    def layouts_near(self, length: int) -> list[TensorLayout | None]:
         """What is a view within one chunk may be a copy across several."""
         return self.layouts[min((n for n in self.layouts if n >= length), default=max(self.layouts))]
 
@@ -117,7 +117,7 @@ def _identified(tapes: Tapes) -> Identity:
     return Identity(program, tapes.dimensions, tapes.multiple, layouts, structure, surroundings)
 
 
-def _check_batches(tapes: Tapes, program: Program) -> None:
+def _check_batches(tapes: Tapes, program: RecurrenceProgram) -> None:
     try:
         near, far = (playing.meetings_of(tapes.at(tapes.shortest, batch)) for batch in (2, 3))
         for meeting, _ in limits.unreached(near, far, (2, 3)):
@@ -127,7 +127,7 @@ def _check_batches(tapes: Tapes, program: Program) -> None:
         raise _NeedsItsBatch(str(error)) from None
 
 
-def _check_lengths(tapes: Tapes, program: Program) -> None:
+def _check_lengths(tapes: Tapes, program: RecurrenceProgram) -> None:
     try:
         chosen = lengths.past_every_limit(tapes)
         ranges = ranges_that_remember(

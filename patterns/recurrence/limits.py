@@ -26,12 +26,12 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Span:
+class ValueRange:
     low: float
     high: float
 
-    def __or__(self, other: Span) -> Span:
-        return Span(min(self.low, other.low), max(self.high, other.high))
+    def __or__(self, other: ValueRange) -> ValueRange:
+        return ValueRange(min(self.low, other.low), max(self.high, other.high))
 
     @property
     def is_point(self) -> bool:
@@ -44,16 +44,21 @@ class Meeting:
 
     kind: Kind
     source: str
-    value: Span
-    limit: Span
-    excess: Span  # the value less the limit
+    value: ValueRange
+    limit: ValueRange
+    excess: ValueRange  # the value less the limit
     is_hit: bool  # whether the two were ever equal
 
     @staticmethod
     def of(kind: Kind, source: str, value: float, limit: float) -> Meeting:
         excess = value - limit
         return Meeting(
-            kind, source, Span(value, value), Span(limit, limit), Span(excess, excess), excess == 0
+            kind,
+            source,
+            ValueRange(value, value),
+            ValueRange(limit, limit),
+            ValueRange(excess, excess),
+            excess == 0,
         )
 
     def __or__(self, other: Meeting) -> Meeting:

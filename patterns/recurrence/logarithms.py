@@ -12,10 +12,10 @@ from typing import Any, TypeGuard
 
 import torch.nn.functional as F
 
-from fusion_backend.patterns.recurrence.program import Applied, Hole
+from fusion_backend.patterns.recurrence.program import Applied, HoleNode
 
 
-def has_one(factor: Hole) -> TypeGuard[Applied]:
+def has_one(factor: HoleNode) -> TypeGuard[Applied]:
     if not isinstance(factor, Applied):
         return False
     step, sources = factor.step, factor.sources
@@ -29,7 +29,7 @@ def has_one(factor: Hole) -> TypeGuard[Applied]:
     return step.name == "mul" and all(map(has_one, sources))
 
 
-def computed(factor: Any, value_of: Callable[[Hole], Any]) -> Any:
+def computed(factor: Any, value_of: Callable[[HoleNode], Any]) -> Any:
     """In float32, with the factor's shape."""
     step, operand = factor.step, factor.operands[0]
     if step.name == "rsub":  # 1 - sigmoid(x) is sigmoid(-x).

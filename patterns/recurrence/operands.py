@@ -24,7 +24,7 @@ from fusion_backend.matching.graph import Value
 
 
 @dataclass(frozen=True)
-class Operand:
+class NormedOperand:
     """`scale * element / sqrt(|element|² + epsilon)`, with no norm if `epsilon` is None."""
 
     element: Term
@@ -35,7 +35,7 @@ class Operand:
 
 def call(
     builder: Builder,
-    given: Mapping[str, Operand],
+    given: Mapping[str, NormedOperand],
     *,
     delta_rule: bool,
     scale: float,
@@ -44,7 +44,7 @@ def call(
 ) -> Sequence[Any]:
     """Adds the op to the graph, and returns its result and its last state."""
     at = builder.at
-    operands = {name: Operand(_peeled(own.element, at), own.axes) for name, own in given.items()}
+    operands = {name: NormedOperand(_peeled(own.element, at), own.axes) for name, own in given.items()}
     q, k = _shared(_normalised(_scaled(operands["q"], at), at), _normalised(operands["k"], at))
     operands |= {"q": q, "k": k}
     sources = {read.tensor for own in operands.values() for read in tm.reads(own.element)}
@@ -81,7 +81,7 @@ def formula(element: Term) -> Term:
     return body.args[0] if body.op == "cast" and algebra.is_skippable(body) else body
 
 
-def _tensor(builder: Builder, name: str, operand: Operand, dtype: torch.dtype, trains: bool) -> Any:
+def _tensor(builder: Builder, name: str, operand: NormedOperand, dtype: torch.dtype, trains: bool) -> Any:
     """The kernels read channels fastest where they lie side by side. Inductor can write its own results so for free."""
     source = operand.element.tensor
     is_input = isinstance(source, Value) and source.graph.trace.is_input(source.node)
@@ -106,18 +106,18 @@ def _orders(term: Term) -> list[tuple[Term, ...]]:
     return [term.args, term.args[::-1]] if term.op in ("add", "mul") else [term.args]
 
 
-def _scaled(query: Operand, at: Value) -> Operand:
+def _scaled(query: NormedOperand, at: Value) -> NormedOperand:
     """Absorbs constant factors and divisors."""
     body = formula(query.element)
     for other, number in _orders(body) if body.op in ("mul", "div") else ():
         is_modest = number.op == "const" and 2**-16 <= abs(number.detail) <= 2**16
         if is_modest and _is_usable(element := _peeled(other, at), at):
             scale = number.detail if body.op == "mul" else 1 / number.detail
-            return _scaled(Operand(element, query.axes, query.scale * scale), at)
+            return _scaled(NormedOperand(element, query.axes, query.scale * scale), at)
     return query
 
 
-def _normalised(given: Operand, at: Value) -> Operand:
+def _normalised(given: NormedOperand, at: Value) -> NormedOperand:
     """Absorbs `x * rsqrt(sum(x * x) + epsilon)`, or the same with a division."""
     body, channel = formula(given.element), given.axes[3]
     root = {"mul": "rsqrt", "div": "sqrt"}.get(body.op)
@@ -126,7 +126,7 @@ def _normalised(given: Operand, at: Value) -> Operand:
         if norm.op == root and (total := formula(norm.args[0])).op == "add" and _is_usable(element, at):
             for squares, epsilon in _orders(total):
                 if epsilon.op == "const" and epsilon.detail > 0 and _sums_squares(squares, element, channel):
-                    return Operand(element, given.axes, given.scale, epsilon.detail)
+                    return NormedOperand(element, given.axes, given.scale, epsilon.detail)
     return given
 
 
@@ -141,7 +141,7 @@ def _sums_squares(total: Term, element: Term, channel: Expr) -> bool:
     return all(algebra.same_element(algebra.peel(factor), wanted) for factor in square.args)
 
 
-def _shared(q: Operand, k: Operand) -> tuple[Operand, Operand]:
+def _shared(q: NormedOperand, k: NormedOperand) -> tuple[NormedOperand, NormedOperand]:
     """With one head for each run of neighbours that read the same elements, as after `repeat_interleave`."""
     head = q.axes[2]
     heads = int(head.size) if isinstance(head, Axis) else 1

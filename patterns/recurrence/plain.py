@@ -19,7 +19,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match
 from fusion_backend.patterns.recurrence import operands
-from fusion_backend.patterns.recurrence.operands import Operand
+from fusion_backend.patterns.recurrence.operands import NormedOperand
 
 
 def find_calls(graph: Graph) -> Iterator[Match]:
@@ -41,7 +41,7 @@ def _match(graph: Graph, node: fx.Node) -> Match:
     def build(builder: Builder) -> dict[Value, Any]:
         outputs = operands.call(
             builder,
-            {name: Operand(value[value.axes], value.axes) for name, value in values.items()},
+            {name: NormedOperand(value[value.axes], value.axes) for name, value in values.items()},
             delta_rule=delta_rule,
             scale=float(scale),
             out_dtype=out_dtype,

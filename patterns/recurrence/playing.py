@@ -19,8 +19,8 @@ from fusion_backend._torch import aten_calls
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir.term import COMPARISONS
 from fusion_backend.matching.unfusable import Unfusable
-from fusion_backend.patterns.recurrence.limits import Kind, Meeting, Meetings, Span
-from fusion_backend.patterns.recurrence.tape import Layout, Slot, Step, Tape
+from fusion_backend.patterns.recurrence.limits import Kind, Meeting, Meetings, ValueRange
+from fusion_backend.patterns.recurrence.tape import Slot, Step, Tape, TensorLayout
 
 
 def _names(text: str) -> frozenset[str]:
@@ -215,7 +215,7 @@ def _wide(slot: Slot) -> torch.dtype:
     return torch.float64 if slot.is_data or slot.layout.dtype.is_floating_point else slot.layout.dtype
 
 
-def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _laid_out(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     """With the strides that later views were recorded for."""
     if tensor.stride() == layout.strides:
         return tensor
@@ -274,7 +274,7 @@ def _position_meetings(step: Step, tensors: Sequence[torch.Tensor]) -> Iterator[
     ):
         kind = Kind.NUMBER
     for limit in (torch.as_tensor(limit, dtype=torch.float64) for limit in limits):
-        spans = [Span(*map(float, x.nan_to_num(0.0).aminmax())) for x in (value, limit, value - limit)]
+        spans = [ValueRange(*map(float, x.nan_to_num(0.0).aminmax())) for x in (value, limit, value - limit)]
         yield Meeting(kind, step.source, spans[0], spans[1], spans[2], True)
 
 

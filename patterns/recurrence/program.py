@@ -23,16 +23,16 @@ Dim = tuple[Piece, ...]  # the pieces that one dimension merges, outermost first
 
 
 @dataclass(frozen=True, eq=False)
-class Hole:
+class HoleNode:
     shape: tuple[int, ...]  # of its features
     dtype: torch.dtype
 
     @property
-    def sources(self) -> Sequence[Hole]:
+    def sources(self) -> Sequence[HoleNode]:
         return ()
 
     @functools.cached_property
-    def ancestry(self) -> frozenset[Hole]:
+    def ancestry(self) -> frozenset[HoleNode]:
         """Itself, and all that it is computed from."""
         return frozenset([self]).union(*(source.ancestry for source in self.sources))
 
@@ -41,12 +41,12 @@ class Hole:
 class View:
     """Features of a hole, rearranged. A step of 0 repeats them."""
 
-    hole: Hole
+    hole: HoleNode
     offset: int
     dims: tuple[Dim, ...]
 
     @staticmethod
-    def whole(hole: Hole) -> View:
+    def whole(hole: HoleNode) -> View:
         steps = [math.prod(hole.shape[at + 1 :]) for at in range(len(hole.shape))]
         return View(hole, 0, tuple(merged([piece]) for piece in zip(hole.shape, steps, strict=True)))
 
@@ -113,46 +113,46 @@ def merged(pieces: Sequence[Piece]) -> Dim:
 
 
 @dataclass(frozen=True, eq=False)
-class Argument(Hole):
+class ArgumentNode(HoleNode):
     position: int
     batch: int | None  # which of its dimensions that is
     time: int | None
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Hole):
+class Constant(HoleNode):
     values: torch.Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Applied(Hole):
+class Applied(HoleNode):
     """A step of the function, pointwise or along features."""
 
     step: Step
     operands: tuple[View, ...]
 
     @property
-    def sources(self) -> Sequence[Hole]:
+    def sources(self) -> Sequence[HoleNode]:
         return [operand.hole for operand in self.operands]
 
 
 @dataclass(frozen=True, eq=False)
-class Negated(Hole):
-    source: Hole
+class Negated(HoleNode):
+    source: HoleNode
 
     @property
-    def sources(self) -> Sequence[Hole]:
+    def sources(self) -> Sequence[HoleNode]:
         return [self.source]
 
 
 @dataclass(frozen=True, eq=False)
-class Logarithm(Hole):
+class Logarithm(HoleNode):
     """Of a factor for which `logarithms.has_one` holds."""
 
     factor: Applied
 
     @property
-    def sources(self) -> Sequence[Hole]:
+    def sources(self) -> Sequence[HoleNode]:
         return [self.factor]
 
 
@@ -177,19 +177,19 @@ class Roles:
 
 
 @dataclass(frozen=True, eq=False)
-class Output(Hole):
+class Output(HoleNode):
     """The recurrence's result, or its last state."""
 
     roles: Roles
     is_state: bool
 
     @property
-    def sources(self) -> Sequence[Hole]:
+    def sources(self) -> Sequence[HoleNode]:
         return [view.hole for view in self.roles.views.values()]
 
 
 @dataclass(frozen=True)
-class Result:
+class ReturnedTensor:
     """A tensor that the function returns. Its `view` has size 1 in the place of its batch and its length."""
 
     view: View
@@ -199,12 +199,12 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Program:
+class RecurrenceProgram:
     roles: Roles
-    results: list[Result | None]  # for each leaf of what the function returns
+    results: list[ReturnedTensor | None]  # for each leaf of what the function returns
 
     @property
-    def holes(self) -> set[Hole]:
+    def holes(self) -> set[HoleNode]:
         return {hole for result in self.results if result for hole in result.view.hole.ancestry}
 
 
@@ -213,7 +213,7 @@ class Runner(abc.ABC):
 
     def __init__(self, arguments: Sequence[Any], batch: Any, length: Any) -> None:
         self._arguments, self._batch, self._length = arguments, batch, length
-        self._done: dict[Hole, Any] = {}
+        self._done: dict[HoleNode, Any] = {}
         self._outputs: dict[Roles, Sequence[Any]] = {}
 
     @abc.abstractmethod
@@ -232,21 +232,21 @@ class Runner(abc.ABC):
     def view(self, view: View) -> Any:
         return view.of(self.hole(view.hole))
 
-    def hole(self, hole: Hole) -> Any:
+    def hole(self, hole: HoleNode) -> Any:
         if hole not in self._done:
             self._done[hole] = self._computed(hole)
         return self._done[hole]
 
-    def result(self, result: Result) -> Any:
+    def result(self, result: ReturnedTensor) -> Any:
         tensor, rank = self.view(result.view), len(result.view.dims)
         tokens = {result.batch: 0, result.time: 1}
         order = [tokens.get(dim, 2 + dim) for dim in range(rank)]
         rest = [dim for dim in range(rank + 2) if dim not in order]
         return tensor.permute(*order, *rest).squeeze((rank, rank + 1))
 
-    def _computed(self, hole: Hole) -> Any:
+    def _computed(self, hole: HoleNode) -> Any:
         match hole:
-            case Argument():
+            case ArgumentNode():
                 return self._argument(hole)
             case Constant():
                 return self.constant(hole)
@@ -262,7 +262,7 @@ class Runner(abc.ABC):
         out, state = self._outputs[hole.roles]
         return state.unsqueeze(1) if hole.is_state else out
 
-    def _argument(self, hole: Argument) -> Any:
+    def _argument(self, hole: ArgumentNode) -> Any:
         given = [dim for dim in (hole.batch, hole.time) if dim is not None]
         tensor = self._arguments[hole.position]
         tensor = tensor.movedim(given, list(range(len(given)))) if given else tensor

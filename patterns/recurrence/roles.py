@@ -23,7 +23,7 @@ from fusion_backend.patterns.recurrence.holes import Holes, Sketches, Values
 from fusion_backend.patterns.recurrence.program import (
     Constant,
     Dim,
-    Hole,
+    HoleNode,
     Logarithm,
     Negated,
     Output,
@@ -145,7 +145,7 @@ class Guesses:
 
     def _decays(self) -> list[_Candidate]:
         """Each is a logarithm."""
-        views, twins = [], dict[Hole, list[Hole]]()
+        views, twins = [], dict[HoleNode, list[HoleNode]]()
         for view in self._views:
             if (hole := view.hole).dtype in FLOATS and hole not in twins:
                 twins[hole] = [hole, Negated(hole.shape, hole.dtype, hole)]

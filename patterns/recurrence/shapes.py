@@ -127,9 +127,7 @@ def _since(start: fx.Node, end: fx.Node) -> list[fx.Node]:
 
 
 def _after(start: fx.Node, through: set[str]) -> list[fx.Node]:
-    return prefilter.nearby(
-        start.users, lambda node: node.users if _is_among(node, through) else (), _NEAR
-    )
+    return prefilter.nearby(start.users, lambda node: node.users if _is_among(node, through) else (), _NEAR)
 
 
 def _before(start: fx.Node, through: set[str]) -> list[fx.Node]:

@@ -26,7 +26,7 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.recurrence import operands, shapes
-from fusion_backend.patterns.recurrence.operands import Operand, formula
+from fusion_backend.patterns.recurrence.operands import NormedOperand, formula
 
 _MOST_FACTORS = 16
 _FORM = (
@@ -67,11 +67,11 @@ def _step(new: Value, out: Value, query: Term, key: Axis, column: Axis) -> Match
     has_channels = "decay" in roles and key in roles["decay"].free
     channels = {"q": [key], "k": [key], "v": [column], "decay": [key] * has_channels, "beta": []}
     given = {
-        name: Operand(roles[name], (batch, ix.ZERO, head, *channels[name]))
+        name: NormedOperand(roles[name], (batch, ix.ZERO, head, *channels[name]))
         for name in channels
         if name in roles
     }
-    given["state"] = Operand(roles["state"], (batch, head, key, column))
+    given["state"] = NormedOperand(roles["state"], (batch, head, key, column))
 
     def build(builder: Builder) -> dict[Value, Any]:
         result, state = operands.call(builder, given, delta_rule=delta_rule, scale=1.0, out_dtype=out.dtype)

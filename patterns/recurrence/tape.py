@@ -34,15 +34,15 @@ class Raises(Unfusable):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Layout:
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+    def of(tensor: torch.Tensor) -> TensorLayout:
+        return TensorLayout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Slot:
     """A tensor, as one step sees it."""
 
     number: int
-    layout: Layout
+    layout: TensorLayout
     is_data: bool  # whether it depends on an argument's elements, and not on positions alone
 
 
@@ -93,7 +93,7 @@ class Step:
 class Tape:
     """The first slots are the function's tensor arguments."""
 
-    arguments: tuple[Layout, ...]
+    arguments: tuple[TensorLayout, ...]
     steps: list[Step]
     results: list[Any]  # the leaves of what it returns, with a `Slot` for each tensor
     structure: Any
@@ -103,7 +103,7 @@ class Tape:
 
 def record(
     function: Callable[..., Any],
-    layouts: Sequence[Layout],
+    layouts: Sequence[TensorLayout],
     need_gradients: Sequence[bool],
     surroundings: Surroundings,
 ) -> Tape:
@@ -114,7 +114,7 @@ def record(
             torch.empty_strided(t.shape, t.strides, dtype=t.dtype, device=t.device).requires_grad_(needs)
             for t, needs in zip(layouts, need_gradients, strict=True)
         ]
-        recorder = _Recorder(tensors, follower)
+        recorder = _TapeRecorder(tensors, follower)
         try:
             with _Calls(recorder), aten_calls.Dispatching(recorder.on_op), follower.following():
                 result = function(*tensors)
@@ -142,7 +142,7 @@ def record(
         )
 
 
-class _Recorder:
+class _TapeRecorder:
     def __init__(self, arguments: Sequence[torch.Tensor], follower: Follower) -> None:
         self.steps: list[Step] = []
         self.follower = follower
@@ -224,13 +224,15 @@ class _Recorder:
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
-        return Slot(self._numbers[id(tensor)], Layout.of(tensor), fake_tensors.storage(tensor) in self._data)
+        return Slot(
+            self._numbers[id(tensor)], TensorLayout.of(tensor), fake_tensors.storage(tensor) in self._data
+        )
 
 
 class _Calls(TorchFunctionMode):
     """Sees what never becomes an ATen call of its own: questions about sizes, and changes to gradients."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _TapeRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 

@@ -10,8 +10,8 @@ import torch
 
 from fusion_backend.patterns.recurrence import playing
 from fusion_backend.patterns.recurrence.operands import layer_of
-from fusion_backend.patterns.recurrence.program import Applied, Argument, Constant, Roles, Runner
-from fusion_backend.patterns.recurrence.tape import Layout
+from fusion_backend.patterns.recurrence.program import Applied, ArgumentNode, Constant, Roles, Runner
+from fusion_backend.patterns.recurrence.tape import TensorLayout
 
 Range = tuple[float, float]
 
@@ -25,7 +25,7 @@ _MOST_DECAY, _MOST_GROWTH = 150, 1e5  # of the state over a whole trial; the fir
 
 
 def random_inputs(
-    layouts: Sequence[Layout], device: torch.device, ranges: Mapping[int, Range] | None = None
+    layouts: Sequence[TensorLayout], device: torch.device, ranges: Mapping[int, Range] | None = None
 ) -> list[torch.Tensor]:
     """The same in every process. `ranges` is by an argument's position."""
     generator = torch.Generator(device).manual_seed(0)
@@ -60,7 +60,7 @@ class Trial(Runner):
 
 
 def wide_ranges(
-    roles: Roles, layouts: Sequence[Layout], device: torch.device, length: int
+    roles: Roles, layouts: Sequence[TensorLayout], device: torch.device, length: int
 ) -> Iterator[dict[int, Range]]:
     """Ranges of each magnitude in turn, for as many arguments as leave `length` tokens well conditioned.
 
@@ -86,7 +86,7 @@ def wide_ranges(
 
 
 def ranges_that_remember(
-    roles: Roles, layouts: Sequence[Layout], device: torch.device, length: int
+    roles: Roles, layouts: Sequence[TensorLayout], device: torch.device, length: int
 ) -> dict[int, Range]:
     """Ranges for the arguments under which the first of `length` tokens still shows in the last one's result."""
 
@@ -104,7 +104,7 @@ def ranges_that_remember(
 
     def arguments_of(names: Iterable[str]) -> set[int]:
         holes = [hole for name in names if name in roles.views for hole in roles.views[name].hole.ancestry]
-        return {hole.position for hole in holes if isinstance(hole, Argument)}
+        return {hole.position for hole in holes if isinstance(hole, ArgumentNode)}
 
     ranges: dict[int, Range] = {}
     least = badness(ranges)
@@ -120,7 +120,7 @@ def ranges_that_remember(
 
 
 def _roles(
-    roles: Roles, layouts: Sequence[Layout], device: torch.device, ranges: Mapping[int, Range]
+    roles: Roles, layouts: Sequence[TensorLayout], device: torch.device, ranges: Mapping[int, Range]
 ) -> dict[str, torch.Tensor]:
     trial = Trial(random_inputs(layouts, device, ranges), 1, 1)
     return {name: trial.view(view) for name, view in roles.views.items()}

@@ -18,11 +18,11 @@ from fusion_backend.patterns.recurrence.identifying import Identity
 from fusion_backend.patterns.recurrence.plain import PLAIN_RECURRENCE
 from fusion_backend.patterns.recurrence.program import (
     Applied,
-    Argument,
+    ArgumentNode,
     Constant,
-    Hole,
+    HoleNode,
     Output,
-    Result,
+    ReturnedTensor,
     Roles,
     Runner,
 )
@@ -53,7 +53,7 @@ class _Writer(Runner):
         self._tracer, self._device, self._trains = tracer, device, trains
         self._program = identity.program
 
-    def returned(self, result: Result, strides: Sequence[int]) -> Any:
+    def returned(self, result: ReturnedTensor, strides: Sequence[int]) -> Any:
         """Dense, with its dimensions in the function's order."""
         order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
         tensor = self.result(result).to(result.dtype).permute(order).contiguous()
@@ -104,7 +104,9 @@ class _Writer(Runner):
         return self._tracer.create_proxy("call_function", function, args, kwargs)
 
 
-def _main_argument(hole: Hole) -> Argument:
+def _main_argument(hole: HoleNode) -> ArgumentNode:
     """The argument with the most features for each token, of those that `hole` is computed from."""
-    timed = [source for source in hole.ancestry if isinstance(source, Argument) and source.time is not None]
+    timed = [
+        source for source in hole.ancestry if isinstance(source, ArgumentNode) and source.time is not None
+    ]
     return max(timed, key=lambda argument: (math.prod(argument.shape), argument.position))
