@@ -53,7 +53,7 @@ def fuses(function, *inputs, **options):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-@pytest.mark.quick(8)
+@pytest.mark.quick(5)
 def test_each_block_trains_on_the_tiled_kernels(name):
     function, prepare = BLOCKS[name]
     assert "tiled" in trains(

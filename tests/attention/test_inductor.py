@@ -102,6 +102,7 @@ def changed_in_part(q, k, v):
 
 
 @pytest.mark.parametrize("function", [causal, assigned_then_changed, changed_in_part])
+@pytest.mark.quick(2)
 def test_the_result_may_be_overwritten_before_the_backward_pass(function):
     inputs = [torch.randn(1, 2, 16, 16, requires_grad=True) for _ in range(3)]
     with record_launches() as launched:

@@ -30,6 +30,7 @@ def results(model, logits, mask):
 
 
 @pytest.mark.parametrize(("name", "trains", "padded"), CASES)
+@pytest.mark.quick(1)
 def test_every_layer_fuses(name, trains, padded, device):
     model = small_model(name, device).train(trains).requires_grad_(trains)
     tokens, mask = batch(150 if device == "cuda" else 24, padded, device)

@@ -38,7 +38,7 @@ def test_any_group_and_head_size(heads, size, device):
 
 def test_few_tokens_of_a_wide_head_keep_their_weights_in_float16(device):
     inputs = decode_inputs((7, 3, 5, 4), 8, (4, 1), 512, device=device)
-    assert_attends(ops.attention(*inputs), *inputs)
+    assert_attends(ops.attention(*inputs, 1), *inputs)
 
 
 def test_float8(device):
@@ -199,6 +199,7 @@ def test_it_compiles_for_each_gpu_with_pipelined_loads(capability):
         assert 3 * 32 * split.registers > 16384, "a third program fits on a scheduler"
 
 
+@pytest.mark.slow
 def test_the_largest_tile_fits_a_gpu_with_little_shared_memory():
     inputs = decode_inputs(heads=(40, 1), size=256, dtype=torch.float32)
     split, _ = compile_kernels(ops.attention, *inputs, capability=89)

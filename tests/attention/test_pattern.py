@@ -48,6 +48,7 @@ def compiled(function, options=(), **kwargs):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.quick(16)
 def test_each_spelling_fuses(name):
     function, prepare = SPELLINGS[name]
     fuses(function, *prepare(*decode_inputs()))

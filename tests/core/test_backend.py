@@ -81,6 +81,7 @@ def test_a_users_pass_is_told_whether_it_is_inference():
     assert told == [True]
 
 
+@pytest.mark.slow
 def test_the_cpp_wrapper_calls_ops_of_one_result_and_of_several():
     def both(a, b, *streams):
         return long_sum(a, b), pre_step(*streams)

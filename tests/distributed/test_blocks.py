@@ -173,7 +173,7 @@ def check(name, inductor=False, **kwargs):
 
 
 @pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_a_block_fuses_on_its_shards_or_says_why_not(name, ranks):
     if name == "by sequence" and OLD:
         pytest.skip("DTensor itself cannot multiply a tensor that is sharded along its second dimension")

@@ -278,7 +278,7 @@ TRAINED = {
 
 
 @pytest.mark.parametrize("name", TRAINED)
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_gradients(name):
     args = [t.requires_grad_() for t in (*per_head_inputs(dtype=torch.float32), torch.randn(3, 6))]
     report = explain(TRAINED[name], options=INTERPRET)(*args)

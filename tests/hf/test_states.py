@@ -109,6 +109,7 @@ def test_prompt_lookup_gives_the_plain_tokens_or_an_error(name):
     assert assisted.get_seq_length() == plain.get_seq_length()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("FalconH1", "DeepseekV32"))]
 )

@@ -80,6 +80,7 @@ def test_lora_with_gradient_checkpointing_is_one_graph(order, reentrant, runs):
     assert len(runs) == 1
 
 
+@pytest.mark.slow
 def test_reentrant_checkpoints_keep_their_gradients_after_a_graph_break(runs):
     model = with_lora(qwen3())
     model.gradient_checkpointing_enable({"use_reentrant": True})

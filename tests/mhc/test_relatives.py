@@ -64,7 +64,7 @@ PACKAGE = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", PACKAGE)
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_the_hyper_connections_package(name, dtype, calls):
     """float32 trains, and bfloat16 infers."""
     kind, shape = PACKAGE[name]

@@ -35,10 +35,14 @@ def offloaded(function, *inputs):
 
 
 def with_hooks_on_gradients(function, *inputs):
-    """A hook that ran twice, or not at all, would show."""
+    """A hook that ran twice, or not at all, would show.
+
+    Under any `torch.compile`, a hook on a result misses the gradient that comes through another result, as a new
+    state's does through the output. So only the first result gets one.
+    """
     inputs = [tensor.clone() for tensor in inputs]
     results = function(*inputs)
-    for tensor in (*inputs, *results):
+    for tensor in (*inputs, results[0]):
         if tensor.requires_grad:
             tensor.register_hook(lambda gradient: gradient if gradient is None else gradient * -2)
     return results
