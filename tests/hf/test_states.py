@@ -110,9 +110,7 @@ def test_prompt_lookup_gives_the_plain_tokens_or_an_error(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["Lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("FalconH1", "DeepseekV32"))]
-)
+@pytest.mark.parametrize("name", ["Lfm2", "FalconH1", "DeepseekV32"])
 def test_a_compiled_model_fills_it_and_cuda_graphs_may_update_every_state(name, device, left):
     model, prompt = model_with_states(name, device), torch.randint(1, 64, (2, 6), device=device)
     expected = sampled_logits(model, prompt, cache_of("int8", model, 12), **EAGER)
