@@ -13,6 +13,7 @@ import torch
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import tensor_is_aligned
 
 from fusion_backend._torch import asserts, inductor
@@ -39,7 +40,15 @@ def inlining() -> Iterator[list[str]]:
         wrapper.add_import_once("import triton")
         write_descriptor(wrapper, descriptor)
 
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def keeping_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        """The C++ backend would forget that a loop reads what a launch writes, and might run the loop first."""
+        recompute(node, *args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
     with (
+        mock.patch.object(SchedulerNode, "recompute_size_and_body", keeping_order),
         torch._inductor.config.patch(force_disable_caches=True, compile_threads=1),
         mock.patch.object(inductor, "INLINE_ON", ("cpu", "cuda")),
         mock.patch("torch._inductor.graph.should_assume_input_aligned", tensor_is_aligned),
