@@ -61,9 +61,8 @@ def explain(
             return backend(gm, inputs, **settings)  # To Dynamo it is a new backend, with nothing cached.
 
         fusion.reset = _reset  # type: ignore[attr-defined]
-        if (
-            previewed
-        ):  # Parts with a compiler of their own, as after `hf.compile`, would run their old graphs.
+        if previewed:
+            # Parts with a compiler of their own, as after `hf.compile`, would run their old graphs.
             dynamo.forget_compiled_code()
         with device.previewing(previewed), dynamo.scratch_compiles(), listening.collecting() as report:
             compiled = whole.compiled(dynamo.uncompiled(model), backend=fusion, **compile_kwargs)

@@ -19,6 +19,7 @@ from fusion_backend._torch import calls, eager, fake_tensors, fx_nodes, pytree, 
 from fusion_backend._torch.fx_nodes import example
 from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.op import wrapped_function
+from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Expr
 from fusion_backend.matching.inserting import Inserter
@@ -36,7 +37,6 @@ _LITERALS = (
     type(None),
     type(...),
 )
-_CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _QUANTISED_PRODUCT = re.compile(r"_weight_int\dpack_mm|_scaled_(grouped_)?mm|_int_mm")
 _SEEN_THROUGH = re.compile(r"(|prims?|fusion\d*|_?c10d\w*)$")  # namespaces; a call that is no op has none
 
@@ -95,7 +95,7 @@ def _is_only_read(wrapper: fx.Node) -> bool:
 
 def _is_quantised_input(node: fx.Node) -> bool:
     value = example(node)
-    return node.op == "placeholder" and isinstance(value, torch.Tensor) and value.dtype in _CODES
+    return node.op == "placeholder" and isinstance(value, torch.Tensor) and value.dtype in CODES
 
 
 def _is_own_kernel(target: Any) -> bool:

@@ -20,12 +20,8 @@ _TRANSPARENT = {"cast", "neg", "detach", "sum", "whole"}
 _ROOTS = {"sqrt": 1, "norm_root": 1, "rsqrt": -1}
 _SYNONYMS = SYNONYMS | {"sigmoid": "exp", "rsqrt": "sqrt", "norm_root": "sqrt"}
 _ARITHMETIC = _TRANSPARENT | {"read", "const", "index", "add", "sub", "mul", "div", "square"}
-_ARITHMETIC |= {
-    "where",
-    "lt",
-    "bitwise_and",
-    "unset",
-}  # A `cat` and an assignment to a slice choose differently.
+# A `cat` and an assignment to a slice choose differently.
+_ARITHMETIC |= {"where", "lt", "bitwise_and", "unset"}
 
 
 def functions(term: Term) -> set[str]:

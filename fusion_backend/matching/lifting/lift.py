@@ -81,14 +81,10 @@ def lift(
 
     for aten in recording.calls:
         run(aten)
-        given = (
-            [t for t in pytree.tree_leaves(aten.arguments) if fake_tensors.is_fake(t)]
-            if recording.written
-            else []
-        )
-        for result in filter(
-            fake_tensors.is_fake, pytree.tree_leaves(aten.result) if recording.written else ()
-        ):
+        if not recording.written:
+            continue
+        given = [t for t in pytree.tree_leaves(aten.arguments) if fake_tensors.is_fake(t)]
+        for result in filter(fake_tensors.is_fake, pytree.tree_leaves(aten.result)):
             aliases[fake_tensors.storage(result)].add(id(result))
             if any(result is t for t in given):
                 if any(result is t for t in recording.written):
