@@ -214,7 +214,9 @@ class Measurement:
             with self._lock:
                 found |= verdict(self._case, contender, function, sets[0])
                 torch.cuda.empty_cache()
-        self._replays[name] = (Replay if self._case.is_captured else Profile)(function, sets)
+        self._replays[name] = (Replay if self._case.is_captured else self._case.timer or Profile)(
+            function, sets
+        )
         torch.cuda.empty_cache()  # Other cases share the GPU.
         return found
 
@@ -223,6 +225,8 @@ class Measurement:
             self._results[name]["microseconds"] = microseconds
         host = self._case.op and host_microseconds(self._case.op, self._inputs)
         for name, replay in self._replays.items():
+            if hasattr(replay, "figures"):
+                self._results[name]["figures"] = replay.figures()
             if profile and self._contenders[name].ours:
                 self._results[name]["kernels"] = replay.kernels()
         gpu = torch.cuda.get_device_name()

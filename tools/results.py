@@ -54,7 +54,7 @@ def table(results: Results) -> str:
         notes += [
             f"{name}, {who}: {entry[note]}"
             for who, entry in case["contenders"].items()
-            for note in ("kernels", "deviation")
+            for note in ("kernels", "figures", "deviation")
             if note in entry
         ]
     entries = (pair for case in results.values() for pair in case["contenders"].items())

@@ -37,6 +37,7 @@ class Case:
     is_captured: bool = True  # in a CUDA graph. Otherwise its time is the sum of its kernels' durations.
     repeats: bool = True  # whether its bits do. Inductor's own gradient of experts adds with atomics.
     op: Callable[..., Any] | None = None  # `function` as an eager call of our kernels
+    timer: Callable[..., Any] | None = None  # takes the place of `measure.Profile`, and has `figures()` too
 
     def contenders(self) -> dict[str, Contender]:
         def compiled(backend: str, **options: Any) -> Callable[..., Any]:
