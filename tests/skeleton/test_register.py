@@ -154,6 +154,25 @@ def test_an_input_is_not_rounded_to_float16_before_its_norm(declared, block, sca
         assert_fuses(block, x * scale, weight, patterns=NAME, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("declared", "block", "scales"),
+    [
+        (skeletons.normed, lambda x, w: F.linear(unit(x), w), (1e18, 1e21)),
+        (skeletons.normed, lambda x, w: F.linear(unit(x), w) * 1e30, (1e-17, 1e-30)),
+        (skeletons.normed, lambda x, w: F.linear(F.rms_norm(x, (40,), w[0], 1.0), w), (1e-25, 1e25)),
+        (skeletons.normed, lambda x, w: (unit(x)[:, None] * w).mean(-1), (1e18, 1e21)),
+        (skeletons.normed_router, lambda x, w: F.linear(unit(x), w).amax(-1), (1e18, 1e21)),
+        (skeletons.distances, lambda x, w: F.normalize(x) @ F.normalize(w).T * 1e36, (1e-30, 1e-30)),
+    ],
+    ids=["overflow", "flush", "gain", "spelt out", "router", "cosine"],
+)
+def test_a_norm_comes_before_its_product_as_in_eager(declared, block, scales, device):
+    x, weight = (tensor * scale for tensor, scale in zip(inputs(5, device=device), scales, strict=False))
+    with registered(declared):
+        fused = assert_fuses(block, x, weight, patterns=NAME, atol=1e-5, rtol=1e-4).output
+    assert (fused.isfinite() & (fused != 0)).all()
+
+
 def test_when_passes_over_a_block_in_silence():
     with registered(skeletons.gated, when=lambda match: match.at.dtype == torch.float16):
         assert not assert_fuses(skeletons.swiglu, *inputs(3), patterns=[], atol=1e-5).misses

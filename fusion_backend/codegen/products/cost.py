@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,7 +47,6 @@ class Estimate:
     sizes: Mapping[Expr, int]  # a likely value for each symbol
     is_aligned: bool  # whether all operands can be loaded 16 bytes at a time
     trains: bool
-    dtype: torch.dtype  # of the user's products. The op's may be wider.
 
     def ours(self, device: Device) -> float:
         sums, stores = self.op.sums, self.op.stores
@@ -69,7 +68,7 @@ class Estimate:
             waves * step_bytes * depth / _PROGRAM_BYTES,
             self._bytes([*sums.lefts, *sums.rights]) / BYTES,
         )
-        if sums.vectors:
+        if sums.vectors or tm.sums(*sums.lefts, *sums.rights):
             loop *= _BESIDE_VECTORS
         elif adds_steps(sums) and sums.operand_dtype.itemsize == 2 and not walks:
             loop *= _STEP_BY_STEP
@@ -84,15 +83,15 @@ class Estimate:
 
     def under_inductor(self) -> float:
         """cuBLAS for each product, one kernel for the vectors, one for the hole, and one more for each cast."""
-        sums, time = self.op.sums, 0.0
-        itemsize = self.dtype.itemsize
+        sums, time, dtype = self.op.sums, 0.0, self.op.sums.first.dtype
+        itemsize = dtype.itemsize
         for product in sums.products:
             flops = 2 * self._count(product.total) * self._size(sums.sizes.depth)
             moved = sum(map(self._count, [*product.factors, product.total])) * itemsize
-            time += LAUNCH + max(moved / BYTES, flops / CUBLAS[self._kind(self.dtype)])
+            time += LAUNCH + max(moved / BYTES, flops / CUBLAS[self._kind(dtype)])
         for operand in (*sums.lefts, *sums.rights):
-            is_cast = is_stored(operand) and operand.dtype != self.dtype
-            if is_cast or (sums.first.decodes and operand in sums.lefts):
+            is_cast = is_stored(operand) and operand.dtype != dtype
+            if is_cast or tm.sums(operand) or (sums.first.decodes and operand in sums.lefts):
                 time += LAUNCH + (self._bytes([operand]) + self._count(operand) * itemsize) / BYTES
         for vector in sums.vectors:
             time += LAUNCH + 2 * self._bytes(vector.factors) / BYTES
@@ -125,8 +124,9 @@ class Estimate:
     def _count(self, term: Term) -> int:
         return self._size(ix.numel(axis.size for axis in term.free))
 
-    def _bytes(self, terms: Iterable[Term]) -> int:
-        reads = tm.reads(*terms)
+    def _bytes(self, terms: Sequence[Term]) -> int:
+        """A norm reads its rows a second time, from L2."""
+        reads = [read for read in tm.reads(*terms) if not any(map(ix.is_fresh, read.free)) or read in terms]
         return sum(
             min(self._count(r), self._size(ix.numel(r.tensor.shape))) * r.dtype.itemsize for r in reads
         )

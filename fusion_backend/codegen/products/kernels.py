@@ -277,7 +277,9 @@ def _formula(sums: Sums) -> str:
         return ", ".join(printer.expression(axis) for axis in axes if axis != 0)
 
     def shown(total: tm.Term, factors: Sequence[tm.Term], decodes: bool = False) -> str:
-        reads = [read for factor in factors[decodes:] for read in tm.reads(factor)]
+        reads = [
+            r for factor in factors[decodes:] for r in tm.reads(factor) if not any(map(ix.is_fresh, r.free))
+        ]
         parts = [f"decoded[{indices((*first.batch, *first.rows, *first.summed))}]"] * decodes
         parts += [f"{read.tensor.name}[{indices(read.indices)}]" for read in reads]
         over = f"sum over {indices(first.summed)} of " * bool(first.summed)

@@ -20,6 +20,7 @@ from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
 from fusion_backend.codegen.products import tiles
 from fusion_backend.codegen.products.blocks import Matrices, decoded, lanes, loaded
+from fusion_backend.codegen.products.norms import Norms
 from fusion_backend.codegen.products.product import (
     Product,
     Sums,
@@ -66,6 +67,7 @@ class LoopCode:
     indices: dict[Axis, str]  # the definitions of the tile's rows and columns
     needs: list[str]  # those of the definitions that the loop and `held` use
     held: list[str]  # statements that load the operands which a program keeps from tile to tile
+    norms: list[str]  # statements that take the sums inside the other operands
     panels: list[Panel]
     accumulators: dict[str, list[int]]  # their shapes
     steps: Expr
@@ -229,14 +231,19 @@ class MainLoop:
         }
         holds_right = walks and step.size == 1 and len(panels) == 1
         held: list[str] = []
+        norms = Norms(self.tile, tiling, sums.first.invariant)
+        right_norms = Norms(self.tile, tiling, sums.first.invariant, held) if holds_right else norms
         dots, pending_lefts = [], set(sums.lefts)
         for panel in panels:
             pending_rights = set(sums.rights)
             for product in sums.products:
                 x, y = self._name(product.left, is_left=True), self._name(product.right, is_left=False)
-                loads = [self._left(x, product.left, top, depth)] if product.left in pending_lefts else []
+                loads = (
+                    [self._left(x, product.left, top, depth, norms)] if product.left in pending_lefts else []
+                )
                 if product.right in pending_rights:
-                    (held if holds_right else loads).append(self._right(y, product.right, panel, depth))
+                    load = self._right(y, product.right, panel, depth, right_norms)
+                    (held if holds_right else loads).append(load)
                 pending_lefts.discard(product.left)
                 pending_rights.discard(product.right)
                 dots.append(Dot(loads, x, y, product.name + panel.suffix))
@@ -251,8 +258,8 @@ class MainLoop:
         inside = [*(line for dot in dots for line in dot.loads), *vectors]
         is_one_dot = holds_right and not sums.vectors and not sums.first.invariant
         return LoopCode(
-            indices, mentioned(indices, held + inside), mentioned(stepping, held) + held, panels, accumulators,
-            step.size, mentioned(stepping, inside), dots, vectors, self._precision,
+            indices, mentioned(indices, held + norms.lines + inside), mentioned(stepping, held) + held, norms.lines,
+            panels, accumulators, step.size, mentioned(stepping, inside), dots, vectors, self._precision,
             adds_steps(sums) and not is_one_dot,
         )  # fmt: skip
 
@@ -275,23 +282,25 @@ class MainLoop:
         at = self.at | self.sums.at_column(panel.column) | ix.flattened(self._steps.inner, self._k_down)
         return Block(self.tile, blocks, self.ragged(panel.column)), at
 
-    def _left(self, name: str, term: Term, top: Expr, depth: Expr) -> str:
+    def _left(self, name: str, term: Term, top: Expr, depth: Expr, norms: Norms) -> str:
         block, at = self._left_block()
         if self.sums.first.decodes:
             return decoded(block, name, self.sums, tm.substitute(term, at), depth, self._k_down)
-        return self._operand(name, term, self.lefts[term], block, (top, depth), at)
+        return self._operand(name, term, self.lefts[term], block, (top, depth), at, norms)
 
-    def _right(self, name: str, term: Term, panel: Panel, depth: Expr) -> str:
+    def _right(self, name: str, term: Term, panel: Panel, depth: Expr, norms: Norms) -> str:
         block, at = self._right_block(panel)
-        return self._operand(name, term, self.rights[term], block, (depth, panel.start), at)
+        return self._operand(name, term, self.rights[term], block, (depth, panel.start), at, norms)
 
     def _operand(
         self, name: str, term: Term, matrices: Matrices | None, block: Block, corner: Sequence[Expr],
-        at: dict[Axis, Expr],
+        at: dict[Axis, Expr], norms: Norms,
     ) -> str:  # fmt: skip
         """Statements that leave a block of an operand in `name`. Its padding is zero."""
         if matrices is None:
-            return loaded(block, name, self.sums, tm.substitute(term, at))
+            return loaded(
+                block, name, self.sums, norms.taken(tm.substitute(term, at), block, (self._k, self._k_down))
+            )
         size = list(block.blocks.values())
         return f"{name} = {matrices.load(self.described(matrices, size), size, corner, at)}"
 

@@ -74,7 +74,7 @@ class Products(TemplateOp, name="products"):
         )
 
     def _contracted(self, product: Product, factors: Factors) -> torch.Tensor:
-        # A norm or a scale that was moved past the product may take the sum's gradient out of float16's range.
+        # A norm or a scale after the product may take the sum's gradient out of float16's range.
         if product.dtype == torch.float16 and (self.sums.vectors or self.sums.small is not None):
             product = dataclasses.replace(product, dtype=torch.float32)
         return contracted(product, factors, product.axes, torch.float32)

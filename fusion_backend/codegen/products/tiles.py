@@ -134,6 +134,9 @@ INVARIANT_RUN = 16384  # the same under batch invariance, whatever the output's 
 INVARIANT_STEP = {2: 64, 4: 32}
 INVARIANT_STEP_WITH_SMALL_INDEX = {2: 128, 4: 32}  # One step takes a whole head.
 
+NORM_ELEMENTS = 2048  # that a warp loads in one step of a norm's sum
+INVARIANT_NORM_STEP = 64  # summed elements
+
 MERGE_ELEMENTS = 4096  # partial sums that a merging program loads at once
 MERGE_SPLITS = 64
 

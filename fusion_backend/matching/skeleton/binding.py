@@ -40,6 +40,10 @@ class BoundSum:
     axes: Axes
     loose: tuple[Index, ...] = ()  # under `...`: the index of the weight's rows, which the hole may combine
     written: Term | None = None  # under a hole: the sum as the user wrote it
+    moved: int = 0  # how many factors came out of `written`, and follow its placeholder
+    computed: Bindings = field(
+        default_factory=dict
+    )  # see `grouping.py`: what is multiplied in place of a part
 
     @property
     def rows(self) -> tuple[Axis, ...]:
@@ -255,7 +259,7 @@ class Binder:
                 self.axes.update(binder.axes)
                 self._record(bindings)
             axes = binder.axes | self.axes | dict.fromkeys(loose, rows)
-            own = BoundSum(form, bindings | self._bindings_of(form), axes, loose, total)
+            own = BoundSum(form, bindings | self._bindings_of(form), axes, loose, total, len(found.outer))
             self.scope.admit(own)
             return algebra.product([self.placeholder(own, piece), *found.outer])
         raise self.scope.refusal(near_miss)

@@ -113,7 +113,9 @@ class Bound:
         sums = [self._holders(form)[0] for form in self._totals]
         holes = [term for _, term in self.results] + [term for own in sums for term in own.holes.values()]
         terms = [regions.backward(term, is_opened) if opens else term for term in holes]
-        carried, results = dict(zip(holes, self._carried(terms), strict=True)), []
+        computed = {term: self._over_parts(term, own) for own in sums for term in own.computed.values()}
+        carried = dict(zip([*holes, *computed], self._carried([*terms, *computed.values()]), strict=True))
+        results = []
         for at, (layout, term) in enumerate(self.results):
             axes = [*(ours[index] for index in outline.indices), *layout.axes]
             if term.tensor in self.sums and self.sums[term.tensor].form is outline.further:
@@ -121,6 +123,8 @@ class Bound:
             results.append((_element(f"result{at}", axes, layout.value.dtype), carried[term]))
 
         def operand(part: Term, own: BoundSum) -> Term:
+            if part in own.computed:
+                return carried[own.computed[part]]
             at = ours | {i: tm.Lookup(operand(i.term, own), ours[i].size) for i in tm.lookups(part.indices)}
             name, indices = part.tensor.name, tuple(at[index] for index in part.indices)
             term = carried[own.terms[part]] if part.tensor.sums else self.buffers[name][indices]
@@ -173,7 +177,7 @@ class Bound:
 
     @functools.cached_property
     def _all_terms(self) -> list[Term]:
-        parts = (term for own in self.sums.values() for term in own.terms.values())
+        parts = (term for own in self.sums.values() for term in (*own.terms.values(), *own.computed.values()))
         return [*parts, *(term for _, term in self.results)]
 
     def _holders(self, form: Term) -> list[BoundSum]:
@@ -200,7 +204,7 @@ class Bound:
         """`part` as an input of the op, with a dimension for each of `dims`."""
         holders = self._holders(part)
         joined = [at for at, dim in enumerate(dims) if dim == holders[0].loose]
-        terms = {own: _as_stored(own.terms[part]) for own in (holders if joined else holders[-1:])}
+        terms = {own: as_stored(own.terms[part]) for own in (holders if joined else holders[-1:])}
         dtypes = (torch.float32 if term.op in ("mul", "div") else term.dtype for term in terms.values())
         shape = tuple(ix.extent(self._op_axes[index] for index in dim) for dim in dims)
         buffer = Buffer(part.tensor.name, shape, functools.reduce(torch.promote_types, dtypes))
@@ -216,6 +220,29 @@ class Bound:
             return torch.cat(blocks, *joined) if blocks[1:] else blocks[0]
 
         return self.inputs.add(buffer, make)
+
+    def _over_parts(self, term: Term, own: BoundSum) -> Term:
+        """`term` with a part's buffer in place of the tensor that it stands for, also under a sum along its rows."""
+        ours, summed = [self._op_axes[i] for i in language.summed(own.form)], language.summed(own.form)
+        theirs = [axis for index in summed for axis in own.axes[index]]
+
+        def renamed(read: Term) -> Term | None:
+            along = [axis for axis in ix.by_name(read.free) if ix.is_fresh(axis)]
+            for part in own.computed if isinstance(read.tensor, Value) else ():
+                stored = tm.undetached(as_stored(own.terms[part]))
+                element = self.buffers[part.tensor.name][tuple(self._op_axes[i] for i in part.indices)]
+                if along and ix.extent(along) == ix.extent(theirs):
+                    stored = tm.substitute(stored, ix.flattened(theirs, ix.position_in(along)))
+                    element = tm.substitute(element, ix.flattened(ours, ix.position_in(along)))
+                if algebra.same_element(stored, read):
+                    return element
+            if along and isinstance(read.tensor, Value):
+                raise Unfusable(
+                    "its norm and its product run over different elements. Normalise each row to fuse."
+                )
+            return None
+
+        return tm.rewrite([term], renamed)[0]
 
     def _carried(self, terms: Sequence[Term]) -> list[Term]:
         """`terms` over the op's buffers. A tensor that a hole reads along a `Group` gets one dimension for it."""
@@ -251,7 +278,7 @@ def _flattened(builder: Builder, term: Term, dims: Sequence[tuple[Axis, ...]]) -
     return builder.tensor(term, sum(dims, ())).reshape([builder.size(ix.extent(dim)) for dim in dims])
 
 
-def _as_stored(term: Term) -> Term:
+def as_stored(term: Term) -> Term:
     """`term` before any upcast, and before the cast that autocast adds."""
     return algebra.peel(term.args[0] if term.op == "cast" and algebra.is_skippable(term) else term)
 

@@ -28,6 +28,7 @@ from fusion_backend.matching.match import Match, Miss
 from fusion_backend.matching.size_hints import points
 from fusion_backend.matching.skeleton.arranging import Arrangement
 from fusion_backend.matching.skeleton.bound import Bound
+from fusion_backend.matching.skeleton.grouping import as_written
 from fusion_backend.matching.skeleton.operands import OperandHoles
 from fusion_backend.matching.unfusable import Unfusable
 
@@ -45,7 +46,7 @@ class Generator:
         return quantisation.decoded_values(self._graph)
 
     def lower(self, m: Bound) -> Iterator[Match | Miss]:
-        if op := self.op_for(m):
+        if op := self.op_for(m := as_written(m)):
             yield m.replace(op)
 
     def op_for(self, m: Bound) -> Products | None:
@@ -69,10 +70,7 @@ class Generator:
         if trains and op.sizes:
             raise Unfusable("its backward pass would need a symbolic integer. Pass that as a tensor to fuse.")
         if not (options.batch_invariant or options.interpret):
-            written = next(
-                stage.dtype for stage in region.stages if stage.total == arrangement.products[0].total
-            )
-            estimate = cost.Estimate(op, _with_others(sizes, m, op), _is_aligned(m), trains, written)
+            estimate = cost.Estimate(op, _with_others(sizes, m, op), _is_aligned(m), trains)
             ours = estimate.ours(describe(m.at.fake.device)) + sum(map(estimate.copy, operands.copied))
             if ours >= (theirs := estimate.under_inductor()):
                 raise Unfusable(

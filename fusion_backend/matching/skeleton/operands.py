@@ -5,16 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-import torch
 from torch import fx
 
 from fusion_backend._torch import symints
-from fusion_backend.codegen.naming import POINTER
-from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products import tiles
-from fusion_backend.codegen.products.product import holds
-from fusion_backend.ir import algebra, index_checks
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import index_checks
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.evaluate import compute
 from fusion_backend.ir.index import Axis, Expr
@@ -27,11 +23,10 @@ from fusion_backend.matching.unfusable import Unfusable
 
 
 class OperandHoles:
-    """`region` has quantised weights decoded in the kernel, and a norm's gain on the input in place of the weight."""
+    """`region` has quantised weights decoded in the kernel."""
 
     def __init__(self, m: Bound, region: Region, decoded: Collection[fx.Node], trains: bool) -> None:
         self._m, self._parts = m, {buffer: m.terms[name] for name, buffer in m.buffers.items()}
-        self._views: dict[Term, Buffer] = {}
         self.decoded: frozenset[Term] = frozenset()
         self.checks: tuple[index_checks.IndexCheck, ...] = ()
         if any(
@@ -41,9 +36,9 @@ class OperandHoles:
         ):
             raise Unfusable("an operand is gathered. Give the skeleton a `lower` of its own to fuse.")
         is_joined = len(m.sums) > len(region.stages)  # Several weights are then the rows of one.
-        stages = self._in_range(region.stages)
+        stages = region.stages
         if not is_joined:
-            stages = self._with_decoding(stages, decoded, trains) or tuple(map(self._with_gain_moved, stages))
+            stages = self._with_decoding(stages, decoded, trains) or stages
         self.region = dataclasses.replace(region, stages=stages)
         weights = {operand for stage in stages for operand in stage.operands if operand.tensor in self._parts}
         # The operands that are written out for the kernel, and that Inductor would not write.
@@ -56,19 +51,6 @@ class OperandHoles:
         part = next(part for part in parts if part.tensor.name == element.tensor.name)
         return [by_name[index.name] for index in part.indices]
 
-    def _in_range(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-        """Widens float16 products to float32, if a norm or a scale may have moved from a wider operand to their sums.
-
-        Only with that factor does the operand fit in float16.
-        """
-        has_moved = self._m.search.outline.is_over_rows or any(len(set(s.operands)) == 1 for s in stages)
-        halves = [stage for stage in stages if stage.dtype == torch.float16]
-        if not has_moved or all(
-            holds(torch.float16, own.dtype) for stage in halves for own in stage.operands
-        ):
-            return stages
-        return tuple(dataclasses.replace(s, dtype=torch.float32) if s in halves else s for s in stages)
-
     def _with_decoding(
         self, stages: tuple[Stage, ...], decoded: Collection[fx.Node], trains: bool
     ) -> tuple[Stage, ...] | None:
@@ -78,15 +60,20 @@ class OperandHoles:
             return None
         found: dict[Term, Term] = {}
         for stage in (own for own in stages if len(set(own.operands)) > 1):
-            if len(stage.axes) > 1 or not all(operand.tensor in self._parts for operand in stage.operands):
+            stored = [own for own in stage.operands if own.tensor in self._parts]
+            weights = {
+                own: quantisation.decoding(self._in_op_axes(own), m.at, decoded, trains) for own in stored
+            }
+            others, depth = [own for own in stage.operands if weights.get(own) is None], stage.axes[0].size
+            is_whole = (
+                len(stage.axes) == 1 and ix.is_static(depth) and depth % tiles.SHORTEST_DECODED_STEP == 0
+            )
+            if len(others) != 1 or not is_whole:
                 return None
-            terms = {own: self._in_op_axes(own) for own in stage.operands}
-            weights = {own: quantisation.decoding(term, m.at, decoded, trains) for own, term in terms.items()}
-            others = [own for own, weight in weights.items() if weight is None]
-            depth = stage.axes[0].size
-            if len(others) != 1 or not ix.is_static(depth) or depth % tiles.SHORTEST_DECODED_STEP:
-                return None
-            rows = ix.extent(a for axes in self._axes(others[0]) for a in axes) / depth
+            rows = (
+                ix.extent(a for index in m.axes for a in m.axes[index] if index.name in _names(others[0]))
+                / depth
+            )
             count = compute(rows, lambda symbol: example_size(m.at.graph, symbol))
             if not (is_invariant or symints.is_at_most(count, tiles.MOST_DECODED_ROWS[stage.dtype.itemsize])):
                 return None
@@ -111,34 +98,6 @@ class OperandHoles:
             at |= ix.flattened(axes, index)
         return tm.substitute(self._parts[element.tensor], at)
 
-    def _with_gain_moved(self, stage: Stage) -> Stage:
-        """Not in float16, where the gain times an input that is not yet normalised might overflow."""
-        if stage.dtype == torch.float16 or len(stage.operands) != 2:
-            return stage
-        for weight, other in (stage.operands, stage.operands[::-1]):
-            if weight.tensor not in self._parts or any(len(axes) != 1 for axes in self._axes(weight)):
-                continue
-            theirs = [axis for [axis] in self._axes(weight)]
-            summed = {
-                axis: own for axis, own in zip(theirs, weight.indices, strict=True) if own in stage.axes
-            }
-            factors = _factors(self._parts[weight.tensor])
-            gains = [factor for factor in factors if factor.free <= summed.keys()]
-            if gains and len(factors) == len(gains) + 1:
-                [matrix] = [factor for factor in factors if factor not in gains]
-                gain = self._view("gain", tm.cast(algebra.product(gains), torch.float32), [*summed])
-                stored = self._view("weight", algebra.peel(matrix), theirs)
-                scaled = tm.cast(other, torch.float32) * gain[tuple(summed.values())]
-                return dataclasses.replace(stage, operands=(stored[weight.indices], scaled))
-        return stage
 
-    def _view(self, role: str, term: Term, axes: list[Axis]) -> Buffer:
-        if term not in self._views:
-            self._views[term] = self._m.inputs.view(f"{role}{len(self._views)}{POINTER}", term, axes)
-        return self._views[term]
-
-
-def _factors(term: Term) -> list[Term]:
-    if term.op == "mul" or (term.op == "cast" and algebra.is_skippable(term) and term.args[0].op == "mul"):
-        return [factor for arg in term.args for factor in _factors(arg)]
-    return [term]
+def _names(term: Term) -> set[str]:
+    return {axis.name for axis in term.free}

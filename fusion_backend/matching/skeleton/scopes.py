@@ -112,7 +112,7 @@ class EpilogueScope(Scope):
 
         A scale stays on its operand, as the user wrote it: without it the product might overflow or flush to zero.
         """
-        root, multiplications, overwritten = self.epilogue.values[0], _multiplications(own), set[Value]()
+        root, multiplying, overwritten = self.epilogue.values[0], multiplications(own), set[Value]()
 
         def is_reachable(value: Value) -> bool:
             """A value that was overwritten, as `a * b` is in `(a * b).mul_(s).sum()`, must be opened in turn."""
@@ -133,7 +133,7 @@ class EpilogueScope(Scope):
         def is_operand(term: Term) -> bool:
             if term.op != "read" or not opens(term.tensor):
                 return term.op == "read" or term in whole
-            return term.tensor.body.op in ("mul", "div") and term.tensor not in multiplications
+            return term.tensor.body.op in ("mul", "div") and term.tensor not in multiplying
 
         def is_harmlessly_computed(term: Term) -> bool:
             body = algebra.opened(term) if term.op == "read" and opens(term.tensor) else None
@@ -219,7 +219,7 @@ def _only_scales(body: Term) -> bool:
     return second < first or (body.op == "mul" and first < second)
 
 
-def _multiplications(total: Term) -> set[Value]:
+def multiplications(total: Term) -> set[Value]:
     """The value that multiplies the operands of a spelt-out product, and those that scale it before the sum."""
     found, varying = set(), list(total.args)
     while len(varying) == 1:

@@ -1,0 +1,74 @@
+"""The sums inside an operand, such as a norm's sum of squares. A program takes them before its main loop."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Collection
+
+import torch
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.block import Block
+from fusion_backend.codegen.plan import Buffer
+from fusion_backend.codegen.products import tiles
+from fusion_backend.codegen.products.schedule import covering
+from fusion_backend.codegen.products.tiles import Tiling
+from fusion_backend.codegen.tile import Tile
+from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
+from fusion_backend.ir.term import Term
+
+
+class Norms:
+    """Collects the statements for those sums in `lines`. A sum that several operands have is taken once."""
+
+    def __init__(self, tile: Tile, tiling: Tiling, invariant: bool, lines: list[str] | None = None) -> None:
+        self._tile, self._tiling, self._invariant = tile, tiling, invariant
+        self.lines = [] if lines is None else lines
+        self._totals: dict[Term, Term] = {}  # by the summand
+
+    def taken(self, operand: Term, block: Block, summed: Collection[Axis]) -> Term:
+        """`operand` with a variable in place of each sum. One of the two axes of its `block` is among `summed`."""
+
+        def placeholder(total: Term) -> Term | None:
+            if total.op != "sum":
+                return None
+            [lane] = [axis for axis in block.blocks if axis not in summed]
+            along = Axis(f"{lane}_element", ix.extent(total.detail))
+            summand = tm.substitute(total.args[0], ix.flattened(total.detail, along))
+            if summand not in self._totals:
+                self._totals[summand] = Buffer(self._tile.variable("norm"), (lane.size,), torch.float32)[lane]
+                self._add_up(summand, block, lane, along)
+            block.tile.define(self._totals[summand], self._totals[summand].tensor.name)
+            return self._totals[summand]
+
+        return tm.rewrite([operand], placeholder)[0]
+
+    def _add_up(self, summand: Term, block: Block, lane: Axis, along: Axis) -> None:
+        name = self._totals[summand].tensor.name
+        fitting = tiles.NORM_ELEMENTS * self._tiling.num_warps // block.blocks[lane]
+        step = tiles.INVARIANT_NORM_STEP if self._invariant else covering(max(fitting, 16), along.size)
+        blocks = dict((lane, size) if axis == lane else (along, step) for axis, size in block.blocks.items())
+        own = Block(self._tile, blocks, [*block.tile.ragged])
+        for total in self._totals.values():
+            own.tile.define(total, total.tensor.name)
+        value = f"tl.where({own.mask}, {name}_share, 0.0)" if own.mask else f"{name}_share"
+        is_one_step = ix.ceildiv(along.size, step) == 1
+        body = [
+            f"{along} = {'' if is_one_step else 'start + '}{own.tile.lanes(along)}",
+            own.tile.assign(**{f"{name}_share": tm.cast(summand, torch.float32)}),
+            f"{name}_shares += {value}",
+        ]
+        if not is_one_step:
+            loop = (
+                f"for start in tl.range(0, {printer.expression(along.size)}, {step}, loop_unroll_factor=2):"
+            )
+            body = [loop, *(textwrap.indent(line, "    ") for line in body)]
+        shares = Buffer(f"{name}_shares", (lane.size, along.size), torch.float32)[lane, along]
+        own.tile.define(shares, shares.tensor.name)
+        self.lines += [
+            f"{name}_shares = tl.zeros({[*blocks.values()]}, tl.float32)",
+            *body,
+            own.tile.assign(**{name: tm.reduce("sum", [along], shares)}),
+        ]
