@@ -1,0 +1,1 @@
+"""Routed experts, from the routed tokens to their weighted sum."""

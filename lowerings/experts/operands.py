@@ -1,0 +1,61 @@
+"""Fits the experts' operands to the generator's main loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fusion_backend.codegen.plan import Planner
+from fusion_backend.codegen.products.blocks import Matrices
+from fusion_backend.codegen.products.product import Product, undetached
+from fusion_backend.ir import index as ix
+from fusion_backend.ir.index import Axis, Expr
+from fusion_backend.ir.term import Term
+
+COUNT = ix.size_symbol("count")  # a kernel's variable: how many pairs its tile or its expert has
+_TMA_ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class GatheredProduct(Product):
+    """`axes` are the rows and the columns. An operand need not mention them: it is read at the kernel's `pair`."""
+
+    @property
+    def batch(self) -> tuple[Axis, ...]:
+        return ()
+
+    @property
+    def rows(self) -> tuple[Axis, ...]:
+        return self.axes[:1]
+
+    @property
+    def columns(self) -> tuple[Axis, ...]:
+        return self.axes[1:]
+
+
+@dataclass(frozen=True)
+class ShiftedMatrices(Matrices):
+    """Matrices whose blocks are counted from `origin`."""
+
+    origin: tuple[Expr, Expr]
+
+    def load(self, name: str, size: Sequence[int], corner: Sequence[Expr], at: Mapping[Axis, Expr]) -> str:
+        return super().load(name, size, [a + b for a, b in zip(corner, self.origin, strict=True)], at)
+
+
+def for_tma(
+    planner: Planner,
+    term: Term,
+    down: Axis,
+    across: Axis,
+    origin: tuple[Expr, Expr] = (0, 0),
+    is_own: bool = False,
+) -> Matrices | None:
+    """`term` as blocks from `origin` on, if TMA can move them. A buffer that `is_own` is one that the op allocates."""
+    term = undetached(term)
+    if term.op != "read" or (found := Matrices.of(planner, term, [down], [across])) is None:
+        return None
+    starts = [origin[0 if found.transposed else 1], *(found.strides[:-1] if is_own else ())]
+    if any(ix.exact_quotient(n * term.dtype.itemsize, _TMA_ALIGNMENT) is None for n in starts):
+        return None
+    return ShiftedMatrices(**vars(found), origin=origin) if is_own or term.tensor in planner.aligned else None
