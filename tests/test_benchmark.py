@@ -2,12 +2,15 @@
 
 import argparse
 import fnmatch
+import json
 
 import pytest
 import torch
 
-from tools import bench, measure, results, targets
+from tests.support import workers as troubled
+from tools import bench, measure, results, targets, workers
 from tools.cases import Case, Contender, all_cases
+from tools.journal import Journal
 
 
 def timed(floor=0.0, **microseconds):
@@ -74,3 +77,30 @@ def test_each_target_names_a_case_and_its_contender():
     cases = all_cases()
     for pattern, other, _ in targets.TARGETS:
         assert any(other in {"floor", *cases[name].contenders()} for name in fnmatch.filter(cases, pattern))
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_or_hangs_costs_only_its_own_result():
+    names = ["dies with the lock", "hangs when timed", "dies when timed", "sound"]
+    found = dict(workers.measured(names, troubled.prepare, limit=20))
+    assert [name for name in names if "error" not in found[name]] == ["sound"]
+    assert found["sound"] == {"others running": False}
+
+
+@pytest.mark.parametrize(("code", "kept"), [("same", ["done"]), ("changed", [])])
+def test_an_interrupted_run_keeps_what_the_same_code_measured(tmp_path, code, kept):
+    first = Journal(tmp_path, {"code": "same"})
+    first.add("done", timed(fusion=1))
+    first.add("crashed", {"error": "it crashed", "contenders": {}})
+    second = Journal(tmp_path, {"code": code})
+    assert [name for name in ("done", "crashed", "not begun") if second.has(name)] == kept
+
+
+def test_a_finished_run_is_not_resumed(tmp_path):
+    journal = Journal(tmp_path, {"gpu": "H200"})
+    journal.add("late", timed(fusion=2))
+    journal.add("early", timed(fusion=1))
+    cases = journal.finish(["early", "late"])
+    assert list(cases) == ["early", "late"]
+    assert json.loads((tmp_path / "results.json").read_text()) == {"gpu": "H200", "cases": cases}
+    assert not Journal(tmp_path, {"gpu": "H200"}).has("early")

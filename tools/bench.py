@@ -4,20 +4,18 @@
 
 Cases compile side by side in processes of their own, each with a time limit and an empty cache.
 They are then timed one at a time. A case that runs out of memory or misses a target beside others runs again alone.
+A run that was interrupted goes on where it stopped, if the code, the GPU and the options are the same.
 """
 
 from __future__ import annotations
 
 import argparse
 import fnmatch
-import json
-import multiprocessing
+import functools
+import hashlib
 import os
 import sys
-import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,65 +24,30 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs as a script
 
-from tools import results
+from tools import results, workers
 from tools.cases import Case, all_cases, sweep
+from tools.journal import Journal
 from tools.measure import Measurement, described
+
+_ROOT = Path(__file__).resolve().parent.parent
 
 
 def _cases(args: argparse.Namespace) -> dict[str, Case]:
     return all_cases() | {case.name: case for case in sweep.cases(args.seed)}
 
 
-def _worker(name: str, args: argparse.Namespace, cache: str, pipe: Connection, lock: Any) -> None:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+def _prepare(args: argparse.Namespace, name: str, lock: Any) -> Callable[[], dict[str, Any]]:
     measurement = Measurement(_cases(args)[name], args.skip, lock)
-    failed = None
     try:
         measurement.prepare()
     except (AssertionError, RuntimeError) as error:
         failed = {"error": described(error), "contenders": {}}
-    pipe.send("ready")
-    pipe.recv()
-    pipe.send(failed or measurement.time(args.profile))
-    pipe.recv()  # Leaving now would disturb the next case's timing.
-
-
-def _receive(pipe: Connection, deadline: float) -> Any:
-    try:
-        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else None
-    except EOFError:
-        return None
+        return lambda: failed
+    return functools.partial(measurement.time, args.profile)
 
 
 def _wave(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "triton"])
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        processes, pipes, lock = {}, {}, context.Lock()
-        for at, name in enumerate(names):
-            pipes[name], theirs = context.Pipe()
-            processes[name] = context.Process(
-                target=_worker, args=(name, args, f"{caches}/{at}", theirs, lock)
-            )
-            processes[name].start()
-            theirs.close()
-        deadline = time.monotonic() + args.limit
-        ready = {name: pipe for name, pipe in pipes.items() if _receive(pipe, deadline)}
-        for name in pipes.keys() - ready.keys():
-            processes[name].kill()
-        found = _time(ready, args.limit)
-        for process in processes.values():
-            process.kill()
-    failed = {"error": f"it crashed, or took more than {args.limit} s", "contenders": {}}
-    return ((name, found.get(name) or failed) for name in names)
-
-
-def _time(pipes: Mapping[str, Connection], limit: float) -> dict[str, Any]:
-    found = {}
-    for name, pipe in pipes.items():
-        pipe.send("go")
-        found[name] = _receive(pipe, time.monotonic() + limit)
-    return found
+    return workers.measured(names, functools.partial(_prepare, args), args.limit)
 
 
 def _may_pass_alone(name: str, result: dict[str, Any]) -> bool:
@@ -104,6 +67,19 @@ def _measured(names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[
                 yield name, result
     for name in crowded_out:
         yield from _wave([name], args)
+
+
+def _conditions(args: argparse.Namespace) -> dict[str, Any]:
+    """What two results must share to stand in one table."""
+    folders = [_ROOT / folder for folder in ("fusion_backend", "lowerings", "patterns", "tools")]
+    files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.suffix != ".pyc")
+    return {
+        "code": hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(),
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "skip": args.skip,
+        "profile": args.profile,
+    }
 
 
 def main() -> int:
@@ -133,14 +109,11 @@ def main() -> int:
         parser.error("the benchmarks need a CUDA GPU, and there is none")
     if args.workers > 1:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    args.out.mkdir(parents=True, exist_ok=True)
-    found: dict[str, Any] = {}
-    for name, result in tqdm(_measured(names, args), total=len(names), unit="case"):
-        found[name] = result
-        ordered = {name: found[name] for name in names if name in found}
-        (args.out / "results.json").write_text(
-            json.dumps({"torch": torch.__version__, "cases": ordered}, indent=1)
-        )
+    journal = Journal(args.out, _conditions(args))
+    left = [name for name in names if not journal.has(name)]
+    for name, result in tqdm(_measured(left, args), initial=len(names) - len(left), total=len(names)):
+        journal.add(name, result)
+    ordered = journal.finish(names)
     print(results.table(ordered))
     results.chart(ordered, args.out / "chart.png")
     return 1 if results.failures(ordered) else 0
