@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend import listening, registry
+from fusion_backend import listening, progress, registry
 from fusion_backend._torch import assembler, backward, ddp, dynamo, fx_nodes, hooks, inductor, pytree
 from fusion_backend._torch.modes import Modes
 from fusion_backend.codegen.device import UnsupportedGpuError, describe, is_previewing
@@ -59,6 +59,8 @@ class Compilation:
         self._is_watched = bool(listening.open_reports())
         self._untouched = functools.cache(lambda: fx_nodes.copied(gm))  # made before the first change
         self._record = listening.Record()
+        self._size = sum(node.op.startswith("call") for node in gm.graph.nodes)
+        self._searched: Findings | None = None
 
     def run(self) -> Callable[..., Any]:
         if is_previewing():
@@ -68,7 +70,16 @@ class Compilation:
                 describe(gpu)
         except UnsupportedGpuError as error:
             return inductor.savable(self._left_to_inductor(error))
-        return inductor.savable(self._fused())
+        with progress.telling(self._progress):
+            return inductor.savable(self._fused())
+
+    def _progress(self) -> str:
+        if self._searched is None:
+            doing = f"It is searching a graph of {self._size} operations for blocks to fuse"
+        else:
+            fused = len(self._searched.matches)
+            doing = f"It has fused {fused} blocks in a graph of {self._size} operations, and is building the kernels"
+        return f"{doing}. Later calls reuse the result, and later runs find the kernels in Inductor's cache."
 
     def _previewed(self) -> Callable[..., Any]:
         """Reports on a fused copy, and runs the graph itself uncompiled."""
@@ -87,6 +98,7 @@ class Compilation:
 
     def _fused(self) -> Callable[..., Any]:
         attempt = self._rewritten(self._gm, self._options)
+        self._searched = attempt.findings
         try:
             compiled = self._compiled(attempt)
         except Exception as error:
