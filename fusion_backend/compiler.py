@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import fx
 
-from fusion_backend import listening, offers, registry, versions
+from fusion_backend import listening, offers, progress, registry, versions
 from fusion_backend import options as fusion_options
 from fusion_backend._torch import breaks, dynamo, taking, whole
 from fusion_backend.codegen import device
-from fusion_backend.options import Options
+from fusion_backend.options import CUDA_GRAPHS, Options
 from fusion_backend.report import COMPILED_APART, Break, Report, definition_of, warn_once
 
 _NO_GRAPH = (
@@ -33,6 +33,17 @@ def backend(
     from fusion_backend.compilation import Compilation
 
     return Compilation(gm, inputs, ours, settings).run()
+
+
+def replaying_backend(
+    gm: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """`backend` with CUDA graphs that the caller need not know of. A graph with a backward pass gets none."""
+    from fusion_backend._torch import cuda_graphs
+
+    if cuda_graphs.has_gradients(gm):
+        return backend(gm, inputs, options={**options, CUDA_GRAPHS: False})
+    return cuda_graphs.shielded(gm, lambda: backend(gm, inputs, options=options))
 
 
 def explain(
@@ -89,12 +100,14 @@ def configure(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Opti
 
 
 def _reset() -> None:
-    from fusion_backend._torch import inductor
+    from fusion_backend._torch import cuda_graphs
 
-    inductor.reset()
+    cuda_graphs.reset()
+    progress.forget()
     warn_once.cache_clear()
 
 
-backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls this.
+# `torch.compiler.reset` calls this.
+backend.reset = replaying_backend.reset = _reset  # type: ignore[attr-defined]
 breaks.overhear(listening.break_listener)
 taking.intercept(offers.hook_for)

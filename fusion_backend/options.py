@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+CUDA_GRAPHS = "triton.cudagraphs"  # an option of Inductor's
 _PREFIX = "fusion."
 _TORCH_COMPILES_OWN = ("guard_filter_fn", "use_aoti")  # options that it passes to no backend
 

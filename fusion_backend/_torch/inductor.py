@@ -83,14 +83,6 @@ def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return BundledAOTAutogradSerializableCallable(compiled) if is_ahead_of_time else compiled
 
 
-def reset() -> None:
-    """Frees CUDA graphs, as `torch.compiler.reset` does for Inductor."""
-    if torch.cuda.is_initialized():
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-        reset_cudagraph_trees()
-
-
 @functools.cache
 def _register(custom_op: Any) -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:

@@ -1,5 +1,7 @@
 """Changes to PyTorch's objects that raise where they would otherwise do nothing."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -17,3 +19,16 @@ def replace_text(text: str, old: str, new: str) -> str:
     if old not in text:
         raise ValueError(f"this version of Inductor generates no {old!r} for fusion-backend to patch")
     return text.replace(old, new, 1)
+
+
+@contextlib.contextmanager
+def configured(config: Any, changes: Mapping[str, Any]) -> Iterator[None]:
+    """`config.patch(changes)` for a hot path: each `patch` defines a class for the collector to free."""
+    before = {name: getattr(config, name) for name in changes}
+    try:
+        for name, value in changes.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)

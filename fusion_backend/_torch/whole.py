@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch._dynamo import config, exc
 
 from fusion_backend import listening
-from fusion_backend._torch import breaks
+from fusion_backend._torch import breaks, patching
 from fusion_backend.report import Break, definition_of, users_line
 
 # Training, prefill and decoding each take several graphs before all their sizes are symbolic.
 _DEFAULT_LIMIT, _RAISED_LIMIT = 8, 64
 _BREAKS = exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
+_copies = itertools.count()
 
 
 class _NotTracedError(Exception):
@@ -57,7 +59,7 @@ class Compiler:
         if torch.is_grad_enabled():
             # The newest `transformers` sets a global in each layer, which would break the graph at a checkpoint.
             changes["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
-        with config.patch(changes):
+        with patching.configured(config, changes):
             if self._complain is None:
                 return self._as_asked(function, *args, **kwargs)
             try:  # Each of these errors comes before anything has run, so the call can be made again.
@@ -83,5 +85,6 @@ class Compiler:
 
 
 def _copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps its graphs, and counts them, by code object."""
-    return types.FunctionType(function.__code__.replace(), function.__globals__)
+    """Dynamo keeps its graphs, and counts them, by code object. It remembers which sizes vary by the code's name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return types.FunctionType(code, function.__globals__)

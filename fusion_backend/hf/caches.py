@@ -38,6 +38,13 @@ _ENCODER_FLAGS = ("is_encoder_decoder", "add_cross_attention")
 _FULL = "the cache is full: the tokens do not fit its max_cache_len"
 
 
+class _Count:
+    """The tokens in a cache, if the host knows them. A graph passes this on unread, so it guards no length."""
+
+    def __init__(self, tokens: int | None = None) -> None:
+        self.tokens = tokens
+
+
 class CheckedCache(StaticCache):
     """Refuses what it cannot hold, before any layer is changed.
 
@@ -61,13 +68,23 @@ class CheckedCache(StaticCache):
         # Nothing tells a cache that it serves cross-attention, but only self-attention asks for its mask's sizes.
         self._has_encoder = any(getattr(config, name, False) for name in _ENCODER_FLAGS)
         self._is_masked = self._is_step_stored = False
+        # The count now, the one before the last update, and the tokens that it added.
+        self._count, self._earlier, self._added = _Count(0), _Count(), 0
 
     def check_room(self, count: int) -> None:
-        """Raises unless `count` more tokens fit. Inside a graph, which cannot read the length, `update` asserts."""
+        """Raises unless `count` more tokens fit. Inside a graph, which cannot read the length, `update` asserts.
+
+        A decode step goes by the host's own count, and so waits for no kernel. Any other call reads the length.
+        """
         first = self.layers[self._first]
         if _is_in_graph(first.cumulative_length):
             return
-        if (total := int(first.cumulative_length) + count) > first.max_cache_len:
+        known = self._count
+        if known.tokens is None and self._earlier.tokens is not None:
+            known.tokens = self._earlier.tokens + self._added
+        if count != 1 or known.tokens is None or known.tokens >= first.max_cache_len:
+            known.tokens = int(first.cumulative_length)
+        if (total := known.tokens + count) > first.max_cache_len:
             raise ValueError(f"{total} tokens do not fit a cache with max_cache_len={first.max_cache_len}")
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -108,13 +125,15 @@ class CheckedCache(StaticCache):
             )
         self.check_room(count)
         first = self.layers[self._first]
-        if first.is_initialized and _is_in_graph(first.cumulative_length):
+        if first.is_initialized:  # The host cannot count the replays of a user's own CUDA graph.
             tracing.assert_on_device(first.cumulative_length + count <= first.max_cache_len, _FULL)
+        self._count, self._earlier, self._added = _Count(), self._count, count
         if self._is_masked:
             self._is_step_stored = True
 
     def reset(self) -> None:
         self._is_masked = self._is_step_stored = False
+        self._count = _Count(0)
         super().reset()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -154,6 +173,7 @@ class CheckedCache(StaticCache):
         if not 0 <= count <= length:
             raise ValueError(f"crop takes a count from -{length} to 0 here, not {-count}")
         super().crop(-count)
+        self._count = _Count(length - count)
 
     def _check_windows(self) -> None:
         if any(isinstance(layer, WindowLayer) for layer in self.layers):

@@ -12,25 +12,24 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import Cache, EncoderDecoderCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from fusion_backend import compiler, offers
 from fusion_backend._torch import replicas, tracing
-from fusion_backend._torch.marks import mark_constant, mark_static_address
+from fusion_backend._torch.marks import mark_constant
 from fusion_backend._torch.whole import Compiler
-from fusion_backend.hf import recurrences
+from fusion_backend.hf import recurrences, steps
+from fusion_backend.hf.allocation import Allocator
 from fusion_backend.hf.caches import CheckedCache
-from fusion_backend.hf.layers import QuantizedLayer
-from fusion_backend.hf.states import plain_tensors
+from fusion_backend.hf.masks import DeferredMasks, MaskMaker, with_masks
 from fusion_backend.hf.training import LossOnly, make_input_hooks_traceable
 from fusion_backend.listening import warn_of_lost_invariance
-from fusion_backend.options import asks_for_invariance
+from fusion_backend.options import CUDA_GRAPHS, asks_for_invariance
 from fusion_backend.report import COMPILED_APART, Break, definition_of
 from fusion_backend.scoped import setting
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_CUDA_GRAPHS = "triton.cudagraphs"
 _HEAD_OUTSIDE = (
     "The model is called without its head, and a head that the caller applies has other bits than `generate`. "
     "Take the logits from the whole model."
@@ -41,6 +40,7 @@ _is_running = contextvars.ContextVar("is_running", default=False)
 def compile(model: Model, *, return_logits: bool = True, **compile_kwargs: Any) -> Model:
     """Makes `forward` and all of `generate`, prefill too, run under this backend, and returns `model` itself.
 
+    Decode steps over a static cache replay CUDA graphs, unless the options have `"triton.cudagraphs": False`.
     `model` is a `PreTrainedModel` or a `PeftModel`. Unless `return_logits`, a call with `labels` in training mode
     returns None for its logits, so that the head fuses. `compile_kwargs` are those of `torch.compile`. Another call
     replaces the arguments.
@@ -70,7 +70,9 @@ def _compile(model: PreTrainedModel, return_logits: bool, compile_kwargs: dict[s
             # Every decode step reads the encoder's result, which the first step's CUDA graph would overwrite.
             may_replay = part is not encoder
             lacks_head = part is not model and part is model.base_model and _has_head(model)
-            _install(part, Forward(forward, compile_kwargs, may_replay, lacks_head))
+            _install(part, Forward(forward, compile_kwargs, Allocator(part), may_replay, lacks_head))
+    if encoder is None and not hasattr(type(model), "create_masks_for_generate"):
+        model.create_masks_for_generate = MaskMaker(model, model.forward)
     make_input_hooks_traceable(model)
     # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
     vars(model).pop("_optimize_model_for_decode", None)
@@ -99,13 +101,14 @@ class Forward:
         self,
         forward: Callable[..., Any],
         compile_kwargs: dict[str, Any],
+        allocator: Allocator,
         may_replay: bool = True,
         lacks_head: bool = False,
     ) -> None:
         """Unless `may_replay`, no call runs as a CUDA graph. `lacks_head` marks the model inside one with a head."""
         self.__wrapped__ = forward  # `generate` reads the signature.
         self._compile_kwargs, self._may_replay = compile_kwargs, may_replay
-        self._lacks_head = lacks_head
+        self._allocator, self._lacks_head = allocator, lacks_head
         self._parameters, self._source = [*inspect.signature(forward).parameters], definition_of(forward)
         ours, inductors = compiler.configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
         self.is_invariant = ours.batch_invariant
@@ -113,11 +116,16 @@ class Forward:
         settings = compile_kwargs | {"backend": compiler.backend}
         self._as_asked = Compiler(complain, **settings)
         # Inductor's global configuration may turn CUDA graphs on too, now or later.
-        options = {**inductors, **(compile_kwargs.get("options") or {}), _CUDA_GRAPHS: False}
-        self._without_cuda_graphs = Compiler(complain, **settings | {"mode": None, "options": options})
+        options = {**inductors, **(compile_kwargs.get("options") or {})}
+        settings |= {"mode": None, "options": options | {CUDA_GRAPHS: False}}
+        self._without_cuda_graphs = self._replaying = Compiler(complain, **settings)
+        if options.get(CUDA_GRAPHS, compile_kwargs.get("mode") != "max-autotune-no-cudagraphs"):
+            settings |= {"backend": compiler.replaying_backend, "options": options | {CUDA_GRAPHS: True}}
+            self._replaying = Compiler(complain, **settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.__wrapped__, self._compile_kwargs, self._may_replay, self._lacks_head)
+        settings = self._compile_kwargs, self._allocator, self._may_replay, self._lacks_head
+        return Forward, (self.__wrapped__, *settings)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -133,8 +141,13 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_inlined(self.is_invariant, self._source):
-            return self.__wrapped__(*args, **kwargs)
+            return self._through(_call, args, kwargs)
         return self._run(*args, **kwargs)
+
+    def _through(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(kwargs.get("attention_mask"), DeferredMasks):
+            return run(with_masks, self.__wrapped__, *args, **kwargs)
+        return run(self.__wrapped__, *args, **kwargs)
 
     # Another `torch.compile` around the model must not take over, with other options.
     @torch.compiler.disable(reason=COMPILED_APART)
@@ -142,27 +155,48 @@ class Forward:
         if self._lacks_head and self.is_invariant:
             warn_of_lost_invariance(Break(self._source, _HEAD_OUTSIDE))
         cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
-        count = self._token_count(args, kwargs)
-        if cache is not None and isinstance(growing := _parts(cache)[0], CheckedCache):
-            growing.check_room(count)
-        # A CUDA graph overwrites its results at each replay, so it must not be the one to allocate a cache.
-        is_step = cache is not None and count == 1 and all(map(_is_settled, _parts(cache)))
-        replays = self._may_replay and (cache is None or is_step)
-        run = self._as_asked if replays else self._without_cuda_graphs
         with setting(_is_running, True), offers.offering(recurrences.pattern_for):
-            result = run(self.__wrapped__, *args, **kwargs)
-        if cache is not None and not is_step:
-            _mark_static(cache)
+            if cache is not None:
+                return self._over(cache, args, kwargs)
+            return self._through(
+                self._as_asked if self._may_replay else self._without_cuda_graphs, args, kwargs
+            )
+
+    def _over(self, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        batch, count = self._tokens(given, args)
+        if isinstance(growing := steps.parts(cache)[0], CheckedCache):
+            growing.check_room(count)
+        # A CUDA graph holds the cache's addresses, so it must not be the one to allocate them.
+        is_settled = self._may_replay and count == 1 and steps.is_settled(cache)
+        if is_settled and steps.repeats(cache, given):
+            with self._with_varying_lengths(cache):
+                return self._through(self._replaying, args, kwargs)
+        if count == 1 and self._compile_kwargs.get("dynamic") is None:
+            steps.mark_growing(cache, given)
+        with (
+            self._allocator.allocating(cache, batch),
+            self._with_varying_lengths(cache) if count == 1 else contextlib.nullcontext(),
+        ):
+            result = self._through(self._as_asked if is_settled else self._without_cuda_graphs, args, kwargs)
+        steps.mark_static(cache)
         return result
 
-    def _token_count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        """How many tokens the call adds to its cache, or 0 if its arguments do not say."""
-        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+    def _with_varying_lengths(self, cache: Cache) -> contextlib.AbstractContextManager[None]:
+        is_automatic = self._compile_kwargs.get("dynamic") is None
+        return steps.with_varying_lengths(cache) if is_automatic else contextlib.nullcontext()
+
+    def _tokens(self, given: dict[str, Any], args: tuple[Any, ...]) -> tuple[int, ...]:
+        """The batch, and how many tokens the call adds to its cache. Both are 0 if the arguments do not say."""
         if "decoder_input_ids" in self._parameters:
             inputs = [given.get("decoder_input_ids"), given.get("decoder_inputs_embeds")]
         else:
             inputs = [given.get("input_ids"), given.get("inputs_embeds"), *args[:1]]
-        return next((x.shape[1] for x in inputs if isinstance(x, Tensor) and x.dim() > 1), 0)
+        return next((x.shape[:2] for x in inputs if isinstance(x, Tensor) and x.dim() > 1), (0, 0))
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _rebound(
@@ -201,25 +235,3 @@ def _is_inlined(is_invariant: bool, source: str) -> bool:
 
 
 mark_constant(_is_inlined)
-
-
-def _parts(cache: Cache) -> list[Cache]:
-    """The first is the one that grows with each token."""
-    if isinstance(cache, EncoderDecoderCache):
-        return [cache.self_attention_cache, cache.cross_attention_cache]
-    return [cache]
-
-
-def _is_settled(cache: Cache) -> bool:
-    """Whether a step only writes to tensors that the cache already has."""
-    return cache.is_compileable and all(
-        layer.is_settled if isinstance(layer, QuantizedLayer) else getattr(layer, "is_initialized", True)
-        for layer in cache.layers
-    )
-
-
-def _mark_static(cache: Cache) -> None:
-    """A static cache does this itself when it allocates, but not inside a graph."""
-    for layer in (layer for part in _parts(cache) if part.is_compileable for layer in part.layers):
-        for tensor in plain_tensors(layer) + (layer.tensors() if isinstance(layer, QuantizedLayer) else []):
-            mark_static_address(tensor)
