@@ -72,7 +72,7 @@ def inlined(
         if (value := term.tensor).body is None:
             return False
         if not must(value):
-            intact = all(source.is_available(at) for source in value.sources)
+            intact = all(source.is_available(at) or _is_filled(source) for source in value.sources)
             if not (may(value) and intact) or unsupported(value.body):
                 return False
         opened.add(value)
@@ -81,6 +81,11 @@ def inlined(
         return True
 
     return regions.backward(root, opens), opened
+
+
+def _is_filled(value: Value) -> bool:
+    """Whether `value` is one number, which a kernel need not read, whatever is written over it later."""
+    return value.body is not None and value.body.op == "const"
 
 
 def is_computable(value: Value, at: Value) -> bool:

@@ -332,7 +332,7 @@ class Trace:
         if may_overlap_itself(example(target)):  # A write to one element would change others.
             return False
         aliases, here = self._aliases[fake_tensors.storage(written[0])], self.position[node]
-        same = [alias for alias in aliases if example(alias) is example(target)]
+        same = [alias for alias in aliases if _is_same_tensor(example(alias), example(target))]
         others = [alias for alias in aliases if alias not in same]
         if any(
             not self.is_pure(alias) or self.modes[alias].grad != self.modes[node].grad for alias in aliases
@@ -383,6 +383,13 @@ def may_overlap_itself(tensor: torch.Tensor) -> bool:
             return True
         span += stride * max(size - 1, 0)
     return False
+
+
+def _is_same_tensor(a: Any, b: torch.Tensor) -> bool:
+    """For two that share their memory: whether either can stand for the other, as `x[:]` can for `x`."""
+    if a is b or not fake_tensors.is_fake(a) or b.requires_grad:  # Autograd tells a view from its base.
+        return a is b
+    return _layout(a) == _layout(b) and eager.as_expr(a.storage_offset()) == eager.as_expr(b.storage_offset())
 
 
 def _layout(value: Any) -> Any:

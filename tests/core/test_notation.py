@@ -124,6 +124,7 @@ FUNCTIONS = {
     ),
     "diagonals": lambda x, y: torch.diag_embed(x.diagonal(1)) @ y + x.diagonal(-1, 1, 0)[:, None],
     "literals": lambda x, y: x * torch.tensor(3.0) + y.masked_fill(x > 0, torch.inf).nan_to_num(posinf=7),
+    "ldexp": lambda x, y: torch.ldexp(x, y) + torch.ldexp(x.detach() * 2.0**-126, (y * 2).int() + 128),
     "rounds": _rounds,
 }
 

@@ -52,6 +52,33 @@ def test_each_format_is_read_as_it_is_stored(name):
     fuses(*linear_over(name, rows=3, outputs=48, width=512))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize("exponents", [(120, 130), (0, 3), (250, 256)], ids=str)
+@pytest.mark.quick(1)
+def test_transformers_own_decoder_of_mxfp4_fuses(exponents):
+    """It writes through a slice of all its result, and scales with `ldexp(..., out=)`."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def linear(x, weight):
+        return x @ convert_moe_packed_tensors(*weight)[0]
+
+    # The codes stand for 0 and ±0.5, which the largest exponent leaves finite.
+    weight = words((1, 48, 4, 32), 2) & 0x99, torch.randint(*exponents, (1, 48, 4), dtype=torch.uint8)
+    fuses(linear, (torch.randn(2, 128) * 2.0 ** ((127 - exponents[0]) // 2)).bfloat16(), weight)
+
+
+def test_a_write_through_a_slice_of_everything_reaches_each_later_use():
+    def linear(x, weight):
+        codes, scale = weight
+        decoded = codes * scale
+        before, whole, first = decoded.sum(), decoded[:], decoded[:1]
+        torch.mul(whole, 3, out=whole)
+        return x @ decoded.T, before, decoded[:], first + 0
+
+    inputs = torch.randn(2, 64), (words((16, 64), 1), torch.rand(16, 1))
+    torch.testing.assert_close(compiled(linear)(*inputs), linear(*inputs))
+
+
 def test_no_constant_is_added_to_a_pair_of_short_integers():
     """`ptxas` would drop it. The interpreter cannot show that."""
     linear, *inputs = linear_over("floats_put_together", rows=1, outputs=14336, width=1024)

@@ -124,10 +124,11 @@ def _elements(
     opaque: bool,
 ) -> list[Element | None]:
     rule = FOR_PATTERNS[name] if opaque and name in FOR_PATTERNS else RULES.get(name.removesuffix("_"))
-    if rule and "out" not in arguments:
-        call = Call(**arguments)
-        call.x = next(iter(arguments.values()))
-        call.arrays = [value for value in arguments.values() if isinstance(value, Array)]
+    first = next(iter(arguments.values()), None)
+    if rule and arguments.get("out", first) is first:  # With `out=x`, it is an op in place.
+        call = Call(**{name: value for name, value in arguments.items() if name != "out"})
+        call.arrays = [value for value in vars(call).values() if isinstance(value, Array)]
+        call.x = first
         call.shape, call.shapes, call.result_dtype = shapes[0], shapes, results[0].dtype
         try:
             found = rule(call)

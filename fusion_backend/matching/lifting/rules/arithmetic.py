@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from fusion_backend._torch import eager
+from fusion_backend.ir import algebra, intervals
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term, apply, where
@@ -98,6 +99,31 @@ def _pow(call: Call) -> Element:
     if isinstance(call.exponent, int | float) and call.exponent in POWERS:
         return _pointwise(POWERS[call.exponent], "x")(call)
     return _primitive("pow", "x", "exponent")(call)
+
+
+@rule("ldexp")
+def _ldexp(call: Call) -> Element:
+    """Where an integer's power of two is no normal float32, the result may still be one. So it takes several steps."""
+    if call.result_dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise NoRule
+    if call.other.dtype.is_floating_point or not call.x.dtype.is_floating_point:
+        return _pointwise(lambda x, other: x * apply("pow", 2.0, other), "x", "other")(call)
+
+    def clamped(term: Term, limit: int) -> Term:
+        return apply("minimum", apply("maximum", term, -limit, detail=0.5), limit, detail=0.5)
+
+    def element(at: Indices) -> Term:
+        term, exponent = call.x(at), tm.cast(call.other(at), torch.float32)
+        [origin] = algebra.inline(
+            [call.other(at)], lambda t: None if t.dtype.is_floating_point else algebra.opened(t)
+        )
+        steps = 2 if intervals.Interval(-252, 252).holds(intervals.of_term(origin)) else 3
+        for _ in range(steps):
+            step = clamped(exponent, 126)
+            term, exponent = term * apply("exp2", step), exponent - step
+        return term
+
+    return element
 
 
 @rule("gelu")
