@@ -4,6 +4,7 @@ from fusion_backend import registry
 from fusion_backend.patterns import (
     attention,
     einsum,
+    experts,
     indexer,
     invariant,
     linear_log_softmax,
@@ -13,7 +14,8 @@ from fusion_backend.patterns import (
 )
 
 __all__ = [
-    "attention", "einsum", "indexer", "invariant", "linear_log_softmax", "mhc", "recurrence", "short_convolution",
+    "attention", "einsum", "experts", "indexer", "invariant", "linear_log_softmax", "mhc", "recurrence",
+    "short_convolution",
 ]  # fmt: skip
 
 registry.mark_as_built_in()  # Registering a pattern imports this package first, so no user's is among them.

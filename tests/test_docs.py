@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fusion_backend
 from fusion_backend import listening
 from fusion_backend.testing import interpret
+from tests.support import moe
 from tests.support.attention.caches import assert_attends, decode_inputs
 from tests.support.docs import PAGES, ROOT, examples
 from tests.support.heads import head_inputs
@@ -73,6 +74,12 @@ def indexers():
     q, k, weights = torch.randn(5, 4, 16), torch.randn(12, 16), torch.randn(5, 4)
     yield {"q": q, "k": k, "weights": weights, "mask": torch.rand(5, 12) < 0.8}
     yield {"indexer"}
+
+
+@scene("experts.md")
+def experts():
+    yield dict(zip(("x", "up", "down", "weights", "ids"), moe.inputs(), strict=True))
+    yield {"experts"}
 
 
 @scene("transformers.md")

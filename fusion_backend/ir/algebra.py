@@ -224,6 +224,18 @@ def is_reshape(element: Term, view: Computed) -> bool:
     return same_place and ix.numel(source.shape) == ix.numel(view.shape)
 
 
+def ungathered(term: Term, lookup: tm.Lookup, axis: Axis) -> Term:
+    """`term` with `axis` wherever it has the index `lookup`."""
+
+    def plain(part: Term) -> Term | None:
+        if lookup not in tm.lookups(part.indices):
+            return None
+        indices = [ix.substitute(index, {lookup: axis}) for index in part.indices]
+        return tm.read(part.tensor, indices) if part.op == "read" else tm.index(indices[0])
+
+    return tm.rewrite([term], plain)[0]
+
+
 def rolled(terms: Sequence[Term], axis: Axis) -> Term | None:
     """One term over `axis` that gives `terms` in turn: the body of the Python loop that wrote them."""
 

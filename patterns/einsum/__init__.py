@@ -14,6 +14,7 @@ from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter, quantisation
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.patterns.einsum import exclusions, fusing, quantised
+from fusion_backend.patterns.experts import calls_of_experts
 from fusion_backend.patterns.indexer import products_of_indexers
 from fusion_backend.patterns.recurrence.shapes import products_of_steps
 from fusion_backend.registry import register_search
@@ -31,7 +32,9 @@ def contraction(left: Hole, right: Hole, epilogue: Hole) -> Term:
 @register_search("einsum", priority=0)
 def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     attention = functools.cache(lambda: exclusions.around_softmaxes(graph))  # Inductor makes SDPA of these.
-    later = functools.cache(lambda: products_of_steps(graph) | products_of_indexers(graph))
+    later = functools.cache(
+        lambda: products_of_steps(graph) | products_of_indexers(graph) | calls_of_experts(graph)
+    )
     decoded = functools.cache(lambda: quantisation.decoded_values(graph))
 
     def is_ours(value: Value) -> bool:

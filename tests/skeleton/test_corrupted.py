@@ -8,10 +8,11 @@ from fusion_backend.matching.match import Match
 from fusion_backend.patterns import einsum, mhc
 from fusion_backend.patterns.attention import skeleton as attention
 from fusion_backend.patterns.einsum import b, k, m, n
+from fusion_backend.patterns.experts import skeleton as experts
 from fusion_backend.patterns.linear_log_softmax import skeleton as head
 from fusion_backend.patterns.mhc import h, i, j, r, s, t
 from fusion_backend.skeleton import Exp, Hole, Operand, Optional, Sum, skeleton
-from tests.support import contractions, heads
+from tests.support import contractions, heads, moe
 from tests.support.attention import blocks, caches
 from tests.support.attention.spellings import plain
 from tests.support.mhc import post, relatives, spellings
@@ -66,6 +67,23 @@ def head_with(sums, tokens=(head.t,)):
     return corrupted
 
 
+def experts_with(rows="tjk", chosen="tj", first="eik", second="eni", firsts=2):
+    """The experts' skeleton with other indices for a part, or with one first product. `e` is the chosen expert."""
+
+    def corrupted(
+        x: Operand, ids: Operand, gate: Hole, up: Hole, down: Hole, activation: Hole, weighted: Hole
+    ):
+        def at(names):
+            return tuple(ids[at(chosen)] if name == "e" else getattr(experts, name) for name in names)
+
+        sums = [Sum(experts.k, x[at(rows)] * weight[at(first)]) for weight in (gate, up)[:firsts]]
+        total = Sum(experts.i, activation(*sums)[at("tji")] * down[at(second)])
+        return Sum(experts.j, weighted(total)[at("tjn")])
+
+    return corrupted
+
+
+EXPERTS = "experts", experts.experts
 ATTENTION = "attention", attention.attention
 QUANTISED = "quantized_attention", attention.attention
 HEAD = "linear_log_softmax", head.linear_log_softmax
@@ -89,6 +107,11 @@ CASES = [
     (*HEAD, head_with(lambda z: [z]), heads.log_probs, heads.head_inputs),
     (*HEAD, head_with(lambda z: [Exp(z)], tokens=()), heads.log_probs, heads.head_inputs),
     (*HEAD, head_with(lambda z: [Exp(z)]), heads.entropy, heads.head_inputs),
+    (*EXPERTS, experts_with(first="ik"), moe.by_sorting, moe.inputs),
+    (*EXPERTS, experts_with(second="ni"), moe.by_bmm, moe.inputs),
+    (*EXPERTS, experts_with(chosen="t"), moe.summed_by_the_product, moe.inputs),
+    (*EXPERTS, experts_with(rows="tk"), moe.weighted_first, moe.inputs),
+    (*EXPERTS, experts_with(firsts=1), moe.by_einsum, moe.inputs),
 ]
 
 
@@ -111,6 +134,7 @@ def test_a_family_stops_fusing(pattern, declared, corrupted, function, inputs, m
     [
         (*ATTENTION, attention_with(), blocks.causal, blocks.operands),
         (*HEAD, head_with(lambda z: [Exp(z)]), heads.log_probs, heads.head_inputs),
+        (*EXPERTS, experts_with(), moe.weighted_first, moe.inputs),
     ],
 )
 def test_only_the_corruption_stops_it(pattern, declared, intact, function, inputs, monkeypatch):

@@ -38,7 +38,7 @@ ARCHITECTURES = {
     "bert": ({}, {}),
     "qwen3": (GROUPED | {"attn_implementation": "eager"}, {}),
     "gemma2": (GROUPED | {"attn_implementation": "eager"}, {}),
-    "mixtral": (GROUPED | EXPERTS | {"num_local_experts": 4}, {}),
+    "mixtral": (GROUPED | EXPERTS | {"num_local_experts": 4}, {"experts": 1}),
     "gpt_neox": ({"rotary_pct": 0.5}, {}),
     "bloom": ({}, {}),
     "t5": ({"d_kv": 16, "d_ff": 160}, {}),

@@ -12,6 +12,7 @@ from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from tests.support import moe
 from tests.support.heads import head_inputs
 from tests.support.mhc import spellings as mhc
 
@@ -182,6 +183,15 @@ def _experts(number):
 @use("einsum", _experts, 4)
 def expert(x, codes, scales, experts):
     return x @ (codes[experts].float() * scales[experts]).mT
+
+
+def _routed(number):
+    return *moe.inputs(dtype=torch.float32)[:-1], among(number, (5, 2), 4, (3, 1))
+
+
+@use("experts", _routed, 4)
+def routed_expert(x, up, down, weights, ids):
+    return moe.by_bmm(x, up, down, weights, ids)
 
 
 def _coded_weight(number):

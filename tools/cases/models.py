@@ -81,19 +81,19 @@ def check(function: Callable[..., Any], result: Any, inputs: Sequence[Any]) -> N
         assert error <= 2 * baseline, f"off by {error:.3g}; eager by {baseline:.3g}"
 
 
-def _inputs(name: str, batch: int, tokens: int, trains: bool) -> list[Any]:
-    own = model(name).train(trains).requires_grad_(trains)
+def _inputs(name: str, batch: int, tokens: int, trains: bool, **settings: Any) -> list[Any]:
+    own = model(name, **settings).train(trains).requires_grad_(trains)
     if name == "vit":
         return [own, torch.randn(batch, 3, 224, 224, device="cuda", dtype=torch.bfloat16)]
     return [own, torch.randint(1, own.config.vocab_size, (batch, tokens), device="cuda")]
 
 
-def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
+def _case(name: str, batch: int, tokens: int, trains: bool = False, **settings: Any) -> Case:
     function, runs = (loss, with_gradients) if trains else (logits, lambda run: run)
     return Case(
         f"model/{name}/{'training' if trains else 'prefill'}",
         function,
-        functools.partial(_inputs, name, batch, tokens, trains),
+        functools.partial(_inputs, name, batch, tokens, trains, **settings),
         functools.partial(check, runs(function)),
         moved_bytes=0,
         runs=runs,
@@ -128,6 +128,8 @@ def cases() -> Iterator[Case]:
     ):
         yield _case(name, batch, tokens)
         yield _case(name, batch, tokens, trains=True)
+    yield _case("qwen3-moe", 2, 2048, head_dim=128)
+    yield _case("qwen3-moe", 4, 2048, trains=True, head_dim=128)
     for name in ("qwen3", "qwen3-moe"):
         yield _invariant(_case(name, 4, 2048))
         yield _invariant(_case(name, 4, 2048, trains=True))

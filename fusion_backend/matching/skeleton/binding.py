@@ -409,17 +409,20 @@ class Binder:
         return self._peeled(root if square is factor else tm.apply("detach", root))
 
     def _gather(self, part: Term, bindings: Bindings) -> bool:
-        """Splits the term of a gathered part into the tensor and the positions. False unless it has one lookup."""
+        """Splits the term of a gathered part into the tensor and the positions. False unless one lookup gathers it.
+
+        A hole may read several tensors by that lookup, as a weight that is decoded after its gather does.
+        """
         [ours], [positions], term = tm.lookups(part.indices), part.args, algebra.peel(bindings[part])
-        read = tm.undetached(term)
-        if read.op != "read" or len(read.args) != 1:
+        if tm.undetached(term).op != "read" and not isinstance(part.tensor, Hole):
             return False
-        [theirs] = tm.lookups(read.indices)
-        self.axes[ours] = (Axis(f"over_{positions.tensor.name}", theirs.size),)
-        whole = read.tensor[tuple(ix.substitute(i, {theirs: self.axes[ours][0]}) for i in read.indices)]
-        bindings |= {part: whole if read is term else tm.apply("detach", whole), positions: theirs.term}
-        own = {axis for index in part.indices for axis in self.axes[index]}
-        return whole.free <= own and theirs.term.free <= self._axes_of(positions)
+        lookups = {at for read in tm.reads(term) for at in tm.lookups(read.indices)}
+        if len(found := [at for at in lookups if at.term.free <= self._axes_of(positions)]) != 1:
+            return False
+        self.axes[ours] = (Axis(f"over_{positions.tensor.name}", found[0].size),)
+        whole = algebra.ungathered(term, found[0], self.axes[ours][0])
+        bindings |= {part: whole, positions: found[0].term}
+        return whole.free <= {axis for index in part.indices for axis in self.axes[index]}
 
 
 def _exponent(factor: Term) -> Term | None:
