@@ -15,6 +15,7 @@ import torch
 
 MOST_TOKENS = 64
 _FEWEST, _PROFILED = 4, 20
+_LAUNCH_CYCLES = 2_000_000  # The GPU spins for these while the host launches a graph.
 
 Event = tuple[float, float, str]  # when a kernel or a copy starts and ends, and its name
 
@@ -31,11 +32,9 @@ class Tokens:
 
         Kernels that overlap count their wait, so their durations do not add up to a step's time.
         """
-        replayed: list[Any] = []
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replayed.append(graph)):
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay"):
             around = self._per_token(_busy)
-        self._generate(_FEWEST)  # It leaves the cache room for the replays.
-        return [around + sum(map(_replay_time, dict.fromkeys(replayed)))]
+        return [around + self._in_replays()]
 
     def kernels(self) -> dict[str, float]:
         return {name: round(spent, 2) for name, (spent, _) in self.launches().items()}
@@ -59,6 +58,25 @@ class Tokens:
             "busy": round(self._per_token(_busy)),
             "launches": round(self._per_token(len)),
         }
+
+    def _in_replays(self) -> float:
+        """A graph may overwrite its inputs, so each replay is timed where `generate` makes it."""
+        replay, pairs = torch.cuda.CUDAGraph.replay, []
+
+        def timed(graph: torch.cuda.CUDAGraph) -> None:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(_LAUNCH_CYCLES)
+            start.record()
+            replay(graph)
+            end.record()
+            pairs.append((start, end))
+
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
+            self._generate(_PROFILED + 1)  # The prefill makes the first token.
+        torch.cuda.synchronize()
+        times = [start.elapsed_time(end) * 1e3 for start, end in pairs]
+        graphs = len(times) // _PROFILED
+        return sum(statistics.median(times[at::graphs]) for at in range(graphs))
 
     def _per_token(self, measure: Callable[[Sequence[Event]], float]) -> float:
         return (measure(self._events(_PROFILED)) - measure(self._events(_FEWEST))) / (_PROFILED - _FEWEST)
@@ -85,14 +103,3 @@ def _busy(events: Sequence[Event]) -> float:
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return total
-
-
-def _replay_time(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # keeps the GPU busy while the first one that counts is launched
-    start.record()
-    for _ in range(_PROFILED):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / _PROFILED
