@@ -10,9 +10,10 @@ import torch
 
 from fusion_backend._torch import pytree
 from fusion_backend._torch.fx_nodes import example
+from fusion_backend.ir.index import Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.lifting.array import Array, Call, Element
+from fusion_backend.matching.lifting.array import Array, Call, Element, Indices, replaced
 from fusion_backend.matching.lifting.lift import lift
 
 SCATTERS = frozenset({"index_copy", "index_put", "index_add", "scatter", "scatter_add", "scatter_reduce"})
@@ -50,7 +51,7 @@ class Scatter:
 
     base: Array
     dim: int
-    count: Any  # the size of `source` along `dim`. In every other dimension it has the size of `base`.
+    count: Expr  # the size of `source` along `dim`. In every other dimension it has the size of `base`.
     position: Element
     source: Element
     adds: bool
@@ -60,10 +61,8 @@ def scatter_of(value: Value) -> Scatter | None:
     """`value` as a scatter, whichever op spells it."""
     if not value.operations & SCATTERS or not (call := last_call(value)) or call.name not in SCATTERS:
         return None
-    base, adds = (
-        call.x,
-        call.name.endswith(("add", "reduce")) or bool(call.get("accumulate") or call.get("reduce")),
-    )
+    base = call.x
+    adds = call.name.endswith("add") or bool(call.get("accumulate") or call.get("reduce"))
     if call.get("reduce", "add") not in ("add", "sum") or not call.get("include_self", True):
         return None
     given = [(call.dim, call.index)] if call.name != "index_put" else [*enumerate(call.indices)]
@@ -76,13 +75,10 @@ def scatter_of(value: Value) -> Scatter | None:
     if index.dtype not in (torch.int32, torch.int64) or source.rank > base.rank:
         return None
     if call.name.startswith("scatter"):
-        others = [size for at, size in enumerate(index.shape) if at != dim]
-        covers = index.rank == base.rank and others == [
-            size for at, size in enumerate(base.shape) if at != dim
-        ]
+        covers = index.rank == base.rank and replaced(index.shape, dim) == replaced(base.shape, dim)
         return Scatter(base, dim, index.shape[dim], index, source, adds) if covers else None
 
-    def position(at: Any) -> Term:
+    def position(at: Indices) -> Term:
         return index([at[dim]])
 
     return Scatter(base, dim, index.shape[0], position, source, adds) if index.rank == 1 else None

@@ -25,9 +25,7 @@ class Chain:
 
     firsts: tuple[fx.Node, ...]
     second: fx.Node
-    ids: frozenset[
-        fx.Node
-    ]  # the integer tensors that pick the weights, and those that they are computed from
+    ids: frozenset[fx.Node]  # the integer tensors that pick the weights, and their integer sources
     sort: fx.Node | None  # for grouped products, the permutation that is nearest before their rows
 
 
@@ -44,7 +42,7 @@ def chains(graph: Graph) -> Iterator[Chain]:
             sort = _nearest_sort(firsts[0]) if is_grouped(product) else None
             ids |= _integer_origins(sort.operands if sort else ())
             nodes = tuple(own.node for own in firsts)
-            yield Chain(nodes, product.node, frozenset(own.node for own in ids), sort and sort.node)
+            yield Chain(nodes, product.node, frozenset(own.node for own in ids), sort.node if sort else None)
 
 
 def is_grouped(value: Value) -> bool:
@@ -56,9 +54,13 @@ def is_gather(value: Value) -> bool:
     return _name(value) in _GATHERS and any(map(_is_integer, value.operands[1:]))
 
 
+def has_sum(value: Value) -> bool:
+    return bool(value.operations & prefilter.SUMS - prefilter.PRODUCTS) or prefilter.contracts(value)
+
+
 def is_cheap(value: Value) -> bool:
-    """Whether `value` has no large sum, and moves no row by data that it adds up."""
-    return not (value.operations & (prefilter.SUMS | SCATTERS) or is_grouped(value))
+    """Whether `value` neither sums nor scatters."""
+    return not (has_sum(value) or value.operations & SCATTERS or is_grouped(value))
 
 
 def cheap_users(values: Iterable[Value]) -> list[Value]:
@@ -75,7 +77,7 @@ def _routed_products(graph: Graph) -> dict[Value, set[Value]]:
         elif value.fake.dim() > 2 and is_gather(value) and value.operands[0].fake.dim() > 2:
             ids = _integer_origins(value.operands[1:])
             after = prefilter.nearby([value], functools.partial(_weights_after, value), FARTHEST)
-            for user in (user for weight in after for user in weight.users):
+            for user in filter(has_sum, (user for weight in after for user in weight.users)):
                 if prefilter.may_multiply_and_sum(user) and prefilter.SDPA not in user.operations:
                     found.setdefault(user, set()).update(ids)
     return found

@@ -60,12 +60,8 @@ class Carrier:
             [term] = tm.rewrite([term], lambda t: totals[t.tensor][t.indices] if t.tensor in totals else None)
             return self._hole(tm.substitute(term, {second.summed: inner, terms.column: output}), name)
 
-        if any(
-            read.tensor in totals and read.tensor != second.product.total for read in tm.reads(terms.result)
-        ):
-            raise Unfusable(
-                "its first product is also used after its second, and the kernels do not store it."
-            )
+        if {own.product.total for own in firsts} & {read.tensor for read in tm.reads(terms.result)}:
+            raise Unfusable("its first product is used again after its second. Compute that apart to fuse.")
         rows = self._without_needless_detach(tm.substitute(firsts[0].rows, {firsts[0].summed: width}))
         layer = ExpertLayer(
             self._token, self._choice, self._expert, hole(routing.chosen, "ids"),
@@ -105,18 +101,18 @@ class Carrier:
         role = roles([term])
 
         def carried(part: Term) -> Term | None:
-            plain = algebra.ungathered(part, self._routing.expert, self._expert) if part.indices else part
-            if part.op == "index" and not part.args and part.free & {*self._terms.token_axes}:
+            if part.op == "index" and not part.args and part.free.intersection(self._terms.token_axes):
                 return self._view("positions", part)
-            if not isinstance(part.tensor, Value):
-                return None if plain is part else plain
-            if plain.free.isdisjoint(pairs):
-                return self._view(role[part], plain) if plain.args else None if plain is part else plain
-            if part.args and part.free - pairs:
-                raise Unfusable(
-                    f"`{part.tensor.name}` is gathered for each pair and column, but not by the expert's id alone."
-                )
-            return self._view(name or role[part], part)
+            plain = algebra.ungathered(part, self._routing.expert, self._expert) if part.indices else part
+            if isinstance(part.tensor, Value) and plain.free & pairs:
+                if part.args and part.free - pairs:
+                    raise Unfusable(
+                        f"`{part.tensor.name}` is gathered for each pair and column, but not by the expert's id alone."
+                    )
+                return self._view(name or role[part], part)
+            if isinstance(part.tensor, Value) and plain.args:
+                return self._view(role[part], plain)
+            return None if plain is part else plain
 
         [term] = algebra.inline([term], carried)
         names = dict.fromkeys(self._terms.choice_axes, self._choice)
@@ -124,12 +120,15 @@ class Carrier:
 
     def _view(self, name: str, term: Term, whole: bool = False) -> Term:
         """A read of a new input that holds `term`. With `whole`, it has a row for each token even if all are alike."""
-        if term not in self._views or whole:
-            dims = {self._token: self._terms.token_axes, self._choice: self._terms.choice_axes}
-            dims = {a: own for a, own in dims.items() if term.free & {*own} or (whole and a is self._token)}
-            dims |= {axis: (axis,) for axis in ix.by_name(term.free - self._terms.pair_axes)}
-            is_taken = any(own.name == name + POINTER for own in self.inputs.buffers)
-            name = f"{name}_{len(self._views)}" if is_taken or self._views.get(term) else name
+        if term not in self._views:
+            terms, dims = self._terms, dict[Axis, tuple[Axis, ...]]()
+            if whole or term.free.intersection(terms.token_axes):
+                dims[self._token] = terms.token_axes
+            if term.free.intersection(terms.choice_axes):
+                dims[self._choice] = terms.choice_axes
+            dims |= {axis: (axis,) for axis in ix.by_name(term.free - terms.pair_axes)}
+            if any(own.name == name + POINTER for own in self.inputs.buffers):
+                name = f"{name}_{len(self._views)}"
             buffer = Buffer(name + POINTER, tuple(self.inputs.size(axis.size) for axis in dims), term.dtype)
             self.inputs.add(buffer, functools.partial(self._tensor, term, [*dims.values()]))
             self._views[term] = buffer[tuple(dims)]
@@ -137,14 +136,10 @@ class Carrier:
 
     def _tensor(self, term: Term, dims: Sequence[tuple[Axis, ...]], builder: Builder) -> Any:
         """The backward pass reads it, where eager's may have kept only a sorted copy."""
-        kept = {
-            read.tensor for read in tm.reads(term) if self._trains and read.tensor.is_available(self._end)
-        }
-        saved = {value: builder.saveable(value) for value in sorted(kept, key=lambda own: own.position)}
+        values = dict.fromkeys(read.tensor for read in tm.reads(term) if self._trains)
+        saved = {value: builder.saveable(value) for value in values if value.is_available(self._end)}
         tensor = builder.tensor(term, sum(dims, ()), saved)
         return tensor.reshape([builder.size(ix.extent(dim)) for dim in dims])
 
     def _without_needless_detach(self, term: Term) -> Term:
-        return (
-            term if self._trains else tm.rewrite([term], lambda t: t.args[0] if t.op == "detach" else None)[0]
-        )
+        return term if self._trains else tm.rewrite([term], tm.undetached)[0]

@@ -58,9 +58,13 @@ def _counted(count: Term, expert: Expr, sort: Sort) -> Groups | None:
         return Groups(experts, INVALID, experts, experts)
     if not isinstance(value, Value) or count.indices != (expert,) or not _holds_counts(count.dtype):
         return None
-    if not ix.is_static(bins := value.shape[0]):
+    call, bins = last_call(value), value.shape[0]
+    if call and call.name == "bincount" and call.weights is None and _are_keys(call.x, sort):
+        past = INVALID if bins == experts else experts  # A further bin is an error, unless it is cut off.
+        return Groups(experts, INVALID, past, past)
+    if not ix.is_static(bins):
         return None
-    if (call := last_call(value)) and call.name == "histc":
+    if call and call.name == "histc":
         has_bins = call.min == 0 and call.max in (bins - 1, bins) and bins <= _MOST_BINS
         first_past = experts - 1 if call.max == bins == experts else experts  # The last bin includes `max`.
         return Groups(experts, INVALID, first_past, experts) if has_bins and _are_keys(call.x, sort) else None

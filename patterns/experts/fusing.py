@@ -13,7 +13,6 @@ from torch import fx
 
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
-from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.experts import cost
@@ -35,6 +34,7 @@ from fusion_backend.skeleton import Miss
 
 _MOST_PAIRS = 2**31
 _MOST_CHOICES = 64  # A longer sum is over something else, such as the tokens.
+_TOO_MANY = f"it routes 2³¹ rows or more, or over {_MOST_CHOICES} for a token. Cut it in pieces to fuse."
 _NO_SKELETON = (
     "its products are not one or two of the same rows and then one more, each with the matrix of the row's "
     "expert."
@@ -88,10 +88,10 @@ def _ends(second: Value) -> list[Value]:
     """Where the block might end: at the sum over the choices, or else as soon as its rows are in the tokens' order."""
 
     def sums(value: Value) -> bool:
-        return bool(value.operations & (prefilter.SUMS | SCATTERS)) and value.count < second.count
+        return not candidates.is_cheap(value) and value.count < second.count
 
     def users(value: Value) -> list[Value]:
-        return regions.consumers(value) if value is second or not value.operations & prefilter.SUMS else []
+        return regions.consumers(value) if value is second or not candidates.has_sum(value) else []
 
     walk = regions.forward(second, users, lambda value: value.dtype in FLOATS)
     after = [*itertools.islice(walk, limits.LONGEST_EPILOGUE)]
@@ -105,23 +105,14 @@ def _ends(second: Value) -> list[Value]:
 def _with_its_cast(total: Value) -> Value:
     """`total`, or the cast of it that is its only use."""
     for after in regions.consumers(total) if regions.sole_use(total) else ():
-        is_cast = after.body and after.body.op == "cast" and algebra.is_skippable(after.body)
-        if (
-            is_cast
-            and after.body.args[0] is total[total.axes]
-            and after.dtype.itemsize < total.dtype.itemsize
-        ):
+        is_narrower = after.dtype in FLOATS and after.dtype.itemsize < total.dtype.itemsize
+        if is_narrower and after.body is tm.cast(total[total.axes], after.dtype):
             return after
     return total
 
 
 def _block(chain: Chain, end: Value, decoded: Collection[fx.Node]) -> ExpertBlock:
-    graph, trains, is_sorted = (
-        end.graph,
-        end.fake.requires_grad,
-        candidates.is_grouped(end.graph.value(chain.second)),
-    )
-    reader = PairReader(chain, end)
+    graph, trains, reader = end.graph, end.fake.requires_grad, PairReader(chain, end)
     terms = reader.read()
     if not ix.is_static(*(axis.size for own in terms.products for axis in (own.column, *own.term.detail))):
         raise Unfusable("a width of its experts is symbolic. Keep their shapes static to fuse.")
@@ -130,24 +121,17 @@ def _block(chain: Chain, end: Value, decoded: Collection[fx.Node]) -> ExpertBloc
         raise NotExperts(_NO_SKELETON)
     if not (graph.options.batch_invariant or terms.pair_axes <= routing.expert.term.free):
         raise NotExperts("whole sequences share an expert, and a batched product suits that.")
-    if escaping := _escaping(graph.values(reader.nodes), end):
-        raise Unfusable(
-            f"{place(escaping)} is also used outside the experts, and the kernels do not store it."
-        )
+    if value := _escaping(graph.values(reader.nodes), end):
+        raise Unfusable(f"{place(value)} is also used outside the experts, and the kernels do not store it.")
     if points(graph, terms.pair_axes) >= _MOST_PAIRS or points(graph, terms.choice_axes) > _MOST_CHOICES:
-        raise Unfusable(
-            f"it routes 2³¹ rows or more, or over {_MOST_CHOICES} for a token. Cut it in pieces to fuse."
-        )
-    reasons = []
-    for codes in (decoded, ())[
-        : 1 + bool(decoded and is_sorted)
-    ]:  # Eager writes the sorted spelling's weights out.
+        raise Unfusable(_TOO_MANY)
+    # Before a grouped product, Inductor writes all the quantised weights out. So may we, if we cannot decode them.
+    for codes in [decoded, ()] if decoded and terms.groups else [decoded]:
         carrier = Carrier(end, routing, codes)
         op = carrier.op(*bound)
-        if not (reason := op.layer.objection(trains) or _why_slower(op, terms, end, is_sorted)):
+        if not (reason := op.layer.objection(trains) or _why_slower(op, terms, end)):
             return ExpertBlock(end, reader.nodes, terms, carrier.inputs, op)
-        reasons.append(reason)
-    raise Unfusable(reasons[-1])
+    raise Unfusable(reason)
 
 
 def _escaping(inside: Sequence[Value], end: Value) -> Value | None:
@@ -157,9 +141,9 @@ def _escaping(inside: Sequence[Value], end: Value) -> Value | None:
     return min(regions.escaping(floats, [*inside, *fills]), key=lambda value: value.position, default=None)
 
 
-def _why_slower(op: Experts, terms: PairTerms, end: Value, is_sorted: bool) -> str | None:
+def _why_slower(op: Experts, terms: PairTerms, end: Value) -> str | None:
     """Without a sort, Inductor copies an expert for each pair, and is never faster."""
     options, tokens = end.graph.options, points(end.graph, terms.token_axes)
-    if options.batch_invariant or options.interpret or not is_sorted:
+    if options.batch_invariant or options.interpret or not terms.groups:
         return None
     return cost.objection(op.layer, tokens, describe(end.fake.device), op.trains)

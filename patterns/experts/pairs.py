@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import sympy
 import torch
 
 from fusion_backend.codegen.plan import Buffer
@@ -15,9 +16,9 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.matching import inlining, regions
+from fusion_backend.matching import regions
 from fusion_backend.matching.graph import Value
-from fusion_backend.matching.lifting.array import Indices, fresh, replaced
+from fusion_backend.matching.lifting.array import Array, Indices, fresh, replaced
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.experts import candidates, sorting
 from fusion_backend.patterns.experts.calls import last_call, scatter_of
@@ -25,10 +26,10 @@ from fusion_backend.patterns.experts.candidates import Chain
 from fusion_backend.patterns.experts.counting import Groups, groups_of
 from fusion_backend.patterns.experts.positions import INDEX_DTYPES, position_of, settled
 
-_DIVISIONS = {"floor_divide": ix.floordiv, "remainder": ix.mod}
+_DIVISIONS = {"div": ix.floordiv, "floor_divide": ix.floordiv, "remainder": ix.mod}
 _NO_SORT = (
     "its rows do not come from an ascending sort of the experts' ids in this graph. Sort the flattened ids, gather "
-    "the tokens and undo the sort in one compiled function to fuse."
+    "the tokens and undo the sort in one graph to fuse. `bincount` breaks a graph, and `histc` does not."
 )
 _OTHER_ENDS = (
     "the ends of its groups are not known to be those of the sorted ids. Count the ids with `histc` and `cumsum`, "
@@ -96,7 +97,7 @@ class PairReader:
         self.nodes = regions.descendants(map(graph.value, chain.firsts), end)
         # The gathers by the ids, such as the biases, and what follows from those.
         self._routed = {own.node for own in candidates.cheap_users(map(graph.value, chain.ids))} - chain.ids
-        self._sort = chain.sort and sorting.Sort.of(graph.value(chain.sort), self._simplified)
+        self._sort = sorting.Sort.of(graph.value(chain.sort), self._simplified) if chain.sort else None
         if not self._sort and candidates.is_grouped(graph.value(chain.second)):
             raise Unfusable(_NO_SORT)
         # No index shows that a tensor of one pair is sorted.
@@ -189,18 +190,18 @@ class PairReader:
         return algebra.opened(read) or self._divided(read)
 
     def _divided(self, read: Term) -> Term | None:
-        """A position divided by a symbolic size, as in `order % tokens`. Lifting divides only by numbers."""
-        call = (
-            last_call(read.tensor) if read.dtype in INDEX_DTYPES and isinstance(read.tensor, Value) else None
-        )
-        divide = call and _DIVISIONS.get(
-            "floor_divide" if call.get("rounding_mode") == "floor" else call.name
-        )
-        if not (call and divide and getattr(call.other, "is_positive", False)):
+        """A position that is divided as lifting does not take it: by a symbolic size, or towards zero."""
+        if read.dtype not in INDEX_DTYPES or not isinstance(read.tensor, Value):
             return None
-        position = position_of(self._simplified(call.x(read.indices)))
-        is_counted = position is not None and ix.bounds(position)[0].is_nonnegative
-        return tm.index(divide(position, call.other)) if is_counted else None
+        if (
+            not (call := last_call(read.tensor))
+            or call.name not in _DIVISIONS
+            or isinstance(call.other, Array)
+        ):
+            return None
+        position, divisor = position_of(self._simplified(call.x(read.indices))), sympy.sympify(call.other)
+        is_counted = position is not None and ix.bounds(position)[0].is_nonnegative and divisor.is_positive
+        return tm.index(_DIVISIONS[call.name](position, divisor)) if is_counted else None
 
     def _inside(self, read: Term) -> Term:
         """The body of a value that follows from the first products."""
@@ -217,9 +218,9 @@ class PairReader:
 
     def _is_free(self, value: Value, may_be_codes: bool) -> bool:
         """Whether `value` is a view, a copy or integer arithmetic, of tensors that the op can still read."""
-        if not inlining.is_pointwise(value) or any(part.args for part in tm.reads(value.body)):
+        if not (body := value.body) or algebra.reductions(body) or any(part.args for part in tm.reads(body)):
             return False
-        is_move = tm.undetached(value.body).op == "read"
+        is_move = tm.undetached(body).op == "read"
         is_integer = not may_be_codes and not any(
             own.dtype.is_floating_point for own in (value, *value.sources)
         )

@@ -38,7 +38,8 @@ def _simpler(term: Term) -> Term | None:
         return known[0] if decides else term.args[term.args[0] is known[0]]
     if term.op not in (*tm.COMPARISONS, *_ARITHMETIC, "cast") or all(arg.op != "index" for arg in term.args):
         return None
-    if None in (positions := [*map(position_of, term.args)]):
+    positions: list[Expr] = [*map(position_of, term.args)]
+    if None in positions:
         return None
     if term.op in tm.COMPARISONS:
         return _compared(term.op, positions[0] - positions[1])

@@ -56,8 +56,8 @@ def bind(terms: PairTerms, expert: tm.Lookup) -> tuple[list[BoundProduct], Bound
     for own, first in zip(first_forms, firsts, strict=False):
         binder.axes[i] = (first.column,)
         found.append(_bind_product(binder, own, first, expert))
-    last, *others = bound = [*filter(None, found)] or [None]
-    return (others, last) if last and len(bound) == len(found) else None
+    bound = [*filter(None, found)]
+    return (bound[1:], bound[0]) if len(bound) == len(found) else None
 
 
 def _bind_product(

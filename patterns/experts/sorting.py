@@ -36,7 +36,7 @@ class Sort:
     @classmethod
     def of(cls, value: Value, simplify: Simplify) -> Sort | None:
         call = _ascending_sort(value)
-        return call and cls(value, call.x, simplify)
+        return cls(value, call.x, simplify) if call else None
 
     def place(self, pair: Expr) -> Expr:
         return ix.ZERO if self.count == 1 else tm.SafeLookup(self._places[pair], self.count)

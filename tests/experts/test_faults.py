@@ -63,7 +63,7 @@ def test_a_products_own_bias_and_scalars_are_kept():
         lambda rows: rows.amax(1),
     ],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_the_dims_and_the_dtype_of_the_sum(total):
     block = functools.partial(
         by_sorting, total=lambda rows, order, x: total(rows[order.argsort()].view(5, 2, -1))
@@ -72,7 +72,7 @@ def test_the_dims_and_the_dtype_of_the_sum(total):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_one_dynamic_graph_serves_every_token_count(name):
     fused, (x, up, down, weights, ids) = compiled(SPELLINGS[name], dynamic=True), inputs(35)
     counters.clear()
@@ -86,6 +86,7 @@ def test_one_dynamic_graph_serves_every_token_count(name):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.slow
 def test_autocast_gives_eagers_dtype_and_gradients():
     def function(*given):
         with torch.autocast("cpu", torch.bfloat16):
@@ -124,7 +125,7 @@ def test_inputs_are_read_through_their_strides(block):
 
 @both_spellings
 @pytest.mark.parametrize("sizes", [(8, 8, 8, 8, 8), (7, 3, 3, 24, 40)], ids=str)
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_square_and_odd_sizes(block, sizes):
     assert_fuses(block, *inputs(*sizes), **FUSED)
 
@@ -191,7 +192,7 @@ def with_an_unclamped_bias(x, up, down, weights, ids):
         (SPELLINGS["ends by histc"], -1),  # Eager shifts every group by a row.
     ],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_an_id_that_eager_refuses_or_garbles_is_an_error(function, number):
     *floats, ids = inputs()
     assert_fuses(function, *floats, ids, **FUSED)
@@ -202,7 +203,7 @@ def test_an_id_that_eager_refuses_or_garbles_is_an_error(function, number):
 
 @pytest.mark.parametrize("target", range(5))
 @both_spellings
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_an_input_is_overwritten_inside_the_block(block, target):
     def function(*given):
         def activation(both):
@@ -250,7 +251,7 @@ def test_a_sum_into_an_input_is_kept():
 
 @both_spellings
 @pytest.mark.parametrize("trained", range(4))
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_frozen_inputs(block, trained):
     given = inputs()
     given[trained].requires_grad_()
@@ -278,7 +279,7 @@ class Doubling(torch.autograd.Function):
         (lambda both: Doubling.apply(swiglu(both)), False),
     ],
 )
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_gradients_stop_or_change_where_eagers_do(block, activation, fuses):
     function = functools.partial(block, activation=activation)
     assert_gradients(function, *inputs(trains=True), patterns=["experts"] * fuses)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fusion_backend import explain
 from fusion_backend.testing import assert_fuses
 from tests.support import moe
-from tests.support.formats import FORMATS
+from tests.support.formats import FORMATS, words
 from tests.support.moe import ENDS, SPELLINGS, SUMS, by_bmm, by_sorting, grouped_mm, inputs, swiglu
 from tests.support.running import INTERPRET, assert_gradients
 
@@ -27,13 +27,14 @@ OLD_CALLS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.quick(5)
 def test_each_spelling_fuses_whole(name, calls):
     assert_fuses(SPELLINGS[name], *inputs(), patterns=["experts"])
     assert OLD_CALLS.isdisjoint(calls)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.quick(3)
+@pytest.mark.quick(1)
 @pytest.mark.usefixtures("calls")
 def test_each_spelling_trains(name):
     assert_gradients(SPELLINGS[name], *inputs(trains=True), patterns=["experts"])
@@ -41,16 +42,25 @@ def test_each_spelling_trains(name):
 
 @pytest.mark.parametrize("name", SPELLINGS)
 @pytest.mark.parametrize(("tokens", "chosen"), [(1, 1), (1, 2), (2, 2), (3, 1)])
-@pytest.mark.quick(6)
+@pytest.mark.quick(3)
 @pytest.mark.usefixtures("without_inductor")
 def test_one_token_one_choice_and_few_pairs(name, tokens, chosen):
     assert_fuses(SPELLINGS[name], *inputs(tokens, chosen=chosen), patterns=["experts"], atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.quick(1)
 @pytest.mark.usefixtures("without_inductor")
 def test_gathered_weights_in_other_dtypes(dtype):
     assert_fuses(by_bmm, *inputs(dtype=dtype), patterns=["experts"], atol=1e-6)
+
+
+@pytest.mark.usefixtures("calls")
+def test_bincount_fuses_where_dynamo_captures_it():
+    def ends(keys, ids, count):
+        return keys.bincount(minlength=count).cumsum(0).int()
+
+    assert_fuses(functools.partial(by_sorting, ends=ends), *inputs(), patterns=["experts"], fullgraph=True)
 
 
 @pytest.mark.usefixtures("without_inductor")
@@ -62,6 +72,7 @@ def test_a_loop_over_the_choices_fuses_each():
 
 
 @pytest.mark.parametrize("block", [by_sorting, moe.masked, by_bmm])
+@pytest.mark.quick(1)
 def test_ids_from_topk_need_no_check_and_the_router_stays(block, calls):
     def function(x, up, down, router):
         weights, ids = F.linear(x, router).topk(2)
@@ -99,12 +110,25 @@ def decoded_after_the_gather(decode):
     ],
     ids=["sorted", "gathered", "decoded after the gather"],
 )
-@pytest.mark.quick(3)
+@pytest.mark.quick(1)
 def test_quantised_weights_are_decoded_in_the_kernels(name, spelling, calls):
     (make, decode), (x, _, _, weights, ids) = FORMATS[name], inputs(width=64)
     stored = make((4, 128, 64)), make((4, 64, 64))
     assert_fuses(spelling(decode), x / 8, weights, ids, *stored, patterns=["experts"])
     assert "mul" not in calls
+
+
+@pytest.mark.slow
+def test_mxfp4_as_transformers_decodes_it(calls):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def stored(rows):
+        return words((4, rows, 2, 32), 2), torch.randint(120, 126, (4, rows, 2), dtype=torch.uint8)
+
+    function = decoded_first(by_sorting, lambda *own: convert_moe_packed_tensors(*own).mT)
+    x, _, _, weights, ids = inputs(width=64)
+    assert_fuses(function, x, weights, ids, stored(128), stored(64), patterns=["experts"])
+    assert "ldexp" not in calls
 
 
 def every_expert(x, up, down, weights, ids):
@@ -207,6 +231,7 @@ MISSES = {
 
 
 @pytest.mark.parametrize("name", MISSES)
+@pytest.mark.quick(8)
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_a_lookalike_has_eagers_result_and_a_miss_says_why(name):

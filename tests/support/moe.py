@@ -101,6 +101,15 @@ def weighted_first(x, up, down, weights, ids):
     return torch.zeros_like(x, dtype=torch.float32).scatter_add(0, tokens, out.float()).to(x.dtype)
 
 
+def weighted_by_a_product(x, up, down, weights, ids):
+    """With a division towards zero, and the routing weights in float32."""
+    order = torch.argsort(ids.view(-1), stable=True)
+    tokens, offsets = order.div(ids.shape[1], rounding_mode="trunc"), ENDS["one_hot"](None, ids, len(up))
+    out = grouped_mm(swiglu(grouped_mm(x.index_select(0, tokens), up.mT, offsets)), down.mT, offsets)
+    rows = by_assignment(out, order).reshape(*ids.shape, -1).float()
+    return torch.bmm(weights[:, None].float(), rows).to(x.dtype).squeeze(1)
+
+
 def choice_by_choice(x, up, down, weights, ids):
     """The pairs are numbered choice first, and the routing weights go in between the products."""
     keys, order = ids.T.reshape(-1).int().sort(stable=True)
@@ -160,7 +169,10 @@ SORTED = {
     **{
         f"sum by {name}": functools.partial(by_sorting, total=total) for name, total in list(SUMS.items())[1:]
     },
-    **{function.__name__: function for function in (weighted_first, choice_by_choice, masked)},
+    **{
+        function.__name__: function
+        for function in (weighted_first, weighted_by_a_product, choice_by_choice, masked)
+    },
 }
 GATHERED = {
     function.__name__: function

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from tests.support import convolutions, heads
+from tests.support import convolutions, heads, moe
 from tests.support.attention import blocks
 from tests.support.attention import spellings as attention
 from tests.support.attention.caches import decode_inputs
@@ -137,6 +137,23 @@ def short_convolution(rng):
     return Subject(function, inputs, ["short_convolution"], unpromised=frozenset({"rearranged_and_back"}))
 
 
+def gathered_experts(rng):
+    function = moe.GATHERED[rng.choice(sorted(moe.GATHERED))]
+    inputs = moe.inputs(4, 4, rng.choice([2, 4]), width=8, inner=rng.choice([4, 8]), dtype=torch.float32)
+    return Subject(function, inputs, ["experts"])
+
+
+def sorted_experts(rng):
+    """A grouped product takes only bfloat16, so there are enough elements for the largest error to be steady."""
+    block = moe.SORTED[rng.choice(sorted(moe.SORTED))]
+
+    def function(*inputs):
+        return block(*(tensor.bfloat16() for tensor in inputs[:-1]), inputs[-1])
+
+    *floats, ids = moe.inputs(16, 4, rng.choice([2, 4]), width=32, inner=16)
+    return Subject(function, [*(tensor.float() for tensor in floats), ids], ["experts"])
+
+
 def softmax_of_a_product(x, w, temperature):
     return (x @ w / temperature).softmax(-1)
 
@@ -156,9 +173,10 @@ def users_pattern(rng):
 FAMILIES = [
     *(pre_step, post_step, relative, two_layers),
     *(decoding, plain_attention, head, contraction, users_pattern),
-    *(recurrent_step, short_convolution),
+    *(recurrent_step, short_convolution, gathered_experts, sorted_experts),
 ]
 SEEDS, FEWER_SEEDS = 100, {plain_attention: 25, head: 25, recurrent_step: 12, short_convolution: 12}
+FEWER_SEEDS |= {gathered_experts: 12, sorted_experts: 12}
 
 
 def with_seeds(families, quick=2, seeds=SEEDS):
