@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusion_backend._torch import fx_nodes
 from fusion_backend.codegen.op import CUSTOM_OPS
@@ -54,20 +54,40 @@ def _adds_one_experts_rows(value: Value) -> bool:
 
 
 def _weighs_every_expert(value: Value) -> bool:
-    """A routing matrix that a scatter fills, and that multiplies the results of all the experts."""
+    """A routing matrix that a scatter fills, and that multiplies the rows or the results of all the experts."""
     if not (value.operations & {"scatter", "scatter_add"} and value.dtype.is_floating_point):
         return False
-    matrices = prefilter.nearby([value], lambda own: filter(prefilter.only, own.users), FARTHEST)
+    matrices = prefilter.nearby([value], lambda own: filter(_has_one_operand, own.users), FARTHEST)
     uses = [user for own in matrices for user in own.users if "mul" in user.operations or _is_product(user)]
     others = [own for use in uses for own in use.operands if own not in matrices and own.count > value.count]
-    return bool(others) and _follows_two_products([*others, *filter(_is_fused, uses)])
+    if others and len(_batched_products_after(uses, value.traced_shape[-1])) > 1:
+        return True
+    if not others or _products_before(others) & _products_before(value.operands, lambda _: True):
+        return False  # It masks the router's own scores.
+    return _follows_two_products([*others, *filter(_is_fused, uses)])
+
+
+def _has_one_operand(value: Value) -> bool:
+    return is_cheap(value) and len(value.operands) == 1
+
+
+def _batched_products_after(values: list[Value], batch: int) -> list[Value]:
+    def is_batched(value: Value) -> bool:
+        return _is_fused(value) or (value.traced_shape[:-2] == (batch,) and prefilter.contracts(value))
+
+    after = prefilter.nearby(
+        values, lambda own: (u for u in own.users if is_cheap(u) or is_batched(u)), FARTHEST
+    )
+    return [*filter(is_batched, after)]
 
 
 def _follows_two_products(values: list[Value]) -> bool:
-    for _ in range(2):
-        before = prefilter.nearby(values, lambda own: own.operands * (is_cheap(own) and not _is_fused(own)))
-        values = [operand for own in before if _is_product(own) for operand in own.operands]
-    return bool(values)
+    return bool(_products_before([operand for own in _products_before(values) for operand in own.operands]))
+
+
+def _products_before(values: list[Value], through: Callable[[Value], bool] = is_cheap) -> set[Value]:
+    before = prefilter.nearby(values, lambda own: own.operands * (through(own) and not _is_product(own)))
+    return set(filter(_is_product, before))
 
 
 def _is_product(value: Value) -> bool:

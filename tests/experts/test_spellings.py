@@ -137,6 +137,11 @@ def every_expert(x, up, down, weights, ids):
     return (out * routing[..., None]).sum(1)
 
 
+def every_expert_weighted_first(x, up, down, weights, ids):
+    routing = weights.new_full((len(x), len(up)), -torch.inf).scatter(1, ids, weights).sigmoid()
+    return (swiglu(x * routing.T[..., None] @ up.mT) @ down.mT).sum(0)
+
+
 def in_a_loop(x, up, down, weights, ids):
     out = torch.zeros_like(x)
     for expert in range(len(up)):
@@ -179,7 +184,6 @@ def edited(*, descending=False, token=lambda order: order // 2, weight=lambda or
 
 
 MISSES = {
-    "every expert": (every_expert, "every expert runs on every token"),
     "a loop": (in_a_loop, "experts_implementation"),
     "sorted elsewhere": (sorted_elsewhere, "ascending sort"),
     "a descending sort": (edited(descending=True), "ascending sort"),
@@ -237,10 +241,24 @@ MISSES = {
 def test_a_lookalike_has_eagers_result_and_a_miss_says_why(name):
     """Those with no reason mean something else than experts usually do, and fuse as what they are."""
     function, reason = MISSES[name]
-    patterns = ["einsum"] if function is every_expert else ["experts"] * (reason is None)
-    report = assert_fuses(function, *inputs(), patterns=patterns, fullgraph=True)
+    report = assert_fuses(function, *inputs(), patterns=["experts"] * (reason is None), fullgraph=True)
     reasons = [miss.reason for miss in report.misses if miss.pattern == "experts"]
     assert [reason in own for own in reasons] == [True] * (reason is not None), report
+
+
+@pytest.mark.parametrize("function", [every_expert, every_expert_weighted_first])
+@pytest.mark.parametrize("disabled", [[], ["einsum"]])
+@pytest.mark.quick(2)
+@pytest.mark.usefixtures("without_inductor")
+def test_every_expert_on_every_token_is_a_miss_and_keeps_an_unchosen_nan(function, disabled):
+    x, up, down, weights, ids = inputs()
+    down[3, 0, 0] = torch.nan
+    report = explain(function, options=INTERPRET | {"fusion.disable": disabled})(
+        x, up, down, weights, ids % 3
+    )
+    [miss] = [miss for miss in report.misses if miss.pattern == "experts"]
+    assert "every expert runs on every token" in miss.reason
+    assert report.output.isnan().all(0).tolist() == [True] + [False] * 15
 
 
 def paged_attention(q, keys, values, pages):
@@ -262,11 +280,18 @@ def states_in_slots(k, states, others, slots):
     return k[:, None] @ state
 
 
+def router_with_groups(x, up, down, ids):
+    scores = F.linear(F.linear(x, up[0]), down[0]).sigmoid().view(5, 4, 4)
+    mask = scores.new_zeros(5, 4).scatter(1, scores.amax(-1).topk(2).indices, 1)
+    return scores * mask[..., None]
+
+
 @pytest.mark.parametrize(
-    "function", [paged_attention, states_in_slots, sequences_with_adapters, one_gathered_product]
+    "function",
+    [router_with_groups, paged_attention, states_in_slots, sequences_with_adapters, one_gathered_product],
 )
 @pytest.mark.usefixtures("without_inductor")
-def test_other_gathered_products_are_passed_over_in_silence(function):
+def test_other_code_that_gathers_or_scatters_is_passed_over_in_silence(function):
     x, up, _, _, ids = inputs()
     report = explain(function, options=INTERPRET)(x, up, up.flip(0), ids)
     assert "experts" not in [found.pattern for found in (*report.matches, *report.misses)], report

@@ -77,6 +77,7 @@ SUMS = {
     "scatter_add onto the tokens": lambda rows, order, x: x.scatter_add(
         0, token_of(order, x)[:, None].expand_as(rows), rows
     ),
+    "index_add onto a shared expert": lambda rows, order, x: x.cos().index_add_(0, token_of(order, x), rows),
     "accumulate": lambda rows, order, x: x.new_zeros(x.shape).index_put((token_of(order, x),), rows, True),
 }
 
