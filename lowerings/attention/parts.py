@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
@@ -131,6 +132,7 @@ def _plan_merge(
         grid.when(active),
         num_warps=warps,
         varying=split.growing_sizes(op.segments),
+        next_waits=all(tile.next_waits for own in op.segments for tile in _tiles(op, own, planner)),
         makes_room=ix.is_static(grid.size) and grid.size <= few * planner.device.multiprocessors,
         tile=tile,
         parts=list(blocks),
@@ -154,12 +156,29 @@ def _tiles(op: Attention, segment: Segment, planner: Planner) -> Sequence[tiles.
             return [tiles.COMPUTED.on(device)[0], *tiles.WIDE.on(device)]
         return tiles.COMPUTED.on(device)
     if not op.is_quantised:
-        return tiles.HALVES.on(device)
+        return _for_a_short_cache(op, segment, device) or tiles.HALVES.on(device)
     table = [row.on(device) for row in tiles.STORED]
     if all(operands.are_packed(keys, segment.token) for keys in segment.keys):
         return [*tiles.PACKED.on(device), *(tile for tile in table if not tile.integers)]
     is_short = all(map(operands.are_integers, segment.keys))
     return [tile for tile in table if is_short or not tile.integers]
+
+
+def _for_a_short_cache(op: Attention, segment: Segment, device: Device) -> list[tiles.SplitTile]:
+    """The tile, if there is one for these sizes."""
+    caches, tokens, few = (
+        ix.numel(axis.size for axis in op.caches),
+        segment.token.size,
+        tiles.SHORT_FEW.on(device),
+    )
+    if op.parts or device.capability != 90 or not all(map(ix.is_static, (caches, tokens, op.rows.size))):
+        return []
+    if tokens > tiles.SHORT_TOKENS or op.rows.size > few.rows:
+        return []
+    count = caches * ix.ceildiv(tokens, split.tokens_per_step(segment, few))
+    if count <= tiles.FEW_TILES_PER_MULTIPROCESSOR * device.multiprocessors:
+        return [few]
+    return [tiles.SHORT_NARROW.on(device)] * (operands.width(segment) <= tiles.NARROW_HEAD)
 
 
 def _variants(

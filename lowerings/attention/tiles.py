@@ -29,6 +29,9 @@ class SplitTile:
     keys_first: bool = False  # the keys are the left operand of their product
     in_place: bool = False  # the tensor cores add to the accumulator, which saves a second one's registers
     shares_scores: bool = False  # two groups of warps compute half of a tile's scores each
+    next_waits: bool = (
+        False  # the kernel after the merge starts at once too, and may load its weights meanwhile
+    )
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ STORED = tuple(Tuned(TABLE, f"{rows}_rows", SplitTile) for rows in ("four", "eig
 # Several codes to a word. More rows than these take go to `STORED`.
 PACKED = Table(TABLE, "packed", SplitTile)
 HALVES = Table(TABLE, "halves", SplitTile)  # 16-bit keys and values
+# The same over a short cache on Hopper, where a program's latency counts: if each tile can have a multiprocessor
+# nearly to itself, and else for narrow heads.
+SHORT_FEW, SHORT_NARROW = (Tuned(TABLE, f"short/{name}", SplitTile) for name in ("few", "narrow"))
+SHORT_TOKENS, FEW_TILES_PER_MULTIPROCESSOR = 2048, 2
+NARROW_HEAD = 128  # bytes
 COMPUTED = Table(TABLE, "computed", SplitTile)  # the others: wider, or computed element by element
 WIDE = Table(TABLE, "wide", SplitTile)  # of those, codes wider than 256 on Hopper, for many rows
 # The same where one decoded block of 16 bits is both keys and values, which leaves shared memory for 64 queries.
