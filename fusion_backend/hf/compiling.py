@@ -34,6 +34,8 @@ _HEAD_OUTSIDE = (
     "The model is called without its head, and a head that the caller applies has other bits than `generate`. "
     "Take the logits from the whole model."
 )
+# Inductor would add up the residual anew in each norm, and store every fourth sum: nine kernels where three do.
+_ALIKE_LAYERS = {"realize_reads_threshold": 1}
 _is_running = contextvars.ContextVar("is_running", default=False)
 
 
@@ -117,6 +119,7 @@ class Forward:
         self._as_asked = Compiler(complain, **settings)
         # Inductor's global configuration may turn CUDA graphs on too, now or later.
         options = {**inductors, **(compile_kwargs.get("options") or {})}
+        options = ({} if self.is_invariant else _ALIKE_LAYERS) | options
         settings |= {"mode": None, "options": options | {CUDA_GRAPHS: False}}
         self._without_cuda_graphs = self._replaying = Compiler(complain, **settings)
         if options.get(CUDA_GRAPHS, compile_kwargs.get("mode") != "max-autotune-no-cudagraphs"):

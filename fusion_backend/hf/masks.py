@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel, StaticCache
 from transformers.masking_utils import create_masks_for_generate
@@ -52,7 +52,7 @@ class MaskMaker:
         if not (isinstance(cache := arguments.get(name), StaticCache) and self._defers(cache, arguments)):
             return create_masks_for_generate(**arguments)
         if (padding := arguments["attention_mask"]) is not None:
-            padding = F.pad(padding, (0, cache.get_max_length() - padding.shape[1]))
+            padding = _filled_up(padding, cache.get_max_length())
         own = {"config": self._config, "inputs_embeds": arguments["inputs_embeds"], "attention_mask": padding}
         return DeferredMasks(own, name)
 
@@ -74,3 +74,10 @@ class MaskMaker:
         prepare = getattr(self._model.prepare_inputs_for_generation, "__func__", None)
         is_stock = prepare is GenerationMixin.prepare_inputs_for_generation
         return is_stock and self._model.forward is self._forward and not self._model._forward_pre_hooks
+
+
+def _filled_up(padding: Tensor, capacity: int) -> Tensor:
+    """In one size for every step, and in bytes, which attention reads faster than `generate`'s int64."""
+    whole = padding.new_zeros((len(padding), capacity), dtype=torch.bool)
+    whole[:, : padding.shape[1]] = padding[:, :capacity]
+    return whole
