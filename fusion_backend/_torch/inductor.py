@@ -29,6 +29,7 @@ from fusion_backend._torch import (
     ordering,
     patching,
     saving,
+    small_work,
     tiling,
 )
 from fusion_backend.codegen import op as template_op
@@ -67,6 +68,8 @@ def compile_graph(
     @marked()  # A backward graph is compiled after this function has returned.
     def compile_inner(aten: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         accumulate.fold_additions(aten)
+        if kwargs.get("is_inference"):
+            small_work.save_launches(aten)
         if not (kwargs.get("is_backward") or kwargs.get("is_inference")):
             saving.copy_returned_results(aten)
         if is_ordered:
