@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fusion_backend.codegen.plan import Buffer
+from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
@@ -161,11 +162,18 @@ def _trains_faster_in_inductor(m: Bound, operands: Operands, gates: Sequence[Gat
 
 
 def has_sinkhorn(result: Term) -> bool:
-    """Whether a square matrix is summed along one axis and later along the other."""
+    """Whether a token's own square matrix is summed along one axis and later along the other."""
 
     def summed(term: Term, args: list[set[Axis]]) -> set[Axis]:
         sizes = [axis.size for axis in term.detail] if term.op == "sum" else []
         is_square = len(sizes) == 1 and sizes == [axis.size for axis in term.free]
-        return set(term.detail if is_square else ()).union(*args)
+        return set(term.detail if is_square and not _is_linear_layer(term) else ()).union(*args)
 
     return len(tm.fold([result], summed)[0]) > 1
+
+
+def _is_linear_layer(total: Term) -> bool:
+    """Whether `total` multiplies a vector by a matrix that all tokens share. A token's own values are buffers."""
+    body = algebra.peel(total.args[0], algebra.is_skippable)
+    matrices = [factor for factor in body.args if factor.free == body.free] if body.op == "mul" else [body]
+    return bool(matrices) and not any(isinstance(read.tensor, Buffer) for read in tm.reads(*matrices))

@@ -110,6 +110,17 @@ def test_a_router_and_a_large_sinkhorn_are_not_hyper_connections(calls):
     assert not fuses(others, torch.randn(40, 32), torch.randn(32, 8), torch.randn(32, 40), count=0).misses
 
 
+def test_square_linear_layers_are_not_a_sinkhorn(calls):
+    """A narrow model's layers fit in the gates. How many do may differ between its prefill and its decode step."""
+
+    def narrow(x, projection, first, second):
+        hidden = F.linear(F.rms_norm(x, (64,)), projection)
+        hidden = hidden + F.linear(F.silu(F.linear(hidden, first)), second)
+        return hidden, hidden[:, :8] * 2
+
+    fuses(narrow, torch.randn(6, 64), torch.randn(32, 64) / 8, *torch.randn(2, 32, 32) / 6, count=0)
+
+
 # A default is misread
 
 
