@@ -1,11 +1,12 @@
 """The op that takes a layer's gradient back through each pair: to the first products' sums, and on to `x`.
 
-The second product is not saved. Its result is `scale · total + rest`, so all that `hidden` and `scale` read gets the
-gradient of `hidden · scale · hidden_grad`, where `hidden_grad` is the unscaled product of `out_grad` and `down`.
+The second product is not saved. It is only scaled and added to, so the gradient of `hidden` is `scale · hidden_grad`,
+where `hidden_grad` is the product of the result's gradient and `down`. That of `scale` is `Σ hidden · hidden_grad`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -23,27 +24,26 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.experts import sorting, tiles
 from fusion_backend.lowerings.experts.adding import add_up
-from fusion_backend.lowerings.experts.layer import ExpertLayer, Matmul, scale_and_rest
+from fusion_backend.lowerings.experts.layer import ExpertLayer, Matmul
 from fusion_backend.lowerings.experts.plain import PlainSteps
-from fusion_backend.lowerings.experts.routed import SHARE, RoutedKernel, RoutedStep
+from fusion_backend.lowerings.experts.routed import RoutedKernel
 from fusion_backend.lowerings.experts.sorting import SortedPairs
+from fusion_backend.lowerings.experts.step import SHARE, RoutedStep
+from fusion_backend.lowerings.experts.upstream import Upstream
 
 
 def saved_totals(layer: ExpertLayer) -> dict[Term, Term]:
     """Where the forward pass leaves each sum that the activation reads."""
     routes, feature = layer.routes, layer.down.summed
     totals = [up.at(column) for up in layer.ups for column in layer.up_columns(up)]
-    return {
-        total: Buffer(numbered("saved", number), (routes.pairs, feature.size), layer.dtype)[
-            routes.place, feature
-        ]
-        for number, total in enumerate(totals)
-    }
+    shape = routes.pairs, feature.size
+    buffers = (Buffer(numbered("saved", number), shape, layer.dtype) for number in range(len(totals)))
+    return {total: buffer[routes.place, feature] for total, buffer in zip(totals, buffers, strict=True)}
 
 
 @dataclass(frozen=True)
 class ExpertsBackward(TemplateOp, name="experts_backward"):
-    """Takes the layer's inputs, its saved sums and `out_grad`. A sorted result has no rows for dropped pairs."""
+    """Takes the layer's inputs, its saved sums and `Upstream`'s. A sorted result has no rows for dropped pairs."""
 
     buffers: tuple[Buffer, ...]
     layer: ExpertLayer
@@ -51,11 +51,11 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        return [
-            *self.buffers,
-            *(saved.tensor for saved in saved_totals(self.layer).values()),
-            self.out_grad.tensor,
-        ]
+        upstream = self.upstream
+        reads = tm.reads(
+            *saved_totals(self.layer).values(), upstream.unit, upstream.size, upstream.is_extreme
+        )
+        return [*self.buffers, *(read.tensor for read in reads)]
 
     @property
     def outputs(self) -> Sequence[Buffer]:
@@ -72,30 +72,17 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
         return bool(gradient.of_reads([(term, term, [])], lambda read: read.tensor in self.wanted, None))
 
     @property
-    def out_grad(self) -> Term:
-        layer = self.layer
-        return Buffer("out_grad", (layer.token.size, layer.down.column.size), layer.dtype)[
-            layer.token, layer.down.column
-        ]
-
-    @functools.cached_property
-    def scale_and_rest(self) -> tuple[Term, Term | None]:
-        found = scale_and_rest(self.layer.result, self.layer.down.at(self.layer.down.column))
-        assert found is not None, "see `ExpertLayer.objection`"
-        return found
+    def upstream(self) -> Upstream:
+        return Upstream(self.layer)
 
     def up_grad(self, up: Matmul, column: Expr) -> Term:
         """The gradient of a first product's sums."""
         return self._sorted(numbered("total_grad", self.layer.ups.index(up)), up.column, column)
 
     @property
-    def down_factors(self) -> tuple[Term, Term]:
-        """The factors of `down`'s gradient. In float16, a scaled activation could flush to zero."""
-        layer, feature = self.layer, self.layer.down.summed
-        scaled = tm.cast(self.out_grad * self.scale_and_rest[0], layer.dtype)
-        return scaled if layer.dtype == torch.float16 else self.out_grad, self._sorted(
-            "hidden", feature, feature
-        )
+    def hidden(self) -> Term:
+        """The activation for `down`'s gradient: times `scale`, unless that is extreme."""
+        return self._sorted("hidden", self.layer.down.summed, self.layer.down.summed)
 
     @property
     def x_axes(self) -> tuple[Axis, ...]:
@@ -149,9 +136,13 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
     @functools.cached_property
     def _gradients(self) -> dict[Term, Term]:
         """For each pair and feature: the gradients of the saved sums, and of wanted reads in `hidden` and `scale`."""
-        seed = self._hidden * self.scale_and_rest[0], self._through_down.at(self.layer.down.summed), []
-        saved = saved_totals(self.layer).values()
-        return gradient.of_reads([seed], lambda read: read in saved or read.tensor in self.wanted, None)
+        saved, upstream = saved_totals(self.layer).values(), self.upstream
+        of_unit = self._through_down.at(self.layer.down.summed)
+        seeds = [
+            (self._hidden, of_unit * (upstream.size * upstream.scale), ()),
+            (upstream.scale, of_unit * self._hidden * upstream.size, ()),
+        ]
+        return gradient.of_reads(seeds, lambda read: read in saved or read.tensor in self.wanted, None)
 
     @functools.cached_property
     def _of_totals(self) -> dict[Term, Term]:
@@ -165,25 +156,20 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
 
     @functools.cached_property
     def _first_step(self) -> RoutedStep:
-        layer = self.layer
+        layer, upstream = self.layer, self.upstream
         stores = self._of_totals | {at: self._gradients[read] for read, at in self.of_expert_reads.items()}
         if self.wants(layer.down.weight):
-            grad, hidden = self.down_factors
-            stores[hidden] = self._hidden * self.scale_and_rest[0] if grad is self.out_grad else self._hidden
-        formula = "the gradient of the activation's inputs, from out_grad[token] @ down[expert]"
-        return RoutedStep(
-            "hidden_grad", formula, ((self.out_grad, self._through_down),), layer.down.summed, stores
-        )
+            stores[self.hidden] = self._hidden * tm.where(upstream.is_extreme, 1.0, upstream.scale)
+        formula = "the gradient of the activation's inputs, from unit_grad[token] @ down[expert]"
+        products = ((upstream.unit, self._through_down),)
+        return RoutedStep("hidden_grad", formula, products, layer.down.summed, stores)
 
     def _with_shares(self, count: Expr) -> RoutedStep:
-        routes, step = self.layer.routes, self._first_step
-        shares = {
-            Buffer(f"{at.tensor.name}_shares", (routes.pairs, count), torch.float32)[
-                routes.pair, SHARE
-            ]: self._gradients[read]
-            for read, at in self.of_pair_reads.items()
-        }
-        return RoutedStep(step.name, step.formula, step.products, step.feature, step.stores, shares)
+        routes, shares = self.layer.routes, {}
+        for read, at in self.of_pair_reads.items():
+            buffer = Buffer(f"{at.tensor.name}_shares", (routes.pairs, count), torch.float32)
+            shares[buffer[routes.pair, SHARE]] = self._gradients[read]
+        return dataclasses.replace(self._first_step, shares=shares)
 
     def _second_step(self) -> RoutedStep:
         layer, routes, width = self.layer, self.layer.routes, self.layer.ups[0].summed
@@ -207,10 +193,11 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
                 RoutedKernel(planner, layer, step, regime).launch(active)
 
         if self._first_step.stores or self.of_pair_reads:
-            panels = (
-                active * RoutedKernel(planner, layer, self._first_step, own).panels for own, active in regimes
+            counts = (
+                active * RoutedKernel(planner, layer, self._first_step, own).whole.shares
+                for own, active in regimes
             )
-            share = Axis("share", planner.scalar("shares", sum(panels)))
+            share = Axis("share", planner.scalar("shares", sum(counts)))
             run(step := self._with_shares(share.size))
             for at, shares in zip(self.of_pair_reads.values(), step.shares, strict=True):
                 value = tm.where(routes.is_routed, shares.tensor[routes.pair, share], 0.0)

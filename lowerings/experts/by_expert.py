@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fusion_backend.codegen.block import Block
+from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
 from fusion_backend.codegen.grid import Grid
 from fusion_backend.codegen.op import TemplateOp
 from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.products.blocks import lanes
-from fusion_backend.codegen.products.loop import MainLoop, fitted, mentioned
+from fusion_backend.codegen.products.loop import LoopCode, MainLoop, fitted
 from fusion_backend.codegen.products.places import place
 from fusion_backend.codegen.products.product import Sums, shape_of
 from fusion_backend.codegen.products.schedule import covering
@@ -24,7 +24,7 @@ from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.experts import tiles
 from fusion_backend.lowerings.experts.layer import Routes
@@ -32,13 +32,15 @@ from fusion_backend.lowerings.experts.operands import COUNT, GatheredProduct, fo
 from fusion_backend.lowerings.experts.plain import PlainSteps
 
 TEMPLATES = Path(__file__).parent
+_SIDES = {"across": "k", "down": "k_down"}  # the main loop's names for a step's pairs, in each operand
 
 
 @dataclass(frozen=True)
 class SumsByExpert(TemplateOp, name="experts_weight_grad"):
     """`out[expert, *axes] = Σ over the expert's pairs of the factors' product`. Each factor has one of `axes`.
 
-    `buffers` include those of `SortedPairs`. Two factors are multiplied in `dtype`.
+    `buffers` include those of `SortedPairs`. Two factors are multiplied in `dtype`. If one is a `where` whose
+    condition is the same for all pairs, that is taken to be rare, and gets a slow loop of its own.
     """
 
     buffers: tuple[Buffer, ...]
@@ -77,45 +79,37 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
         )
 
     def _plan_product(self, planner: Planner) -> None:
-        routes, tile = self.routes, tiles.for_gradients(planner.device, self.dtype.itemsize)
-        expert, member = Axis("expert", routes.expert.size), Axis("member", COUNT)
-        sides = {"across": "k", "down": "k_down"}  # the main loop's names for a step's pairs
-        left, right = (
-            tm.substitute(
-                routes.at_pair(factor, f"pair_{side}"), {routes.place: Axis(f"place_{side}", routes.pairs)}
-            )
-            for factor, side in zip(self.factors, sides, strict=True)
+        tile, expert = (
+            tiles.for_gradients(planner.device, self.dtype.itemsize),
+            Axis("expert", self.routes.expert.size),
         )
-        product = GatheredProduct(left, right, self.axes, (member,), self.dtype, tf32=self.tf32)
-        rows, columns = (
-            covering(n, axis.size) for n, axis in zip((tile.rows, tile.columns), self.axes, strict=True)
+        conditions = [f.args[0] for f in self.factors if f.op == "where" and not f.args[0].free]
+        rare, usual = (
+            [f.args[at] if f.args[:1] == (*conditions,) != () else f for f in self.factors] for at in (1, 2)
         )
+        sums = self._sums(usual)
+        rows, columns = map(covering, (tile.rows, tile.columns), shape_of(self.axes))
         warps = tile.num_warps if (rows, columns) == (tile.rows, tile.columns) else 4
-        tiling = Tiling(rows, columns, tile.depth, warps, tile.num_stages)
-        tiling = fitted(tiling, Sums((product,)), planner.device.shared_memory)
-        loop, out = MainLoop(planner, Sums((product,)), tiling), self.outputs[0][(expert, *self.axes)]
-        position = place(
-            planner, product, out, tiling, 1, dataclasses.replace(product.sizes, batch=expert.size)
+        tiling = fitted(
+            Tiling(rows, columns, tile.depth, warps, tile.num_stages), sums, planner.device.shared_memory
         )
-        top = position.row_tile * rows
-        code = loop.code(top, position.column_tile * columns)
-        loads, gathering = " ".join(line for dot in code.dots for line in dot.loads), []
-        for side, k in sides.items():
-            if re.search(rf"\b(place|pair)_{side}\b", loads):
-                gathering.append(f"place_{side} = begin + tl.minimum({k}, count - 1)")
-            if re.search(rf"\bpair_{side}\b", loads):
-                gathering.append(f"pair_{side} = tl.load(order + place_{side})")
-        target = for_tma(planner, out, *self.axes, is_own=True) if tile.descriptors else None
-        stores = []
-        for panel in code.panels:
-            size, total = (rows, panel.width), product.name + panel.suffix
-            if target:
-                stores.append(target.store(loop.described(target, size), size, (top, panel.start), {}, total))
-            else:
-                block = Block(
-                    loop.tile, {loop.row: rows, panel.column: panel.width}, loop.ragged(panel.column)
-                )
-                stores.append(block.store(self.outputs[0][expert, loop.row, panel.column], total))
+        loop, out = MainLoop(planner, sums, tiling), self.outputs[0][(expert, *self.axes)]
+        position = place(
+            planner, sums.first, out, tiling, 1, dataclasses.replace(sums.sizes, batch=expert.size)
+        )
+        corner = position.row_tile * rows, position.column_tile * columns
+        code, short = (
+            _gathering(loop, corner),
+            dataclasses.replace(tiling, depth=SMALLEST_BLOCK),
+        )  # It saves registers.
+        [panel] = code.panels
+        if target := for_tma(planner, out, self.axes, is_own=True) if tile.descriptors else None:
+            store = target.store(
+                loop.described(target, (rows, columns)), (rows, columns), corner, {}, "total"
+            )
+        else:
+            block = Block(loop.tile, {loop.row: rows, panel.column: columns})
+            store = block.store(self.outputs[0][expert, loop.row, panel.column], "total")
         planner.launch(
             TEMPLATES / "experts_weight_grad.py.jinja",
             [position.tiles],
@@ -123,9 +117,22 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
             num_stages=2 * tiling.num_stages - 1,  # Triton gives half of the stages to the loads of `order`.
             descriptors=loop.descriptors,
             place=position.lines,
-            before=list(dict.fromkeys([*code.needs, *mentioned(code.indices, stores)])),
-            code=dataclasses.replace(code, stepping=code.stepping + gathering),
-            after=stores,
+            code=code,
+            is_rare=loop.tile.assign(is_rare=conditions[0]) if conditions else None,
+            rare=_gathering(MainLoop(planner, self._sums(rare), short, loop.tile), corner),
+            store=store,
+        )
+
+    def _sums(self, factors: Sequence[Term]) -> Sums:
+        routes = self.routes
+        left, right = (
+            tm.substitute(
+                routes.at_pair(factor, f"pair_{side}"), {routes.place: Axis(f"place_{side}", routes.pairs)}
+            )
+            for factor, side in zip(factors, _SIDES, strict=True)
+        )
+        return Sums(
+            (GatheredProduct(left, right, self.axes, (Axis("member", COUNT),), self.dtype, tf32=self.tf32),)
         )
 
     def reference(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -138,3 +145,19 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
             first, *second = (torch.where(plain.experts.reshape(-1, 1) == expert, own, 0) for own in factors)
             sums.append(first.mT @ second[0] if second else first.sum(0))
         return [torch.stack(sums).to(self.dtype)]
+
+
+def _gathering(loop: MainLoop, corner: tuple[Expr, Expr]) -> LoopCode:
+    """The loop's code, with the statements that find each step's places and pairs."""
+    code, lines = loop.code(*corner), []
+    loads = " ".join(line for dot in code.dots for line in dot.loads)
+    for (side, k), factor in zip(_SIDES.items(), loop.sums.first.factors, strict=True):
+        if re.search(rf"\bplace_{side}\b", loads):  # Only a bare read is masked as a whole.
+            lines.append(
+                f"place_{side} = begin + {k if factor.op == 'read' else f'tl.minimum({k}, count - 1)'}"
+            )
+        if re.search(rf"\bpair_{side}\b", loads):  # Unsigned, it is divided by a shift.
+            lines.append(
+                f"pair_{side} = tl.load(order + begin + {k}, mask={k} < count, other=0).to(tl.uint32)"
+            )
+    return dataclasses.replace(code, stepping=code.stepping + lines)

@@ -30,18 +30,20 @@ def of_inputs(
         return [
             torch.zeros_like(tensor) if need else None for tensor, need in zip(tensors, needed, strict=True)
         ]
-    op = ExpertsBackward(
-        tuple(buffers), layer, tuple(b for b, need in zip(buffers, needed, strict=True) if need)
-    )
-    given = [*tensors, *saved, grad.to(layer.dtype)]
-    memory = dict(zip([*op.inputs, *op.outputs], [*given, *op(*given)], strict=True))
+    wanted = tuple(buffer for buffer, need in zip(buffers, needed, strict=True) if need)
+    op = ExpertsBackward(tuple(buffers), layer, wanted)
+    upstream, memory = op.upstream, dict(zip(op.inputs, [*tensors, *saved], strict=False))
+    memory |= upstream.tensors(buffers, tensors, grad)
+    memory |= zip(op.outputs, op(*(memory[buffer] for buffer in op.inputs)), strict=True)
     found: list[tuple[Term, Sequence[Axis], Tensor]] = []  # a term, its axes and its gradient there
 
     def sum_by_expert(term: Term, factors: dict[Axis, Term], dtype: torch.dtype) -> None:
-        read = (own.tensor for own in tm.reads(*factors.values(), routes.chosen, op.out_grad))
-        inputs = tuple(dict.fromkeys([SortedPairs(routes).order, SortedPairs(routes).groups, *read]))
+        reads = tm.reads(
+            *factors.values(), routes.chosen, upstream.size
+        )  # The last gives the number of tokens.
+        inputs = tuple(dict.fromkeys([*SortedPairs(routes).buffers, *(read.tensor for read in reads)]))
         sums = SumsByExpert(inputs, routes, tuple(factors.values()), tuple(factors), dtype, layer.tf32)
-        found.append((term, (routes.expert, *factors), sums(*map(memory.__getitem__, inputs))[0]))
+        found.append((term, (routes.expert, *factors), sums(*(memory[buffer] for buffer in inputs))[0]))
 
     def of_weight(matmul: Matmul, of_totals: Term, rows: Term) -> None:
         if op.wants(matmul.weight):
@@ -55,18 +57,22 @@ def of_inputs(
     found += [(read, pair, memory[at.tensor]) for read, at in op.of_pair_reads.items()]
     for read, at in op.of_expert_reads.items():
         sum_by_expert(read, {layer.down.summed: at}, torch.float32)
-    rest = op.scale_and_rest[1]
-    seeds = [(rest, tm.cast(op.out_grad, torch.float32), ())] if rest else []
-    for read, of_read in gradient.of_reads(seeds, lambda read: read.tensor in op.wanted, None).items():
+    seeds = [(upstream.rest, tm.cast(upstream.grad, torch.float32), ())] if upstream.rest else []
+    for read, of_read in gradient.of_reads(seeds, lambda read: read.tensor in wanted, None).items():
         if read.free.isdisjoint(pair):
             sum_by_expert(read, {column: of_read}, torch.float32)
         else:
             routed = tm.where(routes.is_routed, routes.at_own_expert(of_read), 0.0)
-            found.append((read, (*pair, column), on_tensors(op.inputs, given)(routed, (*pair, column))))
+            evaluate = on_tensors([*memory], [*memory.values()])
+            found.append((read, (*pair, column), evaluate(routed, (*pair, column))))
     # The larger gradient comes first, so that its larger operand is freed before the other gradient is allocated.
     for up in layer.ups:
         of_weight(up, op.up_grad(up, up.column), layer.x)
-    of_weight(layer.down, *op.down_factors)
+    scaled = tm.cast(upstream.grad * upstream.scale, layer.dtype)
+    is_always = upstream.is_extreme.op == "const"
+    of_weight(
+        layer.down, scaled if is_always else tm.where(upstream.is_extreme, scaled, upstream.grad), op.hidden
+    )
 
     def terms(*leaves: Tensor) -> list[Tensor]:
         evaluate = on_tensors(buffers, leaves)

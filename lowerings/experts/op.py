@@ -20,7 +20,8 @@ from fusion_backend.lowerings.experts.adding import add_up
 from fusion_backend.lowerings.experts.backward import saved_totals
 from fusion_backend.lowerings.experts.layer import ExpertLayer
 from fusion_backend.lowerings.experts.plain import PlainSteps
-from fusion_backend.lowerings.experts.routed import RoutedKernel, RoutedStep
+from fusion_backend.lowerings.experts.routed import RoutedKernel
+from fusion_backend.lowerings.experts.step import RoutedStep
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fusion_backend.codegen.plan import Planner
+import sympy
+
+from fusion_backend.codegen import printer
+from fusion_backend.codegen.plan import Descriptor, Planner
 from fusion_backend.codegen.products.blocks import Matrices
 from fusion_backend.codegen.products.product import Product, undetached
 from fusion_backend.ir import index as ix
@@ -37,25 +40,53 @@ class GatheredProduct(Product):
 class ShiftedMatrices(Matrices):
     """Matrices whose blocks are counted from `origin`."""
 
-    origin: tuple[Expr, Expr]
+    origin: tuple[Expr, ...]
 
     def load(self, name: str, size: Sequence[int], corner: Sequence[Expr], at: Mapping[Axis, Expr]) -> str:
         return super().load(name, size, [a + b for a, b in zip(corner, self.origin, strict=True)], at)
 
 
+@dataclass(frozen=True)
+class SideBySide(ShiftedMatrices):
+    """Transposed matrices whose block has some columns of the first half, then the same ones of the second."""
+
+    def descriptor(self, size: Sequence[int]) -> Descriptor:
+        (*stack, columns, depth), (*steps, step, _) = self.shape, self.strides
+        shape, strides = (
+            (*stack, 2, columns // 2, depth),
+            (*steps, columns // 2 * step, step, self.strides[-1]),
+        )
+        return Descriptor(
+            self.element.tensor,
+            (*map(sympy.sympify, shape),),
+            strides,
+            (*[1] * len(stack), 2, size[1] // 2, size[0]),
+        )
+
+    def load(self, name: str, size: Sequence[int], corner: Sequence[Expr], at: Mapping[Axis, Expr]) -> str:
+        position = map(printer.expression, (*self.stacked, 0, ix.floordiv(corner[1], 2), corner[0]))
+        return f"{name}.load([{', '.join(position)}]).reshape({size[1]}, {size[0]}).T"
+
+
 def for_tma(
     planner: Planner,
     term: Term,
-    down: Axis,
-    across: Axis,
-    origin: tuple[Expr, Expr] = (0, 0),
+    axes: Sequence[Axis],
+    origin: Sequence[Expr] = (0, 0),
     is_own: bool = False,
 ) -> Matrices | None:
-    """`term` as blocks from `origin` on, if TMA can move them. A buffer that `is_own` is one that the op allocates."""
+    """`term` as blocks down and across `axes`, from `origin` on, if TMA can move them.
+
+    A buffer that `is_own` is one that the op allocates.
+    """
     term = undetached(term)
-    if term.op != "read" or (found := Matrices.of(planner, term, [down], [across])) is None:
+    if term.op != "read" or (found := Matrices.of(planner, term, axes[:1], axes[1:])) is None:
         return None
     starts = [origin[0 if found.transposed else 1], *(found.strides[:-1] if is_own else ())]
     if any(ix.exact_quotient(n * term.dtype.itemsize, _TMA_ALIGNMENT) is None for n in starts):
         return None
-    return ShiftedMatrices(**vars(found), origin=origin) if is_own or term.tensor in planner.aligned else None
+    return (
+        ShiftedMatrices(**vars(found), origin=tuple(origin))
+        if is_own or term.tensor in planner.aligned
+        else None
+    )

@@ -14,8 +14,8 @@ from fusion_backend.ir.evaluate import on_tensors
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.experts.layer import Matmul, Routes
-from fusion_backend.lowerings.experts.routed import RoutedStep
 from fusion_backend.lowerings.experts.sorting import SortedPairs
+from fusion_backend.lowerings.experts.step import RoutedStep
 
 
 class PlainSteps:

@@ -37,6 +37,10 @@ class SortedPairs:
         """Each expert's first place, and its number of pairs."""
         return Buffer("groups", (self.routes.expert.size, 2), torch.int32)
 
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.order, self.groups
+
 
 def most_tiles(routes: Routes, height: int) -> Expr:
     """However the pairs are routed. Each expert has at most one tile that is not full."""
@@ -53,7 +57,7 @@ def sort(planner: Planner, routes: Routes, regimes: Sequence[tuple[Regime, Expr]
     block, experts, found = tiles.SORTED_BLOCK, routes.expert.size, SortedPairs(routes)
     span = block * ix.ceildiv(routes.pairs, block * tiles.SORTING_PROGRAMS)
     programs, bins = ix.ceildiv(routes.pairs, span), max(block_for(experts), _WARP)
-    for buffer in found.order, found.groups:
+    for buffer in found.buffers:
         planner.workspace(buffer.name, buffer.shape, buffer.dtype)
     planner.workspace(
         "counts", (ix.least(tiles.SORTING_PROGRAMS, ix.ceildiv(routes.pairs, block)), bins), torch.int32

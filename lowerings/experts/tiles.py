@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.tuning import Tuned
-from fusion_backend.codegen.variants import all_of, at_most, first_fitting
+from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Expr
 from fusion_backend.lowerings.experts.layer import Routes
 
@@ -20,18 +20,23 @@ TABLE = Path(__file__).with_suffix(".json")
 class WeightTile:
     """A program multiplies some pairs of one expert with `width` columns of its weights."""
 
-    width: int  # a power of two, or the sum of two
+    width: int
     depth: int
     num_warps: int
     num_stages: int
     across: bool = False  # whether the pairs are the dot's right operand, which may be narrow
     descriptors: bool = False  # whether TMA moves the blocks that are not gathered
     resident: int = 0  # programs per multiprocessor of a persistent grid; 0 for a program per tile
-    prefetches: bool = False  # whether the weights go to L2 while the kernel before still runs
+    prefetches: int = 0  # the bytes for which one request to L2 asks, or 0 for none: see `prefetching.py`
+    scales: int = 0
+    joins: bool = True
+    band: int = 8  # this many tiles of pairs run together
+    widest_hole: int = 0  # the most features that the hole takes at a time, to save registers; 0 for all
+    short_height: int = 0  # of a second main loop, for tiles that have so few pairs; 0 for none
 
 
 @dataclass(frozen=True)
-class GradientTile:
+class ExpertGradientTile:
     """A block of one expert's weight gradient. Each step adds `depth` of its pairs."""
 
     rows: int
@@ -52,11 +57,16 @@ class Regime:
     most_tokens: int | None = None
     most_per_expert: int | None = None  # pairs, on average
 
+    def token_limit(self, choices: int, experts: int) -> int | None:
+        if self.most_tokens is not None:
+            return min(self.most_tokens, MOST_UNSORTED // choices)
+        return None if self.most_per_expert is None else self.most_per_expert * experts // choices
+
 
 REGIMES_ENTRY = "experts"  # the entry by which a tuple of regimes overrides those below
 MOST_UNSORTED = 512  # pairs. Each program looks at all of them.
 _HALF = (
-    Regime("one", 16, sorts=False, most_tokens=2),
+    Regime("one", 16, sorts=False, most_tokens=1),
     Regime("few", 16, sorts=False, most_tokens=16),
     Regime("several", 32, sorts=False, most_tokens=32),
     # Tiles of 32 would do for even routing, but an expert that takes most tokens would be read twice as often.
@@ -73,16 +83,16 @@ SUMMED_BLOCK = 64, 64  # pairs and columns of a program that adds up each expert
 
 def regimes(device: Device, routes: Routes, itemsize: int, trains: bool) -> Iterator[tuple[Regime, Expr]]:
     """The regimes that some token count is in, each with 1 for those counts and else 0. Training always sorts."""
-
-    def fits(regime: Regime) -> Expr:
-        most_pairs = None if regime.most_per_expert is None else regime.most_per_expert * routes.expert.size
-        return all_of(
-            at_most(routes.token.size, regime.most_tokens),
-            at_most(routes.pairs, most_pairs if regime.sorts else MOST_UNSORTED),
-        )
-
-    table = device.tile(REGIMES_ENTRY, _HALF if itemsize == 2 else _FLOAT)
-    return first_fitting((regime, fits(regime)) for regime in table if regime.sorts or not trains)
+    tokens, choices = routes.token.size, int(routes.choice.size)
+    covered, remaining = 0, ix.numel([])
+    for regime in device.tile(REGIMES_ENTRY, _HALF if itemsize == 2 else _FLOAT):
+        most = regime.token_limit(choices, int(routes.expert.size))
+        if (trains and not regime.sorts) or (most is not None and most <= covered):
+            continue
+        beyond = ix.ZERO if most is None else ix.exceeds(tokens, most)
+        if remaining != beyond:
+            yield regime, remaining - beyond
+        covered, remaining = most or 0, beyond
 
 
 def weight_row(kernel: str, regime: str, itemsize: int, decodes: bool) -> Tuned[WeightTile]:
@@ -99,10 +109,10 @@ def for_weights(device: Device, kernel: str, regime: Regime, itemsize: int, deco
     return tile if device.capability == 90 else dataclasses.replace(tile, descriptors=False, resident=0)
 
 
-def gradient_row(itemsize: int) -> Tuned[GradientTile]:
-    return Tuned(TABLE, "float32/weight_grad" if itemsize == 4 else "weight_grad", GradientTile)
+def gradient_row(itemsize: int) -> Tuned[ExpertGradientTile]:
+    return Tuned(TABLE, "float32/weight_grad" if itemsize == 4 else "weight_grad", ExpertGradientTile)
 
 
-def for_gradients(device: Device, itemsize: int) -> GradientTile:
+def for_gradients(device: Device, itemsize: int) -> ExpertGradientTile:
     tile = gradient_row(itemsize).on(device)
     return tile if device.capability == 90 else dataclasses.replace(tile, descriptors=False)
