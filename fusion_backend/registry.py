@@ -28,6 +28,7 @@ class Pattern:
     is_replaceable: bool = False
     is_built_in: bool = False  # A failure in it is this backend's, and costs the user only speed.
     take: Take | None = None
+    moves_to_shards: bool = True  # whether a block on DTensors may run on each rank's own tensors
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ _graph_passes: list[GraphPass] = []
 _in_use = False
 
 
-def register_search(name: str, *, priority: int = 0, replaceable: bool = False) -> Callable[[Search], Search]:
+def register_search(
+    name: str, *, priority: int = 0, replaceable: bool = False, dtensors: bool = True
+) -> Callable[[Search], Search]:
     """Registers a function that takes a `Graph` and yields its `Match`es and `Miss`es.
 
     Searches run from the highest priority down, each on the graph that the earlier ones left. A
     `replaceable` search gives way to one that is registered under its name, until that one is unregistered.
+    Without `dtensors`, it is not tried on those.
     """
     if not isinstance(name, str) or not name or not name.isprintable():
         raise ValueError(f"a pattern's name must be a non-empty string on one line, not {name!r}")
@@ -63,7 +67,7 @@ def register_search(name: str, *, priority: int = 0, replaceable: bool = False) 
             _replaced[name] = _patterns[name]
         elif name in _patterns:
             raise ValueError(f"a pattern named {name!r} is already registered; unregister it first")
-        _patterns[name] = Pattern(name, search, priority, replaceable)
+        _patterns[name] = Pattern(name, search, priority, replaceable, moves_to_shards=dtensors)
         _changed()
         return search
 

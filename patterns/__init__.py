@@ -9,13 +9,14 @@ from fusion_backend.patterns import (
     invariant,
     linear_log_softmax,
     mhc,
+    projection,
     recurrence,
     short_convolution,
 )
 
 __all__ = [
-    "attention", "einsum", "experts", "indexer", "invariant", "linear_log_softmax", "mhc", "recurrence",
-    "short_convolution",
+    "attention", "einsum", "experts", "indexer", "invariant", "linear_log_softmax", "mhc", "projection",
+    "recurrence", "short_convolution",
 ]  # fmt: skip
 
 registry.mark_as_built_in()  # Registering a pattern imports this package first, so no user's is among them.

@@ -82,6 +82,17 @@ def experts():
     yield {"experts"}
 
 
+@scene("projections.md")
+def projections():
+    yield {
+        "x": torch.randn(1, 64),
+        "gain": torch.rand(64),
+        "gate": torch.randn(160, 64),
+        "up": torch.randn(160, 64),
+    }
+    yield {"projection"}
+
+
 @scene("transformers.md")
 def transformers():
     from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 FAMILIES = (
     r"fusion_backend\.(patterns|lowerings)\."
-    r"(mhc|attention|einsum|experts|indexer|invariant|linear_log_softmax|recurrence|short_convolution)"
+    r"(mhc|attention|einsum|experts|indexer|invariant|linear_log_softmax|projection|recurrence|short_convolution)"
 )
 PRIVATE = r"torch(\.\w+)*\._[a-zA-Z]|triton\.(?!jit$|language$|testing|tools\.tensor_descriptor|__version__)"
 

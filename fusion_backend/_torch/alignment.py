@@ -53,5 +53,6 @@ class _Aligned(ir.ExternKernel):
             wrapper.writeline(f"AOTI_TORCH_ERROR_CODE_CHECK({make}({given}, &{name}_handle));")
             wrapper.writeline(f"RAIIAtenTensorHandle {name}({name}_handle);")
         else:
-            copy = f"torch._inductor.utils.clone_preserve_strides({given})"
+            # A kernel may load a weight before it waits for the one before it, so that one must not be the copy.
+            copy = f"(torch._inductor.utils.clone_preserve_strides({given}), {given}.new_ones(1))[0]"
             wrapper.writeline(f"{name} = {copy} if {given}.data_ptr() % 16 else {given}")

@@ -60,6 +60,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     for op in template_op.CUSTOM_OPS.values():
         _register(op)
+    _register_updating()
     tiling.count_reads_of_results()
     compile_aten = backward.inner_compiler()
     is_ordered = bool(patches.get("deterministic"))
@@ -89,9 +90,7 @@ def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _register(custom_op: Any) -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
-        op, device = template_op.lookup(key), tensors[0].get_device()
-        # The lowering stays registered, so plain Inductor meets it too.
-        if cache_keys.is_marked() and op.has_plan and device.type in INLINE_ON and not config.fx_wrapper:
+        if _may_inline(op := template_op.lookup(key), tensors):
             stored = [_in_memory(tensor) for tensor in tensors]
             overwrite = in_place.find(op, stored)
             op = overwrite.op if overwrite else op
@@ -112,6 +111,28 @@ def _register(custom_op: Any) -> None:
     lowering.add_layout_constraint(custom_op, lowering.constrain_to_fx_strides)
 
 
+@functools.cache
+def _register_updating() -> None:
+    def lower(tensors: list[Any], sizes: list[Any], key: str, targets: list[Any]) -> None:
+        if not _may_inline(op := template_op.lookup(key), tensors):
+            lowering.fallback_handler(template_op.UPDATING, add_to_fallback_set=False)(
+                tensors, sizes, key, targets
+            )
+            return
+        stored, written = [*map(_in_memory, tensors)], [*map(_in_memory, targets)]
+        launches, symbols = _planned(op, stored + written[: len(op.updated)], sizes)
+        _inline(op, [*map(alignment.ensured, stored), *written], launches, symbols)
+
+    lowering.register_lowering(template_op.UPDATING, type_promotion_kind=None)(lower)
+    lowering.add_layout_constraint(template_op.UPDATING, lowering.constrain_to_fx_strides)
+
+
+def _may_inline(op: template_op.TemplateOp, tensors: list[Any]) -> bool:
+    """A lowering stays registered, so plain Inductor meets it too."""
+    is_ours = cache_keys.is_marked() and tensors[0].get_device().type in INLINE_ON
+    return is_ours and op.has_plan and not config.fx_wrapper
+
+
 def _planned(
     op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]
 ) -> tuple[Sequence[Launch], dict[Expr, Any]]:
@@ -124,6 +145,7 @@ def _planned(
 def _inline(
     op: template_op.TemplateOp, tensors: list[Any], launches: Sequence[Launch], symbols: Mapping[Expr, Any]
 ) -> list[Any]:
+    """`tensors` has the inputs, and may go on with room for the outputs."""
     device = tensors[0].get_device()
 
     def value(expr: Expr) -> Any:
@@ -134,7 +156,7 @@ def _inline(
     def number(expr: Expr) -> Any:
         return int(result) if (result := value(expr)).is_Integer else result
 
-    memory = {buffer.name: tensor for buffer, tensor in zip(op.inputs, tensors, strict=True)}
+    memory = {buffer.name: tensor for buffer, tensor in zip([*op.inputs, *op.outputs], tensors, strict=False)}
 
     def tensor(buffer: Buffer) -> Any:
         if buffer.name not in memory:

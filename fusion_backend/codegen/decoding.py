@@ -113,20 +113,23 @@ class Decoded:
 
 
 def decoded(
-    beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool = True
-) -> str:
+    beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool = True,
+    per_thread: int | None = None,
+) -> str:  # fmt: skip
     """Statements that leave a block of `term` in `name`. The arguments are those of `in_planes`."""
-    found = in_planes(beside, name, term, blocks, dtype, pads_down)
+    found = in_planes(beside, name, term, blocks, dtype, pads_down, per_thread)
     return found.statements + f"\n{name} = {found.joined(next(iter(blocks.values())))}" * bool(found.within)
 
 
 def in_planes(
-    beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool
-) -> Decoded:
+    beside: Tile, name: str, term: Term, blocks: dict[Axis, int], dtype: torch.dtype, pads_down: bool,
+    per_thread: int | None = None,
+) -> Decoded:  # fmt: skip
     """A block of `term` as `dtype`. Its padding is zero, or a bare code.
 
     `blocks` has the axis that runs down, which the template defines, and then the one across, counted from 0.
-    Without `pads_down`, the rows past the end may hold anything.
+    Without `pads_down`, the rows past the end may hold anything. A thread takes `per_thread` codes side by side, if
+    that is given, and otherwise as many as one load brings.
 
     Triton decodes in the tensor cores' own layout only if every input is a block that is loaded from memory.
     A scalar or a mask makes the decoded block go through shared memory.
@@ -142,6 +145,11 @@ def in_planes(
     shape = [height, math.prod(kept.values())]
     tile = beside.sibling({down: height, word: shape[1]})
     lines = [f"{word} = {tile.lanes(word)}"]
+    if per_thread:
+        run = max(per_thread // len(found.planes), 1)
+        lines = [
+            f"{word} = tl.max_contiguous(tl.arange(0, {shape[1]}), {run})[None, :]  # to lie as the input does"
+        ]
     planes = [tm.substitute(plane, ix.flattened([*kept], word)) for plane in found.planes]
     variables = [f"{name}_plane{at}" for at in range(len(planes))] if found.within else [name]
     is_whole = all(plane.free >= {down, word} for plane in planes)  # Else it must be broadcast.

@@ -71,6 +71,11 @@ class TemplateOp(abc.ABC):
         """Symbols that the caller passes as `sizes`, because no input's shape gives them."""
         return ()
 
+    @property
+    def updated(self) -> Sequence[Buffer]:
+        """The last of the `inputs`, if the kernels write to those. A graph calls such an op as `UPDATING`."""
+        return ()
+
     @abc.abstractmethod
     def plan(self, planner: Planner) -> None:
         """Adds the op's launches to `planner`. Depends on nothing but `self` and `planner`."""
@@ -313,3 +318,20 @@ def _unchecked(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[
 
 _unchecked.register_fake(lambda tensors, sizes, key: lookup(key)(*tensors, sizes=sizes))
 UNCHECKED = torch.ops.fusion._unchecked.default
+
+
+@torch.library.custom_op("fusion::_updating", mutates_args=["targets"])
+def _updating(tensors: list[torch.Tensor], sizes: list[int], key: str, targets: list[torch.Tensor]) -> None:
+    """Any op that has `updated` inputs. `targets` has those, then room for the outputs: it can return no list."""
+    count = len((op := lookup(key)).updated)
+    for target, result in zip(targets[count:], op.run([*tensors, *targets[:count]], sizes), strict=True):
+        target.copy_(result)
+
+
+@_updating.register_fake
+def _(tensors: list[torch.Tensor], sizes: list[int], key: str, targets: list[torch.Tensor]) -> None:
+    op = lookup(key)
+    op.run_fake([*tensors, *targets[: len(op.updated)]], sizes)
+
+
+UPDATING = torch.ops.fusion._updating.default

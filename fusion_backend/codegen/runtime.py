@@ -67,7 +67,7 @@ class PreparedCall:
         self._device = device
         self._inputs = inputs
         self._on_gpu = device.type != "cpu"
-        empty = all(0 in map(value, buffer.shape) for buffer in outputs)
+        empty = outputs and all(0 in map(value, buffer.shape) for buffer in outputs)
         active = [] if empty else [launch for launch in launches if all(map(value, launch.grid))]
         arguments = [argument for launch in active for _, argument in launch.arguments]
         descriptors = [argument for argument in arguments if isinstance(argument, Descriptor)]

@@ -13,7 +13,7 @@ from fusion_backend._torch import dtensor, fake_tensors, fx_nodes
 from fusion_backend._torch.modes import Modes, modes_by_node
 from fusion_backend.codegen import binary
 from fusion_backend.codegen.device import describe, why_no_kernels
-from fusion_backend.codegen.op import CUSTOM_OPS, PlanObserver, observing_plans
+from fusion_backend.codegen.op import CUSTOM_OPS, UPDATING, PlanObserver, observing_plans
 from fusion_backend.matching import assignments
 from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match, Miss, Nearest
@@ -87,7 +87,12 @@ def _onto_shards(
         shards = Shards(graph, modes)
     except Exception as error:
         return [], report.retreat([report.ReportedMatch("DTensor", source_of(holders[0]))], error)
-    searches = _Searches(shards.whole, dataclasses.replace(options, try_kernels=False), modes)
+    disable = options.disable | {
+        pattern.name for pattern in registry.patterns() if not pattern.moves_to_shards
+    }
+    searches = _Searches(
+        shards.whole, dataclasses.replace(options, try_kernels=False, disable=disable), modes
+    )
     searches.run(None, lambda: None)
     moved, misses = [], searches.misses
     for match, patch in searches.patches:
@@ -135,7 +140,7 @@ class _Searches:
         for node in trace.nodes:
             # A user's replacement may call template ops.
             is_opaque = node in self._made_by and node.op != "get_attr" and trace.recording(node) is None
-            if is_opaque or node.target in CUSTOM_OPS.values():
+            if is_opaque or node.target in (*CUSTOM_OPS.values(), UPDATING):
                 own = kernels.setdefault(self._made_by.get(node), [])
                 own += planned_kernels(node, trace.modes[node])
         matches = [

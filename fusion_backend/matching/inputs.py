@@ -10,7 +10,7 @@ import sympy
 
 from fusion_backend._torch import eager, fx_nodes, symints
 from fusion_backend.codegen.naming import POINTER, roles
-from fusion_backend.codegen.op import TemplateOp
+from fusion_backend.codegen.op import UPDATING, TemplateOp
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -110,11 +110,19 @@ class Inputs:
 
     def call(self, op: TemplateOp, builder: Builder) -> Any:
         """Calls `op` on the tensors and sizes that it names."""
+        tensors, sizes = self._given(op, builder)
+        return op(*tensors, sizes=sizes)
+
+    def update(self, op: TemplateOp, builder: Builder) -> list[Any]:
+        """The same for an op that has `updated` inputs."""
+        (tensors, sizes), count = self._given(op, builder), len(op.updated)
         theirs = {ours: size for size, ours in self._symbols.items()}
-        for symbol in sorted(self._in_positions.difference(op.sizes), key=str):
-            _guard_length(builder, theirs[symbol])
-        tensors = [self._tensors[buffer](builder) for buffer in op.inputs]
-        return op(*tensors, sizes=[builder.size(theirs[symbol]) for symbol in op.sizes])
+        outputs = [
+            tensors[0].new_empty([builder.size(size.xreplace(theirs)) for size in out.shape], dtype=out.dtype)
+            for out in op.outputs
+        ]
+        UPDATING(tensors[:-count], sizes, op.key, [*tensors[-count:], *outputs])
+        return outputs
 
     def evaluator(self, builder: Builder) -> Evaluator:
         """Turns the op's terms into PyTorch calls in the graph."""
@@ -131,6 +139,13 @@ class Inputs:
         """The graph's values and sizes that `call` gives `op`: what tells two of its calls apart."""
         theirs = {ours: own for own, ours in (*self._parameters.items(), *self._symbols.items())}
         return tuple(theirs.get(ours, object()) for ours in (*op.inputs, *op.sizes))
+
+    def _given(self, op: TemplateOp, builder: Builder) -> tuple[list[Any], list[Any]]:
+        theirs = {ours: size for size, ours in self._symbols.items()}
+        for symbol in sorted(self._in_positions.difference(op.sizes), key=str):
+            _guard_length(builder, theirs[symbol])
+        tensors = [self._tensors[buffer](builder) for buffer in op.inputs]
+        return tensors, [builder.size(theirs[symbol]) for symbol in op.sizes]
 
     def _carried(self, term: Term, args: list[Term]) -> Term:
         if term.op in tm.REDUCTIONS:

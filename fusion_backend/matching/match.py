@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Match:
 
     at: Value
     build: Callable[[Builder], Mapping[Value, Any]]
+    writes: Sequence[Value] = ()  # calls that write to their first argument, and whose work the new code does
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Surgery:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._replacements: dict[fx.Node, fx.Node] = {}
+        self._writes: set[fx.Node] = set()
 
     def add(self, match: Match) -> Patch:
         """Builds the match's new code, or raises and leaves the graph as it was."""
@@ -51,14 +52,17 @@ class Surgery:
                 value.node: _conformed(builder, value, new).node for value, new in results.items()
             }
             builder.set_grad_enabled(self._trace.modes[match.at.node].grad)
-            region = _region(replacements, builder.used, self._trace)
+            writes = {value.node for value in match.writes}
+            written = [arg for node in writes for arg in node.all_input_nodes]
+            region = _region([*replacements, *written], builder.used, self._trace)
             inside = {node for node in region - builder.used if self._trace.is_pure(node)}
-            self._check_place(match.at.node, inside)
+            self._check_place(match.at.node, inside | writes)
         except Exception:
             builder.undo()
             raise
         _guard_assumptions(builder, region)
         self._replacements |= replacements
+        self._writes |= writes
         dtypes = [tensor.dtype for node in region - builder.used for tensor in tensors_of(node)]
         return Patch(replacements, builder.created, inside, dtypes)
 
@@ -83,14 +87,16 @@ class Surgery:
         for old, new in self._replacements.items():
             old.replace_all_uses_with(new)
         # A Dynamo graph has side effects that FX cannot see, so general dead-code elimination is unsafe.
-        orphans = set(self._replacements)
+        orphans = {*self._replacements, *self._writes}
+        for write in self._writes:
+            write.replace_all_uses_with(write.all_input_nodes[0])
         for node in reversed(self._trace.nodes):
-            if node in orphans and not node.users and self._trace.is_pure(node):
+            if node in orphans and not node.users and (node in self._writes or self._trace.is_pure(node)):
                 orphans.update(node.all_input_nodes)
                 node.graph.erase_node(node)
         if self._replacements:
             self._renew_aliases()
-        return bool(self._replacements)
+        return bool(self._replacements or self._writes)
 
     def _renew_aliases(self) -> None:
         """Gives the views of each new value examples in its memory, so that later searches see a write through one."""

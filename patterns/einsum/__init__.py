@@ -16,6 +16,7 @@ from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.patterns.einsum import exclusions, fusing, quantised
 from fusion_backend.patterns.experts import calls_of_experts
 from fusion_backend.patterns.indexer import products_of_indexers
+from fusion_backend.patterns.projection import quantised_projections
 from fusion_backend.patterns.recurrence.shapes import products_of_steps
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import Bound, Group, Hole, Match, Miss, Sum, skeleton
@@ -33,7 +34,12 @@ def contraction(left: Hole, right: Hole, epilogue: Hole) -> Term:
 def find_contractions(graph: Graph) -> Iterator[Match | Miss]:
     attention = functools.cache(lambda: exclusions.around_softmaxes(graph))  # Inductor makes SDPA of these.
     later = functools.cache(
-        lambda: products_of_steps(graph) | products_of_indexers(graph) | calls_of_experts(graph)
+        lambda: (
+            products_of_steps(graph)
+            | products_of_indexers(graph)
+            | calls_of_experts(graph)
+            | quantised_projections(graph)
+        )
     )
     decoded = functools.cache(lambda: quantisation.decoded_values(graph))
 

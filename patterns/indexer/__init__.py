@@ -62,7 +62,11 @@ def _may_score_heads(product: Value) -> bool:
 
     def sums_heads(value: Value) -> bool:
         is_sum = value.operations & (prefilter.TOTALS | prefilter.PRODUCTS - {"linear", prefilter.SDPA})
-        return bool(is_sum) and 2 * value.count <= product.count <= MOST_HEADS * value.count
+        if not is_sum or not 2 * value.count <= product.count <= MOST_HEADS * value.count:
+            return False
+        # A layer's next product narrows too, but has no dimension for the heads.
+        has_heads = any(product.count // value.count in own.traced_shape for own in value.operands)
+        return has_heads or bool(value.operations & prefilter.TOTALS)
 
     if not product.operations & prefilter.PRODUCTS or prefilter.SDPA in product.operations:
         return False

@@ -210,7 +210,7 @@ def test_ordinary_layers_are_left_alone_in_silence():
         return torch.bmm(y, x.mT), torch.einsum("bsk,nk->bsn", x, w), (x * y).sum(-1)
 
     args = [random(*shape, dtype=torch.float32) for shape in [(2, 5, 16), (16, 16), (16,)]]
-    report = explain(block, options=INTERPRET | {"fusion.disable": ["attention"]})(*args)
+    report = explain(block, options=INTERPRET | {"fusion.disable": ["attention", "projection"]})(*args)
     assert (report.matches, report.misses, report.kernels) == ([], [], [])
 
 

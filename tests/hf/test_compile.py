@@ -48,7 +48,7 @@ def test_prefill_and_each_step_of_generate_run_as_one_graph(kind, runs):
     assert not report.breaks
     assert any("compile_config is ignored" in str(w.message) for w in caught) == bool(kind)
     if kind == "int8":
-        assert [match.pattern for match in report.matches] == ["quantized_attention"] * 2
+        assert [match.pattern for match in report.matches].count("quantized_attention") == 2
         with pytest.raises(ValueError, match="max_cache_len=12"):
             model(prompt[:, :1], **over(cache))
 

@@ -36,7 +36,7 @@ def test_attention_fuses_in_every_layer(name, kind, count, device):
     assert "rshift" not in calls  # Only the kernels unpack codes.
     assert [match.pattern for match in report.matches].count("quantized_attention") == 2, report
     torch.testing.assert_close(report.output.logits, expected, atol=1e-4, rtol=1e-4)
-    assert torch.equal(cache.layers[0].keys, twin.layers[0].keys)
+    torch.testing.assert_close(cache.layers[0].keys, twin.layers[0].keys)
     assert cache.get_seq_length() == 15 + count
 
 
@@ -55,7 +55,7 @@ def test_compiled_generate_compiles_once_and_stops_at_the_capacity(kind, device)
     cache.reset()
     with fusion_backend.listening.collecting() as report:
         turn = greedy(model, prompt, 2, cache, compile_config=config)
-    assert [match.pattern for match in report.matches] == ["quantized_attention"]
+    assert [match.pattern for match in report.matches].count("quantized_attention") == 1
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(greedy(model, turn, 5, cache, compile_config=config), expected)
         cache.reset()

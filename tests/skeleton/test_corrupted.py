@@ -11,8 +11,9 @@ from fusion_backend.patterns.einsum import b, k, m, n
 from fusion_backend.patterns.experts import skeleton as experts
 from fusion_backend.patterns.linear_log_softmax import skeleton as head
 from fusion_backend.patterns.mhc import h, i, j, r, s, t
+from fusion_backend.patterns.projection import skeleton as projection
 from fusion_backend.skeleton import Exp, Hole, Operand, Optional, Sum, skeleton
-from tests.support import contractions, heads, moe
+from tests.support import contractions, heads, moe, projections
 from tests.support.attention import blocks, caches
 from tests.support.attention.spellings import plain
 from tests.support.mhc import post, relatives, spellings
@@ -42,6 +43,15 @@ def with_one_norm_for_all_streams(residual: Operand, weight: Hole, gates: Hole, 
 
 def with_one_comb_for_all_tokens(streams: Operand, layer: Operand, post: Hole, comb: Hole):
     return post[t, j] * layer[t, h] + Sum(i, comb[i, j] * streams[t, i, h])
+
+
+def with_one_x_for_all_tokens(x: Operand, weight: Hole, biased: Hole):
+    t, n, k = projection.t, projection.n, projection.k
+    return biased(Sum(k, x[k] * weight[n, k]))[t, n]
+
+
+def with_one_norm_for_all_tokens(summand: Hole, scaled: Hole):
+    return scaled(Sum(projection.k, summand[projection.k]))[projection.t, projection.k]
 
 
 def attention_with(keys="btd", values="btc", weigh=Exp):
@@ -88,7 +98,10 @@ ATTENTION = "attention", attention.attention
 QUANTISED = "quantized_attention", attention.attention
 HEAD = "linear_log_softmax", head.linear_log_softmax
 PER_HEAD = next(iter(contractions.PER_HEAD.values())), lambda: contractions.per_head_inputs(6)
+NORMED = projections.after_a_layer_norm, lambda: projections.mlp_inputs(3)
 CASES = [
+    ("projection", projection.linear, with_one_x_for_all_tokens, *NORMED),
+    ("projection", projection.norm, with_one_norm_for_all_tokens, *NORMED),
     ("einsum", einsum.contraction, without_a_batch, *PER_HEAD),
     ("einsum", einsum.contraction, with_a_norm, *PER_HEAD),
     ("mhc_pre", mhc.pre_step, with_a_second_product, spellings.block(), lambda: spellings.mhc_inputs(3)),

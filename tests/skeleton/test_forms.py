@@ -16,7 +16,7 @@ from tests.support.searching import graph_of
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
-ALONE = {"fusion.disable": ["einsum", "attention"]}  # They would take over the calls of `InPyTorch`.
+ALONE = {"fusion.disable": ["einsum", "attention", "projection"]}  # They would take `InPyTorch`'s calls.
 s, t, n, k, j = map(Group, "stnkj")
 h, d, r, e = Index("h"), Index("d"), Index("r", max=16), Index("e", max=64)
 
@@ -254,6 +254,8 @@ def test_a_hole_takes_the_gain_of_a_norm(tokens):
 
 def test_a_gain_that_no_operand_takes_is_a_near_miss():
     with registered(FORMS["normed"], Operand):
-        report = fusion_backend.explain(lambda x, w, v: F.linear(llama_norm(x, v[0]), w))(*inputs(2, 5))
+        report = fusion_backend.explain(lambda x, w, v: F.linear(llama_norm(x, v[0]), w), options=ALONE)(
+            *inputs(2, 5)
+        )
     [miss] = report.misses
     assert "varies with k, and no part of `Σ g_w[n, k] * x[t, k]` can take it" in miss.reason

@@ -78,7 +78,7 @@ def test_a_gain_for_each_token_is_a_near_miss():
         return F.linear(F.rms_norm(x, (40,)) * gain, weight).sigmoid()
 
     x, _, weight, _ = inputs(3)
-    [miss] = assert_fuses(modulated, x, torch.rand(3, 40), weight, patterns=[], atol=1e-6).misses
+    [miss] = assert_fuses(modulated, x, torch.rand(3, 40), weight, patterns=["projection"], atol=1e-6).misses
     assert (
         "varies with token and column, and no part of `Σ weight[expert, column] * x[token, column]`"
         in miss.reason
@@ -90,5 +90,5 @@ def test_products_that_are_too_wide_together_are_a_miss():
     def two(x, gain, weight, bias):
         return route(x, gain, weight, bias), route(x, gain, weight.flip(0), bias)
 
-    [miss] = assert_fuses(two, *inputs(3), patterns=[], atol=1e-6).misses
+    [miss] = assert_fuses(two, *inputs(3), patterns=["projection"] * 2, atol=1e-6).misses
     assert "512 wide together" in miss.reason

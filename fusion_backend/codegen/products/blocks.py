@@ -43,7 +43,9 @@ def loaded(block: Block, name: str, sums: Sums, term: Term) -> str:
     return code + _rounding(name, sums) + _in_order(name, sums) * is_widened
 
 
-def decoded(block: Block, name: str, sums: Sums, term: Term, first: Expr, k_down: Axis) -> str:
+def decoded(
+    block: Block, name: str, sums: Sums, term: Term, first: Expr, k_down: Axis, per_thread: int | None = None
+) -> str:
     """The same for a quantised weight. Its summed axis begins at `first` and has no padding; `k_down` runs down it."""
     (row, height), (k, depth) = block.blocks.items()
     is_transposed = bool(
@@ -65,7 +67,7 @@ def decoded(block: Block, name: str, sums: Sums, term: Term, first: Expr, k_down
         term = tm.substitute(tm.substitute(term, split), ix.flattened(digits, axis))
     term = decoding.in_words(pieces.decided(term), lane, block.tile.planner)
     blocks = ({k_down: depth} if is_transposed else {row: height}) | {lane: width}
-    code = decoding.decoded(block.tile, name, term, blocks, sums.operand_dtype, pads_down=False)
+    code = decoding.decoded(block.tile, name, term, blocks, sums.operand_dtype, False, per_thread)
     return code + f"\n{name} = {name}.T" * is_transposed + _rounding(name, sums) + _in_order(name, sums)
 
 

@@ -10,12 +10,12 @@ import functools
 import operator
 import re
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.codegen import printer
+from fusion_backend.codegen import naming, printer
 from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Buffer, Descriptor, Planner
 from fusion_backend.codegen.products import tiles
@@ -40,6 +40,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
 _RESERVED = 2048  # bytes of shared memory for barriers and alignment
+_PER_THREAD = 8  # elements of a 16-bit operand that one load brings
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class LoopCode:
 
     indices: dict[Axis, str]  # the definitions of the tile's rows and columns
     needs: list[str]  # those of the definitions that the loop and `held` use
-    held: list[str]  # statements that load the operands which a program keeps from tile to tile
+    held: list[str]  # statements that load the operands which a program loads only once
     norms: list[str]  # statements that take the sums inside the other operands
     panels: list[Panel]
     accumulators: dict[str, list[int]]  # their shapes
@@ -165,6 +166,20 @@ def _is_loaded(factor: Term, sums: Sums, of_rows: bool) -> bool:
     )
 
 
+def _ahead(block: Block, operand: Term, buffers: Collection[Buffer]) -> list[str]:
+    """Statements that load what `operand` reads of `buffers`, outside any sum. The block then knows where that is."""
+    parts = tm.walk([operand], lambda term: () if term.op == "sum" else term.args)
+    names = {
+        block.tile.variable(naming.stem(read)): read
+        for read in parts
+        if read.tensor in buffers and read is not operand
+    }
+    lines = [block.tile.assign(**names)] if names else []
+    for name, read in names.items():
+        block.tile.define(read, name)
+    return lines
+
+
 class MainLoop:
     """The loop for a `fitted` tiling. The kernel defines `batch`, and whatever else `code` is given."""
 
@@ -211,8 +226,14 @@ class MainLoop:
     def ragged(self, column: Axis) -> list[Axis]:
         return [column] if ix.exact_quotient(column.size, self.tiling.columns) is None else []
 
-    def code(self, top: Expr, start: Expr, walks: bool = False) -> LoopCode:
-        """For the tile whose first row is `top` and whose first column is `start`."""
+    def code(
+        self, top: Expr, start: Expr, walks: bool = False, norms: Norms | None = None,
+        ahead: Collection[Buffer] | None = None,
+    ) -> LoopCode:  # fmt: skip
+        """For the tile whose first row is `top` and whose first column is `start`. Loops may share their `norms`.
+
+        With `ahead`, a loop of one step has its left operands in `held`, and those buffers of its right ones.
+        """
         sums, tiling, k = self.sums, self.tiling, self._k
         inner_steps = ix.ceildiv(k.size, tiling.depth)
         step = Axis("step", self._outer.size * inner_steps)
@@ -230,19 +251,26 @@ class MainLoop:
             self._k_down: lanes(self._k_down, depth, tiling.depth, down=True),
         }
         holds_right = walks and step.size == 1 and len(panels) == 1
+        holds_left = ahead is not None and step.size == 1
         held: list[str] = []
-        norms = Norms(self.tile, tiling, sums.first.invariant)
-        right_norms = Norms(self.tile, tiling, sums.first.invariant, held) if holds_right else norms
-        dots, pending_lefts = [], set(sums.lefts)
+        norms = norms or Norms(self.tile, tiling.num_warps, sums.first.invariant)
+        dots, pending_lefts, first = [], set(sums.lefts), list[str]()
         for panel in panels:
             pending_rights = set(sums.rights)
             for product in sums.products:
                 x, y = self._name(product.left, is_left=True), self._name(product.right, is_left=False)
-                loads = (
-                    [self._left(x, product.left, top, depth, norms)] if product.left in pending_lefts else []
-                )
+                loads: list[str] = []
+                if product.left in pending_lefts:
+                    (held if holds_left else loads).append(self._left(x, product.left, top, depth, norms))
+                    first += norms.define_in(self.tile)
                 if product.right in pending_rights:
-                    load = self._right(y, product.right, panel, depth, right_norms)
+                    block, at = self._right_block(panel)
+                    held += (
+                        _ahead(block, tm.substitute(product.right, at), ahead) if ahead and holds_left else []
+                    )
+                    corner, matrices = (depth, panel.start), self.rights[product.right]
+                    load = self._operand(y, product.right, matrices, block, corner, at, norms)
+                    (held if holds_right else first).extend(norms.define_in(self.tile))
                     (held if holds_right else loads).append(load)
                 pending_lefts.discard(product.left)
                 pending_rights.discard(product.right)
@@ -258,13 +286,15 @@ class MainLoop:
         inside = [*(line for dot in dots for line in dot.loads), *vectors]
         is_one_dot = holds_right and not sums.vectors and not sums.first.invariant
         return LoopCode(
-            indices, mentioned(indices, held + norms.lines + inside), mentioned(stepping, held) + held, norms.lines,
+            indices, mentioned(indices, held + first + inside), mentioned(stepping, held) + held, first,
             panels, accumulators, step.size, mentioned(stepping, inside), dots, vectors, self._precision,
             adds_steps(sums) and not is_one_dot,
         )  # fmt: skip
 
     @property
     def _precision(self) -> str:
+        if self.tiling.columns == 1:
+            return "no dot"
         if self.sums.operand_dtype != torch.float32:
             return "half"
         return "tf32" if self.sums.first.tf32 else "float32"
@@ -278,19 +308,20 @@ class MainLoop:
         return block, self.at | ix.flattened(self._steps.inner, self._k)
 
     def _right_block(self, panel: Panel) -> tuple[Block, dict[Axis, Expr]]:
-        blocks = {self._k_down: self.tiling.depth, panel.column: panel.width}
-        at = self.at | self.sums.at_column(panel.column) | ix.flattened(self._steps.inner, self._k_down)
+        k, blocks = self._k_down, {self._k_down: self.tiling.depth, panel.column: panel.width}
+        if (
+            panel.width == 1
+        ):  # One column lies as a row of the left operand does, and multiplies each of them.
+            k, blocks = self._k, {panel.column: 1, self._k: self.tiling.depth}
+        at = self.at | self.sums.at_column(panel.column) | ix.flattened(self._steps.inner, k)
         return Block(self.tile, blocks, self.ragged(panel.column)), at
 
     def _left(self, name: str, term: Term, top: Expr, depth: Expr, norms: Norms) -> str:
         block, at = self._left_block()
         if self.sums.first.decodes:
-            return decoded(block, name, self.sums, tm.substitute(term, at), depth, self._k_down)
+            per_thread = _PER_THREAD if self.tiling.columns == 1 else None
+            return decoded(block, name, self.sums, tm.substitute(term, at), depth, self._k_down, per_thread)
         return self._operand(name, term, self.lefts[term], block, (top, depth), at, norms)
-
-    def _right(self, name: str, term: Term, panel: Panel, depth: Expr, norms: Norms) -> str:
-        block, at = self._right_block(panel)
-        return self._operand(name, term, self.rights[term], block, (depth, panel.start), at, norms)
 
     def _operand(
         self, name: str, term: Term, matrices: Matrices | None, block: Block, corner: Sequence[Expr],

@@ -12,7 +12,6 @@ from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products import tiles
 from fusion_backend.codegen.products.schedule import covering
-from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import Tile
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
@@ -21,11 +20,11 @@ from fusion_backend.ir.term import Term
 
 
 class Norms:
-    """Collects the statements for those sums in `lines`. A sum that several operands have is taken once."""
+    """Collects the statements for those sums. A sum that several operands have is taken once."""
 
-    def __init__(self, tile: Tile, tiling: Tiling, invariant: bool, lines: list[str] | None = None) -> None:
-        self._tile, self._tiling, self._invariant = tile, tiling, invariant
-        self.lines = [] if lines is None else lines
+    def __init__(self, tile: Tile, num_warps: int, invariant: bool) -> None:
+        self._tile, self._num_warps, self._invariant = tile, num_warps, invariant
+        self._lines: list[str] = []
         self._totals: dict[Term, Term] = {}  # by the summand
 
     def taken(self, operand: Term, block: Block, summed: Collection[Axis]) -> Term:
@@ -45,14 +44,20 @@ class Norms:
 
         return tm.rewrite([operand], placeholder)[0]
 
+    def define_in(self, tile: Tile) -> list[str]:
+        """Tells `tile` of the sums, and returns the statements that have not been asked for yet."""
+        for total in self._totals.values():
+            tile.define(total, total.tensor.name)
+        lines, self._lines = self._lines, []
+        return lines
+
     def _add_up(self, summand: Term, block: Block, lane: Axis, along: Axis) -> None:
         name = self._totals[summand].tensor.name
-        fitting = tiles.NORM_ELEMENTS * self._tiling.num_warps // block.blocks[lane]
+        fitting = tiles.NORM_ELEMENTS * self._num_warps // block.blocks[lane]
         step = tiles.INVARIANT_NORM_STEP if self._invariant else covering(max(fitting, 16), along.size)
         blocks = dict((lane, size) if axis == lane else (along, step) for axis, size in block.blocks.items())
         own = Block(self._tile, blocks, [*block.tile.ragged])
-        for total in self._totals.values():
-            own.tile.define(total, total.tensor.name)
+        earlier = self.define_in(own.tile)
         value = f"tl.where({own.mask}, {name}_share, 0.0)" if own.mask else f"{name}_share"
         is_one_step = ix.ceildiv(along.size, step) == 1
         body = [
@@ -67,7 +72,8 @@ class Norms:
             body = [loop, *(textwrap.indent(line, "    ") for line in body)]
         shares = Buffer(f"{name}_shares", (lane.size, along.size), torch.float32)[lane, along]
         own.tile.define(shares, shares.tensor.name)
-        self.lines += [
+        self._lines = [
+            *earlier,
             f"{name}_shares = tl.zeros({[*blocks.values()]}, tl.float32)",
             *body,
             own.tile.assign(**{name: tm.reduce("sum", [along], shares)}),

@@ -37,6 +37,8 @@ class Product:
     aligned: tuple[Expr, ...] = ()  # symbolic sizes that are multiples of 16
     decodes: bool = False  # `left` is a quantised weight, and the one summed axis has a static size
     name: str = "total"  # of its placeholder, and of its accumulator in a kernel
+    # The rows and the columns, for operands that need not mention an axis of size 1.
+    sides: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
 
     @property
     def total(self) -> Term:
@@ -48,15 +50,23 @@ class Product:
 
     @property
     def batch(self) -> tuple[Axis, ...]:
-        return tuple(a for a in self._kept if (a in self.left.free) == (a in self.right.free))
+        return tuple(a for a in self._kept if a not in (*self.rows, *self.columns))
 
     @property
     def rows(self) -> tuple[Axis, ...]:
-        return tuple(a for a in self._kept if a in self.left.free - self.right.free)
+        return (
+            self.sides[0]
+            if self.sides
+            else tuple(a for a in self._kept if a in self.left.free - self.right.free)
+        )
 
     @property
     def columns(self) -> tuple[Axis, ...]:
-        return tuple(a for a in self._kept if a in self.right.free - self.left.free)
+        return (
+            self.sides[1]
+            if self.sides
+            else tuple(a for a in self._kept if a in self.right.free - self.left.free)
+        )
 
     @property
     def _kept(self) -> list[Axis]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from fusion_backend.codegen.block import Block
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products.loop import MainLoop, numbered
 from fusion_backend.codegen.products.product import extent
-from fusion_backend.codegen.tile import block_for
+from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -64,11 +64,80 @@ def _unwidened(term: Term) -> Term:
     return term.args[0] if is_widening else term
 
 
-class HoleOverSmallIndex:
-    """Code that reads the sums anywhere along the small index, and may reduce over it.
+class ResultCode:
+    """Code that may read sums anywhere along a small index, and reduce over it.
 
-    Its tile has a dimension for each of the code's own axes, then the rows, then the runs of the small index.
+    Its tile has a dimension for each of the code's own axes, and then for each of `blocks`, which begin at `starts`.
     """
+
+    def __init__(
+        self, beside: Tile, blocks: dict[Axis, int], starts: Mapping[Axis, Expr], outputs: Sequence[ProductOutput],
+        totals: Collection[Buffer],
+    ) -> None:  # fmt: skip
+        self._starts, self._totals = starts, totals
+        self._elements = [output.element for output in outputs]
+        # A tile takes a bare read's padding to be zero, and a sum's is not.
+        self._values = tm.rewrite(
+            [output.unconverted for output in outputs],
+            lambda term: tm.apply("detach", term) if term.tensor in totals else None,
+        )
+        self._block = Block(beside, blocks, terms=[*self._elements, *self._values])
+        self.tile = self._block.tile
+        self._loaded: set[Term] = set()
+
+    @property
+    def total_reads(self) -> list[Term]:
+        """The tile must be told where each of these is, before `stores`."""
+        return [read for read in tm.reads(*self._values) if read.tensor in self._totals]
+
+    def lanes(self, axis: Axis) -> str:
+        first = "" if self._starts[axis] == 0 else f"{printer.expression(self._starts[axis])} + "
+        return f"{axis} = {first}{self.tile.lanes(axis)}"
+
+    def early_loads(self, is_late: Callable[[Term], bool] = lambda term: False) -> list[str]:
+        """Statements for the largest parts of the code that load something, and need no sum nor anything late."""
+        tile, late = self.tile, set[Term]()
+        for term in tm.walk(self._values):
+            if is_late(term) or term.tensor in self._totals or not late.isdisjoint(term.args):
+                late.add(term)
+        parts = dict.fromkeys(
+            _unwidened(arg) for term in tm.walk(self._values) if term in late for arg in term.args
+        )
+        early = [part for part in parts if part not in late and part not in self._loaded and tm.reads(part)]
+        # An output may be indexed by data.
+        early += dict.fromkeys(at for element in self._elements for at in element.args if at not in early)
+        names = {tile.variable(naming.stem(part)): part for part in early}
+        lines = [tile.assign(**names)] if names else []
+        for name, part in names.items():
+            tile.define(part, name)
+        self._loaded.update(early)
+        return lines
+
+    def along_small_index(
+        self, read: Term, code: str, position: Expr, sizes: Sequence[int], outer: Sequence[Axis]
+    ) -> list[str]:
+        """Statements that define `read`, which is at `position` along the first of the three `sizes` of `code`."""
+        tile, (block, *others), lines = self.tile, sizes, []
+        variable, shape = tile.variable(read.tensor.name), tile.shape([*tm.index(position).free, *outer])
+        if not (ix.is_fresh(position) and block_for(position.size) == block):
+            wanted = tile.variable("wanted")
+            lines.append(tile.assign(**{wanted: tm.index(position)}))
+            # Masked lanes may point anywhere, so the position wraps around.
+            lines.append(
+                f"{wanted}_lanes = ({wanted} + tl.zeros({shape}, tl.int32)).to(tl.int32) & {block - 1}"
+            )
+            count = ix.numel(shape) // ix.numel(others)
+            code = f"tl.gather({code}, {wanted}_lanes.reshape{(count, *others)}, 0)"
+        tile.define(read, variable)
+        return [*lines, f"{variable} = {code}.reshape({shape})"]
+
+    def stores(self) -> list[str]:
+        values = {numbered("result", number): value for number, value in enumerate(self._values)}
+        return [self.tile.assign(**values), *map(self._block.store, self._elements, values)]
+
+
+class HoleOverSmallIndex:
+    """The `ResultCode` of a main loop's tile. Its blocks are the rows, and then the runs of the small index."""
 
     def __init__(
         self, loop: MainLoop, outputs: Sequence[ProductOutput], top: Expr, column_tile: Expr
@@ -77,83 +146,42 @@ class HoleOverSmallIndex:
         self._row = Axis("result_row", sums.sizes.rows)
         self._column = Axis("result_column", extent(sums.outer_columns))
         self._rows, self._runs = loop.tiling.rows, loop.tiling.columns // sums.small_block
-        self._starts = {self._row: top, self._column: column_tile * self._runs}
         at = (
             loop.at
             | ix.flattened(sums.first.rows, self._row)
             | ix.flattened(sums.outer_columns, self._column)
         )
         self._totals = {total.tensor: total for total in sums.totals}
-        self._elements = [tm.substitute(output.element, at) for output in outputs]
-        # A tile takes a bare read's padding to be zero, and a sum's is not.
-        self._values = tm.rewrite(
-            [tm.substitute(output.unconverted, at) for output in outputs],
-            lambda term: tm.apply("detach", term) if term.tensor in self._totals else None,
+        self._code = ResultCode(
+            loop.tile,
+            {self._row: self._rows, self._column: self._runs},
+            {self._row: top, self._column: column_tile * self._runs},
+            [ProductOutput(tm.substitute(own.element, at), tm.substitute(own.result, at)) for own in outputs],
+            self._totals,
         )
-        blocks = {self._row: self._rows, self._column: self._runs}
-        self._block = Block(loop.tile, blocks, terms=[*self._elements, *self._values])
-        self._loaded: set[Term] = set()
 
     def for_columns(self) -> list[str]:
         """Statements for all that does not vary with the rows. They may come before a loop over those."""
-        lines = [self._lanes(self._column), *self._block.tile.inner_lanes()]
-        return lines + self._early_loads(lambda term: self._row in term.free)
+        lines = [self._code.lanes(self._column), *self._code.tile.inner_lanes()]
+        return lines + self._code.early_loads(lambda term: self._row in term.free)
 
     def for_rows(self) -> list[str]:
         """The same for all but the sums. Before a short main loop, these loads wait beside it."""
-        return [self._lanes(self._row), *self._early_loads(lambda term: False)]
-
-    def _early_loads(self, is_late: Callable[[Term], bool]) -> list[str]:
-        """Statements for the largest parts of the code that load something, and need no sum nor anything late."""
-        tile, late = self._block.tile, set[Term]()
-        for term in tm.walk(self._values):
-            if is_late(term) or term.tensor in self._totals or not late.isdisjoint(term.args):
-                late.add(term)
-        parts = dict.fromkeys(
-            _unwidened(arg) for term in tm.walk(self._values) if term in late for arg in term.args
-        )
-        early = [part for part in parts if part not in late and part not in self._loaded and tm.reads(part)]
-        names = {tile.variable(naming.stem(part)): part for part in early}
-        lines = [tile.assign(**names)] if names else []
-        for name, part in names.items():
-            tile.define(part, name)
-        self._loaded.update(early)
-        return lines
+        return [self._code.lanes(self._row), *self._code.early_loads()]
 
     def after_sums(self) -> list[str]:
-        tile, lines = self._block.tile, []
-        for read in tm.reads(*self._values):
-            if read.tensor in self._totals:
-                lines += self._laid_out(read)
-        values = {numbered("result", number): value for number, value in enumerate(self._values)}
-        stores = map(self._block.store, self._elements, values)
-        return [*lines, tile.assign(**values), *stores]
-
-    def _lanes(self, axis: Axis) -> str:
-        first = "" if self._starts[axis] == 0 else f"{printer.expression(self._starts[axis])} + "
-        return f"{axis} = {first}{self._block.tile.lanes(axis)}"
+        return [
+            line for read in self._code.total_reads for line in self._laid_out(read)
+        ] + self._code.stores()
 
     def _laid_out(self, read: Term) -> list[str]:
         """Statements that bring an accumulator to the tile's dimensions, as `read` indexes it."""
-        sums, tile, total = self._sums, self._block.tile, self._totals[read.tensor]
-        vector = next((own for own in sums.vectors if own.total is total), None)
-        name, variable, lines = total.tensor.name, tile.variable(total.tensor.name), []
+        sums, tile, total = self._sums, self._code.tile, self._totals[read.tensor]
+        vector, name = next((own for own in sums.vectors if own.total is total), None), total.tensor.name
         if vector and vector.of_rows:
-            code = f"{name}.reshape({tile.shape([self._row])})"
-        else:
-            rows = 1 if vector else self._rows
-            outer = [self._column] if vector else [self._row, self._column]
-            position = read.indices[total.indices.index(sums.small)]
-            shape = tile.shape([*tm.index(position).free, *outer])
-            code = f"{name}.reshape({rows}, {self._runs}, {sums.small_block}).permute(2, 0, 1)"
-            if not (ix.is_fresh(position) and block_for(position.size) == sums.small_block):
-                wanted = tile.variable("wanted")
-                lines.append(tile.assign(**{wanted: tm.index(position)}))
-                # Masked lanes may point anywhere, so the position wraps around.
-                index = f"({wanted} + tl.zeros({shape}, tl.int32)).to(tl.int32) & {sums.small_block - 1}"
-                lines.append(f"{wanted}_lanes = {index}")
-                count = ix.numel(shape) // (rows * self._runs)
-                code = f"tl.gather({code}, {wanted}_lanes.reshape({count}, {rows}, {self._runs}), 0)"
-            code += f".reshape({shape})"
-        tile.define(read, variable)
-        return [*lines, f"{variable} = {code}"]
+            tile.define(read, variable := tile.variable(name))
+            return [f"{variable} = {name}.reshape({tile.shape([self._row])})"]
+        rows, outer = (1, [self._column]) if vector else (self._rows, [self._row, self._column])
+        code = f"{name}.reshape({rows}, {self._runs}, {sums.small_block}).permute(2, 0, 1)"
+        position = read.indices[total.indices.index(sums.small)]
+        return self._code.along_small_index(read, code, position, (sums.small_block, rows, self._runs), outer)
