@@ -218,7 +218,8 @@ def _read(key: str) -> TemplateOp:
 
 def wrapped_function(target: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     """For a call in an exported program: the function of the same arguments that calls today's template ops."""
-    if target in CUSTOM_OPS.values() and not (op := lookup(args[2])).has_plan:
+    is_old = target in CUSTOM_OPS.values() and args[2].partition(".")[0] in MIGRATIONS
+    if is_old and not (op := lookup(args[2])).has_plan:
         return lambda tensors, sizes, key: op.run(tensors, sizes)
     return WRAPPED.get(target)
 

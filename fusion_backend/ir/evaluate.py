@@ -157,6 +157,17 @@ def on_tensors(buffers: Sequence[Tensor], tensors: Sequence[torch.Tensor]) -> Ev
     return Evaluator(memory.__getitem__, sizes.__getitem__, make)
 
 
+def is_injective(position: Expr, size: Expr) -> bool:
+    """Whether `position`, in `range(size)`, is certain to differ for any two points of its axes."""
+    position, pieces = _linearised(position, ix.by_name(ix.axes_of(position)))
+    steps = {axis: step for axis, step in ix.addends(position).items() if axis != 1}
+    if (order := _nested(steps, size)) is None or set(order) != {*itertools.chain(*pieces)}:
+        return False
+    return all(
+        sympy.expand(steps[a] - b.size * steps[b]).is_nonnegative for a, b in itertools.pairwise(order)
+    )
+
+
 def _align(value: Any, has: Sequence[Axis], wanted: Sequence[Expr]) -> Any:
     order = [has.index(axis) for axis in wanted if axis in has]
     if order != sorted(order):

@@ -27,6 +27,11 @@ from fusion_backend.matching.unfusable import Unfusable
 Spread = frozenset[int]  # the dimensions of the mesh along which ranks hold different data
 
 
+def is_twin(graph: fx.Graph) -> bool:
+    """Whether `graph` is a `Shards.whole`. A region in it is lost if it takes in a line that needs other ranks."""
+    return graph.owning_module is None
+
+
 class Shards:
     """One graph with DTensors in it. `whole` is its twin, and the methods take that one's nodes."""
 

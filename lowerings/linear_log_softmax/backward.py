@@ -6,14 +6,17 @@ computes the logits again, one slab of words at a time. No two programs add to o
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fusion_backend.codegen.plan import Buffer
 from fusion_backend.codegen.products.contraction import ContractionOp
 from fusion_backend.codegen.products.product import Product
 from fusion_backend.ir import gradient
@@ -23,6 +26,8 @@ from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax import tiles
 from fusion_backend.lowerings.linear_log_softmax.head import Head, Tensors, element, shift_for
+
+FACTORS = {"weight": "hidden", "up": "low"}  # each weight, and what it multiplies
 
 
 class Normaliser(enum.IntEnum):
@@ -45,33 +50,57 @@ def gradients(
     head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, grad: Tensor, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     """By the names in `wanted`."""
-    tensors = {**tensors, **_per_token(head, flow, tensors, statistics, grad)}
+    upstream = dataclasses.replace(head.table, name="grad")
+    grads = {name: upstream[at, head.token] for at, name in enumerate(head.statistics)}
+    evaluate = on_tensors(
+        [head.table, upstream, normalisers(head)], [statistics, grad, tensors["normalisers"]]
+    )
+    vectors = {name: evaluate(term, [head.token]) for name, term in _per_token(head, flow, grads).items()}
+    tensors = {**tensors, **vectors}
+    through_product = not {"hidden", "weight", "up"}.isdisjoint(wanted)
+    sought = {*wanted, head.source.tensor.name} if through_product else wanted
     if head.depth is not None:
-        return _by_slabs(head, flow, tensors, wanted)
-    terms, tensors = _of_reads(head, flow, wanted), _with_labels(head, tensors)
+        return _by_slabs(head, flow, tensors, sought)
+    terms, tensors = _of_reads(head, flow, sought), _with_labels(head, tensors)
     buffers = [read.tensor for read in tm.reads(head.source, *terms.values())]
     evaluate = on_tensors(buffers, [tensors[buffer.name] for buffer in buffers])
-    return {
+    found = {
         read.tensor.name: _summed(head, evaluate(term, [head.token, head.word]), read).to(read.dtype)
         for read, term in terms.items()
     }
+    if "up" in wanted and "logits" in found:
+        found["up"] = found["logits"].T @ tensors["low"]
+    return {name: own for name, own in found.items() if name in wanted}
 
 
-def _per_token(head: Head, flow: Flow, tensors: Tensors, statistics: Tensor, grad: Tensor) -> Tensors:
-    """The vectors that `_of_reads` reads."""
-    values = dict(zip(head.statistics, statistics, strict=True))
-    grads = dict(zip(head.statistics, grad, strict=True))
-    share = grads["log_total"]
-    if "mean" in flow.statistics:
-        share = share + grads["mean"] * (1 - values["mean"])
-    normalisers = tensors["normalisers"]
-    share = share.masked_fill((normalisers == int(Normaliser.SOFTMAX)) & values["max"].isinf(), torch.nan)
-    found = {"row_max": values["max"], "log_total": values["log_total"], "share": share}
-    return (
-        found
-        | {f"grad_{name}": own for name, own in grads.items()}
-        | {"used": normalisers != int(Normaliser.NONE)}
-    )
+def normalisers(head: Head) -> Buffer:
+    return Buffer("normalisers", (head.token.size,), torch.int8)
+
+
+def of_stored_logit(head: Head, flow: Flow, grads: Mapping[str, Term]) -> Term:
+    """A stored logit's gradient, from those of its token's statistics."""
+    vectors = _per_token(head, flow, grads)
+    vectors |= {
+        f"label{at}": tm.cast(head.label_table[at, head.token], torch.int32) for at in range(head.labels)
+    }
+    term = _of_reads(head, flow, {"logits"})[head.source]
+    return tm.rewrite([term], lambda part: part.tensor and vectors.get(part.tensor.name))[0]
+
+
+def _per_token(head: Head, flow: Flow, grads: Mapping[str, Term]) -> dict[str, Term]:
+    """The vectors that `_of_reads` reads, by name."""
+    values = {name: head.table[at, head.token] for at, name in enumerate(head.statistics)}
+    share, normaliser = grads["log_total"], normalisers(head)[head.token]
+    for name in head.means:
+        share = share + grads[name] * (1 - values[name]) if name in flow.statistics else share
+    is_infinite = tm.apply("eq", tm.apply("abs", values["max"]), math.inf)
+    is_spoilt = tm.apply("logical_and", tm.apply("eq", normaliser, int(Normaliser.SOFTMAX)), is_infinite)
+    return {
+        "row_max": values["max"],
+        "log_total": values["log_total"],
+        "share": tm.where(is_spoilt, math.nan, share),
+        "used": tm.apply("ne", normaliser, int(Normaliser.NONE)),
+    } | {f"grad_{name}": own for name, own in grads.items()}
 
 
 def _with_labels(head: Head, tensors: Tensors) -> Tensors:
@@ -88,6 +117,8 @@ def _of_reads(head: Head, flow: Flow, wanted: Collection[str]) -> dict[Term, Ter
     shifted, share = logit - shift_for(vector("row_max")), vector("share")
     if "mean" in flow.statistics:
         share = share + vector("grad_mean") * shifted
+    if "safe_mean" in flow.statistics:
+        share = share + vector("grad_safe_mean") * tm.where(tm.apply("eq", shifted, -math.inf), 0.0, shifted)
     seed = tm.apply("exp", shifted - vector("log_total")) * share
     seed = tm.where(vector("used", torch.bool), seed, 0.0) if flow.skips_tokens else seed
     for at in range(head.labels):
@@ -105,20 +136,19 @@ def _summed(head: Head, grad: Tensor, read: Term) -> Tensor:
 
 
 def _by_slabs(head: Head, flow: Flow, tensors: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
-    wanted = {*wanted, head.source.tensor.name} if {"hidden", "weight"} & {*wanted} else wanted
     totals: dict[str, Tensor] = {}
     pieces: dict[str, list[Tensor]] = {}
     for start in range(0, int(head.word.size), tiles.SLAB):
         slab, own = head.slab(tensors, start, tiles.SLAB)
         terms, own = _of_reads(slab, flow, wanted), _with_labels(slab, own)
         # A bias has the term of the product itself, so the two share one contraction.
-        computed = functools.cache(functools.partial(_recomputed, slab, own))
+        computed = functools.cache(functools.partial(recomputed, slab, own))
         for read, term in terms.items():
             is_of_product = read.tensor.name == "bias" or term is terms.get(slab.source)
             grad, name = computed(term, head.dtype if is_of_product else torch.float32), read.tensor.name
             if read is slab.source:
-                if "weight" in wanted:
-                    pieces.setdefault("weight", []).append(grad.T @ own["hidden"])
+                for weight in filter(wanted.__contains__, FACTORS):
+                    pieces.setdefault(weight, []).append(grad.T @ own[FACTORS[weight]])
                 if "hidden" in wanted:
                     totals["hidden"] = _plus_product(slab, totals.get("hidden"), grad, own["weight"])
             elif slab.word in read.free:
@@ -129,7 +159,7 @@ def _by_slabs(head: Head, flow: Flow, tensors: Tensors, wanted: Collection[str])
     return {name: grad.to(tensors[name].dtype) for name, grad in found.items()}
 
 
-def _recomputed(head: Head, tensors: Tensors, term: Term, dtype: torch.dtype) -> Tensor:
+def recomputed(head: Head, tensors: Tensors, term: Term, dtype: torch.dtype) -> Tensor:
     """`term` for every token and word, with the sums of the forward pass."""
     assert head.depth is not None
     hidden, weight = head.operands

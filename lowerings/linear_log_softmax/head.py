@@ -12,7 +12,7 @@ import torch
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.index import Axis
+from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
 PRODUCT = Buffer("product", (), torch.float32)[()]  # the placeholder of the linear layer's result
@@ -52,8 +52,10 @@ class Head:
     | `max` | the largest logit. It ignores NaN, and has no gradient |
     | `log_total` | `log Σ exp(u)` |
     | `chosen0`, ... | the logit at each label, which is asserted to be a word |
-    | `mean` | `Σ softmax · u`, if `has_mean`: the entropy needs it |
+    | `mean` | `Σ softmax · u`, if it is among `means`: the entropy needs it |
+    | `safe_mean` | likewise, without the words whose logit is -inf |
     | `sum0`, ... | each of `sums`: label smoothing needs one |
+    | `best` | the word that `argmax` takes of `ranked`, if there is that |
     """
 
     token: Axis
@@ -63,8 +65,10 @@ class Head:
     dtype: torch.dtype  # of the product and its operands
     logit: Term  # in terms of `PRODUCT`, and of buffers over the token, the word, both or neither
     labels: int
-    has_mean: bool
+    means: tuple[str, ...]
     sums: tuple[WeightedSum, ...]
+    ranked: Term | None  # like `logit`, with each of eager's roundings, since those make the ties
+    rank: int  # how many of the last columns of both operands are an adapter's
     invariant: bool
     tf32: bool  # whether the invariant product of float32 operands rounds them
 
@@ -76,15 +80,17 @@ class Head:
     def statistics(self) -> list[str]:
         chosen = [f"chosen{at}" for at in range(self.labels)]
         sums = [f"sum{at}" for at in range(len(self.weights))]
-        return ["max", "log_total", *chosen, *["mean"] * self.has_mean, *sums]
+        return ["max", "log_total", *chosen, *self.means, *sums, *["best"] * bool(self.ranked)]
 
     @property
     def summaries(self) -> list[str]:
         """The statistics of a part of a row. `log_total` is `Σ exp(u)` and `mean` is `Σ exp(u) · u`.
 
         `weight0`, ... is the part's total of each weight, which moves a shifted sum to the row's maximum.
+        `top` is the largest of `ranked`. For a NaN, `best` is less `tiles.MOST_WORDS`, so that it comes first.
         """
-        return [*self.statistics, *(f"weight{at}" for at, own in enumerate(self.sums) if own.is_shifted)]
+        weights = [f"weight{at}" for at, own in enumerate(self.sums) if own.is_shifted]
+        return [*self.statistics, *weights, *["top"] * bool(self.ranked)]
 
     @property
     def operands(self) -> list[Term]:
@@ -103,9 +109,29 @@ class Head:
 
     def logit_from(self, source: Term) -> Term:
         """The logit, where `source` stands for `self.source`."""
-        product = source + element("bias", self.dtype, self.word) if self.has_bias else source
-        product = rounded(product, self.dtype) if self.invariant and self.depth is not None else product
-        return tm.cast(tm.rewrite([self.logit], {PRODUCT: product}.get)[0], torch.float32)
+        return self._over(self.logit, source, self.invariant)
+
+    def ranked_from(self, source: Term) -> Term | None:
+        return self.ranked and self._over(self.ranked, source, rounds=True)
+
+    def product_from(self, source: Term) -> Term:
+        """The linear layer's result, before it is rounded."""
+        return source + element("bias", self.dtype, self.word) if self.has_bias else source
+
+    def _over(self, hole: Term, source: Term, rounds: bool) -> Term:
+        product = self.product_from(source)
+        product = rounded(product, self.dtype) if rounds and self.depth is not None else product
+        return tm.cast(tm.rewrite([hole], {PRODUCT: product}.get)[0], torch.float32)
+
+    @property
+    def table(self) -> Buffer:
+        return Buffer("statistics", (len(self.statistics), self.token.size), torch.float32)
+
+    @property
+    def adapter(self) -> list[Buffer]:
+        """The adapter's columns once more. `up` gets its gradient by itself, so that a frozen weight needs none."""
+        sizes = {"low": self.token.size, "up": self.word.size} if self.rank else {}
+        return [Buffer(name, (size, self.rank), self.dtype) for name, size in sizes.items()]
 
     @property
     def label_table(self) -> Buffer:
@@ -114,7 +140,8 @@ class Head:
     @property
     def elements(self) -> list[Term]:
         """A read of each input but the labels."""
-        reads = tm.reads(self.logit_from(self.source), *self.weights)
+        holes = self.logit_from(self.source), self.ranked_from(self.source)
+        reads = tm.reads(*filter(None, holes), *self.weights)
         others = [read for read in reads if read is not self.source]
         return [*([self.source] if self.depth is None else self.operands), *others]
 
@@ -125,24 +152,34 @@ class Head:
     def over_stored_logits(self) -> Head:
         return dataclasses.replace(self, depth=None, has_bias=False)
 
-    def slab(self, tensors: Tensors, start: int, width: int) -> tuple[Head, Tensors]:
-        """The head of at most `width` words from `start` on, and its tensors."""
-        word = Axis(self.word.name, min(width, int(self.word.size) - start))
-        if word == self.word:
-            return self, tensors
+    def resized(self, old: Axis, size: Expr) -> Head:
+        """This head with another number of tokens or of words."""
+        change = {old: Axis(old.name, size)}
 
-        def narrowed(term: Term) -> Term | None:
-            axes = [ix.substitute(axis, {self.word: word}) for axis in term.indices]
+        def moved(term: Term) -> Term | None:
+            axes = [ix.substitute(axis, change) for axis in term.indices]
             return element(term.tensor.name, term.dtype, *axes) if axes else None
 
-        logit, *weights = tm.rewrite([self.logit, *self.weights], narrowed)
+        def hole(term: Term) -> Term:
+            return tm.rewrite([term], moved)[0]
+
+        return dataclasses.replace(
+            self,
+            token=change.get(self.token, self.token),
+            word=change.get(self.word, self.word),
+            logit=hole(self.logit),
+            sums=tuple(WeightedSum(hole(own.weight), own.is_shifted) for own in self.sums),
+            ranked=self.ranked and hole(self.ranked),
+        )
+
+    def slab(self, tensors: Tensors, start: int, width: int) -> tuple[Head, Tensors]:
+        """The head of at most `width` words from `start` on, and its tensors."""
+        if (width := min(width, int(self.word.size) - start)) == self.word.size:
+            return self, tensors
         own = {
-            read.tensor.name: tensors[read.tensor.name].narrow(
-                read.indices.index(self.word), start, int(word.size)
-            )
+            read.tensor.name: tensors[read.tensor.name].narrow(read.indices.index(self.word), start, width)
             for read in self.elements
             if self.word in read.free
         }
         own |= {"labels": tensors["labels"] - start} if self.labels else {}
-        sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(weights, self.sums, strict=True))
-        return dataclasses.replace(self, word=word, logit=logit, sums=sums), {**tensors, **own}
+        return self.resized(self.word, width), {**tensors, **own}

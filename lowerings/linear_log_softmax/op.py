@@ -37,7 +37,7 @@ def statistics(head: Head, tensors: Tensors, flow: backward.Flow, keeps: bool, d
         step = words if is_small else max(width, tiles.SLAB)
         slabs = (_multiplied(*head.slab(fixed, start, step)) for start in range(0, words, step))
     for slab, own in slabs:
-        op = Summaries(slab, width)
+        op = Summaries(slab, width, parts * width)
         summaries += [op(*(own[buffer.name] for buffer in op.inputs))[0]]
         parts += op.parts
     joined = torch.cat(summaries) if len(summaries) > 1 else summaries[0]
@@ -69,14 +69,12 @@ class Statistics(TemplateOp, name="linear_log_softmax"):
 
     @property
     def inputs(self) -> Sequence[Buffer]:
-        normalisers = (
-            [Buffer("normalisers", (self.head.token.size,), torch.int8)] if self.flow.statistics else []
-        )
-        return [summary_buffer(self.head, self.parts), *self.head.inputs, *normalisers]
+        for_gradients = [*self.head.adapter, backward.normalisers(self.head)] if self.flow.statistics else []
+        return [summary_buffer(self.head, self.parts), *self.head.inputs, *for_gradients]
 
     @property
     def outputs(self) -> Sequence[Buffer]:
-        return [Buffer("statistics", (len(self.head.statistics), self.head.token.size), torch.float32)]
+        return [self.head.table]
 
     def as_batch_invariant(self) -> Statistics | None:
         return self if self.head.invariant else None
@@ -95,6 +93,7 @@ class Statistics(TemplateOp, name="linear_log_softmax"):
             part=part,
             rows=rows,
             width=width,
+            most_words=tiles.MOST_WORDS,
             label_checks=[checked_index(planner, label, head.word.size, "") for label in labels],
             parts={name: self.inputs[0][part, at, head.token] for at, name in enumerate(head.summaries)},
             out={name: self.outputs[0][at, head.token] for at, name in enumerate(head.statistics)},

@@ -36,6 +36,7 @@ class Summaries(TemplateOp, name="logit_summaries"):
 
     head: Head
     width: int  # words in a part: a power of two
+    first: int  # the number of its first word, if the head is a slab
 
     @property
     def parts(self) -> int:
@@ -99,6 +100,9 @@ class Summaries(TemplateOp, name="logit_summaries"):
             "rows": rows,
             "width": self.width,
             "logit": head.logit_from(head.source),
+            "ranked": head.ranked_from(head.source),
+            "first": self.first,
+            "most_words": tiles.MOST_WORDS,
             "labels": [head.label_table[at, head.token] for at in range(head.labels)],
             "out": {name: self.outputs[0][part, at, head.token] for at, name in enumerate(head.summaries)},
         }

@@ -8,8 +8,9 @@ from fusion_backend.codegen.device import Device
 from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tuning import Tuned
 
-MOST_KEPT_BYTES = 8 * 2**30  # of logits. Training computes larger ones again in the backward pass.
+MOST_KEPT_BYTES = 8 * 2**30  # of logits. Training holds larger ones a block or a slab at a time.
 SLAB = 8192  # words whose logits, or their gradients, are in memory at once
+BLOCK = 4096  # tokens whose logits a loss holds at once. Each block reads and writes the weight's float32 gradient.
 FEW_TOKENS = 256  # whose logits are too small to cut into slabs
 
 MOST_WORDS = 2**20

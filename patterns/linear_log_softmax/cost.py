@@ -20,7 +20,7 @@ def objection(head: Head, tokens: int, trains: bool, device: Device) -> str | No
         return f"its rows have {words} logits, and fusing starts at {narrowest}. Nothing needs to change."
     if head.invariant:  # The invariant `log_softmax` would store all its results.
         return None
-    is_shallow = head.depth is None or head.depth.size <= DEEPEST
+    is_shallow = head.depth is None or head.depth.size - head.rank <= DEEPEST
     # In training, cuBLAS writes the logits for us, and is slow unless their rows are whole 16 bytes.
     gains = (words % 8 == 0 if trains else is_shallow) and device.capability == 90
     fewest = FEWEST_BYTES if gains else MOST_KEPT_BYTES

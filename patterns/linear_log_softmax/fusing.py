@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from fusion_backend._torch.fx_nodes import example
 from fusion_backend.codegen.device import describe
+from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import algebra
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.linear_log_softmax import op, tiles
 from fusion_backend.lowerings.linear_log_softmax.backward import Flow, Normaliser
+from fusion_backend.lowerings.linear_log_softmax.head import Tensors
+from fusion_backend.lowerings.linear_log_softmax.loss import TRAINABLE, BlockedLoss
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.regions import descendants
+from fusion_backend.matching.shards import is_twin
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax import cost, skeleton
 from fusion_backend.patterns.linear_log_softmax.labels import Labels
 from fusion_backend.patterns.linear_log_softmax.logit import Logit
+from fusion_backend.patterns.linear_log_softmax.loss import ScalarLoss
+from fusion_backend.patterns.linear_log_softmax.ranking import rankings
 from fusion_backend.patterns.linear_log_softmax.readers import Readers
 from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 
@@ -67,14 +74,19 @@ class FusedHead:
         nodes = descendants([logits], uses.values[-1])
         self._after = [value for value in uses.values if value.node in nodes and value is not logits]
         self.readers = Readers(logits, dim, set(self._after))
-        self.results: dict[Value, Term] = {}
+        found = [own for own in rankings(uses, logits, dim, self._after) if own.value not in taken]
+        best = [own for own in found if own.ranked is found[0].ranked]
+        self.results: dict[Value, Term] = {own.value: self.readers.best_word(own) for own in best}
         is_needed = self._find_results(taken) or bool(taken)
         self.at = min(self.results, key=lambda value: value.position)
         self._read = {read.tensor for read in tm.reads(*self.results.values())}
         self.labels = Labels({c: own for c, own in self.readers.choices.items() if own in self._read})
         self._sums = {own: buffer for own, buffer in self.readers.sums.items() if buffer in self._read}
-        self.logit = Logit(uses, logits, dim, self.at, is_needed, list(self._sums))
-        self.head = self.logit.head(self.labels.count, self.readers.mean in self._read)
+        self.logit = Logit(
+            uses, logits, dim, self.at, is_needed, list(self._sums), best[0].ranked if best else None
+        )
+        means = (own.name for own in (self.readers.mean, self.readers.safe_mean) if own in self._read)
+        self.head = self.logit.head(self.labels.count, tuple(means))
         self._check()
 
     @property
@@ -91,7 +103,8 @@ class FusedHead:
         uses, large, reasons = self.uses, self.uses.large, list[Unfusable]()
         users = {user for value in large for user in value.users}
         # A user such as `zeros_like` takes only a shape or a dtype.
-        inside = [user for user in users if user.body and not _reads_any(user, large)] + [*taken]
+        inside = [user for user in users if user.body and not _reads_any(user, large)]
+        inside += [*taken, *self.results]
         for value in reversed(self._after):
             if not value.outside_uses(inside, self.results) or value in uses.elementwise:
                 inside.append(value)
@@ -103,7 +116,8 @@ class FusedHead:
                     inside.append(value)
                 except Unfusable as reason:
                     reasons.append(reason)
-        if not any(read.tensor == self.readers.log_total for read in tm.reads(*self.results.values())):
+        normalised = (term for value, term in self.results.items() if value in self._after)
+        if not any(read.tensor == self.readers.log_total for read in tm.reads(*normalised)):
             raise next(iter(reasons), Unfusable(_why_needed(self.logits)))
         return any(value.outside_uses([*inside, *large], self.results) for value in large)
 
@@ -139,7 +153,7 @@ class FusedHead:
         tensors = self.logit.tensors(builder)
         tensors = tensors if self.trains else {name: tensor.detach() for name, tensor in tensors.items()}
         tensors |= {"labels": self.labels.table(builder, readers.max.shape[0])} if head.labels else {}
-        names = {own: own.name for own in (readers.max, readers.log_total, readers.mean) if own in self._read}
+        names = {own: own.name for own in readers.named if own in self._read}
         names |= {buffer: f"sum{at}" for at, buffer in enumerate(self._sums.values())}
         names |= {buffer: f"chosen{at}" for buffer, at in self.labels.first.items()}
         trained = tm.reads(*(term for value, term in self.results.items() if value.fake.requires_grad))
@@ -147,14 +161,42 @@ class FusedHead:
         flow = Flow(frozenset(names[read.tensor] for read in trained if read.tensor in names), skips)
         tensors |= {"normalisers": self._normalisers(builder)} if flow.statistics else {}
         keeps = self.trains and head.depth is not None and self._fits_in_memory()
+        if self.trains and not keeps and (found := self._with_early_gradients(builder, tensors, flow, names)):
+            return found
         statistics = op.statistics(head, tensors, flow, keeps, describe(self.at.fake.device))
+        return self._evaluated(builder, self.results, statistics, names)
+
+    def _with_early_gradients(
+        self, builder: Builder, tensors: Tensors, flow: Flow, names: Mapping[Buffer, str]
+    ) -> dict[Value, Any] | None:
+        """The results, if they train through one scalar, whose gradients the forward pass can then take."""
+        trained = tuple(name for name, tensor in tensors.items() if example(tensor.node).requires_grad)
+        # In float16, the gradients would underflow before a loss scale arrives.
+        if self.head.depth is None or self.head.dtype == torch.float16 or not self.logits.fake.requires_grad:
+            return None
+        if not (flow.statistics and trained and TRAINABLE.issuperset(trained)) or is_twin(builder.graph):
+            return None
+        head = self.head.resized(self.head.token, ix.size_symbol("tokens"))
+        rows = {buffer: head.statistics.index(name) for buffer, name in names.items()}
+        if not (loss := ScalarLoss.of(self.results, self.at)) or not (seeds := loss.seeds(head, rows)):
+            return None
+        blocked = BlockedLoss(head, flow, seeds, trained, tiles.BLOCK)
+        tensors = {**tensors, **loss.tensors(builder, self.readers.max.shape[0])}
+        outputs = blocked(*(tensors[buffer.name] for buffer in blocked.inputs))
+        statistics, zero = outputs[0].detach(), outputs[1]
+        found = self._evaluated(builder, loss.results, statistics, names)
+        return found | {loss.value: (found[loss.value] + zero).to(loss.value.dtype)}
+
+    def _evaluated(
+        self, builder: Builder, results: Mapping[Value, Term], statistics: Any, names: Mapping[Buffer, str]
+    ) -> dict[Value, Any]:
         placeholders = {}
         for buffer, name in names.items():
-            first, count = head.statistics.index(name), int(ix.numel(buffer.shape[:-1]))
+            first, count = self.head.statistics.index(name), int(ix.numel(buffer.shape[:-1]))
             placeholders[buffer] = statistics[first : first + count].view([*map(builder.size, buffer.shape)])
         return {
             value: builder.tensor(term, value.axes, placeholders).clone(memory_format=torch.contiguous_format)
-            for value, term in self.results.items()
+            for value, term in results.items()
         }
 
     def _normalisers(self, builder: Builder) -> Any:
@@ -193,5 +235,5 @@ def _reads_any(value: Value, others: Collection[Value]) -> bool:
 def _why_needed(value: Value) -> str:
     return (
         f"other code needs all of `{value.name}` ({value.source}), so the softmax is written in any case. "
-        "Take only chosen words, the logsumexp, the entropy or a loss from it to fuse."
+        "Take only chosen words, the most likely one, the logsumexp, the entropy or a loss from it to fuse."
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import Any
 
 from fusion_backend.arguments import FLOATS
@@ -21,6 +23,7 @@ from fusion_backend.matching.graph import Value
 from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.linear_log_softmax import skeleton
+from fusion_backend.patterns.linear_log_softmax.adapter import Adapter
 from fusion_backend.patterns.linear_log_softmax.readers import opened
 from fusion_backend.patterns.linear_log_softmax.uses import LogitUses
 
@@ -31,11 +34,15 @@ _SAME_BITS = frozenset(
 
 
 class Logit:
-    """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`."""
+    """An element of `logits`, for an op that goes before `at`. The product stays as it is if it `is_needed`.
+
+    `ranked` is the value whose `argmax` is wanted: `logits`, or one of their shape that comes before them.
+    """
 
     def __init__(
-        self, uses: LogitUses, logits: Value, dim: int, at: Value, is_needed: bool, sums: list[WeightedSum]
-    ) -> None:
+        self, uses: LogitUses, logits: Value, dim: int, at: Value, is_needed: bool, sums: list[WeightedSum],
+        ranked: Value | None,
+    ) -> None:  # fmt: skip
         weights = [own.weight for own in sums]
         self._uses, self._invariant = uses, at.graph.options.batch_invariant
         hole = [own for own in uses.elementwise if uses.product.position < own.position <= logits.position]
@@ -46,26 +53,27 @@ class Logit:
         self._token = Axis("token", self._count if ix.is_static(self._count) else ix.size_symbol("tokens"))
         self._word = Axis("word", logits.shape[dim])
         self._inputs: dict[str, tuple[Term, list[Axis]]] = {}  # by name: the term, and the op's axes for it
-        logit = logits[(*logits.axes[:dim], self._word, *logits.axes[dim + 1 :])]
-        [term] = algebra.inline([logit], self._expand)
-        [read, *others] = [read for read in tm.reads(term) if read.tensor is self.source]
-        if others or not read.free >= {*self._rows, self._word}:
-            raise Unfusable("it mixes several logits before the softmax. Do that before the product to fuse.")
-        if reason := unsupported(term, *weights) if read.dtype in FLOATS else f"its logits are {read.dtype}":
-            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
-        self._logit, *weights = self._carried([term, *weights], read)
-        self._sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(weights, sums, strict=True))
+        place = (*logits.axes[:dim], self._word, *logits.axes[dim + 1 :])
+        holes = [self._hole(logits[place], self._invariant)]
+        holes += [self._hole(ranked[place], rounds=True)] if ranked else []
+        read = self._read_of_source([*holes, *weights])
         autocast = dict(at.graph.trace.modes[at.node].autocast).get(at.fake.device.type) or read.dtype
-        has_large_input = any(len(axes) == 2 for _, axes in self._inputs.values())
-        is_stored = is_needed or has_large_input or self.source is not uses.product
-        self._depth = None if is_stored or autocast != read.dtype else self._operands(read)
+        self._depth: Axis | None = None
+        self.adapter: Adapter | None = None
+        if not is_needed and self.source is uses.product and autocast == read.dtype:
+            holes = self._take_product(read, holes)
+        self._logit, *rest = self._carried([*holes, *weights], read)
+        self._ranked = rest.pop(0) if ranked else None
+        self._sums = tuple(WeightedSum(new, old.is_shifted) for new, old in zip(rest, sums, strict=True))
         if self._depth is None:
             self._inputs["logits"] = read, [self._token, self._word]
 
-    def head(self, labels: int, has_mean: bool) -> Head:
+    def head(self, labels: int, means: tuple[str, ...]) -> Head:
+        rank = self.adapter.columns if self.adapter else 0
+        depth = None if self._depth is None else Axis(self._depth.name, self._depth.size + rank)
         return Head(
-            self._token, self._word, self._depth, "bias" in self._inputs, self.source.dtype, self._logit,
-            labels, has_mean, self._sums, self._invariant, self._invariant and allows_tf32(),
+            self._token, self._word, depth, "bias" in self._inputs, self.source.dtype, self._logit, labels, means,
+            self._sums, self._ranked, rank, self._invariant, self._invariant and allows_tf32(),
         )  # fmt: skip
 
     def tensors(self, builder: Builder) -> dict[str, Any]:
@@ -78,27 +86,57 @@ class Logit:
             shape = [builder.size(self._count), *(int(axis.size) for axis in axes[1:])]
             return builder.tensor(term, [*self._rows, *axes[1:]]).reshape(shape)
 
-        return {name: tensor(term, axes) for name, (term, axes) in self._inputs.items()}
+        found = {name: tensor(term, axes) for name, (term, axes) in self._inputs.items()}
+        return self.adapter.joined(found) if self.adapter else found
 
-    def _expand(self, term: Term) -> Term | None:
-        """Under batch invariance a logit gets the bits that Inductor would give it. Otherwise it is not rounded."""
+    def _hole(self, element: Term, rounds: bool) -> Term:
+        """How `element` follows from `source`. With `rounds` it gets the bits that eager would give it."""
+        return algebra.inline([element], functools.partial(self._expand, rounds=rounds))[0]
+
+    def _expand(self, term: Term, rounds: bool) -> Term | None:
         value = term.tensor
         if value in self._uses.elementwise and value is not self.source:
-            return opened(term, self._invariant)
+            return opened(term, rounds)
         if isinstance(value, Value) and value is not self.source:
             source = algebra.peel(term)
             body = algebra.opened(source)
             return body if body and body.op == "const" else None if source is term else source
-        if term.op == "cast" and not self._invariant and algebra.is_skippable(term):
+        if term.op == "cast" and not rounds and algebra.is_skippable(term):
             return term.args[0] if any(read.tensor in self._uses.large for read in tm.reads(term)) else None
         divisor = term.args[1].detail if term.op == "div" and term.args[1].op == "const" else 0
         if self.source.fake.is_cuda and 1e-30 < abs(divisor) < 1e30:  # As PyTorch and Inductor do on a GPU.
             return term.args[0] * (1 / divisor)
         return None
 
+    def _read_of_source(self, terms: list[Term]) -> Term:
+        """The one element of `source` that `terms` read, if the kernels can compute them."""
+        [read, *others] = [read for read in tm.reads(*terms) if read.tensor is self.source]
+        if others or not read.free >= {*self._rows, self._word}:
+            raise Unfusable("it mixes several logits before the softmax. Do that before the product to fuse.")
+        if reason := unsupported(*terms) if read.dtype in FLOATS else f"its logits are {read.dtype}":
+            raise Unfusable(f"{reason}. Use bfloat16, float16 or float32 to fuse.")
+        return read
+
+    def _take_product(self, read: Term, holes: list[Term]) -> list[Term]:
+        """Lets the kernels compute the product and its adapter, if they can. Returns what is left of `holes`."""
+        # Under batch invariance, an update must be rounded and added as it is where all the logits are wanted.
+        adapter = None if self._invariant else Adapter.added_to(read, holes, self._word)
+        left = adapter.removed_from(holes) if adapter else holes
+        if self._has_large_input(left, read) or (depth := self._operands(read, adapter)) is None:
+            return holes
+        self._depth, self.adapter = depth, adapter
+        return left
+
+    def _has_large_input(self, holes: list[Term], product: Term) -> bool:
+        """Whether `_carried` would make an input with an element for each logit."""
+        parts = tm.walk(holes, lambda term: term.args if product in tm.reads(term) else ())
+        return any(
+            self._word in own.free and len(own.free) > 1 and product not in tm.reads(own) for own in parts
+        )
+
     def _carried(self, terms: list[Term], product: Term) -> list[Term]:
         """`terms` for the op. Each largest subterm that does not depend on the product becomes an input."""
-        names = roles(terms)
+        names, numbers = roles(terms), itertools.count()
 
         def as_input(term: Term) -> Term | None:
             if term is product:
@@ -107,13 +145,13 @@ class Logit:
             if isinstance(term.tensor, Buffer) or product in reads or not (reads or term.free):
                 return None
             axes = [self._token] * bool(term.free - {self._word}) + [self._word] * (self._word in term.free)
-            name = f"{names[reads[0]] if reads else 'position'}{len(self._inputs)}{POINTER}"
+            name = f"{names[reads[0]] if reads else 'position'}{next(numbers)}{POINTER}"
             self._inputs[name] = term, axes
             return element(name, term.dtype, *axes)
 
         return algebra.inline(terms, as_input)
 
-    def _operands(self, read: Term) -> Axis | None:
+    def _operands(self, read: Term, adapter: Adapter | None) -> Axis | None:
         """Notes the operands of a plain linear layer, and returns its summed axis. None for any other product."""
         body = algebra.opened(read)
         assert body is not None
@@ -131,6 +169,11 @@ class Logit:
             return None
         if any(may_be_one_sample(own.tensor) for own in tm.reads(weight)):
             raise Unfusable("its weight has a dimension of 1, which may be the batch. Squeeze that to fuse.")
+        if adapter:
+            if adapter.rank.size >= depth.size:  # Then this product is the adapter.
+                return None
+            found["low"] = adapter.low, [self._token, adapter.rank]
+            found["up"] = adapter.up, [self._word, adapter.rank]
         self._inputs |= found
         return depth
 

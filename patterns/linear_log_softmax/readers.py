@@ -21,13 +21,14 @@ from fusion_backend.lowerings.linear_log_softmax.tiles import MOST_LABELS
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.regions import may_be_one_sample
 from fusion_backend.matching.unfusable import Unfusable
-from fusion_backend.patterns.linear_log_softmax import skeleton
+from fusion_backend.patterns.linear_log_softmax import guards, skeleton
+from fusion_backend.patterns.linear_log_softmax.ranking import Ranking
 
 ONE = tm.const(1, torch.float32)
 TOO_MANY_LABELS = f"it chooses more than {MOST_LABELS} words for each token. Choose fewer to fuse."
 _OTHER_USE = (
-    "it takes more from a token's logits than chosen words, the logsumexp, the entropy and sums with a fixed weight "
-    "for each word. Take only those, and give classes as indices, to fuse."
+    "it takes more from a token's logits than chosen words, the most likely one, the logsumexp, the entropy and "
+    "sums with a fixed weight for each word. Take only those, and give classes as indices, to fuse."
 )
 
 
@@ -62,9 +63,9 @@ class Readers:
         self._logits, self._dim, self._after = logits, dim, after
         self._rows = [size for at, size in enumerate(logits.shape) if at != dim]
         self.word, tokens = Axis("word", logits.shape[dim]), ix.numel(self._rows)
-        self.max, self.log_total, self.mean = (
-            Buffer(name, (tokens,), torch.float32) for name in ("max", "log_total", "mean")
-        )
+        names = "max", "log_total", "mean", "safe_mean", "best"
+        self.named = [Buffer(name, (tokens,), torch.float32) for name in names]
+        self.max, self.log_total, self.mean, self.safe_mean, self.best = self.named
         self.choices: dict[Choice, Buffer] = {}  # with the placeholder of the chosen logits
         self.sums: dict[WeightedSum, Buffer] = {}
 
@@ -81,6 +82,13 @@ class Readers:
         if self._reads(term, self._logits):
             raise Unfusable(_OTHER_USE)
         return tm.cast(term, value.dtype)
+
+    def best_word(self, ranking: Ranking) -> Term:
+        """An element of the `argmax` that `ranking` describes."""
+        token = self._token(self._logits[ranking.indices])
+        word = tm.cast(self.best[token], torch.int64)
+        is_finite = tm.apply("lt", tm.apply("abs", self.log_total[token]), float("inf"))
+        return tm.where(is_finite, word, 0) if ranking.is_normalised else word  # Else the whole row is NaN.
 
     def tokens_of(self, value: Value) -> list[Expr]:
         """The tokens whose logits an element of `value` is computed from."""
@@ -105,8 +113,7 @@ class Readers:
         [(logit, word)], [body] = reduced, term.args
         row, token = softmax.ScoreRow(word, self._has_logits), self._token(logit)
         if term.op == "sum":
-            summands, is_shifted = self._summands(row, body, logit)
-            total = functools.reduce(operator.add, (self._summed(own, logit, is_shifted) for own in summands))
+            total = self._total(row, body, logit, trains)
             return tm.reduce("sum", [axis for axis in term.detail if axis != word], total)
         shifted = row.unshifted(body)
         if term.op not in softmax.MAXIMA or shifted.score not in (logit, tm.apply("detach", logit)):
@@ -121,6 +128,25 @@ class Readers:
             is_nan = tm.apply("ne", self.log_total[token], self.log_total[token])
             largest = shifted.at(tm.where(is_nan, float("nan"), self.max[token]))
         return tm.reduce(term.op, [axis for axis in term.detail if axis != word], largest)
+
+    def _total(self, row: softmax.ScoreRow, body: Term, logit: Term, trains: bool) -> Term:
+        """The sum of `body` over the words of `logit`'s row."""
+        token = self._token(logit)
+        mean, log_total = self.mean[token], self.log_total[token]
+        if guarded := guards.removed(body, logit, self.max[token], log_total, row):
+            body, mean = guarded.body, self.safe_mean[token]
+            if trains and not guarded.protects_gradient:  # The plain mean brings eager's NaN to the gradient.
+                plain = self.mean[token]
+                mean = tm.where(tm.apply("ne", plain, plain), tm.apply("detach", mean), plain)
+        summands, is_shifted = self._summands(row, body, logit)
+        if guarded and not all(own.exponent for own in summands):
+            raise Unfusable(_OTHER_USE)
+        total = functools.reduce(
+            operator.add, (self._summed(own, logit, mean, is_shifted) for own in summands)
+        )
+        for condition in guarded.zero_rows if guarded else ():
+            total = tm.where(condition, 0.0, total)
+        return total
 
     def _has_logits(self, term: Term) -> bool:
         return any(read.tensor in (self._logits, self.max, self.log_total) for read in tm.reads(term))
@@ -191,12 +217,12 @@ class Readers:
             return any(map(self._normalises, scale.args))
         return any(read.tensor in (self.max, self.log_total) for read in tm.reads(scale))
 
-    def _summed(self, summand: Summand, logit: Term, is_shifted: bool) -> Term:
+    def _summed(self, summand: Summand, logit: Term, mean: Term, is_shifted: bool) -> Term:
         word, token, weight = logit.indices[self._dim], self._token(logit), _weight(summand)
         if summand.exponent:
             shift = functools.reduce(operator.add, summand.exponent.shifts)
             total = tm.apply("exp", self.log_total[token] - shift)
-            total = total * self.mean[token] if summand.scored else total
+            total = total * mean if summand.scored else total
         elif summand.scored:
             buffer = Buffer(f"weighted{len(self.sums)}", self.max.shape, torch.float32)
             weighted = WeightedSum(tm.substitute(weight, {word: self.word}), is_shifted)
@@ -214,7 +240,7 @@ def _with_joined_weights(summands: list[Summand]) -> list[Summand]:
     """Summands that differ only in their weight and a number become one: `u - u · banned` is `u · (1 - banned)`."""
     groups: dict[Summand, list[tuple[float, Summand]]] = {}
     for summand in summands:
-        number, rest = _without_number(algebra.product(summand.outer))
+        number, rest = without_number(algebra.product(summand.outer))
         groups.setdefault(Summand(outer=(rest,), scored=summand.scored), []).append((number, summand))
     if sum(like.scored is not None for like in groups) > 1:
         raise Unfusable(
@@ -229,13 +255,13 @@ def _with_joined_weights(summands: list[Summand]) -> list[Summand]:
     ]
 
 
-def _without_number(scale: Term) -> tuple[float, Term]:
+def without_number(scale: Term) -> tuple[float, Term]:
     """`scale` as a number times the rest."""
     if scale.op == "const":
         return scale.detail, ONE
     if scale.op not in ("mul", "div", "add", "cast"):
         return 1.0, scale
-    parts = [*map(_without_number, scale.args)]
+    parts = [*map(without_number, scale.args)]
     (a, first), (b, last) = parts[0], parts[-1]
     if scale.op == "mul":
         return a * b, last if first is ONE else first if last is ONE else first * last

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fusion_backend import explain
 from fusion_backend.testing import record_launches
 from tests.support.attention.caches import decode_inputs
-from tests.support.heads import head_inputs, log_probs
+from tests.support.heads import head_inputs, in_blocks, log_probs
 from tests.support.mhc.post import CHAIN, layers, post_inputs, post_step
 from tests.support.mhc.spellings import LOGITS, block, mhc_inputs, sinkhorn
 from tests.support.patterns import registered, swiglu
@@ -189,6 +189,20 @@ def test_dynamic_shapes(name, ranks):
 @pytest.mark.slow
 def test_through_inductor_and_verified(ranks):
     ranks.run(check, "sequence parallel", inductor=True, options=INTERPRET | {"fusion.verify": True})
+
+
+def check_a_large_loss():
+    """The mean over sharded tokens stays outside the block."""
+    inputs = head()
+    with in_blocks(), left_to_inductor(True):
+        report = explain(lambda *own: log_probs(*own).mean(), options=INTERPRET)(*spread(inputs, S0, R, S0))
+    assert [match.pattern for match in report.matches] == ["linear_log_softmax"], report
+    assert_same([report.output.full_tensor()], [log_probs(*inputs).mean()])
+
+
+@pytest.mark.slow
+def test_a_large_loss(ranks):
+    ranks.run(check_a_large_loss)
 
 
 def check_a_users_pattern():

@@ -51,6 +51,31 @@ def test_training_is_right_and_repeats_its_bits(name, route, monkeypatch):
         assert all(all(map(torch.equal, gradients(compiled, *given), first)) for _ in range(20))
 
 
+@pytest.mark.parametrize("name", ["loss", "every_argument", "with_accuracy"])
+@pytest.mark.parametrize(("words", "options"), [(50257, {}), (32000, {}), (50257, INVARIANT)], ids=str)
+def test_a_loss_in_blocks_is_right_and_repeats_its_bits(name, words, options, monkeypatch):
+    for limit in ("FEWEST_BYTES", "MOST_KEPT_BYTES"):
+        monkeypatch.setattr(f"fusion_backend.patterns.linear_log_softmax.cost.{limit}", 0)
+    function, given = SPELLINGS[name], inputs((3, 701), 512, words, trains=True)
+    with heads.in_blocks(1024):
+        report = assert_trains(function, *given, options=options)
+        assert "logit_gradients" in {kernel.name for kernel in report.kernels}
+        compiled = fused(function, *given, options=options)
+        first = gradients(compiled, *given)
+        assert all(all(map(torch.equal, gradients(compiled, *given), first)) for _ in range(20))
+
+
+def test_the_most_likely_word_is_eagers_among_ties_and_nans():
+    def function(x, w, y):
+        logits = F.linear(x, w)
+        return logits.argmax(-1), pick(logits.float().log_softmax(-1), y)
+
+    x, w, y = inputs((4096,))
+    x, w = (x * 2).round(), (w * 50).round()  # The sums are exact in any order.
+    w[70001:, 0], x[5, 0], x[6, 1], x[7, 2] = 0, torch.inf, torch.nan, -torch.inf
+    assert torch.equal(fused(function, x, w, y)(x, w, y)[0], function(x, w, y)[0])
+
+
 def test_inference_past_two_to_the_31_logits_takes_a_tenth_of_their_memory():
     x, w, y = given = inputs((32768 + 5,))
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -60,6 +85,17 @@ def test_inference_past_two_to_the_31_logits_takes_a_tenth_of_their_memory():
         first, last = compiled(*given), (x[-64:], w, y[-64:])
         assert all(torch.equal(compiled(*given), first) for _ in range(20))
         assert_accurate(first[-64:], heads.log_probs(*last), in_float64(heads.log_probs, *last))
+
+
+@pytest.mark.parametrize("options", [{}, INVARIANT], ids=str)
+def test_returned_logits_have_no_copy_in_float32(options):
+    def function(x, w, y):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits.float(), y), logits
+
+    x, w, y = inputs((4096,), trains=True)
+    compiled = torch.compile(function, backend="fusion", options=options)
+    assert extra_bytes(lambda: compiled(x, w, y)) < len(x) * WORDS * 4
 
 
 def test_a_loss_over_65536_tokens_takes_a_fifth_of_its_logits_memory():

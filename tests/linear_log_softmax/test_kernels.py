@@ -1,6 +1,7 @@
 """The generated kernels at a real size: their text, and that they compile without spills or atomics."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ CASES = {
     "log_probs": (heads.log_probs, {}, {}),
     "invariant_loss": (heads.smoothed, INVARIANT, {"tokens": 16, "trains": True}),
     "loss_in_slabs": (heads.loss, {}, {"tokens": 256, "depth": 256, "words": 16384, "trains": True}),
+    "loss_in_blocks": (heads.with_accuracy, {}, {"tokens": 16, "depth": 16, "trains": True}),
+    "safe_entropy": (heads.safe_entropy, {}, {}),
     "soft_cap": (heads.soft_cap, {}, {"tokens": 1001, "words": 50257}),
     "entropy": (heads.entropy, {}, {}),
     "smoothed": (heads.smoothed, {}, {}),
@@ -27,7 +30,7 @@ CASES = {
     "invariant_entropy": (heads.entropy, INVARIANT, {"tokens": 16, "words": 32000}),
     "invariant_odd_entropy": (heads.entropy, INVARIANT, {"tokens": 16, "words": 50257}),
 }
-SNAPSHOTS = ["log_probs", "invariant_loss", "loss_in_slabs"]
+SNAPSHOTS = ["log_probs", "invariant_loss", "loss_in_slabs", "loss_in_blocks"]
 SPILLS = {"smoothed": 8, "invariant_entropy": 104}  # bytes
 
 
@@ -41,7 +44,8 @@ def binaries(name, capability):
         if name == "loss_in_slabs":
             result.backward()
 
-    with heads.in_slabs(tiles.SLAB) if name == "loss_in_slabs" else contextlib.nullcontext():
+    routes = {"loss_in_slabs": heads.in_slabs(tiles.SLAB), "loss_in_blocks": heads.in_blocks(tiles.BLOCK)}
+    with routes.get(name, contextlib.nullcontext()):
         return compile_kernels(step, capability=capability)
 
 
@@ -52,7 +56,9 @@ def test_kernels_compile_for_hopper(name):
     assert not any("atom." in binary.ptx for binary in found)
     assert max(binary.spilled_bytes for binary in found) <= SPILLS.get(name, 0)
     if name in SNAPSHOTS:
-        assert_snapshot([binary.kernel for binary in found if "row_max" in binary.kernel.source], name)
+        assert_snapshot(
+            [own.kernel for own in found if re.search("row_max|logit_gradients", own.kernel.source)], name
+        )
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fusion_backend import explain
-from fusion_backend.testing import assert_accurate
-from tests.support.heads import NAME, in_slabs, pick
+from fusion_backend import explain, hf
+from fusion_backend.testing import assert_accurate, record_launches
+from tests.support.heads import NAME, in_blocks, in_slabs, pick
 from tests.support.running import INTERPRET
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("calls")]
@@ -48,3 +48,23 @@ def test_a_training_step(kind, function):
     assert stores_logits == (function is loss_beside_logits)
     expected = with_gradients(function(model, ids))
     assert_accurate(actual, expected, with_gradients(function(model.double(), ids)), rtol=1e-4, atol=1e-6)
+
+
+def test_peft_with_an_adapter_on_the_head():
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**SIZES))
+    config = peft.LoraConfig(r=4, target_modules=["up_proj", "lm_head"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(model, config).train(), torch.randint(45, (2, 6))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def step():
+        loss = model(input_ids=ids, labels=ids, num_items_in_batch=torch.tensor(17)).loss
+        return loss, torch.autograd.grad(loss, trained)
+
+    expected = step()
+    hf.compile(model, return_logits=False, options=INTERPRET | {"fusion.disable": ["attention"]})
+    with in_blocks(), record_launches() as launched:
+        torch.testing.assert_close(step(), expected)
+    assert "logit_gradients" in {launch.kernel.name for launch in launched}

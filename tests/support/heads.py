@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend.lowerings.linear_log_softmax import tiles
+from fusion_backend.patterns.linear_log_softmax import fusing
 from tests.support.running import assert_gradients
 
 NAME = "linear_log_softmax"
@@ -27,8 +28,18 @@ def unfilled(tokens=8192, depth=2048, words=151936, dtype=torch.bfloat16, trains
 
 @contextlib.contextmanager
 def in_slabs(words=16):
-    """Training keeps no logits, however few they are."""
-    with mock.patch.multiple(tiles, MOST_KEPT_BYTES=0, SLAB=words):
+    """Training keeps no logits, however few they are, and computes them again in the backward pass."""
+    with (
+        mock.patch.multiple(tiles, MOST_KEPT_BYTES=0, SLAB=words),
+        mock.patch.object(fusing, "TRAINABLE", frozenset()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def in_blocks(tokens=4):
+    """Training keeps no logits, however few they are, and a scalar loss takes its gradients in the forward pass."""
+    with mock.patch.multiple(tiles, MOST_KEPT_BYTES=0, BLOCK=tokens):
         yield
 
 
@@ -153,12 +164,29 @@ def in_place(x, w, y):
     return pick(logits[:, 1:-1].log_softmax(-1), y[:, 2:])
 
 
+def with_accuracy(x, w, y):
+    logits = F.linear(x, w)[..., :-1, :]
+    accuracy = (logits.argmax(-1) == y[..., 1:]).float().mean()
+    return F.cross_entropy(logits.float().flatten(0, -2), y[..., 1:].flatten()), accuracy
+
+
+def safe_entropy(x, w, y):
+    logits = F.linear(x, w).float().masked_fill(torch.arange(len(w), device=x.device) % 2 == 1, -torch.inf)
+    return torch.distributions.Categorical(logits=logits).entropy()
+
+
+def adapted(x, w, down, up):
+    """The logits of a head with a LoRA adapter, as PEFT computes them."""
+    logits = F.linear(x, w)
+    return (logits + F.linear(F.linear(x.to(down.dtype), down), up) * 1.5).to(logits.dtype)
+
+
 SPELLINGS = {
     function.__name__: function
     for function in (
         log_probs, less_logsumexp, loss, padded_labels, shifted_logits, completion, looped, looped_logsumexp,
         entropy_in_chunks, entropy, soft_cap, learned_scales, banned_words, padded_vocabulary, every_argument,
-        smoothed, z_loss, spelt_out, indexed, in_place,
+        smoothed, z_loss, spelt_out, indexed, in_place, with_accuracy, safe_entropy,
     )
 } | {
     "summed": lambda x, w, y: every_argument(x, w, y, "sum"),
