@@ -61,7 +61,7 @@ def with_best(best):
 
 
 @pytest.mark.parametrize("name", BEST)
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_the_most_likely_word_has_eagers_ties_and_nans(name):
     function, inputs = with_best(BEST[name]), hard_to_rank()
     report = explain(function, options=INTERPRET)(*inputs)
@@ -137,7 +137,7 @@ def entropy_of(form):
 
 @pytest.mark.parametrize("name", SAFE)
 @pytest.mark.parametrize("route", [in_slabs, contextlib.nullcontext])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_a_safe_entropy_equals_eagers_and_so_does_its_gradient(name, route, calls):
     x, w, _ = head_inputs((4,), words=300, trains=True)
     function, words = entropy_of(SAFE[name]), torch.arange(300)
@@ -184,7 +184,7 @@ DTYPES = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (tor
 
 @pytest.mark.parametrize("dtypes", DTYPES, ids=str)
 @pytest.mark.parametrize("route", [in_slabs, in_blocks, contextlib.nullcontext])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_an_adapter_joins_the_product(dtypes, route, calls):
     inputs = adapter_inputs(*dtypes, trains=True)
     with route(16):

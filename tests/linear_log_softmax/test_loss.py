@@ -97,13 +97,13 @@ LATE = {
 
 
 @pytest.mark.parametrize("name", EARLY)
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_a_loss_takes_its_gradients_early(name, calls):
     assert is_early(assert_trains(EARLY[name], *head_inputs(trains=True)))
 
 
 @pytest.mark.parametrize("name", LATE)
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_any_other_waits_for_the_backward_pass(name, calls):
     assert not is_early(assert_trains(LATE[name], *head_inputs(trains=True)))
 
@@ -158,7 +158,7 @@ def test_a_frozen_input_under_a_checkpoint(frozen, inside, calls):
 
 
 @pytest.mark.parametrize("name", ["counted_elsewhere", "masked_mean", "loss"])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_no_token_counts(name, calls):
     """An ignored label gives the gradient 0, where a mask gives 0 times infinity."""
     x, w, y = head_inputs(trains=True)
@@ -179,7 +179,7 @@ def test_a_nan_reaches_its_own_token_unless_that_is_sliced_off(position, calls):
 
 
 @pytest.mark.parametrize("name", ["shifted_logits", "counted_elsewhere", "clipped_policy"])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_every_number_of_blocks(name, calls):
     fused = compiled(EARLY[name], dynamic=True)
     for at, tokens in enumerate([(2, 7), (3, 3), (4, 6)]):
