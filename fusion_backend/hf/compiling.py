@@ -72,8 +72,8 @@ def _compile(model: PreTrainedModel, return_logits: bool, compile_kwargs: dict[s
             # Every decode step reads the encoder's result, which the first step's CUDA graph would overwrite.
             may_replay = part is not encoder
             lacks_head = part is not model and part is model.base_model and _has_head(model)
-            _install(part, Forward(forward, compile_kwargs, Allocator(part), may_replay, lacks_head))
-    if encoder is None and not hasattr(type(model), "create_masks_for_generate"):
+            _install(part, Forward(part, forward, compile_kwargs, may_replay, lacks_head))
+    if encoder is None and isinstance(getattr(model, "create_masks_for_generate", None), MaskMaker | None):
         model.create_masks_for_generate = MaskMaker(model, model.forward)
     make_input_hooks_traceable(model)
     # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
@@ -101,16 +101,17 @@ class Forward:
 
     def __init__(
         self,
+        model: PreTrainedModel,
         forward: Callable[..., Any],
         compile_kwargs: dict[str, Any],
-        allocator: Allocator,
         may_replay: bool = True,
         lacks_head: bool = False,
     ) -> None:
         """Unless `may_replay`, no call runs as a CUDA graph. `lacks_head` marks the model inside one with a head."""
         self.__wrapped__ = forward  # `generate` reads the signature.
         self._compile_kwargs, self._may_replay = compile_kwargs, may_replay
-        self._allocator, self._lacks_head = allocator, lacks_head
+        self._model, self._lacks_head = model, lacks_head
+        self._allocator, self._keeps_weights = Allocator(model), True
         self._parameters, self._source = [*inspect.signature(forward).parameters], definition_of(forward)
         ours, inductors = compiler.configure(compile_kwargs.get("mode"), compile_kwargs.get("options"))
         self.is_invariant = ours.batch_invariant
@@ -127,8 +128,8 @@ class Forward:
             self._replaying = Compiler(complain, **settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._compile_kwargs, self._allocator, self._may_replay, self._lacks_head
-        return Forward, (self.__wrapped__, *settings)
+        settings = self._compile_kwargs, self._may_replay, self._lacks_head
+        return Forward, (self._model, self.__wrapped__, *settings)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -172,9 +173,11 @@ class Forward:
             growing.check_room(count)
         # A CUDA graph holds the cache's addresses, so it must not be the one to allocate them.
         is_settled = self._may_replay and count == 1 and steps.is_settled(cache)
-        if is_settled and steps.repeats(cache, given):
+        if is_settled and self._keeps_weights and steps.repeats(cache, given):
             with self._with_varying_lengths(cache):
                 return self._through(self._replaying, args, kwargs)
+        if cache.is_compileable:
+            self._keeps_weights = steps.keeps_weights_in_place(self._model)
         if count == 1 and self._compile_kwargs.get("dynamic") is None:
             steps.mark_growing(cache, given)
         with (

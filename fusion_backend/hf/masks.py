@@ -17,7 +17,7 @@ from transformers.masking_utils import create_masks_for_generate
 from fusion_backend.hf import steps
 
 # The kinds of layer whose masks are the same if the padding mask is filled up with zeros.
-_ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding"}
+_ATTENDING = {"full_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
 _KINDS = _ATTENDING | {"linear_attention", "conv"}
 
 

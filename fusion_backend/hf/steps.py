@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, StaticSlidingWindowLayer
+from transformers.distributed.fsdp import is_fsdp_managed_module
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from fusion_backend._torch import marks
 from fusion_backend.hf.layers import QuantizedLayer
@@ -48,6 +50,13 @@ def repeats(cache: Cache, arguments: Mapping[str, Any]) -> bool:
     if counts_in_python(growing):
         return mask is not None and not is_padding and arguments.get(f"{prefix}position_ids") is not None
     return not is_padding or mask.shape[1] == growing.get_max_length()  # type: ignore[union-attr]
+
+
+def keeps_weights_in_place(model: PreTrainedModel) -> bool:
+    """Sharded and offloaded weights come to new addresses in each call."""
+    places = {*getattr(model, "hf_device_map", {}).values()}
+    is_offloaded = len(places) > 1 and bool(places & {"cpu", "disk"})
+    return not (is_offloaded or is_fsdp_managed_module(model) or is_deepspeed_zero3_enabled())
 
 
 def counts_in_python(cache: Cache) -> bool:

@@ -60,6 +60,14 @@ def test_a_step_that_no_later_one_repeats_records_nothing(runs):
     assert replayed(runs) == [False, False, True, False, True]
 
 
+def test_a_step_of_an_offloaded_model_does_not_replay(runs):
+    model, cache = caching()
+    model.hf_device_map = {"embed": "cpu", "layers": 0}
+    for _ in range(2):
+        model(ONE, cache)
+    assert replayed(runs) == [False, False]
+
+
 def test_a_step_with_a_backward_pass_does_not_replay(runs):
     model, cache = caching()
     with torch.no_grad():
