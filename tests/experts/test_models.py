@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusion_backend import explain
+from fusion_backend import explain, registry
 from fusion_backend.testing import assert_accurate, in_float64
 from tests.support.moe_models import MODELS, moe_model
 from tests.support.running import INTERPRET
@@ -19,7 +19,10 @@ STAGES = {
     "decoding": ("batched_mm", (2, 1)),
     "training": ("grouped_mm", (2, 5)),
 }
-ONLY_EXPERTS = INTERPRET | {"fusion.disable": ["attention", "mhc_pre", "mhc_post", "linear_log_softmax"]}
+# Another pattern's roundings before the router could give a token other experts.
+ONLY_EXPERTS = INTERPRET | {
+    "fusion.disable": [own.name for own in registry.patterns() if own.name != "experts"]
+}
 
 
 def outcome(run, module, *args):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend
-from tests.support import convolutions
+from tests.support import convolutions, moe
 from tests.support.attention.caches import quantised
 from tests.support.mhc import spellings as mhc
 from tests.support.patterns import registered
@@ -173,6 +173,17 @@ def short_convolution(draw):
     return Block(function, draw.samples((tokens, channels)), draw.shared((channels, 1, taps), (channels,)))
 
 
+def experts(draw):
+    count, chosen, inner = draw("experts", 3, 4), draw("chosen", 1, 2), draw("inner", 4, 8)
+    activation, scale = draw("activation", F.silu, F.relu), draw.scale("scale")
+
+    def function(x, weights, ids, up, down):
+        return moe.by_bmm(x, up, down, weights, ids, lambda both: activation(both) * scale)
+
+    samples = *draw.samples((8,), (chosen,)), torch.randint(count, (draw.batch, chosen))
+    return Block(function, [*samples], draw.shared((count, inner, 8), (count, 8, inner)))
+
+
 REDUCTIONS = {
     "addmm": lambda x, w, s: torch.addmm(w[0], x, w, alpha=s, beta=1 / s),
     "linear": lambda x, w, s: F.linear(x * s, w, w[0]),
@@ -215,9 +226,9 @@ def users_pattern(draw):
 BLOCKS = [
     *(per_head, summed_products, gated_vector, post_step, pre_step),
     *(attention, invariant_reduction, users_pattern),
-    *(recurrent_step, recurrence, short_convolution),
+    *(recurrent_step, recurrence, short_convolution, experts),
 ]
-FEWER_SEEDS = {recurrence: 2, recurrent_step: 4, short_convolution: 4}
+FEWER_SEEDS = {recurrence: 2, recurrent_step: 4, short_convolution: 4, experts: 3}
 
 
 def with_seeds(blocks, quick, seeds=SLOW_SEEDS):
