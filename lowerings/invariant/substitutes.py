@@ -20,7 +20,8 @@ from fusion_backend.ir import algebra
 from fusion_backend.lowerings.attention import sdpa
 from fusion_backend.lowerings.attention.segment import WIDEST
 from fusion_backend.lowerings.einsum import functions as contractions
-from fusion_backend.lowerings.einsum import groups, notation
+from fusion_backend.lowerings.einsum import notation
+from fusion_backend.lowerings.experts.grouped_mm import grouped_product, grouped_sums
 from fusion_backend.lowerings.invariant.functions import Dims, converted, softmax, total
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
@@ -109,8 +110,8 @@ def _grouped_mm(x: Tensor, mat2: Tensor, offs: Tensor | None, bias: None, out_dt
     if offs is None:
         return _matmul(x, mat2=mat2)
     if x.dim() == 3:
-        return groups.grouped_product(mat2.mT, x.mT, offs).mT
-    return groups.grouped_product(x, mat2, offs) if mat2.dim() == 3 else groups.grouped_sums(x.mT, mat2, offs)
+        return grouped_product(mat2.mT, x.mT, offs).mT
+    return grouped_product(x, mat2, offs) if mat2.dim() == 3 else grouped_sums(x.mT, mat2, offs)
 
 
 @substitutes("sum")

@@ -1,4 +1,4 @@
-"""Experts by `_grouped_mm`, and gradients that add at indices."""
+"""`_grouped_mm` outside a fused block, and gradients that add at indices."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusion_backend._torch import ordering
-from fusion_backend.lowerings.einsum.groups import grouped_product, grouped_sums
+from fusion_backend.lowerings.experts.grouped_mm import grouped_product, grouped_sums
 from fusion_backend.testing import (
     assert_accurate,
     assert_snapshot,
@@ -108,8 +108,8 @@ def test_the_kernels_compile_for_hopper_without_spills(rows):
 
 def test_snapshot():
     with interpret(), record_launches(run=False) as launched:
-        gradients(grouped_product, *inputs([100, 156], depth=256, columns=256))
-    assert_snapshot([launch.kernel for launch in launched[:2]], "grouped")
+        grouped_product(*inputs([100, 156], depth=256, columns=256))
+    assert_snapshot([launched[0].kernel], "grouped")
 
 
 def picking(table, x, ids):

@@ -11,7 +11,7 @@ import torch
 
 from fusion_backend import ops
 from fusion_backend.codegen.products import tiles
-from fusion_backend.lowerings.einsum.groups import grouped_product
+from fusion_backend.lowerings.experts.grouped_mm import grouped_product
 from tools import peers
 from tools.cases import Case, Contender, Search
 
@@ -158,9 +158,6 @@ def searches() -> Iterator[Search]:
         # An invariant product would keep its own depth, and would not be split.
         plain = functools.partial(ops.einsum, "mk,kn->mn")
         yield Search(row, choices, [dataclasses.replace(_linear_case(*shape, torch.float32), op=plain)])
-    for size, dtype in ((2, torch.bfloat16), (4, torch.float32)):
-        for row in tiles.GROUPED[size].rows:
-            yield Search(row, choices, [_experts_case(4 * row.stored.least_rows or 4, dtype)])
 
 
 def _hopper_searches() -> Iterator[Search]:

@@ -85,8 +85,6 @@ UNALIGNED = Table(TABLE, "unaligned/whole", Tiling), Table(TABLE, "unaligned/spl
 NARROWEST_PIPELINED_LOAD = 8  # bytes
 SHORTEST_DECODED_STEP = 32
 FLOAT = Table(TABLE, "float32/whole", Tiling), Table(TABLE, "float32/split", Tiling)
-# Groups of rows, by the bytes of an element. `least_rows` is of an average group.
-GROUPED = {size: Table(TABLE, f"grouped/{8 * size}_bits", Tiling) for size in (2, 4)}
 
 # In place of `HALF` on Hopper, for operands that are multiplied as they lie in memory. The tuner writes the rows.
 HOPPER = {
