@@ -11,7 +11,7 @@ from fusion_backend.matching.graph import Graph
 from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace
 from fusion_backend.options import Options
-from tests.support import skeletons
+from tests.support import moe, skeletons
 from tools.cases import attention_blocks, formats, indexer, mhc, spellings
 from tools.cases.sweep.products import FORMATS
 
@@ -215,6 +215,23 @@ def test_training_counts_the_sums_twice_and_batch_invariance_counts_nothing():
 def test_an_indexer_fuses_at_any_length(queries, keys, dynamic, trains):
     inputs = empty(queries, 64, 128, trains=trains), empty(keys, 128), empty(queries, 64)
     assert verdict("indexer", indexer.causal, *inputs, dynamic=dynamic) == "fused"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "options", "is_fused"),
+    [
+        (2, torch.float32, {}, False),
+        (8, torch.float32, {}, True),
+        (2, torch.bfloat16, {}, True),
+        (2, torch.float32, {"dynamic": True}, True),
+        (2, torch.float32, {"batch_invariant": True}, True),
+    ],
+)
+def test_gathered_experts_fuse_but_for_a_few_rows_in_float32(tokens, dtype, options, is_fused):
+    found = verdict(
+        "experts", moe.by_bmm, *moe.inputs(tokens, chosen=3, dtype=dtype, device="meta"), **options
+    )
+    assert found == "fused" if is_fused else "as fast" in found
 
 
 def test_a_product_that_must_be_widened_is_compared_with_the_users_own():

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusion_backend.arguments import FLOATS
@@ -34,6 +35,7 @@ from fusion_backend.skeleton import Miss
 
 _MOST_PAIRS = 2**31
 _MOST_CHOICES = 64  # A longer sum is over something else, such as the tokens.
+_FEW_FLOAT32_PAIRS = 8
 _TOO_MANY = f"it routes 2³¹ rows or more, or over {_MOST_CHOICES} for a token. Cut it in pieces to fuse."
 _NO_SKELETON = (
     "its products are not one or two of the same rows and then one more, each with the matrix of the row's "
@@ -142,8 +144,14 @@ def _escaping(inside: Sequence[Value], end: Value) -> Value | None:
 
 
 def _why_slower(op: Experts, terms: PairTerms, end: Value) -> str | None:
-    """Without a sort, Inductor copies an expert for each pair, and is never faster."""
     options, tokens = end.graph.options, points(end.graph, terms.token_axes)
-    if options.batch_invariant or options.interpret or not terms.groups:
+    if options.batch_invariant or options.interpret:
         return None
-    return cost.objection(op.layer, tokens, describe(end.fake.device), op.trains)
+    if terms.groups:
+        return cost.objection(op.layer, tokens, describe(end.fake.device), op.trains)
+    # Without a sort, Inductor's time grows with each pair, so a symbolic number of them always fuses.
+    pairs = ix.extent(terms.pair_axes)
+    is_fixed = ix.is_static(pairs) and not any(map(end.graph.assumptions, end.fake.shape[:-1]))
+    if op.layer.dtype == torch.float32 and is_fixed and pairs <= _FEW_FLOAT32_PAIRS:
+        return "for so few rows in float32, Inductor's kernels are as fast. Nothing needs to change."
+    return None

@@ -27,7 +27,7 @@ def reasons(report):
 
 
 @both_spellings
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_constants_are_the_users_and_do_not_go_stale(block):
     def function(limit, slope, *given):
         def activation(both):
@@ -63,7 +63,7 @@ def test_a_products_own_bias_and_scalars_are_kept():
         lambda rows: rows.amax(1),
     ],
 )
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_the_dims_and_the_dtype_of_the_sum(total):
     block = functools.partial(
         by_sorting, total=lambda rows, order, x: total(rows[order.argsort()].view(5, 2, -1))
@@ -97,7 +97,7 @@ def test_autocast_gives_eagers_dtype_and_gradients():
 
 
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_upcast_operands_keep_float32s_precision_before_a_later_cast(trains):
     def function(x, up, down, weights, ids):
         return by_bmm(x.float(), up.float(), down.float(), weights.float(), ids).to(x.dtype)
@@ -125,7 +125,7 @@ def test_inputs_are_read_through_their_strides(block):
 
 @both_spellings
 @pytest.mark.parametrize("sizes", [(8, 8, 8, 8, 8), (7, 3, 3, 24, 40)], ids=str)
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_square_and_odd_sizes(block, sizes):
     assert_fuses(block, *inputs(*sizes), **FUSED)
 
@@ -143,6 +143,7 @@ def test_what_is_not_finite_reaches_only_the_tokens_that_use_it(block):
     assert_fuses(block, x, up, down, weights, torch.tensor([[0, 1]] * 2 + [[3, 0]] + [[1, 1]] * 2), **FUSED)
 
 
+@pytest.mark.slow
 def test_an_id_past_the_last_expert_adds_what_eager_adds():
     x, up, down, weights, ids = inputs(trains=True)
     ids[0], ids[2, 1] = torch.tensor([4, 2**40]), 4
@@ -233,7 +234,7 @@ def test_an_intermediate_that_is_also_used_is_a_miss(block):
 
 
 @both_spellings
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_layers_feed_each_other_and_share_their_routing(block):
     def function(x, *others):
         first = block(x, *others)
@@ -251,7 +252,7 @@ def test_a_sum_into_an_input_is_kept():
 
 @both_spellings
 @pytest.mark.parametrize("trained", range(4))
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_frozen_inputs(block, trained):
     given = inputs()
     given[trained].requires_grad_()
@@ -287,7 +288,7 @@ def test_gradients_stop_or_change_where_eagers_do(block, activation, fuses):
 
 @both_spellings
 @pytest.mark.parametrize("detached", range(4))
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_a_detached_input_inside_a_checkpoint(block, detached):
     def plain(*given):
         return block(*(own.detach() if at == detached else own for at, own in enumerate(given))) + given[0]
@@ -296,6 +297,7 @@ def test_a_detached_input_inside_a_checkpoint(block, detached):
     assert_gradients(lambda *given: function(*given), *inputs(trains=True), plain=plain, **FUSED)
 
 
+@pytest.mark.slow
 def test_the_tokens_and_their_routing_may_be_refilled_before_the_backward_pass():
     x, up, down, weights, ids = inputs()
 
@@ -326,6 +328,7 @@ def test_under_invariance_a_token_has_the_same_bits_in_any_batch_and_in_training
     assert all(torch.equal(results[0], other) for other in results[1:])
 
 
+@pytest.mark.slow
 def test_verify_passes_and_names_do_not_reach_the_kernels():
     class Layer(torch.nn.Module):
         def forward(self, x, weights, ids):

@@ -56,7 +56,7 @@ def experts_of(name, implementation, device, experts=4):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_the_experts_of_a_whole_model_fuse(name, stage, device):
     (implementation, shape), trains = STAGES[stage], stage == "training"
     model = moe_model(name, device, experts_implementation=implementation).train(trains)
@@ -75,7 +75,7 @@ def test_the_experts_of_a_whole_model_fuse(name, stage, device):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_the_results_and_gradients_are_as_accurate_as_eagers(name, implementation, device):
     module, x, ids, weights = experts_of(name, implementation, device)
     weights = weights.float() if name == "Mixtral" else weights

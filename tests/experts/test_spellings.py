@@ -27,7 +27,7 @@ OLD_CALLS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 def test_each_spelling_fuses_whole(name, calls):
     assert_fuses(SPELLINGS[name], *inputs(), patterns=["experts"])
     assert OLD_CALLS.isdisjoint(calls)
@@ -235,7 +235,7 @@ MISSES = {
 
 
 @pytest.mark.parametrize("name", MISSES)
-@pytest.mark.quick(8)
+@pytest.mark.quick(5)
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_a_lookalike_has_eagers_result_and_a_miss_says_why(name):

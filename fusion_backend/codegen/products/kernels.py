@@ -16,7 +16,7 @@ from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.products import tiles, walking
 from fusion_backend.codegen.products.blocks import Matrices, lanes
 from fusion_backend.codegen.products.loop import MainLoop, Panel, adds_steps, fitted, mentioned
-from fusion_backend.codegen.products.places import TilePosition, place
+from fusion_backend.codegen.products.places import place
 from fusion_backend.codegen.products.product import Product, Sums, extent
 from fusion_backend.codegen.products.results import (
     HoleOverSmallIndex,
@@ -140,7 +140,7 @@ class Tiled:
 
     def __init__(
         self, planner: Planner, sums: Sums, schedule: Schedule, outputs: Sequence[ProductOutput],
-        partials: Buffer | None = None, position: TilePosition | None = None, tile: Tile | None = None,
+        partials: Buffer | None = None, tile: Tile | None = None,
     ) -> None:  # fmt: skip
         self.planner, self.sums, self.schedule = planner, sums, schedule
         self.outputs, self.partials = outputs, partials
@@ -163,7 +163,7 @@ class Tiled:
         self.tiling = dataclasses.replace(tiling, persistent=persistent)
         self.splits = 1 if partials is None else partials.shape[0]
         self.split = ix.ZERO if self.splits == 1 else Axis("split", self.splits)
-        self.place = position or place(planner, product, output.element, tiling, self.splits, sums.sizes)
+        self.place = place(planner, product, output.element, tiling, self.splits, sums.sizes)
         self.top, self.lines = self._first_row()
 
     def _first_row(self) -> tuple[Expr, list[str]]:
