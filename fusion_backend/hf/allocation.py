@@ -132,7 +132,8 @@ class _Allocation:
 def _samples(method: str, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int) -> list[_Sample] | None:
     """What stands for an update's tensors when a layer allocates. None if they are not plain tensors of the batch."""
     samples = []
-    for tensor in (*args, None, None)[: 2 if method == _KEYS else 1]:
+    given: Sequence[Any] = (*args, None, None)
+    for tensor in given[: 2 if method == _KEYS else 1]:
         if not (eager.is_fake(tensor) and tensor.dim() > 1 and eager.hint(tensor.shape[0]) == batch):
             return None
         shape = [*map(eager.hint, tensor.shape[1:])]
