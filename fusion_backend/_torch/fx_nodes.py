@@ -68,6 +68,15 @@ def call_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+def mark_as_body(module: fx.GraphModule) -> None:
+    """Notes that `module` is a subgraph, as of a checkpoint or a `cond`."""
+    module.meta["fusion_is_body"] = True
+
+
+def is_in_a_body(node: fx.Node) -> bool:
+    return "fusion_is_body" in getattr(node.graph.owning_module, "meta", ())
+
+
 def mark_as_reader(node: fx.Node) -> None:
     """Vouches that a call which cannot be replayed writes to none of its arguments."""
     node.meta["fusion_only_reads"] = True

@@ -42,6 +42,7 @@ def fuse(
     readers: set[fx.GraphModule] = set()
     for body, (outer, flows) in bodies.items():
         inner = dataclasses.replace(outer, grad=outer.grad and flows)
+        fx_nodes.mark_as_body(body)
         findings.add(fuse(body, options, inner, verifier, before_change))
         if Trace(body.graph, inner).only_reads_inputs():
             readers.add(body)

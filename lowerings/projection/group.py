@@ -75,7 +75,7 @@ class SharedInput:
     def products(self) -> list[WeightRows]:
         return [own for branch in self.branches for own in branch.products]
 
-    def bytes_in_a_row(self, product: WeightRows) -> dict[Term, Expr]:
+    def bytes_in_a_row(self, product: WeightRows) -> dict[Term, int]:
         """For each tensor that a weight is read from: how much of it one row takes."""
 
         def length(read: Term) -> Expr:
@@ -84,4 +84,4 @@ class SharedInput:
             return ix.least(ix.numel(high - low + 1 for low, high in spans), self.k.size)
 
         stored = (read for read in tm.reads(product.weight) if not read.args and read.free - {self.k})
-        return {read: length(read) * read.dtype.itemsize for read in stored}
+        return {read: int(length(read)) * read.dtype.itemsize for read in stored}

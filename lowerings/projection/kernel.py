@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from fusion_backend.codegen import printer
 from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
 from fusion_backend.codegen.grid import Grid
-from fusion_backend.codegen.plan import Descriptor, Planner
+from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.products.loop import LoopCode, MainLoop, fitted
 from fusion_backend.codegen.products.norms import Norms
 from fusion_backend.codegen.products.product import Product, Sums
@@ -28,12 +27,8 @@ from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.projection import tiles
 from fusion_backend.lowerings.projection.group import Branch, SharedInput, WeightRows
 from fusion_backend.lowerings.projection.launches import in_launches
+from fusion_backend.lowerings.projection.prefetch import prefetched
 from fusion_backend.lowerings.projection.tiles import ProjectionTile
-
-_LINE = 128  # bytes
-_PREFETCH = (
-    'tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [{}], tl.int32, is_pure=False, pack=1)'
-)
 
 
 def plan(planner: Planner, group: SharedInput, most_tokens: int) -> None:
@@ -65,10 +60,9 @@ def _launch(planner: Planner, group: SharedInput, tile: ProjectionTile, active: 
     count, token_tiles = tiles.programs(group, tile), ix.ceildiv(group.token.size, tile.tokens)
     first_token = ix.ZERO if token_tiles == 1 else ix.size_symbol("token_tile") * tile.tokens
     kernel, first, branches = Tile(planner, {}), 0, []
-    descriptors: dict[str, Descriptor] = {}
     stages = tile.num_stages
     for branch in group.branches:
-        writer = _BranchWriter(kernel, group, branch, tile, first, first_token, descriptors)
+        writer = _BranchWriter(kernel, group, branch, tile, first, first_token)
         end = first + writer.programs
         bounds = [f"program >= {first}"] * (first > 0) + [f"program < {end}"] * (end < count)
         branches.append(writer.code(" and ".join(bounds)))
@@ -79,7 +73,6 @@ def _launch(planner: Planner, group: SharedInput, tile: ProjectionTile, active: 
         Grid(program=count, token_tile=token_tiles).when(active),
         num_warps=tile.num_warps,
         num_stages=stages,
-        descriptors=descriptors,
         name=name,
         summary=summary,
         branches=branches,
@@ -105,8 +98,7 @@ class _BranchWriter:
     """The code for the programs from `first` on. A weight is a loop's left operand, and the tokens are its columns."""
 
     def __init__(
-        self, kernel: Tile, group: SharedInput, branch: Branch, tile: ProjectionTile, first: int, first_token: Expr,
-        descriptors: dict[str, Descriptor],
+        self, kernel: Tile, group: SharedInput, branch: Branch, tile: ProjectionTile, first: int, first_token: Expr
     ) -> None:  # fmt: skip
         self._kernel, self._group, self._branch, self._tile = kernel, group, branch, tile
         self._runs = tiles.runs_per_program(group, branch, tile)
@@ -117,8 +109,6 @@ class _BranchWriter:
         for own in branch.products:
             alike.setdefault((own.total.shape, own.dtype, own.is_quantised), []).append(own)
         self._loops = [(products, self._loop(products)) for products in alike.values()]
-        for _, loop in self._loops:
-            loop.descriptors = descriptors
         self.stages = min((loop.tiling.num_stages for _, loop in self._loops), default=tile.num_stages)
 
     def code(self, condition: str) -> _BranchCode:
@@ -143,9 +133,8 @@ class _BranchWriter:
             line for read in hole.total_reads for line in self._laid_out(hole, read, totals[read.tensor])
         ]
         weights = [*loops[0].needs, *loops[0].held] if loops and loops[0].held else []
-        return _BranchCode(
-            condition, [*self._prefetches(bool(weights))], weights, before, loops, after + hole.stores()
-        )
+        prefetches = [] if weights and self._group.starts_early else [*self._prefetches()]
+        return _BranchCode(condition, prefetches, weights, before, loops, after + hole.stores())
 
     def _height(self, product: WeightRows) -> int:
         """The rows of a weight that a program multiplies, with their padding."""
@@ -155,89 +144,45 @@ class _BranchWriter:
     def _first_row(self, product: WeightRows) -> Expr:
         return ix.ZERO if product.is_shared else self._first_run * block_for(product.width)
 
-    def _row(self, product: WeightRows, name: str) -> tuple[Axis, dict[Axis, Expr]]:
+    def _row(self, product: WeightRows) -> tuple[Axis, dict[Axis, Expr]]:
         """An axis over all those rows, and the run and the place at it. Padding repeats the start of its run."""
         runs, block = product.total.shape[1], block_for(product.width)
-        row = Axis(name, max(runs * block, SMALLEST_BLOCK) if product.is_shared else runs * block)
+        row = Axis("n", max(runs * block, SMALLEST_BLOCK) if product.is_shared else runs * block)
         run, place = ix.floordiv(row, block), ix.mod(ix.mod(row, block), product.width)
         return row, {self._branch.run: ix.ZERO if product.is_shared else run, product.place: place}
 
     def _loop(self, products: Sequence[WeightRows]) -> MainLoop:
         group, tile, first = self._group, self._tile, products[0]
-        row, at = self._row(first, "n")
-        is_alone = tile.tokens == 1
-        token = group.token
+        row, at = self._row(first)
+        token, is_alone = group.token, tile.tokens == 1
         template = Product(
             group.operand, group.operand, (row, token), (group.k,), torch.float32 if is_alone else first.dtype,
             tf32=group.tf32 and not is_alone, decodes=first.is_quantised, sides=((row,), (token,)),
         )  # fmt: skip
+        lefts = {own.total.name: tm.substitute(_unrounded(own.weight), at) for own in products}
         sums = Sums(
-            tuple(
-                dataclasses.replace(
-                    template, left=tm.substitute(_unrounded(own.weight), at), name=own.total.name
-                )
-                for own in products
-            )
+            tuple(dataclasses.replace(template, left=left, name=name) for name, left in lefts.items())
         )
-        tiling = Tiling(
-            self._height(first),
-            tile.tokens,
-            tile.depth,
-            tile.num_warps,
-            tile.num_stages,
-            descriptors=tile.descriptors,
-        )
+        tiling = Tiling(self._height(first), tile.tokens, tile.depth, tile.num_warps, tile.num_stages)
         if is_alone:
             tiling = dataclasses.replace(tiling, depth=tiles.step(group, tile))
         else:
             tiling = fitted(tiling, sums, self._kernel.planner.device.shared_memory)
         return MainLoop(self._kernel.planner, sums, tiling, self._kernel)
 
-    def _prefetches(self, is_loaded: bool) -> Iterator[str]:
-        """Statements that ask L2 for the start of each row that the program will load. That cannot race."""
-        group, tile = self._group, self._tile
-        lengths = {own: group.bytes_in_a_row(own) for own in self._branch.products if not own.is_shared}
+    def _prefetches(self) -> Iterator[str]:
+        group, most = self._group, self._tile.prefetched
+        lengths = {
+            own: group.bytes_in_a_row(own) for own in self._branch.products if most and not own.is_shared
+        }
         total = sum(self._height(own) * sum(reads.values()) for own, reads in lengths.items())
-        if tile.lookahead and self.programs > 3000:
-            yield "if program < 1056:"
-            for product, reads in lengths.items():
-                for read, length in reads.items():
-                    first = (1056 + ix.size_symbol("program") * tile.lookahead) * self._runs
-                    yield from (
-                        "    " + line
-                        for line in self._prefetch(
-                            product,
-                            read,
-                            max(int(length) // _LINE, 1),
-                            int(group.k.size * _LINE // length),
-                            first,
-                            tile.lookahead,
-                        )
-                    )
-        for product, reads in (
-            lengths.items() if tile.prefetched and not (is_loaded and group.starts_early) else ()
-        ):
+        for product, reads in lengths.items():
+            (row, at), first = self._row(product), self._first_row(product)
             for read, length in reads.items():
-                lines = max(int(length * min(tile.prefetched / total, 1)) // _LINE, 1)
-                yield from self._prefetch(
-                    product, read, lines, int(group.k.size * _LINE // length), self._first_row(product)
+                rows, share = {row: self._height(product)}, min(most / total, 1)
+                yield from prefetched(
+                    self._kernel, tm.substitute(read, at), rows, first, group.k, length, share
                 )
-
-    def _prefetch(
-        self, product: WeightRows, read: Term, lines: int, step: int, first: Expr, times: int = 1
-    ) -> list[str]:
-        name = self._kernel.variable("ahead")
-        (row, at), line = self._row(product, f"{name}_row"), Axis(f"{name}_line", lines)
-        tile = self._kernel.sibling({row: self._height(product) * times, line: block_for(lines)})
-        starts = {row: f"{printer.expression(first)} + " * (first != 0), line: ""}
-        code = []
-        for axis, start in starts.items():
-            lanes = start + tile.lanes(axis)
-            code.append(
-                f"{axis} = " + (f"tl.minimum({lanes}, {axis.size - 1})" if tile.mask([axis]) else lanes)
-            )
-        element = tm.substitute(read, at | {self._group.k: line * step if lines > 1 else ix.ZERO})
-        return [*code[: 1 + (lines > 1)], _PREFETCH.format(tile.pointer(element))]
 
     def _laid_out(self, hole: ResultCode, read: Term, product: WeightRows) -> list[str]:
         """Statements that bring an accumulator to the hole's dimensions, as `read` indexes it."""

@@ -1,4 +1,8 @@
-"""The tiles of a projection. The first row of a table that has enough programs is used."""
+"""The tiles of a projection. The first row of a table whose conditions hold is used.
+
+A tile with a `tl.dot` takes over half of the shared memory, unless it is for many waves. Otherwise two programs that
+start early may land on one multiprocessor while another stays idle.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +29,17 @@ class ProjectionTile:
     num_warps: int
     num_stages: int = 1
     least_fill: int = 0  # programs for every 100 multiprocessors
+    least_depth: int = 0
+    least_products: int = 0  # of all branches together
     prefetched: int = (
         0  # bytes of weights that a program asks L2 for before it waits: a loop cannot load them then
     )
-    descriptors: bool = False
-    lookahead: int = 0
 
 
 TOKENS = (1, 16, 32, 64)  # Each has a table, which serves the counts above the one before.
 MOST_TOKENS = TOKENS[-1]
 STORED = {tokens: Table(TABLE, f"stored/{tokens}", ProjectionTile) for tokens in TOKENS}
-QUANTISED = {tokens: Table(TABLE, f"quantised/{tokens}", ProjectionTile) for tokens in TOKENS}
+QUANTISED = Table(TABLE, "quantised/1", ProjectionTile)  # On a GPU, `einsum` takes more tokens.
 ANY = "projection"  # the entry by which a tile overrides all tables
 
 WIDEST_RUN = 512  # rows of a weight that the code may combine, as a norm does within a head
@@ -60,10 +64,17 @@ def table_for(group: SharedInput, tokens: int) -> int:
 def choose(group: SharedInput, tokens: int, device: Device) -> ProjectionTile:
     if not group.products:
         return _NO_PRODUCTS
-    tables = QUANTISED if any(own.is_quantised for own in group.products) else STORED
-    *others, last = tables[table_for(group, tokens)].on(device)
-    filling = (t for t in others if 100 * programs(group, t) >= t.least_fill * device.multiprocessors)
-    return device.tile(ANY, next(filling, last))
+    size = table_for(group, tokens)
+    is_quantised = size == 1 and any(own.is_quantised for own in group.products)
+    *others, last = (QUANTISED if is_quantised else STORED[size]).on(device)
+    fitting = (
+        own
+        for own in others
+        if group.k.size >= own.least_depth
+        and len(group.products) >= own.least_products
+        and 100 * programs(group, own) >= own.least_fill * device.multiprocessors
+    )
+    return device.tile(ANY, next(fitting, last))
 
 
 def programs(group: SharedInput, tile: ProjectionTile) -> int:

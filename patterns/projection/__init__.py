@@ -11,15 +11,16 @@ from collections.abc import Iterator
 from torch import fx
 
 from fusion_backend.matching.graph import Graph
-from fusion_backend.patterns.projection.fusing import GroupSearch
 from fusion_backend.patterns.projection.linears import Linears
+from fusion_backend.patterns.projection.search import GroupSearch
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import Match
 
 NAME = "projection"
 
 
-# Last, so it takes the code that the others leave. A group on DTensors would span their communication.
+# It runs last, because its holes would take code from attention and the head.
+# A group on DTensors would span their communication.
 @register_search(NAME, priority=-1002, replaceable=True, dtensors=False)
 def find_projections(graph: Graph) -> Iterator[Match]:
     return GroupSearch(Linears(graph)).matches()

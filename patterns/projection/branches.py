@@ -42,7 +42,7 @@ class Piece:
 
     @property
     def own_rows(self) -> set[tuple[Axis, Rows]]:
-        """Without those that all runs share."""
+        """The rows of weights that this piece reads, except the rows that all runs share."""
         return {(self.run, rows) for rows, _ in self.reads.values() if rows[1] != 0 or self.run.size == 1}
 
 

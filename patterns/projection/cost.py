@@ -27,10 +27,7 @@ if TYPE_CHECKING:
 _CUBLAS_CALL = 4.0  # beside the time of its weight's bytes
 _OVERLAPPED_LAUNCH = 1.5
 _WITH_A_DOT = 1.08  # times slower than memory
-_PROGRAM_BYTES = {
-    True: 9.0e4,
-    False: 5.0e4,
-}  # that one multiprocessor takes in, by whether its dots are `wgmma`s
+_WARPGROUP_BYTES, _WARP_BYTES = 9.0e4, 6.0e4  # that one multiprocessor takes in, with and without `wgmma`
 _WARPGROUP_ROWS = 64
 _VECTOR_BYTES = 16
 
@@ -43,18 +40,16 @@ def may_gain(product: Linear) -> bool:
         if not _lies_along_the_sum(max(reads, key=lambda read: read.tensor.count), product):
             return False
         if product.dtype == torch.float32 and tokens > 1 and product.column.size > tiles.MOST_TOKENS:
-            return (
-                False  # Unless it is an adapter, cutting it into pieces for the tensor cores takes too long.
-            )
+            return False  # Only an adapter is worth cutting into pieces for the tensor cores.
         if product.is_quantised and (tokens > 1 or product.k.size % tiles.SHORTEST_STEP):
             return False  # `einsum` splits the sum, and so has more programs to decode with.
     return not product.is_quantised or _is_at_most(product, tiles.MOST_TOKENS)
 
 
-def fits(branch: Branch | None) -> bool:
+def fits(branch: Branch) -> bool:
     """Whether one program can hold a run of `branch`."""
-    is_small = branch is not None and tiles.hole_size(branch) <= tiles.LARGEST_HOLE
-    return branch is not None and is_small and all(own.width <= tiles.WIDEST_RUN for own in branch.products)
+    is_narrow = all(own.width <= tiles.WIDEST_RUN for own in branch.products)
+    return is_narrow and tiles.hole_size(branch) <= tiles.LARGEST_HOLE
 
 
 def most_tokens(group: SharedInput, first: Linear, launches: int) -> int:
@@ -83,9 +78,8 @@ def _lies_along_the_sum(read: Term, product: Linear) -> bool:
     pairs = list(zip(read.indices, strides, strict=True))
     is_contiguous = any(product.k in ix.axes_of(index) and stride == fake.itemsize for index, stride in pairs)
     steps = [stride for index, stride in pairs if product.column in ix.axes_of(index)]
-    return is_contiguous and not any(
-        n % _VECTOR_BYTES for n in (*steps, eager.typical(fake.storage_offset()) * fake.itemsize)
-    )
+    start = eager.typical(fake.storage_offset()) * fake.itemsize
+    return is_contiguous and not any(n % _VECTOR_BYTES for n in (start, *steps))
 
 
 def _weight_bytes(group: SharedInput) -> dict[object, int]:
@@ -102,7 +96,7 @@ def _ours(group: SharedInput, tokens: int, device: Device) -> float:
     programs = tiles.programs(products, tile)
     waves = math.ceil(programs * math.ceil(tokens / tile.tokens) / device.multiprocessors)
     each = weights / programs + tile.tokens * int(group.k.size) * products.operand.dtype.itemsize
-    loop = waves * each / _PROGRAM_BYTES[tile.rows >= _WARPGROUP_ROWS]
+    loop = waves * each / (_WARPGROUP_BYTES if tile.rows >= _WARPGROUP_ROWS else _WARP_BYTES)
     return max(_WITH_A_DOT * weights / BYTES, loop) + _OVERLAPPED_LAUNCH * len(parts)
 
 

@@ -4,32 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fusion_backend._torch import fx_nodes
+from fusion_backend.codegen.op import CUSTOM_OPS
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Value
 
-_MAY_VANISH = frozenset({"add", "sub", "mul", "div"})  # as `x * 1` does under Inductor
+# Inductor cannot leave these out, as it does a `clone`, `x * 1` or a padding of nothing.
+_CERTAIN = (
+    prefilter.SUMS | prefilter.EXPONENTIALS | {"embedding", "sin", "cos", "tanh", "sigmoid", "silu", "gelu"}
+)
+_FARTHEST = 32  # values between an input and the kernel that it comes from
 
 
 def may_start_early(inputs: Iterable[Value], weights: Iterable[Value]) -> bool:
     """That needs weights that the graph never writes, and a kernel of the graph that the `inputs` come from.
 
-    An earlier graph may have written the weights. But a kernel that reads only the graph's inputs waits for all before
-    it, and only then lets the next one start.
+    An earlier graph may have written the weights. But a kernel that reads only the graph's inputs waits for all the
+    kernels before it, and only then lets the next one start.
     """
-    return all(map(is_settled, weights)) and any(
-        map(_takes_a_kernel, prefilter.nearby(inputs, _only_passed_on))
+    before = prefilter.nearby(
+        inputs, lambda value: () if _takes_a_kernel(value) else value.sources, _FARTHEST
     )
+    return all(map(is_settled, weights)) and any(map(_takes_a_kernel, before))
 
 
 def is_settled(value: Value) -> bool:
-    """Whether it is an input that the graph never writes."""
-    return value.graph.trace.is_input(value.node) and not value.graph.trace.is_written(value.node)
-
-
-def _only_passed_on(value: Value) -> list[Value]:
-    return value.sources if prefilter.only(value, _MAY_VANISH) else []
+    """Whether `value` is an input that the graph never writes. A subgraph's input may be computed at any time."""
+    trace = value.graph.trace
+    return trace.is_input(value.node) and not (
+        trace.is_written(value.node) or fx_nodes.is_in_a_body(value.node)
+    )
 
 
 def _takes_a_kernel(value: Value) -> bool:
-    is_computed = not (value.graph.trace.is_input(value.node) or value.is_constant)
-    return is_computed and not prefilter.only(value, _MAY_VANISH) and value.count > 0
+    is_launched = value.operations & _CERTAIN or value.maker.target in CUSTOM_OPS.values()
+    return bool(is_launched and value.count) and not value.is_constant

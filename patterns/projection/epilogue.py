@@ -42,15 +42,23 @@ class CodeAfter:
 
     @property
     def results(self) -> list[Value]:
-        """Those that other code needs. Of a value that is only needed in slices, the slices."""
-        found = []
+        """The values that other code needs. A value that is only needed in slices gives those instead."""
+        found: list[Value] = []
         for owner in (value for value in self.values if not value.is_view and self._uses(value)):
             views = prefilter.nearby([owner], lambda v: [] if v.is_slice else filter(self._is_view, v.users))
             slices = [view for view in views if view.is_slice and is_only_read(view)]
             found += [owner] if self._uses(owner, slices) else filter(self._uses, slices)
         return sorted(found, key=lambda value: value.position)
 
-    def opened(self, read: Term) -> Term:
+    def ends(self) -> dict[Value, tuple[Term, Term]]:
+        """For each result and each write: an element of it, and the value of that."""
+        found = {value: (value[value.axes], self._opened(value[value.axes])) for value in self.results}
+        for write in self.writes:
+            element = tm.rebuild(write.element, [*map(self._opened, write.element.args)])
+            found[write.call] = element, self._opened(write.source[write.source.axes])
+        return found
+
+    def _opened(self, read: Term) -> Term:
         """`read` in terms of the products' totals and of values from outside."""
 
         def expand(term: Term) -> Term | None:
@@ -64,8 +72,9 @@ class CodeAfter:
         return algebra.inline([read], expand)[0]
 
     def _is_free(self, value: Value) -> bool:
-        is_free = value.node not in self._taken and inlining.is_free(value) and not unsupported(value.body)
-        return is_free and all(self._is_ready(own) for own in value.sources)
+        if value.node in self._taken or not (value.body and inlining.is_free(value)):
+            return False
+        return not unsupported(value.body) and all(self._is_ready(own) for own in value.sources)
 
     def _is_ready(self, value: Value) -> bool:
         return is_ready_at(self._at, value, self._taken)
@@ -112,13 +121,12 @@ class CodeAfter:
         graph, found = self._at.graph, list[CacheWrite]()
         if graph.options.verify:  # It compares results.
             return found
-        read = {own.node for value in self.values for own in value.operands}
         for node in sorted({user for value in self.values for user in value.node.users}):
             write = CacheWrite.of(graph, node)
             if not write or write.source not in self.values or write.call in self._refused:
                 continue
             aliases = set(graph.trace.aliases(write.cache.node))
-            is_apart = aliases.isdisjoint(read) and all(own.cache.node not in aliases for own in found)
+            is_apart = all(own.cache.node not in aliases for own in found)
             if is_apart and write.may_move_to(self._at) and self._is_ready(write.positions):
                 found.append(write)
         return found
@@ -129,7 +137,7 @@ class CodeAfter:
             if len(self._uses(value)) < len(value.outside_uses([])):
                 continue
             owners = {_owner(own) for own in value.sources if own in self.values}
-            is_upcast = value.body.op == "cast" and algebra.is_exact(value.body)
+            is_upcast = value.body and value.body.op == "cast" and algebra.is_exact(value.body)
             if is_upcast or all(map(self._uses, owners)):
                 for own in prefilter.nearby([value], lambda v: filter(self._is_view, v.users)):
                     del self.values[own]

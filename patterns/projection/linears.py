@@ -51,7 +51,7 @@ class Linear:
 
 
 class Linears:
-    """Those of one graph. Its sizes are taken as static, but for a batch."""
+    """The `Linear`s of one graph. The graph's sizes are taken as static, but for a batch."""
 
     def __init__(self, graph: Graph) -> None:
         is_off = graph.options.batch_invariant or graph.trace.trains

@@ -12,7 +12,9 @@ from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.tile import unsupported
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.projection.group import Branch
 from fusion_backend.matching import inlining, prefilter, regions
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.skeleton.binding import Binder, Scope
@@ -37,6 +39,15 @@ class Prologue:
     values: frozenset[Value]
     kept: dict[Value, Term]
 
+    def branches(self, first: Linear) -> list[Branch]:
+        """The one that stores what is `kept`, if anything is."""
+        run = Axis("run", first.k.size)
+        results = tuple(
+            (tm.substitute(_element(value, first), {first.k: run}), tm.substitute(term, {first.k: run}))
+            for value, term in self.kept.items()
+        )
+        return [Branch(run, (), results, is_norm=True)] if results else []
+
 
 def plain(first: Linear) -> Prologue:
     return Prologue(first.x, frozenset(), {})
@@ -60,7 +71,7 @@ def with_norm(products: Sequence[Linear], taken: Collection[fx.Node]) -> Prologu
             and value.dtype in FLOATS
             and not inlining.is_free(value)
         ):
-            kept[value] = opened(value[(*ix.unflatten(first.token, value.shape[:-1]), first.k)])
+            kept[value] = opened(_element(value, first))
     found = Prologue(opened(first.x), frozenset(values), kept)
     at = min([first.value, *kept], key=lambda value: value.position)
     terms = [found.operand, *kept.values()]
@@ -80,6 +91,10 @@ def is_ready_at(at: Value, value: Value, taken: Collection[fx.Node]) -> bool:
     return not any(
         own.operations & prefilter.SUMS or own.node in taken for own in late
     ) and value.is_available(at)
+
+
+def _element(value: Value, first: Linear) -> Term:
+    return value[(*ix.unflatten(first.token, value.shape[:-1]), first.k)]
 
 
 def _is_norm(first: Linear, term: Term) -> bool:
@@ -120,7 +135,7 @@ def _norm_values(first: Linear, taken: Collection[fx.Node]) -> set[Value]:
 
     def is_cheap(value: Value) -> bool:
         """A view or an upcast, a gain, a square, or the addition of a residual."""
-        if not inlining.is_pointwise(value) or any(read.args for read in tm.reads(value.body)):
+        if not (value.body and inlining.is_pointwise(value)) or any(own.args for own in tm.reads(value.body)):
             return False
         users = regions.consumers(value)
         is_summed = all(user in sums for user in users)

@@ -59,15 +59,16 @@ class CacheWrite:
         ]
 
     def may_move_to(self, at: Value) -> bool:
-        """Whether nothing between `at` and the call uses the cache's data."""
-        trace = at.graph.trace
-        users = (user for alias in trace.aliases(self.cache.node) for user in alias.users)
-        between = (user for user in users if at.position <= trace.position.get(user, -1) < self.call.position)
+        """Whether nothing reads the data that the call overwrites. A fused region may repeat such a read later."""
+        trace, aliases = at.graph.trace, at.graph.trace.aliases(self.cache.node)
+        users = (user for alias in aliases for user in alias.users if user in trace.position)
+        earlier = (user for user in users if trace.position[user] < self.call.position)
+        readers = (user for user in earlier if trace.version(self.cache.node, user) == self.cache.version)
         is_unseen = all(
-            fx_nodes.is_shape_query(u) or (trace.is_view(u) and trace.is_pure(u)) for u in between
+            fx_nodes.is_shape_query(u) or (trace.is_view(u) and trace.is_pure(u)) for u in readers
         )
         # A view that is made later is made again, and a copy would take the write in its place.
-        is_there = any(trace.position[alias] < at.position for alias in trace.aliases(self.cache.node))
+        is_there = any(trace.position[alias] < at.position for alias in aliases)
         return is_unseen and is_there and self.cache.is_available(at)
 
 

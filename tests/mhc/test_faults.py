@@ -28,6 +28,7 @@ pre_step = block()
 
 
 def fuses(function, *args, count=1, **kwargs):
+    kwargs["options"] = {"fusion.disable": ["projection"]} | kwargs.get("options", {})
     return assert_fuses(function, *args, patterns=["mhc_pre"] * count, **TOLERANCE, **kwargs)
 
 

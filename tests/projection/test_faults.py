@@ -47,12 +47,13 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 def test_square_shapes_hide_no_mistake(name, device):
     given = mlp_inputs(16, columns=16, width=16, device=device)
     assert_fuses(LOOKALIKES[name], *given, patterns=ONE, atol=1e-5, options={"fusion.disable": ["einsum"]})
 
 
+@pytest.mark.slow
 def test_each_token_count_in_turn(device):
     fused = compiled(gated)
     with fusion_backend.listening.collecting() as report:
@@ -63,6 +64,7 @@ def test_each_token_count_in_turn(device):
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.quick(1)
 def test_float32_is_exact_and_a_norm_comes_first(tokens, device):
     x, identity = torch.full((tokens, 136), 2049.0, device=device), torch.eye(136, device=device)
     assert torch.equal(assert_fuses(lambda x, w: x + F.linear(x, w), x, identity, patterns=ONE).output, 2 * x)
@@ -75,6 +77,7 @@ def test_autocast_and_float64(device):
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.quick(1)
 def test_strides_offsets_and_weights_that_change(tokens, device):
     x, gain, first, second = mlp_inputs(tokens, width=146, device=device)
     fused = compiled(gated)
@@ -136,6 +139,7 @@ def _in_parallel(x, gain, first, second):
         (_in_parallel, 2),
     ],
 )
+@pytest.mark.quick(3)
 def test_surgery_keeps_values_and_side_effects_and_computes_no_product_twice(block, count, device, calls):
     assert_fuses(block, *mlp_inputs(2, dtype=torch.bfloat16, device=device), patterns=ONE * count)
     assert "linear" not in calls
@@ -155,10 +159,39 @@ def _into_a_view_from_the_end(cache, positions, new):
 
 
 @pytest.mark.parametrize("write", [_read_first, _into_a_copy, _into_a_view_from_the_end])
+@pytest.mark.quick(1)
 def test_a_write_keeps_its_place_among_the_caches_other_uses(write, device):
     assert_fuses(
         queries_keys_values(write=write), *attention_inputs(2, 2, device=device), patterns=ONE, atol=1e-5
     )
+
+
+def test_a_cache_that_the_kernel_reads_is_written_afterwards(device, calls):
+    def block(x, gain, first, cache, positions):
+        mirrored = cache.flip(-1) * 2
+        return cache.index_copy_(0, positions, F.linear(rms(x, gain), first) + mirrored[:1]) + 1
+
+    x, gain, first, _ = mlp_inputs(1, device=device)
+    given = (
+        x,
+        gain,
+        first,
+        torch.randn(4, 136, device=device),
+        torch.zeros(1, dtype=torch.int64, device=device),
+    )
+    assert_fuses(block, *given, patterns=ONE, atol=1e-5)
+    assert "index_copy_" in calls
+
+
+def test_a_write_does_not_pass_another_groups_norm_of_the_cache(device):
+    def block(x, gain, first, second, cache, positions):
+        old, new = rms(cache[:1], gain), F.linear(rms(x, gain), first[:72])
+        result = F.linear(old, second)
+        cache.index_copy_(0, positions, new)
+        return result
+
+    state = torch.randn(4, 72, device=device), torch.zeros(1, dtype=torch.int64, device=device)
+    assert_fuses(block, *mlp_inputs(1, device=device), *state, patterns=ONE * 2, atol=1e-5)
 
 
 def test_keys_and_values_in_one_tensor(device):
@@ -186,6 +219,7 @@ def test_a_graph_that_trains_is_left_to_inductor_and_one_under_no_grad_is_not(de
     assert_gradients(gated, x, gain, first, second.requires_grad_(), patterns=[])
 
 
+@pytest.mark.slow
 def test_verify_compares_the_keys_too(device):
     options = INTERPRET | {"fusion.verify": True}
     assert_fuses(

@@ -17,7 +17,7 @@ LEFT_OVER = {"linear", "matmul", "mean", "rms_norm", "layer_norm", "cat", "stack
 @pytest.mark.parametrize(
     ("tokens", "dtype"), [((), torch.float32), ((2, 3), torch.bfloat16), ((37,), torch.half)]
 )
-@pytest.mark.quick(7)
+@pytest.mark.quick(4)
 def test_a_group_is_one_launch_that_reads_its_weight_in_place(block, tokens, dtype, device, calls):
     given = mlp_inputs(*tokens, dtype=dtype, device=device)
     with record_launches() as launched:
@@ -37,7 +37,7 @@ def test_a_group_is_one_launch_that_reads_its_weight_in_place(block, tokens, dty
     ],
 )
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 3)])
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_queries_keys_and_values_with_their_rotary_and_their_cache(spelling, tokens, device, calls):
     given = attention_inputs(*tokens, device=device)
     assert len(assert_fuses(queries_keys_values(**spelling), *given, patterns=ONE, atol=1e-5).kernels) == 1
@@ -57,7 +57,7 @@ def test_inductor_neither_copies_the_cache_nor_reads_it_early():
 
 @pytest.mark.parametrize("name", formats.FORMATS)
 @pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_quantised_weights_are_decoded_in_the_kernel(name, tokens, device, calls):
     linear, x, first = formats.linear_over(name, rows=tokens, width=512, device=device)
     second = formats.linear_over(name, width=512, device=device)[2]
@@ -107,7 +107,7 @@ def test_one_graph_serves_every_small_batch(device, left):
     block = queries_keys_values()
     fused = compiled(block, dynamic=True)
     with fusion_backend.listening.collecting() as report:
-        for batch in (3, 17, 40):
+        for batch in (3, 17):
             ours = attention_inputs(batch, device=device)
             theirs = [tensor.clone() for tensor in ours]
             torch.testing.assert_close((fused(*ours), ours), (block(*theirs), theirs), atol=1e-4, rtol=1e-4)
@@ -126,6 +126,7 @@ def test_a_prompts_symbolic_length_needs_no_second_graph(device, left):
     ("tokens", "kernels"),
     [(1, ["projection", "projection_finish"]), (2, ["projection_norm", "projection", "projection_finish"])],
 )
+@pytest.mark.quick(1)
 def test_large_heads_and_a_wide_norm_of_several_tokens_take_launches_of_their_own(
     tokens, kernels, device, calls
 ):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fusion_backend.testing import assert_fuses, assert_snapshot, compile_kernels
 from tests.support.projections import ONE, attention_inputs, gated, mlp_inputs, queries_keys_values
@@ -52,13 +54,23 @@ def _written_first(x, gain, first, second):
     return gated(x.sin(), gain, first, second)
 
 
+def _in_a_subgraph(x, gain, first, second):
+    return checkpoint(after_a_kernel(gated), x, gain, first + second, second, use_reentrant=False)
+
+
 def _only_passed_on(x, gain, first, second):
-    return gated((x.clone() * 1).type_as(gain.sin()), gain, first, second)
+    return gated(F.pad(x.clone() * 1, (0, 0)).type_as(gain.sin()), gain, first, second)
 
 
 @pytest.mark.parametrize(
     ("block", "is_early"),
-    [(after_a_kernel(gated), True), (_written_first, False), (gated, False), (_only_passed_on, False)],
+    [
+        (after_a_kernel(gated), True),
+        (_written_first, False),
+        (gated, False),
+        (_in_a_subgraph, False),
+        (_only_passed_on, False),
+    ],
 )
 def test_only_weights_that_no_running_kernel_writes_are_loaded_before_the_wait(block, is_early):
     """The first kernel of a graph may follow one that writes its weights, or those of the next."""

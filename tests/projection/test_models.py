@@ -56,7 +56,7 @@ def step(model, batch, device, is_static=True):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_each_group_is_one_launch(name, batch, device, calls):
     groups = step(model_of(name, device), batch, device, is_static=name != "DeepseekV4")
     assert [len(match.kernels) for match in groups] == [1] * FAMILIES[name][1]
