@@ -12,7 +12,7 @@ from fusion_backend.matching.match import Match
 from fusion_backend.matching.trace import Trace
 from fusion_backend.options import Options
 from tests.support import moe, skeletons
-from tools.cases import attention_blocks, formats, indexer, mhc, spellings
+from tools.cases import attention_blocks, experts, formats, indexer, mhc, spellings
 from tools.cases.sweep.products import FORMATS
 
 
@@ -243,3 +243,23 @@ def test_a_product_that_must_be_widened_is_compared_with_the_users_own():
             "block", block, empty(4096, 256, dtype=torch.float32), empty(4096, 256, dtype=torch.half)
         )
     assert "are estimated at" in found
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("name", "tokens", "trains", "is_fused"),
+    [
+        ("qwen3", 65536, True, True),
+        ("wide", 32768, False, True),
+        ("wide", 4096, True, True),
+        ("wide", 32768, True, False),
+        ("mixtral", 4096, False, True),
+        ("mixtral", 16384, False, False),
+    ],
+)
+def test_sorted_experts_fuse_unless_their_products_are_nearly_all(name, tokens, trains, is_fused):
+    count, chosen, width, inner = experts.SHAPES[name]
+    shapes = (tokens, width), (count, 2 * inner, width), (count, width, inner), (tokens, chosen)
+    inputs = *(empty(*shape, trains=trains) for shape in shapes), empty(tokens, chosen, dtype=torch.int64)
+    found = verdict("experts", experts.mix, *inputs)
+    assert found == "fused" if is_fused else "grouped products are as fast" in found

@@ -18,7 +18,7 @@ from fusion_backend.codegen.plan import Buffer, Planner
 from fusion_backend.codegen.products.blocks import lanes
 from fusion_backend.codegen.products.loop import LoopCode, MainLoop, fitted
 from fusion_backend.codegen.products.places import place
-from fusion_backend.codegen.products.product import Sums, shape_of
+from fusion_backend.codegen.products.product import ALIGNMENT, Sums, shape_of
 from fusion_backend.codegen.products.schedule import covering
 from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import Tile, block_for
@@ -28,7 +28,7 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 from fusion_backend.lowerings.experts import tiles
 from fusion_backend.lowerings.experts.layer import Routes
-from fusion_backend.lowerings.experts.operands import COUNT, GatheredProduct, for_tma
+from fusion_backend.lowerings.experts.operands import COUNT, for_tma, gathered_product
 from fusion_backend.lowerings.experts.plain import PlainSteps
 
 TEMPLATES = Path(__file__).parent
@@ -79,37 +79,26 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
         )
 
     def _plan_product(self, planner: Planner) -> None:
-        tile, expert = (
-            tiles.for_gradients(planner.device, self.dtype.itemsize),
-            Axis("expert", self.routes.expert.size),
-        )
-        conditions = [f.args[0] for f in self.factors if f.op == "where" and not f.args[0].free]
-        rare, usual = (
-            [f.args[at] if f.args[:1] == (*conditions,) != () else f for f in self.factors] for at in (1, 2)
-        )
-        sums = self._sums(usual)
-        rows, columns = map(covering, (tile.rows, tile.columns), shape_of(self.axes))
-        warps = tile.num_warps if (rows, columns) == (tile.rows, tile.columns) else 4
-        tiling = fitted(
-            Tiling(rows, columns, tile.depth, warps, tile.num_stages), sums, planner.device.shared_memory
-        )
+        tile = tiles.for_gradients(planner.device, self.dtype.itemsize)
+        block = tuple(map(covering, (tile.rows, tile.columns), shape_of(self.axes)))
+        warps = tile.num_warps if block == (tile.rows, tile.columns) else 4
+        condition, rare, usual = self._branches()
+        sums, expert = self._sums(usual, block), Axis("expert", self.routes.expert.size)
+        tiling = Tiling(block[0], block[1], tile.depth, warps, tile.num_stages)
+        tiling = fitted(tiling, sums, planner.device.shared_memory)
         loop, out = MainLoop(planner, sums, tiling), self.outputs[0][(expert, *self.axes)]
-        position = place(
-            planner, sums.first, out, tiling, 1, dataclasses.replace(sums.sizes, batch=expert.size)
-        )
-        corner = position.row_tile * rows, position.column_tile * columns
-        code, short = (
-            _gathering(loop, corner),
-            dataclasses.replace(tiling, depth=SMALLEST_BLOCK),
-        )  # It saves registers.
-        [panel] = code.panels
+        sizes = dataclasses.replace(sums.sizes, batch=expert.size)
+        position = place(planner, sums.first, out, tiling, 1, sizes)
+        top, start = map(_first, self.axes, block, (position.row_tile, position.column_tile))
+        code = _gathering(loop, top, start)
         if target := for_tma(planner, out, self.axes, is_own=True) if tile.descriptors else None:
-            store = target.store(
-                loop.described(target, (rows, columns)), (rows, columns), corner, {}, "total"
-            )
+            store = target.store(loop.described(target, block), block, (top, start), {}, "total")
         else:
-            block = Block(loop.tile, {loop.row: rows, panel.column: columns})
-            store = block.store(self.outputs[0][expert, loop.row, panel.column], "total")
+            blocks = dict(zip(code.indices, block, strict=True))
+            store = Block(loop.tile, blocks).store(self.outputs[0][(expert, *blocks)], "total")
+        short = dataclasses.replace(
+            tiling, depth=SMALLEST_BLOCK
+        )  # Then the rare loop needs no more registers.
         planner.launch(
             TEMPLATES / "experts_weight_grad.py.jinja",
             [position.tiles],
@@ -118,22 +107,28 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
             descriptors=loop.descriptors,
             place=position.lines,
             code=code,
-            is_rare=loop.tile.assign(is_rare=conditions[0]) if conditions else None,
-            rare=_gathering(MainLoop(planner, self._sums(rare), short, loop.tile), corner),
+            is_rare=condition and loop.tile.assign(is_rare=condition),
+            rare=_gathering(MainLoop(planner, self._sums(rare, block), short, loop.tile), top, start),
             store=store,
         )
 
-    def _sums(self, factors: Sequence[Term]) -> Sums:
-        routes = self.routes
-        left, right = (
-            tm.substitute(
-                routes.at_pair(factor, f"pair_{side}"), {routes.place: Axis(f"place_{side}", routes.pairs)}
-            )
-            for factor, side in zip(factors, _SIDES, strict=True)
-        )
-        return Sums(
-            (GatheredProduct(left, right, self.axes, (Axis("member", COUNT),), self.dtype, tf32=self.tf32),)
-        )
+    def _branches(self) -> tuple[Term | None, Sequence[Term], Sequence[Term]]:
+        """The rare condition, the factors where it holds, and those where it does not."""
+        for chosen in self.factors:
+            if chosen.op == "where" and not chosen.args[0].free:
+                rare, usual = (
+                    [arg if own is chosen else own for own in self.factors] for arg in chosen.args[1:]
+                )
+                return chosen.args[0], rare, usual
+        return None, self.factors, self.factors
+
+    def _sums(self, factors: Sequence[Term], block: Sequence[int]) -> Sums:
+        routes, axes, operands = self.routes, tuple(map(_padded, self.axes, block)), []
+        for factor, side, old, new in zip(factors, _SIDES, self.axes, axes, strict=True):
+            at = {routes.place: Axis(f"place_{side}", routes.pairs), old: new}
+            operands.append(tm.substitute(routes.at_pair(factor, f"pair_{side}"), at))
+        (left, right), member = operands, Axis("member", COUNT)
+        return Sums((gathered_product(left, right, axes, member, dtype=self.dtype, tf32=self.tf32),))
 
     def reference(self, *tensors: Tensor) -> Sequence[Tensor]:
         plain = PlainSteps(self.routes, self.buffers, tensors)
@@ -147,17 +142,23 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
         return [torch.stack(sums).to(self.dtype)]
 
 
-def _gathering(loop: MainLoop, corner: tuple[Expr, Expr]) -> LoopCode:
+def _padded(axis: Axis, block: int) -> Axis:
+    """`axis` in whole tiles, if its last one can repeat some of the one before. Masks would cost registers."""
+    overlaps = axis.size > block and axis.size % ALIGNMENT == 0
+    return Axis(axis.name, ix.ceildiv(axis.size, block) * block) if overlaps else axis
+
+
+def _first(axis: Axis, block: int, tile: Expr) -> Expr:
+    return tile * block if _padded(axis, block) == axis else ix.least(tile * block, axis.size - block)
+
+
+def _gathering(loop: MainLoop, top: Expr, start: Expr) -> LoopCode:
     """The loop's code, with the statements that find each step's places and pairs."""
-    code, lines = loop.code(*corner), []
+    code, lines = loop.code(top, start), []
     loads = " ".join(line for dot in code.dots for line in dot.loads)
-    for (side, k), factor in zip(_SIDES.items(), loop.sums.first.factors, strict=True):
-        if re.search(rf"\bplace_{side}\b", loads):  # Only a bare read is masked as a whole.
-            lines.append(
-                f"place_{side} = begin + {k if factor.op == 'read' else f'tl.minimum({k}, count - 1)'}"
-            )
-        if re.search(rf"\bpair_{side}\b", loads):  # Unsigned, it is divided by a shift.
-            lines.append(
-                f"pair_{side} = tl.load(order + begin + {k}, mask={k} < count, other=0).to(tl.uint32)"
-            )
+    for side, k in _SIDES.items():
+        if re.search(rf"\b(place|pair)_{side}\b", loads):
+            lines.append(f"place_{side} = begin + tl.minimum({k}, count - 1)")
+        if re.search(rf"\bpair_{side}\b", loads):
+            lines.append(f"pair_{side} = tl.load(order + place_{side})")
     return dataclasses.replace(code, stepping=code.stepping + lines)

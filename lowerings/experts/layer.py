@@ -127,6 +127,10 @@ class ExpertLayer:
         return (*self.ups, self.down)
 
     @property
+    def decodes(self) -> bool:
+        return any(matmul.decodes for matmul in self.matmuls)
+
+    @property
     def terms(self) -> list[Term]:
         dropped = [self.dropped] if self.dropped else []
         return [self.chosen, self.x, self.hidden, self.result, *dropped, *(m.weight for m in self.matmuls)]

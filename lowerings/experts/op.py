@@ -75,7 +75,9 @@ class Experts(TemplateOp, name="experts"):
         if routes.pairs == 0:
             return
         *steps, addend = self._steps(layer)
-        regimes = list(tiles.regimes(planner.device, routes, layer.dtype.itemsize, self.trains))
+        regimes = list(
+            tiles.regimes(planner.device, routes, layer.dtype.itemsize, self.trains, layer.decodes)
+        )
         with sweep.checking(planner, index_checks.need(self.layer.terms)):
             sorting.sort(planner, routes, regimes)
             for step in steps:

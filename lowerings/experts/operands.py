@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 
@@ -11,29 +12,34 @@ from fusion_backend.codegen import printer
 from fusion_backend.codegen.plan import Descriptor, Planner
 from fusion_backend.codegen.products.blocks import Matrices
 from fusion_backend.codegen.products.product import Product, undetached
+from fusion_backend.ir import codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
+from fusion_backend.lowerings.experts.layer import Matmul
 
 COUNT = ix.size_symbol("count")  # a kernel's variable: how many pairs its tile or its expert has
 _TMA_ALIGNMENT = 16  # bytes
 
 
-@dataclass(frozen=True)
-class GatheredProduct(Product):
+def gathered_product(left: Term, right: Term, axes: Sequence[Axis], summed: Axis, **fields: Any) -> Product:
     """`axes` are the rows and the columns. An operand need not mention them: it is read at the kernel's `pair`."""
+    return Product(left, right, tuple(axes), (summed,), sides=((axes[0],), (axes[1],)), **fields)
 
-    @property
-    def batch(self) -> tuple[Axis, ...]:
-        return ()
 
-    @property
-    def rows(self) -> tuple[Axis, ...]:
-        return self.axes[:1]
+def row_bytes(planner: Planner, read: Term, axis: Axis) -> int:
+    """The bytes that `read` takes for all of `axis`, if they lie together. Else 0."""
+    if read.args or axis not in read.free:
+        return 0
+    offset = sum(i * step for i, step in zip(read.indices, planner.strides(read.tensor), strict=True))
+    first, last = (ix.substitute(offset, {axis: at}) for at in (ix.ZERO, axis.size - 1))
+    span = ix.simplify(last - first) + 1
+    return int(span) * read.dtype.itemsize if ix.is_static(span) and 1 < span <= axis.size else 0
 
-    @property
-    def columns(self) -> tuple[Axis, ...]:
-        return self.axes[1:]
+
+def has_rows_of_codes(planner: Planner, matmul: Matmul) -> bool:
+    """Whether its weight is quantised, with the codes of each sum side by side."""
+    return any(row_bytes(planner, read, matmul.summed) for read in codes.stored(matmul.weight))
 
 
 @dataclass(frozen=True)
@@ -51,17 +57,12 @@ class SideBySide(ShiftedMatrices):
     """Transposed matrices whose block has some columns of the first half, then the same ones of the second."""
 
     def descriptor(self, size: Sequence[int]) -> Descriptor:
-        (*stack, columns, depth), (*steps, step, _) = self.shape, self.strides
+        (*stack, columns, depth), (*steps, step, last) = self.shape, self.strides
         shape, strides = (
-            (*stack, 2, columns // 2, depth),
-            (*steps, columns // 2 * step, step, self.strides[-1]),
+            (*stack, sympy.Integer(2), columns // 2, depth),
+            (*steps, columns // 2 * step, step, last),
         )
-        return Descriptor(
-            self.element.tensor,
-            (*map(sympy.sympify, shape),),
-            strides,
-            (*[1] * len(stack), 2, size[1] // 2, size[0]),
-        )
+        return Descriptor(self.element.tensor, shape, strides, (*[1] * len(stack), 2, size[1] // 2, size[0]))
 
     def load(self, name: str, size: Sequence[int], corner: Sequence[Expr], at: Mapping[Axis, Expr]) -> str:
         position = map(printer.expression, (*self.stacked, 0, ix.floordiv(corner[1], 2), corner[0]))

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.plan import Planner
+from fusion_backend.codegen.products.tiles import BAND
 from fusion_backend.codegen.tile import block_for
 from fusion_backend.ir import index as ix
+from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
-from fusion_backend.lowerings.experts import prefetching, sorting, tiles
+from fusion_backend.lowerings.experts import sorting, tiles
 from fusion_backend.lowerings.experts.layer import ExpertLayer
+from fusion_backend.lowerings.experts.operands import has_rows_of_codes, row_bytes
 from fusion_backend.lowerings.experts.routed_tile import RoutedTile
 from fusion_backend.lowerings.experts.step import RoutedStep
 from fusion_backend.lowerings.experts.tiles import Regime
 
 TEMPLATES = Path(__file__).parent
+_SECTOR = 32  # bytes
+_PREFETCH = (
+    'tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [wanted], tl.int32, is_pure=False, pack=1)'
+)
 
 
 class RoutedKernel:
@@ -24,9 +32,14 @@ class RoutedKernel:
         self, planner: Planner, layer: ExpertLayer, step: RoutedStep, regime: Regime, invariant: bool = False
     ) -> None:
         self.planner, self.routes, self.step, self.regime = planner, layer.routes, step, regime
-        decodes = step.products[0][1].decodes
-        tile = tiles.for_weights(planner.device, step.name, regime, layer.dtype.itemsize, decodes)
-        heights = [regime.height, *([tile.short_height] if tile.short_height else [])]
+        matmul = step.products[0][1]
+        name, height = regime.name, regime.height
+        if matmul.decodes and name == "one":
+            # Dots would leave too few warps to hide the decoding's latency. Without them the sum has another order.
+            is_alone = has_rows_of_codes(planner, matmul) and not invariant
+            name, height = (name, 1) if is_alone else ("few", height)
+        tile = tiles.for_weights(planner.device, step.name, name, layer.dtype.itemsize, matmul.decodes)
+        heights = [height, *([tile.short_height] if tile.short_height and not tile.resident else [])]
         self.whole, *self._short = (
             RoutedTile(planner, layer, step, tile, height, regime.sorts, invariant) for height in heights
         )
@@ -47,12 +60,7 @@ class RoutedKernel:
         count = sorting.most_tiles(self.routes, tile.height) * tile.feature_tile.size
         for short in self._short:
             short.loop.descriptors = tile.loop.descriptors
-        prefetch = [
-            *(prefetching.of_weights(tile) if tile.loop.sums.first.decodes else ()),
-            *prefetching.of_hole(tile),
-        ]
-        context = {"band": tile.tile.band, "resident": resident, "prefetch": prefetch}
-        context["shorts"] = [short.context() for short in self._short]
+        context = {"band": BAND, "resident": resident, "shorts": [short.context() for short in self._short]}
         return "experts_sorted.py.jinja", ix.least(count, resident) if resident else count, context
 
     def _unsorted(self, follows: bool) -> tuple[str, Expr, dict[str, Any]]:
@@ -69,6 +77,26 @@ class RoutedKernel:
             "by_pair": bool(pairs < experts)
             if ix.is_static(pairs)
             else f"{printer.expression(pairs)} < {experts}",
-            "prefetch": [*prefetching.of_weights(self.whole)],
+            "prefetch": [*self._prefetched()],
         }
         return "experts_unsorted.py.jinja", ix.least(pairs, experts) * self.whole.feature_tile.size, context
+
+    def _prefetched(self) -> Iterator[str]:
+        """Statements that ask L2 for what no pipeline loads ahead: narrow scales, and codes past the first loop."""
+        tile, matmul = self.whole, self.step.products[0][1]
+        summed, first = matmul.summed, tile.loop.sums.first.summed[0].size
+        ahead, line = Axis("ahead", matmul.column.size), Axis("line", summed.size)
+        for start, width, own in tile.weight_rows() if matmul.decodes else ():
+            for read in tm.reads(self.routes.at_pair(own.weight)):
+                size = row_bytes(self.planner, read, summed)
+                is_narrow = read.dtype.itemsize < 4 and size <= int(summed.size) // 16
+                if size and (skipped := 0 if is_narrow else first) < summed.size:
+                    step = max(summed.size * _SECTOR // size, 1)
+                    count = block_for(ix.ceildiv(summed.size - skipped, step) + is_narrow)
+                    rows = f"{printer.expression(start)} + tl.arange(0, {width})[:, None]"
+                    yield f"ahead = tl.minimum({rows}, {ahead.size - 1})"
+                    lines = f"{skipped} + " * bool(skipped) + f"tl.arange(0, {count})[None, :] * {step}"
+                    yield f"line = tl.minimum({lines}, {line.size - 1})"
+                    element = tm.substitute(read, {own.column: ahead, summed: line})
+                    yield f"wanted = {tile.loop.tile.pointer(element)}"
+                    yield _PREFETCH

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Iterator
+
+import torch
 
 from fusion_backend.codegen import printer
 from fusion_backend.codegen.block import SMALLEST_BLOCK, Block
@@ -14,13 +17,19 @@ from fusion_backend.codegen.products.product import Sums
 from fusion_backend.codegen.products.schedule import covering
 from fusion_backend.codegen.products.tiles import Tiling
 from fusion_backend.codegen.tile import Tile
-from fusion_backend.ir import codes
+from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.experts.layer import ExpertLayer
-from fusion_backend.lowerings.experts.operands import COUNT, GatheredProduct, SideBySide, for_tma
+from fusion_backend.lowerings.experts.layer import ExpertLayer, Matmul
+from fusion_backend.lowerings.experts.operands import (
+    COUNT,
+    SideBySide,
+    for_tma,
+    gathered_product,
+    has_rows_of_codes,
+)
 from fusion_backend.lowerings.experts.step import SHARE, RoutedStep
 from fusion_backend.lowerings.experts.tiles import WeightTile
 
@@ -28,7 +37,7 @@ from fusion_backend.lowerings.experts.tiles import WeightTile
 class RoutedTile:
     """The kernel defines `expert`, `feature_tile`, the `count` of pairs, and each `member`'s `pair` and `place`.
 
-    With `sorts`, the places run on from `begin`.
+    With `sorts`, the places run on from `begin`. A tile of one pair has no dot, and multiplies in float32.
     """
 
     def __init__(
@@ -38,27 +47,31 @@ class RoutedTile:
         self.planner, self.layer, self.step, self.tile, self.height = planner, layer, step, tile, height
         self._sorts, self._invariant = sorts, invariant
         self._turn = -1 if tile.across else 1  # It puts the pairs' side of a dot, and the weights', in order.
-        self.features = covering(max(tile.width // len(step.parts), SMALLEST_BLOCK), step.feature.size)
+        width = max(tile.width // len(step.parts), 1 if height == 1 else SMALLEST_BLOCK)
+        self.features = covering(width, step.feature.size)
         count = ix.ceildiv(step.feature.size, self.features)
         self.feature_tile = Axis("row_tile" if tile.across else "column_tile", count)
         self.start = self.feature_tile * self.features
         # Two parts are one wide product, whose accumulator is split, if one load can bring both.
         self._alternates = step.parts[0][2] == 2 * step.feature
         self._halves = self._both_halves()
-        self._spread = 2 if self._alternates or self._halves else 1
+        is_woven = self._is_halved and height > 1 and has_rows_of_codes(planner, step.products[0][1])
+        self._spread = 2 if self._alternates or self._halves or is_woven else 1
+        self._is_woven = is_woven  # Then the rows of the two halves alternate in the block.
         self._kernel = Tile(planner, {})
         self._kernel.contracts = not invariant
         self.loop, *self._rest = (self._main_loop(*run) for run in self._runs())
 
+    @property
+    def _is_halved(self) -> bool:
+        return len(self.step.parts) > len(self.step.products) and not self._alternates
+
     def _both_halves(self) -> Matrices | None:
-        [(_, matmul, _), *others], tile = self.step.parts, self.tile
-        is_halved = len(self.step.products) == 1 and others and not self._alternates
-        if not (
-            is_halved
-            and tile.descriptors
-            and tile.joins
-            and not tile.across
-            and matmul.weight.dtype == self.layer.dtype
+        matmul, tile = self.step.products[0][1], self.tile
+        if (
+            not (self._is_halved and tile.descriptors)
+            or tile.across
+            or matmul.weight.dtype != self.layer.dtype
         ):
             return None
         weight, axes = self.layer.routes.at_pair(matmul.weight), (matmul.summed, matmul.column)
@@ -72,9 +85,14 @@ class RoutedTile:
         """
         matmul = self.step.products[0][1]
         length, depth = int(matmul.summed.size), self.tile.depth
-        runs = [(0, length // depth * depth), (length // depth * depth, length % depth)]
-        if not (matmul.decodes and self.layer.dtype.itemsize == 2 and length > 2 * depth and length % depth):
+        main, rest = length // depth * depth, length % depth
+        if self.height == 1:  # Each of these is a single step.
+            lengths = [main, *(1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1)]
+        elif matmul.decodes and self.layer.dtype.itemsize == 2 and main > depth:
+            lengths = [main, rest]
+        else:
             return [(0, length)]
+        runs = [(sum(lengths[:at]), own) for at, own in enumerate(lengths) if own]
 
         def planes(first: int, length: int) -> int:
             summed = Axis("summed", length)
@@ -88,17 +106,27 @@ class RoutedTile:
         layer, routes, tile, step, turn = self.layer, self.layer.routes, self.tile, self.step, self._turn
         member, column = Axis("member", COUNT), Axis("weight_column", step.feature.size * self._spread)
         summed, products, views = Axis("summed", length), [], {}
+        woven = ix.mod(column, 2) * step.feature.size + ix.floordiv(column, 2)
+        dtype = torch.float32 if self.height == 1 else layer.dtype
         for number, (rows, matmul, at) in enumerate(step.parts[:: self._spread]):
             offset = ix.substitute(at, {step.feature: ix.ZERO})
             rows, whole = routes.at_pair(rows), routes.at_pair(matmul.weight)
+            if self.height == 1 and whole.op == "cast" and algebra.is_skippable(whole):
+                whole = whole.args[0]
             operands = [
                 tm.substitute(rows, {matmul.summed: first + summed}),
-                tm.substitute(whole, {matmul.summed: first + summed, matmul.column: column + offset}),
+                tm.substitute(
+                    whole,
+                    {
+                        matmul.summed: first + summed,
+                        matmul.column: woven if self._is_woven else column + offset,
+                    },
+                ),
             ]
             left, right = operands[::turn]
             products.append(
-                GatheredProduct(
-                    left, right, (member, column)[::turn], (summed,), layer.dtype, tf32=layer.tf32,
+                gathered_product(
+                    left, right, (member, column)[::turn], summed, dtype=dtype, tf32=layer.tf32 and self.height > 1,
                     invariant=self._invariant, decodes=matmul.decodes, name=numbered("total", number),
                 )
             )  # fmt: skip
@@ -110,13 +138,21 @@ class RoutedTile:
                 views[operands[0]] = for_tma(self.planner, rows, axes, origin, rows.tensor in step.workspaces)
         sums, (down, across) = Sums(tuple(products)), (self.height, self.features * self._spread)[::turn]
         warps = tile.num_warps if self.features * len(step.parts) >= tile.width else min(tile.num_warps, 4)
-        tiling = Tiling(down, across, tile.depth, warps, tile.num_stages)
-        loop = MainLoop(
-            self.planner, sums, fitted(tiling, sums, self.planner.device.shared_memory), self._kernel
-        )
+        tiling = Tiling(down, across, min(tile.depth, length & -length), warps, tile.num_stages)
+        if self.height > 1:
+            tiling = fitted(
+                dataclasses.replace(tiling, depth=tile.depth), sums, self.planner.device.shared_memory
+            )
+        loop = MainLoop(self.planner, sums, tiling, self._kernel)
         loop.lefts = {term: views.get(term) for term in sums.lefts}
         loop.rights = {term: views.get(term) for term in sums.rights}
         return loop
+
+    def weight_rows(self) -> Iterator[tuple[Expr, int, Matmul]]:
+        """Each run of a weight's columns that the tile takes: its first, its length, and its product."""
+        spread = 2 if self._alternates else 1
+        for _, matmul, at in self.step.parts[::spread]:
+            yield ix.substitute(at, {self.step.feature: self.start}), self.features * spread, matmul
 
     @property
     def _piece_width(self) -> int:

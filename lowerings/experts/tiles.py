@@ -27,12 +27,10 @@ class WeightTile:
     across: bool = False  # whether the pairs are the dot's right operand, which may be narrow
     descriptors: bool = False  # whether TMA moves the blocks that are not gathered
     resident: int = 0  # programs per multiprocessor of a persistent grid; 0 for a program per tile
-    prefetches: int = 0  # the bytes for which one request to L2 asks, or 0 for none: see `prefetching.py`
-    scales: int = 0
-    joins: bool = True
-    band: int = 8  # this many tiles of pairs run together
     widest_hole: int = 0  # the most features that the hole takes at a time, to save registers; 0 for all
-    short_height: int = 0  # of a second main loop, for tiles that have so few pairs; 0 for none
+    short_height: int = (
+        0  # of a second main loop, for tiles that have so few pairs; 0 for none. Not persistent
+    )
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,8 @@ _HALF = (
     Regime("some", 64, most_per_expert=48),
     Regime("many", 128),
 )
+# With more than 16 pairs beside them, decoded weights do not fit the registers.
+_DECODED = (_HALF[0], dataclasses.replace(_HALF[1], most_tokens=32), *_HALF[3:])
 _FLOAT = (Regime("few", 16, sorts=False, most_tokens=16), Regime("many", 64))
 
 SORTED_BLOCK = 128  # pairs that a program of the sort ranks at a time
@@ -81,11 +81,13 @@ ADDED_ELEMENTS = 1024  # of a program that adds up each token's pairs
 SUMMED_BLOCK = 64, 64  # pairs and columns of a program that adds up each expert's pairs
 
 
-def regimes(device: Device, routes: Routes, itemsize: int, trains: bool) -> Iterator[tuple[Regime, Expr]]:
+def regimes(
+    device: Device, routes: Routes, itemsize: int, trains: bool, decodes: bool = False
+) -> Iterator[tuple[Regime, Expr]]:
     """The regimes that some token count is in, each with 1 for those counts and else 0. Training always sorts."""
     tokens, choices = routes.token.size, int(routes.choice.size)
     covered, remaining = 0, ix.numel([])
-    for regime in device.tile(REGIMES_ENTRY, _HALF if itemsize == 2 else _FLOAT):
+    for regime in device.tile(REGIMES_ENTRY, _FLOAT if itemsize == 4 else _DECODED if decodes else _HALF):
         most = regime.token_limit(choices, int(routes.expert.size))
         if (trains and not regime.sorts) or (most is not None and most <= covered):
             continue
@@ -103,8 +105,8 @@ def weight_row(kernel: str, regime: str, itemsize: int, decodes: bool) -> Tuned[
     return Tuned(TABLE, f"{regime}/{kernel}", WeightTile)
 
 
-def for_weights(device: Device, kernel: str, regime: Regime, itemsize: int, decodes: bool) -> WeightTile:
-    tile = weight_row(kernel, regime.name, itemsize, decodes).on(device)
+def for_weights(device: Device, kernel: str, regime: str, itemsize: int, decodes: bool) -> WeightTile:
+    tile = weight_row(kernel, regime, itemsize, decodes).on(device)
     tile = dataclasses.replace(tile, across=tile.across or decodes)  # Only a left operand stays in registers.
     return tile if device.capability == 90 else dataclasses.replace(tile, descriptors=False, resident=0)
 

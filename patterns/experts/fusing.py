@@ -12,17 +12,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion_backend._torch import symints
 from fusion_backend.arguments import FLOATS
 from fusion_backend.codegen.device import describe
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
+from fusion_backend.ir.evaluate import compute
 from fusion_backend.lowerings.experts import cost
 from fusion_backend.lowerings.experts.op import Experts
 from fusion_backend.matching import limits, prefilter, quantisation, regions
 from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.inputs import Inputs
-from fusion_backend.matching.size_hints import points
+from fusion_backend.matching.size_hints import example_size, points
 from fusion_backend.matching.symbolic import Generaliser
 from fusion_backend.matching.unfusable import Unfusable
 from fusion_backend.patterns.experts import candidates, skeleton
@@ -144,11 +146,12 @@ def _escaping(inside: Sequence[Value], end: Value) -> Value | None:
 
 
 def _why_slower(op: Experts, terms: PairTerms, end: Value) -> str | None:
-    options, tokens = end.graph.options, points(end.graph, terms.token_axes)
-    if options.batch_invariant or options.interpret:
+    if end.graph.options.batch_invariant or end.graph.options.interpret:
         return None
     if terms.groups:
-        return cost.objection(op.layer, tokens, describe(end.fake.device), op.trains)
+        tokens = compute(ix.extent(terms.token_axes), functools.partial(example_size, end.graph))
+        has_at_most = functools.partial(symints.is_at_most, tokens)
+        return cost.objection(op.layer, has_at_most, describe(end.fake.device), op.trains)
     # Without a sort, Inductor's time grows with each pair, so a symbolic number of them always fuses.
     pairs = ix.extent(terms.pair_axes)
     is_fixed = ix.is_static(pairs) and not any(map(end.graph.assumptions, end.fake.shape[:-1]))

@@ -25,7 +25,12 @@ def launch(block, tokens, trains=False, **options):
 
 @pytest.mark.parametrize(
     ("name", "block", "tokens", "trains"),
-    [("one_token", QWEN, 1, False), ("training", QWEN, 8192, True), ("mxfp4", MXFP4, 32, False)],
+    [
+        ("one_token", QWEN, 1, False),
+        ("training", QWEN, 8192, True),
+        ("mxfp4", MXFP4, 32, False),
+        ("mxfp4_one_token", MXFP4, 1, False),
+    ],
 )
 def test_snapshots(name, block, tokens, trains):
     with record_launches(run=False) as launched:
@@ -45,5 +50,13 @@ def test_nothing_spills(block, tokens):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_training_fits_each_gpu_and_has_no_atomics_in_global_memory(dtype, capability):
     block = ExpertBlock(8, 2, 512, 512, "gpt_oss", dtype=dtype)
-    for binary in compile_kernels(lambda: launch(block, 1024, True, symbolic=True), capability=capability):
+    for binary in compile_kernels(lambda: launch(block, 1024, True), capability=capability):
         assert not re.search(r"\b(atom|red)\.global", binary.ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 100])
+@pytest.mark.parametrize("block", [QWEN, MXFP4], ids=["qwen", "mxfp4"])
+def test_every_regime_fits_other_gpus(block, capability):
+    counts = 1, 8, 32, 256, 8192
+    assert compile_kernels(lambda: [launch(block, n, symbolic=True) for n in counts], capability=capability)

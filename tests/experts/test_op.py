@@ -59,7 +59,7 @@ def test_the_plain_steps_compute_the_same(form):
     assert not launched
 
 
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("experts", [1, 2])
 def test_features_that_take_several_tiles_and_a_last_tile_of_few_pairs(form, experts, device):

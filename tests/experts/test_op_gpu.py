@@ -21,6 +21,12 @@ def test_every_regime_gives_a_token_the_same_bits_on_every_run(form, weights):
         assert all(torch.equal(op(*last)[0], whole[-tokens:]) for _ in range(20)), tokens
 
 
+@pytest.mark.parametrize("weights", ["mxfp4", "float8", "int8", "int4"])
+def test_one_token_with_quantised_weights(weights):
+    block = ExpertBlock(16, 4, 2880, 832, weights=weights)
+    assert_right(block, block.inputs(1, "cuda"))
+
+
 @pytest.mark.parametrize("tokens", [150, 3000])
 @pytest.mark.parametrize(("form", "weights"), KINDS[:2])
 def test_gradients_are_right_and_repeat_on_a_full_gpu(form, weights, tokens):

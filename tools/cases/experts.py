@@ -127,7 +127,7 @@ def _check_gradients(
             _one_expert(*leaves), leaves, grad[own[0]].double()
         )
         of_x[own[0]] += of_rows
-        assert_accurate(*([g[expert] for g in found[1:3]] for found in (result, eager)), exact)
+        assert_accurate([g[expert] for g in result[1:3]], [g[expert] for g in eager[1:3]], exact)
     assert_accurate(result[::3], eager[::3], [of_x, of_weights])
 
 
@@ -184,15 +184,16 @@ def cases() -> Iterator[Case]:
 
 def searches() -> Iterator[Search]:
     narrow = {"width": (32, 64, 128), "depth": (64, 128, 256), "num_stages": (3, 4, 6)}
+    single = {"width": (2, 4, 8), "num_warps": (1, 2, 4)}
     wide = {"width": (128, 256), "num_warps": (4, 8), "num_stages": (3, 4, 5)}
     deep = {"rows": (64, 128), "depth": (32, 64), "num_stages": (2, 3, 4)}
     for regime, tokens in ("one", 1), ("few", 8), ("several", 32), ("some", 256), ("many", 4096):
         choices, both = wide if regime == "many" else narrow, [_case("qwen3", tokens), _case("wide", tokens)]
         for kernel in "up", "down":
             yield Search(tiles.weight_row(kernel, regime, 2, decodes=False), choices, both)
-            yield Search(
-                tiles.weight_row(kernel, regime, 2, decodes=True), choices, [_mxfp4_case(min(tokens, 512))]
-            )
+            if regime != "several":
+                row = tiles.weight_row(kernel, regime, 2, decodes=True)
+                yield Search(row, single if tokens == 1 else choices, [_mxfp4_case(min(tokens, 512))])
         for kernel in ("hidden_grad", "x_grad") if tokens > 32 else ():
             row = tiles.weight_row(kernel, regime, 2, decodes=False)
             yield Search(row, choices, [_case("qwen3", tokens, trains=True)])
