@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from transformers import Cache, PreTrainedModel, StaticCache
+from transformers.cache_utils import StaticLayer
 
 from fusion_backend._torch import eager
 from fusion_backend._torch.watching import watching
@@ -150,6 +151,8 @@ def _samples(method: str, args: tuple[Any, ...], kwargs: dict[str, Any], batch: 
 def _is_new(cache: Cache) -> bool:
     def is_used(layer: Any) -> bool:
         flags = (getattr(layer, f"is_{name}_states_initialized", {}) for name in ("conv", "recurrent"))
-        return getattr(layer, "is_initialized", False) or any(any(own.values()) for own in flags)
+        return (isinstance(layer, StaticLayer) and layer.is_initialized) or any(
+            any(own.values()) for own in flags
+        )
 
     return isinstance(cache, StaticCache) and not cache.offloading and not any(map(is_used, cache.layers))

@@ -22,7 +22,7 @@ def graphs(runs):
         ("llama", None),
         *(
             pytest.param(name, kind, marks=pytest.mark.slow)
-            for name in ("gemma2", "gpt_oss", "Lfm2", "Qwen3_5")
+            for name in ("gemma2", "gpt_oss", "Lfm2", "Qwen3_5", "NemotronH")
             for kind in ("StaticCache", "int8", None)
         ),
     ],
