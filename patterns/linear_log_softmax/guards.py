@@ -110,7 +110,8 @@ class _Trial:
         number = math.inf if limit is tested else self.value(limit, _LIKELY)
         tested = tested.args[0] if tested.op == "abs" else tested
         summands = self._row.summands(tested)
-        is_bounded = all(
+        # A large factor or offset would take a likely word to infinity, and a small one to zero.
+        is_bounded = 1e-2 < abs(self.value(tested, _LIKELY)) < 1e2 and all(
             own.exponent is not None
             and own.exponent.shifts
             and self._is_logarithm(own.exponent.score)

@@ -121,6 +121,7 @@ UNSAFE = {
     "a clamp that bites": lambda p, lp, z, banned: -(p * lp.clamp(min=-4)).sum(-1),
     "logits clamped early": lambda p, lp, z, banned: (p * z.clamp(min=-100)).sum(-1),
     "a threshold": lambda p, lp, z, banned: torch.where(p > 0.01, p * lp, 0).sum(-1),
+    "a hidden threshold": lambda p, lp, z, banned: torch.where((lp - 99).exp() > 0, p * lp, 0).sum(-1),
     "another fill": lambda p, lp, z, banned: (p * lp).nan_to_num(nan=1.0).sum(-1),
     "another mask": lambda p, lp, z, banned: (p * lp.masked_fill(banned.roll(1), 0)).sum(-1),
     "no probability": lambda p, lp, z, banned: lp.nan_to_num(neginf=0.0).sum(-1),
