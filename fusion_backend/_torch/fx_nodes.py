@@ -40,6 +40,12 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def example_or_body(node: fx.Node) -> Any:
+    """As `example`, but a subgraph has none and stands for itself."""
+    is_body = node.op == "get_attr" and example(node) is None
+    return operator.attrgetter(str(node.target))(node.graph.owning_module) if is_body else example(node)
+
+
 def is_shape_query(node: fx.Node) -> bool:
     return (node.args[1] if target_name(node) == "getattr" else target_name(node)) in SHAPE_QUERIES
 

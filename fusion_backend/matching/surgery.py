@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fusion_backend._torch import context, eager, fake_tensors, pytree, symints
-from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.fx_nodes import example, example_or_body
 from fusion_backend._torch.modes import modes_by_node
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.builder import Builder
@@ -107,7 +107,7 @@ class Surgery:
             fakes = [] if moved.isdisjoint(node.all_input_nodes) else tensors_of(node)
             if not stale.isdisjoint(map(fake_tensors.storage, fakes)):
                 with fake_tensors.faking(fakes, modes):
-                    node.meta["example_value"] = run(node)
+                    node.meta["example_value"] = run(node, example_or_body)
                 moved.add(node)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusion_backend._torch.fx_nodes import example
+from fusion_backend._torch.fx_nodes import example, is_in_a_body
 from fusion_backend.codegen.device import describe
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import algebra
@@ -171,10 +171,7 @@ class FusedHead:
     ) -> dict[Value, Any] | None:
         """The results, if they train through one scalar, whose gradients the forward pass can then take."""
         trained = tuple(name for name, tensor in tensors.items() if example(tensor.node).requires_grad)
-        # In float16, the gradients would underflow before a loss scale arrives.
-        if self.head.depth is None or self.head.dtype == torch.float16 or not self.logits.fake.requires_grad:
-            return None
-        if not (flow.statistics and trained and TRAINABLE.issuperset(trained)) or is_twin(builder.graph):
+        if not (flow.statistics and trained and TRAINABLE.issuperset(trained) and self._may_train_early()):
             return None
         head = self.head.resized(self.head.token, ix.size_symbol("tokens"))
         rows = {buffer: head.statistics.index(name) for buffer, name in names.items()}
@@ -186,6 +183,12 @@ class FusedHead:
         statistics, zero = outputs[0].detach(), outputs[1]
         found = self._evaluated(builder, loss.results, statistics, names)
         return found | {loss.value: (found[loss.value] + zero).to(loss.value.dtype)}
+
+    def _may_train_early(self) -> bool:
+        """In float16, gradients would underflow before a loss scale arrives. A checkpoint would take them twice."""
+        if self.head.depth is None or self.head.dtype == torch.float16 or is_in_a_body(self.at.node):
+            return False
+        return self.logits.fake.requires_grad and not is_twin(self.at.node.graph)
 
     def _evaluated(
         self, builder: Builder, results: Mapping[Value, Term], statistics: Any, names: Mapping[Buffer, str]

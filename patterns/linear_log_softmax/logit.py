@@ -120,7 +120,9 @@ class Logit:
     def _take_product(self, read: Term, holes: list[Term]) -> list[Term]:
         """Lets the kernels compute the product and its adapter, if they can. Returns what is left of `holes`."""
         # Under batch invariance, an update must be rounded and added as it is where all the logits are wanted.
-        adapter = None if self._invariant else Adapter.added_to(read, holes, self._word)
+        # So it must for eager's ties, where 16-bit logits are ranked.
+        is_rounded = self._invariant or (len(holes) > 1 and read.dtype.itemsize == 2)
+        adapter = None if is_rounded else Adapter.added_to(read, holes, self._word)
         left = adapter.removed_from(holes) if adapter else holes
         if self._has_large_input(left, read) or (depth := self._operands(read, adapter)) is None:
             return holes

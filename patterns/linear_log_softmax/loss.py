@@ -27,6 +27,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 
 _ZERO, _TRUE = tm.const(0, torch.float32), tm.const(True, torch.bool)
+_COSTLY = prefilter.PRODUCTS | prefilter.SOFTMAXES | {"log"}  # These may be another head's.
 
 
 class ScalarLoss:
@@ -142,7 +143,7 @@ def _differentiated_users(value: Value) -> list[fx.Node]:
 def _is_at_hand(value: Value, at: Value) -> bool:
     """Whether `value` exists before `at`, or is cheap to compute there."""
     late = prefilter.nearby([value], lambda own: own.operands if own.position >= at.position else ())
-    is_costly = any(own.position >= at.position and own.operations & prefilter.PRODUCTS for own in late)
+    is_costly = any(own.position >= at.position and own.operations & _COSTLY for own in late)
     return value.is_available(at) and not is_costly
 
 

@@ -236,6 +236,16 @@ def test_an_adapter_joins_only_if_nothing_else_sees_the_plain_logits_or_the_upda
     assert stores_logits(report) == (name != "ranked after")
 
 
+@pytest.mark.slow
+def test_an_adapters_roundings_make_eagers_ties():
+    def function(x, w, y):
+        logits = F.linear(x, w) + F.linear(x[:, 4:8], w[:, 8:12]) * 0.3
+        return logits.argmax(-1), pick(logits.float().log_softmax(-1), y)
+
+    inputs = hard_to_rank()
+    assert torch.equal(compiled(function)(*inputs)[0], function(*inputs)[0])
+
+
 def test_under_invariance_an_adapter_is_added_as_it_is_without_the_head():
     def function(x, w, down, up, y):
         return pick(adapted(x, w, down, up).float().log_softmax(-1), y)

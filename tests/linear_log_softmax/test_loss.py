@@ -7,8 +7,17 @@ from torch.utils.checkpoint import checkpoint
 
 from fusion_backend.testing import assert_accurate, in_float64, record_launches, through_inductor
 from tests.support import heads
-from tests.support.heads import INVARIANT, SPELLINGS, assert_trains, head_inputs, in_blocks, log_probs, pick
-from tests.support.running import INTERPRET, compiled, gradients
+from tests.support.heads import (
+    INVARIANT,
+    NAME,
+    SPELLINGS,
+    assert_trains,
+    head_inputs,
+    in_blocks,
+    log_probs,
+    pick,
+)
+from tests.support.running import INTERPRET, assert_gradients, compiled, gradients
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +117,29 @@ def test_any_other_waits_for_the_backward_pass(name, calls):
     assert not is_early(assert_trains(LATE[name], *head_inputs(trains=True)))
 
 
+@pytest.mark.parametrize("is_one_sum", [False, True])
+@pytest.mark.slow
+def test_two_heads_under_one_scalar_both_fuse(is_one_sum, calls):
+    def function(x, w, y):
+        a, b = F.linear(x, w), F.linear(x.sin(), w)
+        a, b = pick(a.log_softmax(-1), y), pick(b.log_softmax(-1), y)
+        return (a + b).mean() if is_one_sum else a.mean() + b.mean()
+
+    report = assert_gradients(function, *head_inputs(trains=True), patterns=[NAME, NAME])
+    assert is_early(report)  # In one sum, only the later head knows all that it needs.
+
+
+@pytest.mark.parametrize("on_the_loss", [False, True])
+@pytest.mark.quick(1)
+def test_a_hook_on_a_result_is_kept(on_the_loss, calls):
+    def function(x, w, y):
+        result = (heads.loss if on_the_loss else log_probs)(x, w, y)
+        result.register_hook(lambda grad: grad * 3)
+        return result.sum()
+
+    assert_trains(function, *head_inputs(trains=True))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_scaled_loss_keeps_its_small_gradients(dtype, calls):
     def step(function):
@@ -154,7 +186,7 @@ def test_a_frozen_input_under_a_checkpoint(frozen, inside, calls):
     inputs[frozen].requires_grad_(False)
     function = compiled(checkpointed(heads.loss)) if inside else checkpointed(compiled(heads.loss))
     torch.testing.assert_close(gradients(function, *inputs), gradients(heads.loss, *inputs))
-    assert "linear_loss" in calls
+    assert (NAME if inside else "linear_loss") in calls
 
 
 @pytest.mark.parametrize("name", ["counted_elsewhere", "masked_mean", "loss"])
