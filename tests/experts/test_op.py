@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fusion_backend.codegen.device import GPUS, previewing, trying
+from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.experts import tiles
 from fusion_backend.testing import record_launches, through_inductor
@@ -245,3 +246,33 @@ def test_gradients_that_only_the_routing_weights_bring_into_range(grad, routing,
     results = block.op(inputs)(*inputs.values())[0], block.plain(inputs)
     for found, expected in zip(*(torch.autograd.grad(out, leaves, seed) for out in results), strict=True):
         assert (found.double() - expected.double()).norm() < 0.03 * expected.double().norm()
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("weights", ["plain", "transposed"])
+def test_a_weights_last_tile_repeats_some_of_the_one_before(weights, device):
+    block = ExpertBlock(2, 1, 144, 80, weights=weights)
+    assert_right(block, block.inputs(40, device, trains=True))
+
+
+def test_learned_scales_of_the_experts_and_of_the_features(device):
+    block = ExpertBlock(dtype=torch.float32)
+    inputs = block.inputs(9, device, trains=True)
+    op, scales = block.op(inputs), (torch.rand(n, device=device) + 0.5 for n in (block.experts, block.inner))
+    layer, [of_expert, of_feature] = op.layer, [scale.requires_grad_() for scale in scales]
+    buffers = (
+        Buffer("expert_ptr", of_expert.shape, block.dtype),
+        Buffer("feature_ptr", of_feature.shape, block.dtype),
+    )
+    hidden, result = layer.hidden * buffers[1][layer.down.summed], layer.result / buffers[0][layer.expert]
+    scaled = dataclasses.replace(layer, hidden=hidden, result=result)
+    op = dataclasses.replace(op, buffers=(*op.buffers, *buffers), layer=scaled)
+
+    def plain(*tensors):
+        given = dict(zip(inputs, tensors, strict=False))
+        return block.plain(given | {"down": given["down"] * tensors[-1] / tensors[-2][:, None, None]})
+
+    tensors = *inputs.values(), of_expert, of_feature
+    torch.testing.assert_close(
+        gradients(function_of(op), *tensors), gradients(plain, *tensors), atol=1e-4, rtol=1e-4
+    )
