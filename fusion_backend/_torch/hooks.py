@@ -1,4 +1,4 @@
-"""Hides the backend's own tensor operations from the hooks and modes that surround a compiled call."""
+"""The hooks and modes that surround a compiled call, which must not see the backend's own work."""
 
 from __future__ import annotations
 
@@ -22,3 +22,10 @@ def suspended() -> Iterator[None]:
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(_pop_mode_temporarily())
         yield
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook sees the arguments of a call of `module`."""
+    shared = torch.nn.modules.module
+    own = module._forward_pre_hooks or module._forward_hooks
+    return bool(own or shared._global_forward_pre_hooks or shared._global_forward_hooks)

@@ -31,6 +31,6 @@ def mark_varying(tensor: torch.Tensor, dim: int) -> bool:
 
 
 def varying_numbers(pattern: str) -> contextlib.AbstractContextManager[None]:
-    """The same for the integers, among the inputs of what is compiled inside, whose paths match `pattern`."""
+    """A graph that is compiled inside serves any value of the integers whose paths match `pattern`."""
     config = torch.compiler.config
     return configured(config, {"dynamic_sources": f"{config.dynamic_sources},{pattern}"})

@@ -68,7 +68,8 @@ class CheckedCache(StaticCache):
         # Nothing tells a cache that it serves cross-attention, but only self-attention asks for its mask's sizes.
         self._has_encoder = any(getattr(config, name, False) for name in _ENCODER_FLAGS)
         self._is_masked = self._is_step_stored = False
-        # The count now, the one before the last update, and the tokens that it added.
+        # The count now, the one before the last update, and the tokens that it added. `check_room` adds them up
+        # later, because a graph that did would compile again for each length.
         self._count, self._earlier, self._added = _Count(0), _Count(), 0
 
     def check_room(self, count: int) -> None:

@@ -5,6 +5,8 @@ Over a static cache, `generate` makes them ahead with a dozen eager kernels, whi
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel, StaticCache
 from transformers.masking_utils import create_masks_for_generate
 
+from fusion_backend._torch.hooks import has_forward_hooks
 from fusion_backend.hf import steps
 
 # The kinds of layer whose masks are the same if the padding mask is filled up with zeros.
@@ -71,9 +74,26 @@ class MaskMaker:
 
     def _is_unseen(self) -> bool:
         """Whether no other code gets the masks on their way to `forward`."""
-        prepare = getattr(self._model.prepare_inputs_for_generation, "__func__", None)
+        model = self._model
+        prepare = getattr(model.prepare_inputs_for_generation, "__func__", None)
         is_stock = prepare is GenerationMixin.prepare_inputs_for_generation
-        return is_stock and self._model.forward is self._forward and not self._model._forward_pre_hooks
+        return (
+            is_stock
+            and model.forward is self._forward
+            and not has_forward_hooks(model)
+            and _is_for_generate()
+        )
+
+
+def _is_for_generate() -> bool:
+    """A user's own loop may also call `prepare_inputs_for_generation`, and give the masks to any model."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and not module.startswith("transformers."):
+            return False
+        if frame.f_code.co_name == "generate":
+            return True
+    return False
 
 
 def _filled_up(padding: Tensor, capacity: int) -> Tensor:

@@ -65,7 +65,7 @@ def counts_in_python(cache: Cache) -> bool:
 
 
 def _has_moved(cache: Cache) -> bool:
-    """Beam search gives every layer of a `StaticCache` new tensors before each step, so one layer tells."""
+    """Whether the keys are new since the last call. Beam search replaces every layer's, so the first will do."""
     keys = next((own["keys"] for own in map(vars, cache.layers) if own.get("keys") is not None), None)
     return keys is not None and not marks.has_static_address(keys)
 
@@ -78,7 +78,7 @@ def mark_static(cache: Cache) -> None:
 
 
 def mark_growing(cache: Cache, arguments: Mapping[str, Any]) -> None:
-    """Before a step. Dynamo would compile one for this length, and only then one for all lengths."""
+    """Marks a step's lengths as varying. Dynamo would first compile a step for this length alone."""
     growing = parts(cache)[0]
     layers = (layer for layer in growing.layers if isinstance(layer, DynamicLayer))
     for tensor in (tensor for layer in layers for tensor in (layer.keys, layer.values)):
@@ -90,7 +90,7 @@ def mark_growing(cache: Cache, arguments: Mapping[str, Any]) -> None:
 
 
 def with_varying_lengths(cache: Cache) -> contextlib.AbstractContextManager[None]:
-    """The same as `mark_growing`, for the Python numbers in which sliding-window layers count their tokens."""
+    """Sliding-window layers count their tokens in Python. A step that is compiled inside serves every count."""
     if any(parts(cache)[0].is_sliding):
         return marks.varying_numbers(r".*\]\.cumulative_length(_int)?$")
     return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """Which calls replay CUDA graphs, and what the host does in a decode step. `test_steps_gpu.py` has real replays."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers.generation.utils import DeferredStopCheck
 
 from fusion_backend import hf
 from fusion_backend._torch import inductor
+from fusion_backend.hf import compiling
 from tests.support.hf import IDS, Toy, cache_of, greedy, model_of, over
 
 ONE = IDS[:, :1]
@@ -140,23 +142,30 @@ def test_tokens_that_the_host_has_not_counted_are_not_overwritten():
     cache.update(states, states, 0)
 
 
-def test_a_steps_masks_are_made_in_its_graph_unless_other_code_would_see_them():
+def test_a_steps_masks_are_made_in_its_graph_unless_other_code_would_see_them(monkeypatch):
     model = hf.compile(model_of("llama", num_hidden_layers=1))
-    cache = cache_of("StaticCache", model, 8)
+    cache, hooks = cache_of("StaticCache", model, 8), torch.nn.modules.module
+    monkeypatch.setattr(compiling, "with_masks", deferred := mock.Mock(wraps=compiling.with_masks))
 
-    def mask():
-        given = model.prepare_inputs_for_generation(
-            IDS, 1, attention_mask=torch.ones_like(IDS), **over(cache)
-        )
-        return given["attention_mask"]
+    @torch.compiler.set_stance("force_eager")
+    def deferred_steps():
+        cache.reset()
+        deferred.reset_mock()
+        greedy(model, IDS, 3, cache)
+        return deferred.call_count
 
-    with torch.compiler.set_stance("force_eager"):
-        model(IDS[:, :2], **over(cache))
-    assert not isinstance(mask(), torch.Tensor)
-    with model.register_forward_pre_hook(lambda *_: None):
-        assert mask().tolist() == [[[[True] * 3 + [False] * 5]]]
+    assert deferred_steps() == 2
+    given = model.prepare_inputs_for_generation(IDS, 1, attention_mask=torch.ones_like(IDS), **over(cache))
+    assert given["attention_mask"].tolist() == [[[[True] * 3 + [False] * 5]]]
+    for register in (
+        model.register_forward_pre_hook,
+        model.register_forward_hook,
+        hooks.register_module_forward_hook,
+    ):
+        with register(lambda *_: None):
+            assert deferred_steps() == 0
     model.forward = model.forward.__wrapped__
-    assert mask().shape == (1, 1, 1, 8)
+    assert deferred_steps() == 0
 
 
 @pytest.mark.skipif(
