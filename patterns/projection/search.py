@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fusion_backend.codegen.op import CUSTOM_OPS
 from fusion_backend.ir import term as tm
 from fusion_backend.matching.graph import Value
 from fusion_backend.matching.match import Match
@@ -61,13 +60,11 @@ class GroupSearch:
             refused.add(max(suspects, key=lambda value: value.position))
 
     def _saves_launches(self, group: FoundGroup) -> bool:
-        """Whether it is more than a product with a bias or an activation, or follows launches that it can overlap."""
+        """Whether it is more than a product with a bias or an activation, or follows a group that it can overlap."""
         [first, *others], after = group.products, group.after
         if not group.pieces:
             return False
-        if others or group.before.values or after.writes or first.is_quantised:
-            return True
-        if self._taken or first.x.tensor.maker.target in CUSTOM_OPS.values():
+        if others or group.before.values or after.writes or first.is_quantised or self._taken:
             return True
         added = (own for value in after.values if value.operations == {"add"} for own in value.operands)
         has_residual = any(own not in after.values and own.shape == first.value.shape for own in added)

@@ -232,7 +232,9 @@ def test_an_adapter_joins_only_if_nothing_else_sees_the_plain_logits_or_the_upda
         return pick(logits.log_softmax(-1), y), ranked.argmax(-1)
 
     inputs = adapter_inputs(torch.float32, torch.float32, trains=False)
-    report = assert_fuses(function, *inputs, patterns=[NAME], atol=1e-4)
+    report = assert_fuses(
+        function, *inputs, patterns=[NAME], atol=1e-4, options={"fusion.disable": ["projection"]}
+    )
     assert stores_logits(report) == (name != "ranked after")
 
 
