@@ -49,6 +49,7 @@ TARGETS = (
     ("torchao/*", "inductor", 1.05),
     ("head/log_probs/8192", "inductor", 1.0),
     ("model/qwen3/invariant_training", "inductor", 1.1),
+    ("model/qwen3-moe/training", "inductor", 1 / 1.3),
     ("model/qwen3-moe/invariant_training", "inductor", 1.15),
     ("model/qwen3*/invariant_prefill", "no option", 1.1),
     ("model/llama/invariant_decode*", "no option", 1.1),

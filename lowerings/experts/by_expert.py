@@ -99,11 +99,13 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
         short = dataclasses.replace(
             tiling, depth=SMALLEST_BLOCK
         )  # Then the rare loop needs no more registers.
+        is_in_place = all(self.routes.place in factor.free for factor in self.factors)
         planner.launch(
             TEMPLATES / "experts_weight_grad.py.jinja",
             [position.tiles],
             num_warps=tiling.num_warps,
-            num_stages=2 * tiling.num_stages - 1,  # Triton gives half of the stages to the loads of `order`.
+            # Triton gives half of the stages to the loads of `order`.
+            num_stages=tiling.num_stages if is_in_place else 2 * tiling.num_stages - 1,
             descriptors=loop.descriptors,
             place=position.lines,
             code=code,

@@ -53,15 +53,12 @@ def grouped_sums(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
         return (x.mT @ y).repeat(ends.shape[0], 1, 1)
     routes, ends = _routes(x, ends), ends.clamp(0, x.shape[0])
     k, n = Axis("k", arguments.static(x.shape[1])), Axis("n", arguments.static(y.shape[1]))
-    # The kernel's pipeline is tuned for one factor that is gathered, as a layer's tokens are.
     left = Buffer("left_ptr", (routes.pairs, k.size), x.dtype)[routes.place, k]
-    right = Buffer("right_ptr", (routes.pairs, n.size), x.dtype)[routes.token, n]
-    found = sorting.SortedPairs(routes)
-    buffers = left.tensor, right.tensor, found.order, found.groups
-    order = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+    right = Buffer("right_ptr", (routes.pairs, n.size), x.dtype)[routes.place, n]
+    buffers = left.tensor, right.tensor, sorting.SortedPairs(routes).groups
     begins = torch.nn.functional.pad(ends[:-1], (1, 0))
     op = GroupedSums(buffers, routes, (left, right), (k, n), x.dtype, allows_tf32())
-    return op(x, y, order, torch.stack([begins, ends - begins], 1))[0]
+    return op(x, y, torch.stack([begins, ends - begins], 1))[0]
 
 
 @dataclass(frozen=True)
@@ -123,17 +120,17 @@ class GroupedSums(SumsByExpert, name="grouped_sums"):
         return self
 
     def reference(self, *tensors: Tensor) -> Sequence[Tensor]:
-        x, y, _, spans = tensors
+        x, y, spans = tensors
         members = _members(spans.sum(1), x.shape[0])
         return [torch.where(members, x, 0).mT @ torch.where(members, y, 0)]
 
     def backward(
         self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], grads: Sequence[Tensor], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:  # fmt: skip
-        (x, y, _, spans), [grad] = tensors, grads
+        (x, y, spans), [grad] = tensors, grads
         ends = spans[:, 0] + spans[:, 1]
         of_x = grouped_product(y, grad.mT, ends) if needed[0] else None
-        return of_x, grouped_product(x, grad, ends) if needed[1] else None, None, None
+        return of_x, grouped_product(x, grad, ends) if needed[1] else None, None
 
 
 def _routes(x: Tensor, ends: Tensor) -> Routes:
