@@ -31,7 +31,7 @@ from fusion_backend.patterns.experts import candidates, skeleton
 from fusion_backend.patterns.experts.calls import SCATTERS
 from fusion_backend.patterns.experts.candidates import Chain
 from fusion_backend.patterns.experts.carrying import Carrier
-from fusion_backend.patterns.experts.pairs import NotExperts, PairReader, PairTerms, axes_of, place
+from fusion_backend.patterns.experts.pairs import NotExperts, PairReader, PairTerms, axes_of, located
 from fusion_backend.patterns.experts.routing import routing_of
 from fusion_backend.skeleton import Miss
 
@@ -126,7 +126,9 @@ def _block(chain: Chain, end: Value, decoded: Collection[fx.Node]) -> ExpertBloc
     if not (graph.options.batch_invariant or terms.pair_axes <= routing.expert.term.free):
         raise NotExperts("whole sequences share an expert, and a batched product suits that.")
     if value := _escaping(graph.values(reader.nodes), end):
-        raise Unfusable(f"{place(value)} is also used outside the experts, and the kernels do not store it.")
+        raise Unfusable(
+            f"{located(value)} is also used outside the experts, and the kernels do not store it."
+        )
     if points(graph, terms.pair_axes) >= _MOST_PAIRS or points(graph, terms.choice_axes) > _MOST_CHOICES:
         raise Unfusable(_TOO_MANY)
     # Before a grouped product, Inductor writes all the quantised weights out. So may we, if we cannot decode them.

@@ -84,7 +84,7 @@ def group_axis(experts: Expr) -> Axis:
     return Axis("expert", experts)
 
 
-def place(value: Value) -> str:
+def located(value: Value) -> str:
     return f"`{value.name}` ({value.source})"
 
 
@@ -100,7 +100,7 @@ class PairReader:
         self._sort = sorting.Sort.of(graph.value(chain.sort), self._simplified) if chain.sort else None
         if not self._sort and candidates.is_grouped(graph.value(chain.second)):
             raise Unfusable(_NO_SORT)
-        # No index shows that a tensor of one pair is sorted.
+        # With one pair, its place is 0, so only the graph shows which tensors are sorted.
         results = graph.values([chain.sort, *graph.value(chain.sort).maker.users]) if chain.sort else []
         self._sorted_alone = regions.descendants((own for own in results if own.count == 1), end)
         self._pair_axes: set[Axis] = set()
@@ -208,11 +208,11 @@ class PairReader:
         if (body := self._body(read)) is None:
             advice = "Undo the sort with its own permutation" if scatter_of(read.tensor) else "Move it out"
             raise Unfusable(
-                f"{place(read.tensor)} is inside the block, and the kernels lack it. {advice} to fuse."
+                f"{located(read.tensor)} is inside the block, and the kernels lack it. {advice} to fuse."
             )
         if algebra.reductions(body):
             raise Unfusable(
-                f"{place(read.tensor)} reduces inside an expert. The kernels take only elementwise code there."
+                f"{located(read.tensor)} reduces inside an expert. The kernels take only elementwise code there."
             )
         return body
 
@@ -233,12 +233,12 @@ class PairReader:
         value = read.tensor
         dims = [dim for dim, at in enumerate(read.indices) if tm.index(at).free - self._pair_axes]
         if len(dims) != 1:
-            raise Unfusable(_OTHER_PRODUCT.format(place(value)))
+            raise Unfusable(_OTHER_PRODUCT.format(located(value)))
         column = Axis("column" if value.node is self._second else "feature", value.shape[dims[0]])
         at = replaced(read.indices, dims[0], column)
         body = self._grouped(value, at) if candidates.is_grouped(value) else value.at(at)
         if body is None or len(sums := algebra.reductions(body)) != 1:
-            raise Unfusable(_OTHER_PRODUCT.format(place(value)))
+            raise Unfusable(_OTHER_PRODUCT.format(located(value)))
         total = self._pending(value, sums[0], column)[column]
         [body] = algebra.inline([body], lambda term: total if term is sums[0] else None)
         return tm.substitute(body, {column: read.indices[dims[0]]})
@@ -252,13 +252,13 @@ class PairReader:
         operands: Sequence[Term] = sorted(summand.args, key=lambda own: column in own.free)
         is_product = summand.op == "mul" and all(own.op != "mul" for own in operands)
         if total.op != "sum" or not is_product or [column in own.free for own in operands] != [False, True]:
-            raise Unfusable(_OTHER_PRODUCT.format(place(value)))
+            raise Unfusable(_OTHER_PRODUCT.format(located(value)))
         if any(read.tensor.node in self.nodes for read in tm.reads(operands[1])):
             raise NotExperts("its second weight is computed from its first product.")
         rows, weight = self._simplified(operands[0]), self._simplified(operands[1], in_weight=True)
         term = tm.reduce("sum", total.detail, tm.apply("mul", rows, weight, dtype=summand.dtype))
         if term.op != "sum":
-            raise Unfusable(_OTHER_PRODUCT.format(place(value)))
+            raise Unfusable(_OTHER_PRODUCT.format(located(value)))
         placeholder = Buffer(f"total{len(self._found)}", (column.size,), torch.float32)
         return self._found.setdefault(term, PendingProduct(placeholder, column, term, is_matmul)).total
 

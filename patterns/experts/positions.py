@@ -16,7 +16,7 @@ _ARITHMETIC = frozenset({"add", "sub", "maximum", "minimum", "floor_divide", "re
 
 
 def settled(term: Term) -> Term:
-    """`term` without the choices that the ranges of its axes decide, and with plain indices where it can have them."""
+    """`term` without each `where` and clamp that its axes' ranges decide, and with plain indices where possible."""
     while (simpler := pieces.decided(tm.rewrite([term], _simpler)[0])) is not term:
         term = simpler
     return term

@@ -62,7 +62,7 @@ def _may_score_heads(product: Value) -> bool:
 
     def sums_heads(value: Value) -> bool:
         is_sum = value.operations & (prefilter.TOTALS | prefilter.PRODUCTS - {"linear", prefilter.SDPA})
-        if not is_sum or not 2 * value.count <= product.count <= MOST_HEADS * value.count:
+        if not is_sum or not 0 < 2 * value.count <= product.count <= MOST_HEADS * value.count:
             return False
         # A layer's next product narrows too, but has no dimension for the heads.
         has_heads = any(product.count // value.count in own.traced_shape for own in value.operands)

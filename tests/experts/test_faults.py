@@ -270,6 +270,15 @@ class Doubling(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: gradient * 2)
 
 
+class Reversing(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.view_as(x))
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+def test_a_custom_function_that_returns_a_view_of_the_result():
+    assert_gradients(lambda *given: Reversing.apply(by_sorting(*given)) * 2, *inputs(trains=True), **FUSED)
+
+
 @both_spellings
 @pytest.mark.parametrize(
     ("activation", "fuses"),
