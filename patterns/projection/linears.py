@@ -27,6 +27,7 @@ from fusion_backend.skeleton import Bound
 
 _CALLS = prefilter.PRODUCTS - {prefilter.SDPA}
 _NORMALISING = prefilter.SCALINGS | {"add", "sub", "rsqrt", "sqrt"}
+_SHORTEST_SUM = 16  # A shorter one is a low-rank update, with no weight to speak of.
 _NEAREST = 12  # values between a product and the sum of its norm
 
 
@@ -109,7 +110,7 @@ class Linears:
         is_matrix = (
             layout.is_in_order and column.size == value.shape[-1] and ix.is_static(column.size, k.size)
         )
-        if not is_matrix or k.size < 2 or m.objection():
+        if not is_matrix or k.size < _SHORTEST_SUM or m.objection():
             return None
         at = {
             old: new
