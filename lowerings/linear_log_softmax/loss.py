@@ -40,9 +40,8 @@ class BlockedLoss(TemplateOp, name="linear_loss"):
 
     head: Head
     flow: Flow
-    seeds: tuple[
-        Term, ...
-    ]  # the gradient of each statistic, from `UPSTREAM` and what belongs to the same token
+    # The gradient of each statistic, from `UPSTREAM` and from what belongs to the same token.
+    seeds: tuple[Term, ...]
     trained: tuple[str, ...]
     block: int  # tokens
 

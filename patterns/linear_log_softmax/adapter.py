@@ -72,7 +72,11 @@ class Adapter:
 
     @property
     def columns(self) -> int:
-        return -(-int(self.rank.size) * (3 if self._is_wider else 1) // _STEP) * _STEP
+        return self._unpadded + -self._unpadded % _STEP
+
+    @property
+    def _unpadded(self) -> int:
+        return int(self.rank.size) * (3 if self._is_wider else 1)
 
     @property
     def _is_wider(self) -> bool:
@@ -87,12 +91,11 @@ class Adapter:
     def joined(self, tensors: Tensors) -> dict[str, Any]:
         """The head's tensors, with the adapter's columns after those of both operands."""
         dtype, low, up = self.product.dtype, tensors["low"].float() * self.scale, tensors["up"]
-        if (
-            self._is_wider
-        ):  # Two pieces hold 16 bits of each factor. The product of the small pieces is left out.
+        if self._is_wider:
+            # Two pieces hold 16 bits of each factor. The product of the small pieces is left out.
             (low_big, low_small), (up_big, up_small) = _pieces(low), _pieces(up.float())
             low, up = torch.cat([low_big, low_big, low_small], 1), torch.cat([up_big, up_small, up_big], 1)
-        padding = -int(self.rank.size) * (3 if self._is_wider else 1) % _STEP
+        padding = self.columns - self._unpadded
         low, up = (F.pad(factor.to(dtype), (0, padding)) for factor in (low, up))
         hidden, weight = (
             torch.cat([tensors["hidden"], low], 1),
