@@ -124,11 +124,14 @@ class Trace:
         ):
             return recording
         if recording not in self._decomposed:
-            found = self._record(node, decomposes=True)
+            # Only a decomposition that is taken may add guards. That of `bucketize` would fix a symbolic size.
+            with fake_tensors.without_guards(self._fakes[0]):
+                found = self._record(node, decomposes=True)
             trains = any(tensor.requires_grad for tensor in tensors_of(node))
             allowed = ({*MOVES, *_SMOOTH} if trains else RULES.keys()) - _GATHERS
             names = {call.name for call in found.calls} if found else set()
-            self._decomposed[recording] = found if names and names <= allowed else None
+            found = found if names and names <= allowed else None
+            self._decomposed[recording] = self._record(node, True) if found and self.size_sources else found
         return self._decomposed[recording] or recording
 
     def operations(self, node: fx.Node) -> frozenset[str]:

@@ -32,9 +32,7 @@ ENDS = {
     "searchsorted from the right": lambda keys, ids, count: torch.searchsorted(
         keys, numbers(count, ids), right=True, out_int32=True
     ),
-    "the starts but the first": lambda keys, ids, count: torch.bucketize(numbers(count + 1, ids), keys)[
-        1:
-    ].int(),
+    "bucketize": lambda keys, ids, count: torch.bucketize(numbers(count + 1, ids), keys)[1:].int(),
     "histc": lambda keys, ids, count: torch.histc(keys.float(), count, 0, count - 1).cumsum(
         0, dtype=torch.int32
     ),
