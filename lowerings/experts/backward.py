@@ -108,7 +108,10 @@ class ExpertsBackward(TemplateOp, name="experts_backward"):
 
     @property
     def of_expert_reads(self) -> dict[Term, Term]:
-        """The same for the others, whose gradient is still to be summed over the pairs. A bias shares its sum's."""
+        """For each other wanted read: where its gradient for each pair is, which is still to be summed.
+
+        A bias has the gradient of the sum that it is added to, so that is stored only once.
+        """
         feature = self.layer.down.summed
         stored = {value: element for element, value in self._of_totals.items()}
         reads = [

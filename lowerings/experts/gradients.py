@@ -38,9 +38,8 @@ def of_inputs(
     found: list[tuple[Term, Sequence[Axis], Tensor]] = []  # a term, its axes and its gradient there
 
     def sum_by_expert(term: Term, factors: dict[Axis, Term], dtype: torch.dtype) -> None:
-        reads = tm.reads(
-            *factors.values(), routes.chosen, upstream.size
-        )  # The last gives the number of tokens.
+        # `upstream.size` is passed for its shape, which gives the op a symbolic number of tokens.
+        reads = tm.reads(*factors.values(), routes.chosen, upstream.size)
         inputs = tuple(dict.fromkeys([*SortedPairs(routes).buffers, *(read.tensor for read in reads)]))
         sums = SumsByExpert(inputs, routes, tuple(factors.values()), tuple(factors), dtype, layer.tf32)
         found.append((term, (routes.expert, *factors), sums(*(memory[buffer] for buffer in inputs))[0]))

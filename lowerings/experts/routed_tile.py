@@ -55,9 +55,9 @@ class RoutedTile:
         # Two parts are one wide product, whose accumulator is split, if one load can bring both.
         self._alternates = step.parts[0][2] == 2 * step.feature
         self._halves = self._both_halves()
-        is_woven = self._is_halved and height > 1 and has_rows_of_codes(planner, step.products[0][1])
-        self._spread = 2 if self._alternates or self._halves or is_woven else 1
-        self._is_woven = is_woven  # Then the rows of the two halves alternate in the block.
+        # Quantised halves are woven: their rows alternate in the block.
+        self._is_woven = self._is_halved and height > 1 and has_rows_of_codes(planner, step.products[0][1])
+        self._spread = 2 if self._alternates or self._halves or self._is_woven else 1
         self._kernel = Tile(planner, {})
         self._kernel.contracts = not invariant
         self.loop, *self._rest = (self._main_loop(*run) for run in self._runs())
@@ -96,9 +96,8 @@ class RoutedTile:
 
         def planes(first: int, length: int) -> int:
             summed = Axis("summed", length)
-            return len(
-                codes.packing(tm.substitute(matmul.weight, {matmul.summed: first + summed}), summed).planes
-            )
+            weight = tm.substitute(matmul.weight, {matmul.summed: first + summed})
+            return len(codes.packing(weight, summed).planes)
 
         return runs if all(planes(*run) == planes(0, length) for run in runs) else [(0, length)]
 
@@ -113,16 +112,9 @@ class RoutedTile:
             rows, whole = routes.at_pair(rows), routes.at_pair(matmul.weight)
             if self.height == 1 and whole.op == "cast" and algebra.is_skippable(whole):
                 whole = whole.args[0]
-            operands = [
-                tm.substitute(rows, {matmul.summed: first + summed}),
-                tm.substitute(
-                    whole,
-                    {
-                        matmul.summed: first + summed,
-                        matmul.column: woven if self._is_woven else column + offset,
-                    },
-                ),
-            ]
+            index = {matmul.summed: first + summed}
+            index[matmul.column] = woven if self._is_woven else column + offset
+            operands = [tm.substitute(rows, index), tm.substitute(whole, index)]
             left, right = operands[::turn]
             products.append(
                 gathered_product(

@@ -28,9 +28,7 @@ class WeightTile:
     descriptors: bool = False  # whether TMA moves the blocks that are not gathered
     resident: int = 0  # programs per multiprocessor of a persistent grid; 0 for a program per tile
     widest_hole: int = 0  # the most features that the hole takes at a time, to save registers; 0 for all
-    short_height: int = (
-        0  # of a second main loop, for tiles that have so few pairs; 0 for none. Not persistent
-    )
+    short_height: int = 0  # of a second main loop, for tiles with so few pairs, unless the grid is persistent
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class ExpertGradientTile:
 
 @dataclass(frozen=True)
 class Regime:
-    """A range of token counts, whose tiles all hold `height` pairs."""
+    """A range of token counts, whose tiles hold `height` pairs. The first regime that reaches a count takes it."""
 
     name: str
     height: int
@@ -71,7 +69,7 @@ _HALF = (
     Regime("some", 64, most_per_expert=48),
     Regime("many", 128),
 )
-# With more than 16 pairs beside them, decoded weights do not fit the registers.
+# Beside more than 16 pairs, decoded weights are slower than two turns of 16.
 _DECODED = (_HALF[0], dataclasses.replace(_HALF[1], most_tokens=32), *_HALF[3:])
 _FLOAT = (Regime("few", 16, sorts=False, most_tokens=16), Regime("many", 64))
 

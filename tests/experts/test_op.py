@@ -4,12 +4,13 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fusion_backend.codegen.device import GPUS, previewing, trying
 from fusion_backend.codegen.plan import Buffer
 from fusion_backend.ir import term as tm
 from fusion_backend.lowerings.experts import tiles
-from fusion_backend.testing import record_launches, through_inductor
+from fusion_backend.testing import assert_fuses, record_launches, through_inductor
 from tests.support.expert_layers import ExpertBlock, assert_right, function_of
 from tests.support.running import compiled, gradients
 
@@ -276,3 +277,34 @@ def test_learned_scales_of_the_experts_and_of_the_features(device):
     torch.testing.assert_close(
         gradients(function_of(op), *tensors), gradients(plain, *tensors), atol=1e-4, rtol=1e-4
     )
+
+
+def nibbles(words, dim, count):
+    return torch.stack([words >> 4 * at & 15 for at in range(count)], dim + 1).flatten(dim, dim + 1)
+
+
+# From the stored tensor, whose shape is given for a weight of [depth, columns], to the weight.
+COLUMN_MAJOR = {
+    "bytes": (lambda k, n: (k, n), torch.int8, lambda codes: codes / 16),
+    "packed_across": (lambda k, n: (k, n // 2), torch.uint8, lambda codes: nibbles(codes, 2, 2) - 7.5),
+    "packed_down": (lambda k, n: (k // 8, n), torch.int32, lambda codes: nibbles(codes, 1, 8) - 7.5),
+}
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("name", COLUMN_MAJOR)
+def test_codes_that_lie_along_the_columns(name, tokens, calls):
+    shape, dtype, decode = COLUMN_MAJOR[name]
+
+    def mix(x, up, down, weights, ids):
+        up, down = ((decode(codes) / 64).bfloat16()[ids] for codes in (up, down))
+        gate, value = torch.einsum("tk,tjki->tji", x, up).chunk(2, -1)
+        return (torch.einsum("tji,tjin->tjn", F.silu(gate) * value, down) * weights[..., None]).sum(1)
+
+    limits = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    stored = [torch.randint(*limits, (3, *shape(*own)), dtype=dtype) for own in ((320, 64), (32, 320))]
+    x, weights = torch.randn(tokens, 320).bfloat16(), torch.rand(tokens, 2).bfloat16()
+    with record_launches() as launched:
+        assert_fuses(mix, x, *stored, weights, torch.randint(3, (tokens, 2)), patterns=["experts"])
+    assert any(getattr(argument, "dtype", None) == dtype for argument in launched[0].arguments)
