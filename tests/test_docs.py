@@ -39,8 +39,10 @@ def scene(page):
 
 @scene("README.md")
 def readme():
-    x = torch.randn(2, 4, 8)
-    yield {"model": Model().layers[0].requires_grad_(False), "x": x}
+    from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
+
+    names = yield {"model": llama("cpu"), "function": Model().layers[0].requires_grad_(False)}
+    names["fast"](torch.randn(2, 4, 8))
     yield {"mhc_pre", "mhc_post"}
 
 
@@ -95,7 +97,7 @@ def projections():
 
 @scene("transformers.md")
 def transformers():
-    from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
+    from tests.support.attention.llama import llama
 
     ids = torch.tensor([[0, 1]])
     inputs = {"input_ids": ids, "attention_mask": ids, "max_new_tokens": 1}
