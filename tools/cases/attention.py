@@ -138,8 +138,30 @@ def cases() -> Iterator[Case]:
         )
 
 
+def _short_cache(sequences: int) -> Case:
+    """A step of Llama 1B over a bfloat16 cache of 576 tokens."""
+    shapes = [(sequences, 32, 1, 64), *[(sequences, 8, 576, 64)] * 2]
+
+    def inputs() -> list[Tensor]:
+        tensors = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+        return [*tensors, torch.rand(sequences, 1, 1, 576, device="cuda") < 0.9]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    def check_short(result: Tensor, given: Sequence[Tensor]) -> None:
+        q, k, v, mask = given
+        exact = attend(q.double(), k.double(), v.double(), mask)
+        assert (result - exact).norm() < 4e-3 * exact.norm()
+
+    moved_bytes = 4 * sum(map(math.prod, shapes[:2]))
+    return Case(f"attention/short/{sequences}x576", attend, inputs, check_short, moved_bytes)
+
+
 def searches() -> Iterator[Search]:
     judges = list(cases())[:4]
     choices = {"elements": (2048, 4096), "num_stages": (2, 3, 4), "ballast": (False, True)}
     yield Search(tiles.STORED[0], choices, judges)
     yield Search(tiles.MERGE, {"elements_per_warp": (256, 512, 1024), "most_warps": (1, 2, 4)}, judges)
+    for row, sequences in ((tiles.SHORT_FEW, 1), (tiles.SHORT_NARROW, 32)):
+        yield Search(row, {"num_warps": (1, 2, 4), "num_stages": (2, 3, 4)}, [_short_cache(sequences)])
