@@ -1,5 +1,6 @@
 """The manual's examples run."""
 
+import contextlib
 import re
 import runpy
 import shlex
@@ -27,82 +28,89 @@ from tests.support.running import left_to_inductor
 
 SCENES = {}
 RUN_APART = ("distributed.md", "training.md")  # on several processes, and in `tests/hf/test_trainers.py`
+MAKE_THEIR_TENSORS = ("options.md", "patterns.md", "skeletons.md")  # They get the GPU as the default device.
 
 
 def scene(page):
-    """Registers a generator that yields the names that a page's examples take for granted.
+    """Registers a generator that takes a device, and yields the names that a page's examples take for granted.
 
     It is sent the names that they leave, calls what they only define, and yields the patterns that must have fused.
     """
     return lambda function: SCENES.setdefault(page, function)
 
 
-@scene("README.md")
-def readme():
+def randn(device, **shapes):
+    return {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+
+
+def llama(device):
     from tests.support.attention.llama import llama  # Here, so that the ranks need not import transformers.
 
-    names = yield {"model": llama("cpu"), "function": Model().layers[0].requires_grad_(False)}
-    names["fast"](torch.randn(2, 4, 8))
+    return llama(device)
+
+
+@scene("README.md")
+def readme(device):
+    names = yield {"model": llama(device), "function": Model().layers[0].to(device).requires_grad_(False)}
+    names["fast"](torch.randn(2, 4, 8, device=device))
     yield {"mhc_pre", "mhc_post"}
 
 
 @scene("attention.md")
-def attention():
-    q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16)
+def attention(device):
+    q, k, v, ks, vs, used = tensors = decode_inputs((9, 3), 16, device=device)
     names = yield dict(zip(("q", "k", "v", "ks", "vs", "used"), tensors, strict=True))
     assert_attends(names["out"], *tensors)
     heads_first = [t.transpose(1, 2) for t in (k, v, ks[..., None], vs[..., None])]
     assert names["decode"](q[:, :, None], *heads_first, used).isfinite().all()
-    assert names["attend"](*torch.randn(3, 1, 2, 20, 16), torch.randn(2)).isfinite().all()
+    inputs = *torch.randn(3, 1, 2, 20, 16, device=device), torch.randn(2, device=device)
+    assert names["attend"](*inputs).isfinite().all()
     yield {"quantized_attention", "attention"}
 
 
 @scene("quantisation.md")
-def quantisation():
+def quantisation(device):
     names = yield {}
-    x, packed, scales = torch.randn(2, 64), torch.randint(256, (8, 32), dtype=torch.uint8), torch.rand(8, 2)
-    torch.testing.assert_close(names["linear"](x, packed, scales), x @ names["decoded"](packed, scales).T)
+    x, scales = torch.randn(2, 64, device=device), torch.rand(8, 2, device=device)
+    packed = torch.randint(256, (8, 32), dtype=torch.uint8, device=device)
+    expected = x @ names["decoded"](packed, scales).T
+    torch.testing.assert_close(names["linear"](x, packed, scales), expected)
     yield {"einsum"}
 
 
 @scene("short-convolutions.md")
-def short_convolutions():
-    yield {"x": torch.randn(2, 5, 16), "conv": torch.nn.Conv1d(16, 16, 4, padding=3, groups=16)}
+def short_convolutions(device):
+    conv = torch.nn.Conv1d(16, 16, 4, padding=3, groups=16, device=device)
+    yield randn(device, x=(2, 5, 16)) | {"conv": conv}
     yield {"short_convolution"}
 
 
 @scene("indexers.md")
-def indexers():
-    q, k, weights = torch.randn(5, 4, 16), torch.randn(12, 16), torch.randn(5, 4)
-    yield {"q": q, "k": k, "weights": weights, "mask": torch.rand(5, 12) < 0.8}
+def indexers(device):
+    mask = torch.rand(5, 12, device=device) < 0.8
+    yield randn(device, q=(5, 4, 16), k=(12, 16), weights=(5, 4)) | {"mask": mask}
     yield {"indexer"}
 
 
 @scene("experts.md")
-def experts():
-    yield dict(zip(("x", "up", "down", "weights", "ids"), moe.inputs(), strict=True))
+def experts(device):
+    yield dict(zip(("x", "up", "down", "weights", "ids"), moe.inputs(device=device), strict=True))
     yield {"experts"}
 
 
 @scene("projections.md")
-def projections():
-    yield {
-        "x": torch.randn(1, 64),
-        "gain": torch.rand(64),
-        "gate": torch.randn(160, 64),
-        "up": torch.randn(160, 64),
-    }
+def projections(device):
+    yield randn(device, x=(1, 64), gain=(64,), gate=(160, 64), up=(160, 64))
     yield {"projection"}
 
 
 @scene("transformers.md")
-def transformers():
-    from tests.support.attention.llama import llama
-
-    ids = torch.tensor([[0, 1]])
-    inputs = {"input_ids": ids, "attention_mask": ids, "max_new_tokens": 1}
-    names = yield {"model": llama("cpu"), "inputs": inputs}
-    assert names["cache"].get_seq_length() == 2
+def transformers(device):
+    count = 1 if device == "cpu" else 5  # On a GPU, enough for a CUDA graph to be recorded and replayed.
+    ids = torch.tensor([[0, 1]], device=device)
+    inputs = {"input_ids": ids, "attention_mask": ids, "max_new_tokens": count}
+    names = yield {"model": llama(device), "inputs": inputs}
+    assert names["cache"].get_seq_length() == 1 + count
     yield {"quantized_attention"}
 
 
@@ -117,45 +125,45 @@ class Language(torch.nn.Module):
 
 
 @scene("batch-invariance.md")
-def batch_invariance():
-    from tests.support.attention.llama import llama
-
-    model, ids = Language().requires_grad_(False), torch.randint(8, (2, 3))
-    yield {"language_model": llama("cpu"), "model": model, "ids": ids}
+def batch_invariance(device):
+    model, ids = Language().to(device).requires_grad_(False), torch.randint(8, (2, 3), device=device)
+    yield {"language_model": llama(device), "model": model, "ids": ids}
     yield set()
 
 
 @scene("einsum.md")
-def einsum():
-    a, b, d = torch.randn(3, 4, 16), torch.randn(3, 5, 16), torch.zeros(4, 5)
-    names = yield {"a": a, "b": b, "d": d, "x": torch.randn(3, 2, 16), "w": torch.randn(2, 5, 16)}
-    torch.testing.assert_close(names["accumulate"](a, b, -d), torch.zeros(4, 5), atol=1e-4, rtol=0)
+def einsum(device):
+    d = torch.zeros(4, 5, device=device)
+    names = yield randn(device, a=(3, 4, 16), b=(3, 5, 16), x=(3, 2, 16), w=(2, 5, 16)) | {"d": d}
+    left = names["accumulate"](names["a"], names["b"], -d)
+    torch.testing.assert_close(left, torch.zeros_like(d), atol=1e-4, rtol=0)
     yield {"einsum"}
 
 
 @scene("log-probabilities.md")
-def log_probabilities():
+def log_probabilities(device):
     names = yield {}
-    assert (names["score"](*head_inputs())[1] > 0).all()
+    assert (names["score"](*head_inputs(device=device))[1] > 0).all()
     yield {"linear_log_softmax"}
 
 
 @scene("recurrences.md")
-def recurrences():
+def recurrences(device):
     names = yield {}
-    args = *torch.randn(3, 2, 7, 3, 16), -torch.rand(2, 7, 3), torch.rand(2, 7, 3)
+    decay, beta = torch.rand(2, 2, 7, 3, device=device)
+    args = *torch.randn(3, 2, 7, 3, 16, device=device), -decay, beta
     torch.testing.assert_close(names["fast"](*args), names["gated_delta_rule"](*args), atol=1e-4, rtol=1e-4)
     yield {"recurrence"}
 
 
 @scene("skeletons.md")
-def skeletons():
+def skeletons(_):
     yield {}
     yield {"gated_mlp", "router"}
 
 
 @scene("distributed.md")
-def distributed():
+def distributed(_):
     y, x, post, comb = post_inputs(4, hidden=8, dtype=torch.float32)
     tools = {f.__name__: f for f in (DistributedDataParallel, distribute_tensor, Shard)}
     tools["fully_shard"] = lambda module: fully_shard(module, mesh=mesh())
@@ -165,19 +173,23 @@ def distributed():
     yield {"mhc_post"}
 
 
-def run_page(page, folder):
-    """Runs a page's examples in order, as one session, with the kernels interpreted."""
-    story = SCENES[page]() if page in SCENES else None
+def run_page(page, folder, device="cpu"):
+    """Runs a page's examples in order, as one session. Small blocks fuse too, and a CPU interprets the kernels."""
+    story = SCENES[page](device) if page in SCENES else None
     names = {"torch": torch, "F": F, "fusion_backend": fusion_backend, "warnings": warnings} if story else {}
     names |= next(story) if story else {}
     split = fusion_backend.options.split
     with (
         pytest.MonkeyPatch.context() as patch,
         warnings.catch_warnings(),
-        left_to_inductor(run_eagerly=True),
         listening.collecting() as report,
-        interpret(),
+        contextlib.ExitStack() as surroundings,
     ):
+        if device == "cpu":
+            surroundings.enter_context(left_to_inductor(run_eagerly=True))
+            surroundings.enter_context(interpret())
+        elif page in MAKE_THEIR_TENSORS:
+            surroundings.enter_context(torch.device(device))
         patch.setattr(
             "fusion_backend.options.split", lambda o, *a: split({"fusion.interpret": True, **o}, *a)
         )
@@ -190,9 +202,10 @@ def run_page(page, folder):
     assert expected <= {match.pattern for match in report.matches}, report
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p not in RUN_APART])
-def test_the_python_examples(page, tmp_path):
-    run_page(page, tmp_path)
+def test_the_python_examples(page, device, tmp_path):
+    run_page(page, tmp_path, device)
 
 
 def on_each_rank(page, folder):
