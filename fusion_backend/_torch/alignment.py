@@ -6,6 +6,7 @@ into a flat buffer, and a graph can serve several layers.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,12 +48,20 @@ class _Aligned(ir.ExternKernel):
     def codegen(self, wrapper: Any) -> None:
         name, given = self.get_name(), self.input_name(0)
         if V.graph.cpp_wrapper:
+            # The C++ wrapper overlaps no launches, so its copy is complete before the next kernel starts.
             is_off = f"reinterpret_cast<std::uintptr_t>({given}.data_ptr()) % 16"
             make = f"({is_off} ? aoti_torch_clone_preserve_strides : aoti_torch_new_tensor_handle)"
             wrapper.writeline(f"AtenTensorHandle {name}_handle;")
             wrapper.writeline(f"AOTI_TORCH_ERROR_CODE_CHECK({make}({given}, &{name}_handle));")
             wrapper.writeline(f"RAIIAtenTensorHandle {name}({name}_handle);")
         else:
-            # A kernel may load a weight before it waits for the one before it, so that one must not be the copy.
-            copy = f"(torch._inductor.utils.clone_preserve_strides({given}), {given}.new_ones(1))[0]"
-            wrapper.writeline(f"{name} = {copy} if {given}.data_ptr() % 16 else {given}")
+            # Torch 2.14 copies a misaligned input just before its first reader, with no kernel after the copy.
+            if theirs := re.fullmatch(rf"{given} = copy_if_misaligned\((\w+)\)", str(wrapper.lines[-1])):
+                wrapper.lines[-1] = f"{given} = {_aligned(theirs[1])}"
+            wrapper.writeline(f"{name} = {_aligned(given)}")
+
+
+def _aligned(name: str) -> str:
+    """A kernel may load a weight before it waits for the one before it. So a small kernel follows the copy."""
+    copy = f"(torch._inductor.utils.clone_preserve_strides({name}), {name}.new_ones(1))[0]"
+    return f"{copy} if {name}.data_ptr() % 16 else {name}"

@@ -121,6 +121,7 @@ def _register_updating() -> None:
             return
         stored, written = [*map(_in_memory, tensors)], [*map(_in_memory, targets)]
         launches, symbols = _planned(op, stored + written[: len(op.updated)], sizes)
+        # A cache is as aligned as Inductor's own write would take it to be. A copy of it would lose the write.
         _inline(op, [*map(alignment.ensured, stored), *written], launches, symbols)
 
     lowering.register_lowering(template_op.UPDATING, type_promotion_kind=None)(lower)

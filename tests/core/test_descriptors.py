@@ -1,10 +1,12 @@
 """Kernels that move blocks through tensor descriptors."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor import compile_fx
 
 from fusion_backend import ops
 from fusion_backend.codegen.op import TemplateOp
@@ -79,6 +81,18 @@ def test_a_parameter_that_is_no_longer_aligned_is_copied():
     assert [module.count("TensorDescriptor.from_tensor") > 0 for module in modules] == [True]
     for result, layer in zip(results, (first, second, first), strict=True):
         assert_accurate(result, x @ layer.weight, x.double() @ layer.weight.double())
+
+
+def test_a_kernel_follows_each_copy_of_a_misaligned_input(monkeypatch):
+    """The next launch may load that input before it waits. On a GPU, Inductor checks all inputs but parameters."""
+    monkeypatch.setattr(compile_fx, "get_input_idxs_to_check", lambda inputs, _: [*range(len(inputs))])
+    call, key = torch.ops.fusion.heads_first, HeadsFirst().key
+    fast, x = torch.compile(lambda x: call([x], [], key)[0], backend="fusion"), torch.randn(11, 2, 16).half()
+    with through_inductor() as modules:
+        assert all(torch.equal(fast(own), x.transpose(0, 1)) for own in (x, moved(x)))
+    copies = re.findall(r".*(?:copy_if_misaligned|clone_preserve_strides)\(.*", modules[0])
+    assert copies
+    assert all(".new_ones(1)" in line for line in copies)
 
 
 @torch.library.custom_op("test_descriptors::increment", mutates_args=["x"])
