@@ -323,6 +323,20 @@ def test_the_tokens_and_their_routing_may_be_refilled_before_the_backward_pass()
     torch.testing.assert_close(*found, atol=0.1, rtol=0.05)
 
 
+def test_training_saves_less_than_inductor():
+    given = inputs(16, width=32, trains=True)
+
+    def saved_bytes(function):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()), id):
+            function(*given)
+        theirs = {tensor.untyped_storage().data_ptr() for tensor in given}
+        return sum({own.data_ptr(): own.nbytes() for own in saved if own.data_ptr() not in theirs}.values())
+
+    as_inductor = torch.compile(by_sorting, backend="aot_eager_decomp_partition")
+    assert 0 < saved_bytes(compiled(by_sorting)) < saved_bytes(as_inductor) / 2
+
+
 @pytest.mark.filterwarnings("error:.*not batch invariant")
 @pytest.mark.parametrize("name", ["ends by histc", "sum by index_add", "weighted_first", "by_bmm"])
 @pytest.mark.quick(1)

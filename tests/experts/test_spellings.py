@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from fusion_backend import explain
-from fusion_backend.testing import assert_fuses
+from fusion_backend.testing import assert_fuses, record_launches
 from tests.support import moe
-from tests.support.formats import FORMATS, words
+from tests.support.formats import FORMATS, assert_reads_in_place, words
 from tests.support.moe import ENDS, SPELLINGS, SUMS, by_bmm, by_sorting, grouped_mm, inputs, swiglu
 from tests.support.running import INTERPRET, assert_gradients
 
@@ -116,6 +116,30 @@ def test_quantised_weights_are_decoded_in_the_kernels(name, spelling, calls):
     stored = make((4, 128, 64)), make((4, 64, 64))
     assert_fuses(spelling(decode), x / 8, weights, ids, *stored, patterns=["experts"])
     assert "mul" not in calls
+
+
+def by_repeating(codes, scales):
+    spread = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+    return codes.float() * spread[:, : codes.shape[1]]
+
+
+def block_by_block(codes, scales):
+    blocks = codes.view(len(codes), -1, 32, scales.shape[2], 32).transpose(2, 3).contiguous()
+    return (blocks.float() * scales[..., None, None]).transpose(2, 3).reshape(codes.shape)
+
+
+@pytest.mark.parametrize(("decode", "outputs"), [(by_repeating, 48), (block_by_block, 64)])
+@pytest.mark.quick(1)
+def test_float8_in_square_blocks_is_read_in_place(decode, outputs, calls):
+    """With 48 outputs, the last blocks are cut short."""
+    up, down = (
+        (torch.randn(4, rows, depth).to(torch.float8_e4m3fn), torch.rand(4, 2, depth // 32) / 4)
+        for rows, depth in [(64, 64), (outputs, 32)]
+    )
+    x, _, _, weights, ids = inputs(width=64)
+    with record_launches() as launched:
+        assert_fuses(decoded_first(by_sorting, decode), x, weights, ids, up, down, patterns=["experts"])
+    assert_reads_in_place(launched, up, down)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import torch
 from fusion_backend import explain
 from fusion_backend.testing import assert_accurate, in_float64
 from tests.support.properties import programs, subjects
-from tests.support.properties.subjects import FAMILIES, loops, start, with_seeds
+from tests.support.properties.subjects import FAMILIES, loops, projection, start, with_seeds
 from tests.support.running import INTERPRET, gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
@@ -50,7 +50,7 @@ def run_beside_eager(subject, program):
     return reports[0]
 
 
-@with_seeds(FAMILIES)
+@with_seeds([*FAMILIES, projection])
 def test_respelt_code_still_fuses(family, seed):
     rng, subject, program = start(family, seed)
     for _ in range(rng.randint(2, 6)):
@@ -112,7 +112,7 @@ def is_ill_conditioned(program):
     return any((a - b).norm() > 1e-6 * a.norm() for a, b in pairs if a.dtype == torch.float64)
 
 
-@with_seeds([*FAMILIES, loops])
+@with_seeds([*FAMILIES, loops, projection])
 def test_edited_code_equals_eager(family, seed):
     draws = (edited(family, own) for own in itertools.count(seed, 1000))
     run_beside_eager(*next(drawn for drawn in draws if not is_ill_conditioned(drawn[1])))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from tests.support import convolutions, heads, moe
+from tests.support import convolutions, heads, moe, projections
 from tests.support.attention import blocks
 from tests.support.attention import spellings as attention
 from tests.support.attention.caches import decode_inputs
@@ -28,6 +28,7 @@ class Subject:
     patterns: list
     unpromised: frozenset = frozenset()  # respellings that it need not see through
     registration: object = field(default_factory=contextlib.nullcontext)
+    may_train: bool = True  # not if it writes to its inputs
 
     def expected(self, program):
         """The patterns that fuse in a respelling of the function."""
@@ -102,7 +103,8 @@ def decoding(rng):
     names = sorted(attention.SPELLINGS.keys() - {"garbage_and_nan_zeroed"})  # Masked NaNs need not spread.
     function, prepare = attention.SPELLINGS[rng.choice(names)]
     inputs = prepare(*decode_inputs((15, 7), capacity=16, size=16, dtype=torch.float32))
-    return Subject(function, inputs, ["quantized_attention"])
+    may_train = function is not attention.updated_in_place
+    return Subject(function, inputs, ["quantized_attention"], may_train=may_train)
 
 
 def plain_attention(rng):
@@ -154,6 +156,19 @@ def sorted_experts(rng):
     return Subject(function, [*(tensor.float() for tensor in floats), ids], ["experts"])
 
 
+def projection(rng):
+    """It fuses only in inference, so it is not among the `FAMILIES`."""
+    tokens = rng.choice([(1, 1), (2, 1), (2, 2)])
+    if rng.random() < 0.5:
+        inputs = projections.mlp_inputs(*tokens, columns=rng.choice([16, 32]), width=16)
+        return Subject(rng.choice(projections.MLPS), inputs, ["projection"])
+    rotate = rng.choice([projections.by_halves, projections.by_pairs, projections.after_a_norm])
+    write = rng.choice([projections.by_index_copy, projections.by_assignment])
+    function = projections.queries_keys_values(rotate, write, is_one_weight=rng.random() < 0.5)
+    inputs = projections.attention_inputs(*tokens, width=16, heads=(2, 2), size=8)
+    return Subject(function, inputs, ["projection"], may_train=False)
+
+
 def softmax_of_a_product(x, w, temperature):
     return (x @ w / temperature).softmax(-1)
 
@@ -176,7 +191,7 @@ FAMILIES = [
     *(recurrent_step, short_convolution, gathered_experts, sorted_experts),
 ]
 SEEDS, FEWER_SEEDS = 100, {plain_attention: 25, head: 25, recurrent_step: 12, short_convolution: 12}
-FEWER_SEEDS |= {gathered_experts: 12, sorted_experts: 12}
+FEWER_SEEDS |= {gathered_experts: 12, sorted_experts: 12, projection: 12}
 
 
 def with_seeds(families, quick=2, seeds=SEEDS):
@@ -194,7 +209,7 @@ def start(family, seed, trains=0.0):
     rng = random.Random(f"{family.__name__} {seed}")
     torch.manual_seed(seed)
     subject = family(rng)
-    if trains and rng.random() < trains and subject.function is not attention.updated_in_place:
+    if trains and rng.random() < trains and subject.may_train:
         floats = [t for t in subject.inputs if isinstance(t, torch.Tensor) and t.dtype == torch.float32]
         for tensor in floats:
             tensor.requires_grad_(rng.random() < 0.7)
