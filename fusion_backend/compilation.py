@@ -77,8 +77,9 @@ class Compilation:
         if self._searched is None:
             doing = f"It is searching a graph of {self._size} operations for blocks to fuse"
         else:
-            fused = len(self._searched.matches)
-            doing = f"It has fused {fused} blocks in a graph of {self._size} operations, and is building the kernels"
+            count = len(self._searched.matches)
+            fused = "1 block" if count == 1 else f"{count} blocks"
+            doing = f"It has fused {fused} in a graph of {self._size} operations, and is building the kernels"
         return f"{doing}. Later calls reuse the result, and later runs find the kernels in Inductor's cache."
 
     def _previewed(self) -> Callable[..., Any]:

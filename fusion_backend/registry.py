@@ -37,9 +37,7 @@ class GraphPass:
 
     is_asked: Callable[[Options], bool]
     settings: Callable[[Mapping[str, Any], Options], dict[str, Any]]  # Inductor's, from the user's
-    rewrite: Callable[
-        [fx.GraphModule, Options, Modes, bool], Findings
-    ]  # the last says whether to list kernels
+    rewrite: Callable[[fx.GraphModule, Options, Modes, bool], Findings]  # The flag asks to list the kernels.
     warn: Callable[[Findings], None]  # of what it could not do, once the graph has compiled
 
 
@@ -108,7 +106,7 @@ def register_graph_pass(graph_pass: GraphPass) -> None:
 
 
 def graph_passes(options: Options) -> list[GraphPass]:
-    """Those that `options` ask for."""
+    """The registered passes that `options` ask for."""
     _load_built_ins()
     return [graph_pass for graph_pass in _graph_passes if graph_pass.is_asked(options)]
 

@@ -1,4 +1,4 @@
-"""Index expressions, numbers and dtypes as source text."""
+"""Index expressions, numbers, dtypes and prefetches as source text."""
 
 from __future__ import annotations
 
@@ -36,6 +36,12 @@ def number(value: float) -> str:
     if is_normal and mantissa == 0.5 and exponent > 64:  # Its decimal digits would hide what it is.
         return f"(2.0**{exponent - 1})"
     return repr(value) if is_normal else f"tl.full([], {value!r}, tl.float32)"
+
+
+def prefetch(pointers: str) -> str:
+    """A statement that asks L2 for the lines at `pointers`, and does not wait for them."""
+    instruction = '"prefetch.global.L2 [$1];", "=r,l"'
+    return f"tl.inline_asm_elementwise({instruction}, [{pointers}], tl.int32, is_pure=False, pack=1)"
 
 
 def expression(expr: Expr, name: Callable[[Expr], str] = str) -> str:

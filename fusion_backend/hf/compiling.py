@@ -137,7 +137,7 @@ class Forward:
         return inspect.unwrap(self.__wrapped__).__code__
 
     def moved(self, model: PreTrainedModel, replica: PreTrainedModel) -> Forward:
-        """The same for a replica of `model`. It shares the graphs, because each step has new replicas."""
+        """The `Forward` of a replica of `model`. It shares the graphs, because each step has new replicas."""
         twin = object.__new__(Forward)
         vars(twin).update(vars(self))
         twin.__wrapped__ = _rebound(self.__wrapped__, model, replica)

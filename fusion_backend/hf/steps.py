@@ -83,7 +83,7 @@ def mark_growing(cache: Cache, arguments: Mapping[str, Any]) -> None:
     layers = (layer for layer in growing.layers if isinstance(layer, DynamicLayer))
     for tensor in (tensor for layer in layers for tensor in (layer.keys, layer.values)):
         if tensor is not None and tensor.dim() == 4 and not marks.mark_varying(tensor, 2):
-            break  # They are the results of a step that is compiled for all lengths.
+            break  # Marked tensors come from a step that already serves all lengths.
     mask = arguments.get("decoder_" * (growing is not cache) + "attention_mask")
     if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] != growing.get_max_length():
         marks.mark_varying(mask, 1)

@@ -114,7 +114,7 @@ class Inputs:
         return op(*tensors, sizes=sizes)
 
     def update(self, op: TemplateOp, builder: Builder) -> list[Any]:
-        """The same for an op that has `updated` inputs."""
+        """Calls an op that has `updated` inputs, and returns its outputs."""
         (tensors, sizes), count = self._given(op, builder), len(op.updated)
         theirs = {ours: size for size, ours in self._symbols.items()}
         outputs = [

@@ -171,9 +171,8 @@ class Shards:
             ]
             fits = all(id(t) in known for t in given if isinstance(t, torch.Tensor))
             fits &= all(n.node.expr.free_symbols <= self._symbols.keys() for n in numbers)
-            with fake_tensors.faking(
-                self._fakes, self._modes[node]
-            ):  # Autocast would see the call a second time.
+            # Autocast would see the call a second time.
+            with fake_tensors.faking(self._fakes, self._modes[node]):
                 fits &= _geometry(call.op(*call.args, **call.kwargs)) == _geometry(call.result)
             if not fits:
                 raise Unfusable(f"{where} cannot be written for one shard. Use `local_map` to fuse.")

@@ -29,9 +29,7 @@ class SplitTile:
     keys_first: bool = False  # the keys are the left operand of their product
     in_place: bool = False  # the tensor cores add to the accumulator, which saves a second one's registers
     shares_scores: bool = False  # two groups of warps compute half of a tile's scores each
-    next_waits: bool = (
-        False  # the kernel after the merge starts at once too, and may load its weights meanwhile
-    )
+    next_waits: bool = False  # the kernel after the merge also starts at once, to load its weights
 
 
 @dataclass(frozen=True)

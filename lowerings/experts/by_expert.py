@@ -96,9 +96,8 @@ class SumsByExpert(TemplateOp, name="experts_weight_grad"):
         else:
             blocks = dict(zip(code.indices, block, strict=True))
             store = Block(loop.tile, blocks).store(self.outputs[0][(expert, *blocks)], "total")
-        short = dataclasses.replace(
-            tiling, depth=SMALLEST_BLOCK
-        )  # Then the rare loop needs no more registers.
+        # With short steps, the rare loop needs no more registers than the usual one.
+        short = dataclasses.replace(tiling, depth=SMALLEST_BLOCK)
         is_in_place = all(self.routes.place in factor.free for factor in self.factors)
         planner.launch(
             TEMPLATES / "experts_weight_grad.py.jinja",

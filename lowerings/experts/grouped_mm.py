@@ -81,9 +81,8 @@ class GroupedProduct(TemplateOp, name="grouped_product"):
 
     def plan(self, planner: Planner) -> None:
         layer, routes, matmul = self.layer, self.layer.routes, self.layer.down
-        regimes = list(
-            tiles.regimes(planner.device, routes, layer.dtype.itemsize, trains=True)
-        )  # those that sort
+        # The rows are sorted, so only training's regimes apply.
+        regimes = list(tiles.regimes(planner.device, routes, layer.dtype.itemsize, trains=True))
         most_tiles = sorting.most_tiles(routes, min(regime.height for regime, _ in regimes))
         planner.workspace("tile_count", (1,), torch.int32)
         planner.workspace("tile_table", (most_tiles, 3), torch.int32)
@@ -106,7 +105,7 @@ class GroupedProduct(TemplateOp, name="grouped_product"):
         self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], grads: Sequence[Tensor], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:  # fmt: skip
         (x, weight, ends), [grad], of_weight = tensors, grads, None
-        if needed[1]:  # It gets the layout that the weight has.
+        if needed[1]:  # The weight's gradient gets the weight's layout.
             is_transposed = guard_or_false(weight.stride(1) == 1)
             of_weight = grouped_sums(grad, x, ends).mT if is_transposed else grouped_sums(x, grad, ends)
         return grouped_product(grad, weight.mT, ends) if needed[0] else None, of_weight, None

@@ -22,9 +22,6 @@ from fusion_backend.lowerings.experts.tiles import Regime
 
 TEMPLATES = Path(__file__).parent
 _SECTOR = 32  # bytes
-_PREFETCH = (
-    'tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [wanted], tl.int32, is_pure=False, pack=1)'
-)
 
 
 class RoutedKernel:
@@ -99,4 +96,4 @@ class RoutedKernel:
                     yield f"line = tl.minimum({lines}, {line.size - 1})"
                     element = tm.substitute(read, {own.column: ahead, summed: line})
                     yield f"wanted = {tile.loop.tile.pointer(element)}"
-                    yield _PREFETCH
+                    yield printer.prefetch("wanted")

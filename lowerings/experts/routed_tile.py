@@ -46,7 +46,8 @@ class RoutedTile:
     ) -> None:  # fmt: skip
         self.planner, self.layer, self.step, self.tile, self.height = planner, layer, step, tile, height
         self._sorts, self._invariant = sorts, invariant
-        self._turn = -1 if tile.across else 1  # It puts the pairs' side of a dot, and the weights', in order.
+        # `(of the pairs, of the weights)[:: self._turn]` is in the order of the dot's operands.
+        self._turn = -1 if tile.across else 1
         width = max(tile.width // len(step.parts), 1 if height == 1 else SMALLEST_BLOCK)
         self.features = covering(width, step.feature.size)
         count = ix.ceildiv(step.feature.size, self.features)

@@ -55,9 +55,8 @@ class Branch:
     run: Axis
     products: tuple[WeightRows, ...]
     results: tuple[tuple[Term, Term], ...]  # elements of an output, and their value
-    is_norm: bool = (
-        False  # It then has no products, and stores steps of the norm. A run is an element of a row.
-    )
+    # A norm's branch has no products. It stores steps of the norm, and each run is one element of a row.
+    is_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class SharedInput:
     operand: Term  # over those two. It may hold sums along the row.
     branches: tuple[Branch, ...]
     tf32: bool = False
-    # Whether no kernel that may still be running writes the weights. If one may, it also holds the next launch back.
+    # Whether the launch loads its weights, and lets the next one start, before it waits for the one before it.
     starts_early: bool = False
     gains: tuple[Buffer, ...] = ()  # the inputs of `operand` that may be loaded with the weights
 

@@ -15,7 +15,6 @@ from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
 _LINE = 128  # bytes
-_CALL = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [{}], tl.int32, is_pure=False, pack=1)'
 
 
 def prefetched(
@@ -33,4 +32,4 @@ def prefetched(
             f"{axis} = tl.minimum({lanes}, {axis.size - 1})" if tile.mask([axis]) else f"{axis} = {lanes}"
         )
     position = line * int(k.size * _LINE // row_bytes) if line in starts else ix.ZERO
-    return [*code, _CALL.format(tile.pointer(tm.substitute(read, {given: row, k: position})))]
+    return [*code, printer.prefetch(tile.pointer(tm.substitute(read, {given: row, k: position})))]

@@ -31,9 +31,7 @@ class ProjectionTile:
     least_fill: int = 0  # programs for every 100 multiprocessors
     least_depth: int = 0
     least_products: int = 0  # of all branches together
-    prefetched: int = (
-        0  # bytes of weights that a program asks L2 for before it waits: a loop cannot load them then
-    )
+    prefetched: int = 0  # bytes of weights that a program asks L2 for, where it cannot load them early
 
 
 TOKENS = (1, 16, 32, 64)  # Each has a table, which serves the counts above the one before.

@@ -63,7 +63,7 @@ def _weighs_every_expert(value: Value) -> bool:
     if others and len(_batched_products_after(uses, value.traced_shape[-1])) > 1:
         return True
     if not others or _products_before(others) & _products_before(value.operands, lambda _: True):
-        return False  # It masks the router's own scores.
+        return False  # The matrix masks the router's own scores.
     return _follows_two_products([*others, *filter(_is_fused, uses)])
 
 

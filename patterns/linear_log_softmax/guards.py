@@ -134,13 +134,13 @@ def _with_bans_as_tests(body: Term, logit: Term) -> Term:
     if masked.op != "where" or sum(fills) != 1:
         return body
     others = _unscaled(masked.args[2 if fills[0] else 1]).tensor
-    if others is None or not others.operations & prefilter.PRODUCTS:  # They might have a -inf of their own.
+    # Unless the unmasked logits are a product's, they may have a -inf of their own.
+    if others is None or not others.operations & prefilter.PRODUCTS:
         return body
     mask, test = _spelt_out(masked.args[0]), tm.apply("eq" if fills[0] else "ne", logit, -math.inf)
     tests = {mask: test, _negated(mask): tm.apply("logical_not", test)}
-    return tm.rewrite([body], lambda term: tests.get(_spelt_out(term)) if term.dtype == torch.bool else None)[
-        0
-    ]
+    [body] = tm.rewrite([body], lambda own: tests.get(_spelt_out(own)) if own.dtype == torch.bool else None)
+    return body
 
 
 def _unscaled(term: Term) -> Term:

@@ -27,7 +27,7 @@ from fusion_backend.matching.builder import Builder
 from fusion_backend.matching.graph import Value
 
 _ZERO, _TRUE = tm.const(0, torch.float32), tm.const(True, torch.bool)
-_COSTLY = prefilter.PRODUCTS | prefilter.SOFTMAXES | {"log"}  # These may be another head's.
+_COSTLY = prefilter.PRODUCTS | prefilter.SOFTMAXES | {"log"}  # calls that may belong to another head
 
 
 class ScalarLoss:

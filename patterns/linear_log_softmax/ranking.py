@@ -31,7 +31,7 @@ class Ranking:
 
 
 def rankings(uses: LogitUses, logits: Value, dim: int, after: Collection[Value]) -> Iterator[Ranking]:
-    """Those of `logits`, or of a value of their shape on the way to them. `after` is the head's other code."""
+    """Each `argmax` of `logits`, or of an earlier value of their shape. `after` is the head's other code."""
     for value in dict.fromkeys(user for large in uses.large for user in large.users):
         if (
             value.dtype != torch.int64

@@ -25,7 +25,7 @@ from fusion_backend.patterns.projection.linears import Linear
 _MOST_PIECES = 8  # of one result
 _MOST_PRODUCTS = 8  # of one branch
 
-# Rows of a weight: its product, the first for each run, and the one after that, or None if the code takes several.
+# Rows of a weight: the product, each run's base row, and a fixed distance from it, or None for a range of rows.
 Rows: TypeAlias = tuple[Linear, Expr, Expr | None]
 
 
@@ -36,9 +36,8 @@ class Piece:
     run: Axis
     element: Term
     value: Term
-    reads: dict[
-        Term, tuple[Rows, Expr]
-    ]  # for each read of a total: its rows, and how far it is from the first
+    # For each read of a total: the weight's rows that it reads, and its distance from the first of them.
+    reads: dict[Term, tuple[Rows, Expr]]
 
     @property
     def own_rows(self) -> set[tuple[Axis, Rows]]:

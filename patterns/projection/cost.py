@@ -33,7 +33,7 @@ _VECTOR_BYTES = 16
 
 
 def may_gain(product: Linear) -> bool:
-    """By one product alone. For a quantised weight this settles it: the alternative is a kernel of the same kind."""
+    """Whether a group could gain with `product` in it. A quantised weight gets no estimate after this one."""
     graph, tokens = product.value.graph, points(product.value.graph, [product.token])
     if not graph.options.interpret:
         reads = codes.stored(product.weight) or [product.weight]

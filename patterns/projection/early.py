@@ -17,7 +17,7 @@ _FARTHEST = 32  # values between an input and the kernel that it comes from
 
 
 def may_start_early(inputs: Iterable[Value], weights: Iterable[Value]) -> bool:
-    """That needs weights that the graph never writes, and a kernel of the graph that the `inputs` come from.
+    """Whether the graph never writes the `weights`, and one of its kernels comes before the `inputs`.
 
     An earlier graph may have written the weights. But a kernel that reads only the graph's inputs waits for all the
     kernels before it, and only then lets the next one start.

@@ -96,7 +96,7 @@ class CodeAfter:
         if value.operations & _NEVER or not value.count or (value.count > self._count and not is_adapter):
             return False
         if "cat" in value.operations and not self.values.keys() >= {*value.operands}:
-            return False  # It lengthens a cache.
+            return False  # A `cat` with an outside tensor lengthens a cache.
         if not all(own in self.values or self._is_ready(own) for own in value.operands):
             return False
         if is_adapter and not self._is_adapter(value):
@@ -119,7 +119,7 @@ class CodeAfter:
 
     def _writes(self) -> list[CacheWrite]:
         graph, found = self._at.graph, list[CacheWrite]()
-        if graph.options.verify:  # It compares results.
+        if graph.options.verify:  # Verifying compares results, and would not see a write.
             return found
         for node in sorted({user for value in self.values for user in value.node.users}):
             write = CacheWrite.of(graph, node)

@@ -33,14 +33,14 @@ class _AlongTheRow(Scope):
 
 @dataclass(frozen=True)
 class Prologue:
-    """`operand` is computed from `values`. Other code needs those in `kept` too, which have their terms there."""
+    """`operand` is computed from `values`. `kept` has the term of each value that other code needs too."""
 
     operand: Term
     values: frozenset[Value]
     kept: dict[Value, Term]
 
     def branches(self, first: Linear) -> list[Branch]:
-        """The one that stores what is `kept`, if anything is."""
+        """The branch that stores the `kept` values, if there are any."""
         run = Axis("run", first.k.size)
         results = tuple(
             (tm.substitute(_element(value, first), {first.k: run}), tm.substitute(term, {first.k: run}))
@@ -110,7 +110,7 @@ def _is_norm(first: Linear, term: Term) -> bool:
 
 
 def _norm_values(first: Linear, taken: Collection[fx.Node]) -> set[Value]:
-    """The sums before the input, all between them and it, and the cheap code that they alone or all rows need."""
+    """The values of the norm: its sums, the steps from those to the product's input, and cheap code before them."""
     source = first.x.tensor
 
     @functools.cache

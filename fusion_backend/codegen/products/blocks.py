@@ -48,13 +48,14 @@ def decoded(
 ) -> str:
     """The same for a quantised weight. Its summed axis begins at `first` and has no padding; `k_down` runs down it."""
     (row, height), (k, depth) = block.blocks.items()
+    # Whether the codes of a word are in neighbouring rows.
     is_transposed = bool(
         ix.is_static(row.size)
         and row.size % height == 0
         and not codes.packing(term, k).within
         and (found := codes.packing(term, row)).within
         and found.within[0] != found.digits[0]
-    )  # The codes of a word are then in neighbouring rows.
+    )
     across, start, width = k, first, depth
     if is_transposed:
         across, start, width = row, ix.simplify(Axis("row_tile", row.size // height) * height), height

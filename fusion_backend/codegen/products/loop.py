@@ -309,9 +309,7 @@ class MainLoop:
 
     def _right_block(self, panel: Panel) -> tuple[Block, dict[Axis, Expr]]:
         k, blocks = self._k_down, {self._k_down: self.tiling.depth, panel.column: panel.width}
-        if (
-            panel.width == 1
-        ):  # One column lies as a row of the left operand does, and multiplies each of them.
+        if panel.width == 1:  # A lone column is laid out as a row, to multiply each row of the left operand.
             k, blocks = self._k, {panel.column: 1, self._k: self.tiling.depth}
         at = self.at | self.sums.at_column(panel.column) | ix.flattened(self._steps.inner, k)
         return Block(self.tile, blocks, self.ragged(panel.column)), at

@@ -166,7 +166,7 @@ class HoleOverSmallIndex:
         return lines + self._code.early_loads(lambda term: self._row in term.free)
 
     def for_rows(self) -> list[str]:
-        """The same for all but the sums. Before a short main loop, these loads wait beside it."""
+        """Statements for all but the sums. Before a short main loop, these loads wait beside it."""
         return [self._code.lanes(self._row), *self._code.early_loads()]
 
     def after_sums(self) -> list[str]:

@@ -41,9 +41,8 @@ class BoundSum:
     loose: tuple[Index, ...] = ()  # under `...`: the index of the weight's rows, which the hole may combine
     written: Term | None = None  # under a hole: the sum as the user wrote it
     moved: int = 0  # how many factors came out of `written`, and follow its placeholder
-    computed: Bindings = field(
-        default_factory=dict
-    )  # see `grouping.py`: what is multiplied in place of a part
+    # What is multiplied in place of a part. See `grouping.py`.
+    computed: Bindings = field(default_factory=dict)
 
     @property
     def rows(self) -> tuple[Axis, ...]:
