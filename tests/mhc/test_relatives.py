@@ -162,6 +162,11 @@ def _sliced(use):
     return function
 
 
+def _assert_is_no_step(function):
+    """Only the norm and its product fuse."""
+    assert_fuses(function, *per_stream_inputs(3, dtype=torch.float32), patterns=["projection"], atol=1e-5)
+
+
 SLICE_USES = {
     "returned": lambda both: both[..., 0, :],
     "written": lambda both: (both[..., 0, :].mul_(2).sin(), both.sum()),
@@ -176,7 +181,7 @@ SLICE_USES = {
 
 @pytest.mark.parametrize("use", SLICE_USES)
 def test_a_slice_stays_where_a_copy_could_be_told_from_it(use):
-    assert_fuses(_sliced(SLICE_USES[use]), *per_stream_inputs(3, dtype=torch.float32), patterns=[], atol=1e-5)
+    _assert_is_no_step(_sliced(SLICE_USES[use]))
 
 
 class Sine(torch.autograd.Function):
@@ -217,7 +222,7 @@ def test_a_sublayer_may_start_with_a_subgraph(sublayer):
 def test_a_write_in_or_through_a_subgraph_is_seen(sublayer):
     step = _sliced(lambda both: (sublayer(both[..., 0, :]), both.sum()))
     with torch.no_grad():
-        assert_fuses(step, *per_stream_inputs(3, dtype=torch.float32), patterns=[], atol=1e-5)
+        _assert_is_no_step(step)
 
 
 def test_a_partial_sum_of_a_step_with_a_bias_is_no_second_step():

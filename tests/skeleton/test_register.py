@@ -175,7 +175,7 @@ def test_a_norm_comes_before_its_product_as_in_eager(declared, block, scales, de
 
 def test_when_passes_over_a_block_in_silence():
     with registered(skeletons.gated, when=lambda match: match.at.dtype == torch.float16):
-        assert not assert_fuses(skeletons.swiglu, *inputs(3), patterns=[], atol=1e-5).misses
+        assert not assert_fuses(skeletons.swiglu, *inputs(3), patterns=["projection"], atol=1e-5).misses
 
 
 def test_a_skeletons_names_do_not_meet_the_kernels():
