@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
 from torch import fx
 
+from fusion_backend._torch import subclasses
 from fusion_backend.ir.term import Term
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
@@ -73,6 +73,17 @@ def _may_score_heads(product: Value) -> bool:
     between = prefilter.nearby([product], lambda value: filter(is_pointwise, value.users), _FARTHEST)
     if not any(sums_heads(user) for value in between for user in value.users):
         return False
-    sources = (source for operand in product.operands for source in prefilter.origins(operand))
-    is_layer = any(isinstance(source.fake, torch.nn.Parameter) for source in sources)
+    is_layer = any(map(_is_weight, product.operands))
     return not is_layer and not all(prefilter.only(value, _LINEAR) for value in between[1:])
+
+
+def _is_weight(operand: Value) -> bool:
+    """Whether `operand` is a parameter, or is decoded from parameters alone, as a quantised weight is."""
+
+    def earlier(value: Value) -> list[Value]:
+        return [] if value.operations & prefilter.SUMS else value.operands
+
+    if any(source.is_parameter for source in prefilter.origins(operand)):
+        return True
+    ends = [own for own in prefilter.nearby([operand], earlier) if not (earlier(own) or own.is_constant)]
+    return bool(ends) and all(own.is_parameter or subclasses.takes_inner_tensor(own.node) for own in ends)
