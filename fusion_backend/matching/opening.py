@@ -7,9 +7,11 @@ subclass, as the calls on the plain tensors inside.
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 import types
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -68,7 +70,18 @@ def open_calls(modes: dict[fx.Node, Modes]) -> tuple[bool, list[Break]]:
             if node not in replacements:
                 node.graph.erase_node(node)
             changed = True
+    if changed:
+        _unwrap_first(next(iter(modes)).graph, modes)
     return changed, closed
+
+
+def _unwrap_first(graph: fx.Graph, original: Collection[fx.Node]) -> None:
+    """Moves the new calls that take a subclass's inner tensors to the top, so that any op may read those as inputs."""
+    early = [*itertools.takewhile(lambda node: node.op == "placeholder", graph.nodes)]
+    for node in graph.find_nodes(op="call_function", target=getattr):
+        if node not in original and subclasses.takes_inner_tensor(node) and node.args[0] in early:
+            early[-1].append(node)
+            early.append(node)
 
 
 def _is_kept_whole(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ from torchao import quantization
 from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
 
 from fusion_backend import explain
+from tests.support.hf import IDS, model_of
 from tests.support.running import INTERPRET, compiled
 
 GROUPS = quantization.PerGroup(32)
@@ -93,3 +94,13 @@ def test_the_report_names_a_librarys_kernel_on_plain_codes(without_inductor):
     report = explain(lambda x, codes: gemv(x, codes))(rows(2), torch.ones(128, 4, dtype=torch.uint8))
     [found] = report.breaks
     assert "`subclass_tests::gemv`, a kernel of its own" in found.reason
+
+
+def test_a_quantised_models_layers_are_projections_and_no_indexers(without_inductor):
+    """Each of its norms is a short sum after a product."""
+    model = model_of("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=64)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
+    report = explain(model, options=INTERPRET)(IDS, use_cache=False)
+    torch.testing.assert_close(report.output.logits, model(IDS).logits, atol=1e-5, rtol=1e-4)
+    assert [match.pattern for match in report.matches].count("projection") == 5
+    assert "indexer" not in {miss.pattern for miss in report.misses}
