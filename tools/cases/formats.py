@@ -42,10 +42,12 @@ FORMATS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int, torch.
     "bfloat16": (lambda c, *_: c, 16, torch.bfloat16),
     "int8": (lambda c, s, _: _scaled(c, s), 8, torch.int8),
     "int4": (lambda c, s, _: _scaled(_nibbles(c).float() - 8, s), 4, torch.uint8),
+    "int4_in_bfloat16": (lambda c, s, _: _scaled(_nibbles(c).to(s.dtype) - 8, s), 4, torch.uint8),
     "int32_words": (lambda c, s, _: _scaled(_from_words(c) - 8, s), 4, torch.int32),
     "nvfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], s.float()), 4, torch.uint8),
     "mxfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], (s - 127.0).exp2()), 4, torch.uint8),
 }
+_SCALES = {"nvfp4": torch.float8_e4m3fn, "int4_in_bfloat16": torch.bfloat16}
 
 
 def stored(name: str, shape: Sequence[int], group: int, device: str) -> list[Tensor]:
@@ -56,11 +58,7 @@ def stored(name: str, shape: Sequence[int], group: int, device: str) -> list[Ten
     scales = (torch.rand(*outer, width // group, device=device) + 0.5) * 2.0 ** (2 - bits)
     if name == "mxfp4":
         scales = (scales.log2() + 127).to(torch.uint8)
-    return [
-        codes,
-        scales.to(torch.float8_e4m3fn) if name == "nvfp4" else scales,
-        torch.tensor(E2M1, device=device),
-    ]
+    return [codes, scales.to(_SCALES.get(name, scales.dtype)), torch.tensor(E2M1, device=device)]
 
 
 def attend(name: str, q: Tensor, used: Tensor, *cache: Tensor) -> Tensor:
@@ -117,7 +115,8 @@ def _cache_case(
 ) -> Case:
     inputs = functools.partial(attention_inputs, name, group, heads, sequences, size)
     moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
-    return _case(f"{name}_{sequences}x{LENGTH}", functools.partial(attend, name), inputs, moved)
+    label = f"{name}_{sequences}x{LENGTH}" + f"/{heads[0]}_heads" * (heads != HEADS)
+    return _case(label, functools.partial(attend, name), inputs, moved)
 
 
 def _latent_case(name: str, length: int, chosen: int) -> Case:
@@ -126,7 +125,7 @@ def _latent_case(name: str, length: int, chosen: int) -> Case:
 
 
 def _weight_case(name: str, rows: int, outputs: int = 14336) -> Case:
-    inputs = functools.partial(linear_inputs, name, WEIGHT_GROUPS[name], rows, outputs)
+    inputs = functools.partial(linear_inputs, name, WEIGHT_GROUPS[name.partition("_")[0]], rows, outputs)
     moved = sum(tensor.nbytes for tensor in inputs(device="meta"))
     return _case(f"{name}_weight_{rows}", functools.partial(linear, name), inputs, moved)
 
@@ -139,7 +138,9 @@ def cases() -> Iterator[Case]:
     yield _cache_case("int4", sequences=1)
     for name, group in (("int4", SIZE), ("int32_words", SIZE), ("nvfp4", 16), ("mxfp4", 32)):
         yield _cache_case(name, group)
+    yield from (_cache_case(name, heads=(32, 8)) for name in ("int4", "int8"))
     yield from LATENTS
+    yield from (_weight_case("int4_in_bfloat16", rows) for rows in (1, 16))
     yield from (_weight_case(name, rows) for name in WEIGHT_GROUPS for rows in (1, 16, 64, 256))
 
 
