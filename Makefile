@@ -6,7 +6,7 @@ TRANSFORMERS ?= 5.17.0
 VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench figures
 
 demo: $(VENV)/installed
 	$(BIN)/python -m tools.demo
@@ -22,6 +22,9 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m tools.bench $(ARGS)
+
+figures: $(VENV)/installed
+	$(BIN)/python -m tools.report $(wildcard bench-results/results.jsonl)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

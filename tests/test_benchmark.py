@@ -1,39 +1,46 @@
-"""What the benchmark makes of its timings."""
+"""How the benchmark runs its jobs, and what it makes of their results."""
 
-import argparse
-import fnmatch
-import json
+import functools
+import os
+import subprocess
+import sys
+import types
 
 import pytest
 import torch
+from filelock import FileLock
 
 from tests.support import workers as troubled
-from tools import bench, measure, results, targets, workers
-from tools.cases import Case, Contender, all_cases
+from tools import bench, guard, measure, results, sharing, tables, timers, workers
+from tools.cases import Case, Contender, all_cases, models
 from tools.journal import Journal
+from tools.workers import Failure, Job
+
+OUT_OF_MEMORY = "OutOfMemoryError: CUDA out of memory."
 
 
-def timed(floor=0.0, **microseconds):
-    return {"floor": floor, "contenders": {who: {"microseconds": time} for who, time in microseconds.items()}}
+def timed(case="case", gpu="H200", **times):
+    return {"case": case, "gpu": gpu, "contenders": {who: {"time": time} for who, time in times.items()}}
 
 
-def test_a_lost_target_is_a_failure():
-    found = {
-        "model/v4/prefill": timed(fusion=10, inductor=18),
-        "model/v4/training": timed(fusion=10, inductor=18),
-        "attention/32x8192": timed(floor=100, fusion=120),
-        "einsum/bmk/129x128x384x128": timed(fusion=10),
-    }
-    assert [line.split(":")[0] for line in results.failures(found)] == [
-        "model/v4/prefill",
-        "attention/32x8192",
-    ]
-
-
-@pytest.mark.parametrize(("gpu", "is_lost"), [("NVIDIA H200", True), ("NVIDIA H100 80GB HBM3", False)])
-def test_a_target_cannot_be_lost_on_a_gpu_that_does_not_meet_it(gpu, is_lost):
-    found = {"mhc_training/8192x4096": timed(fusion=10, inductor=27) | {"gpu": gpu}}
-    assert bool(results.failures(found)) == is_lost
+@pytest.mark.parametrize(
+    ("now", "fails"),
+    [
+        (timed(fusion=10.7, inductor=18.6), False),  # the noise, both ways at once
+        (timed(fusion=30, inductor=60), False),
+        (timed(fusion=13, inductor=20), True),
+        (timed(gpu="H100", fusion=13, inductor=20), False),
+        (timed(gpu="H100", fusion=15, inductor=20), True),
+        (timed(fusion=10, inductor=20, FLA=1), False),
+        (timed(fusion=13, FLA=12), True),
+        (timed(fusion=99), False),
+        (timed("new", fusion=99, inductor=1), False),
+        (timed("sweep/9/0", fusion=1.04, inductor=1), False),
+        (timed("sweep/9/0", fusion=1.06, inductor=1), True),
+    ],
+)
+def test_the_guard_compares_ratios_with_the_stored_ones(now, fails):
+    assert bool(guard.failures(now, {"case": timed(fusion=10, inductor=20, FLA=12)})) == fails
 
 
 @pytest.mark.parametrize(("ours", "kind"), [(True, "error"), (False, "deviation")])
@@ -42,65 +49,130 @@ def test_a_wrong_value_fails_the_run_only_if_it_is_ours(ours, kind):
     contender, inputs = Contender(tuple, ours=ours), [torch.ones(3)]
     assert not measure.verdict(case, contender, torch.sin, inputs)
     entry = measure.verdict(case, contender, torch.cos, inputs)
-    found = {"sin": {"contenders": {"it": entry}}}
+    record = {"case": "sin", "contenders": {"it": entry}}
     assert "Greatest absolute difference" in entry[kind]
-    assert entry[kind] in results.table(found)
-    assert bool(results.failures(found)) == ours
+    assert entry[kind] in bench.summary([record]) + "".join(guard.failures(record, {}))
+    assert bool(guard.failures(record, {})) == ours
 
 
-def test_only_a_case_that_runs_out_of_memory_or_is_slow_runs_again_alone(monkeypatch):
-    full, wrong = (
-        {"error": "OutOfMemoryError: CUDA out of memory."},
-        {"error": "the bits change from run to run"},
+def test_overlapping_kernels_count_once():
+    assert timers.busy([(0, 10, "a"), (2, 4, "b"), (8, 12, "c"), (20, 21, "d")]) == 13
+
+
+def test_the_tables_name_cases_whose_contenders_say_whose_they_are():
+    cases = all_cases()
+    assert set(tables.HEADLINE) <= set(tables.SHOWN) <= set(cases)
+    for case in cases.values():
+        assert all(own.ours == results.is_ours(who) for who, own in case.contenders().items())
+
+
+def test_each_contender_of_a_model_is_a_job_and_the_slowest_start_first():
+    cases = all_cases()
+    assert bench.jobs_of(
+        [cases["model/qwen3.5/prefill"], cases["attention/plain"]], skip=["FLA", "cuDNN"]
+    ) == [
+        Job("model/qwen3.5/prefill", ("inductor",), is_apart=True),
+        Job("attention/plain", ("fusion", "inductor", "FlexAttention")),
+        Job("model/qwen3.5/prefill", ("fusion",), is_apart=True),
+    ]
+
+
+def test_a_contender_changes_only_its_twin_of_the_model(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    case = all_cases()["model/bert/training"]
+    model = models.model("bert", "cpu", hidden_size=48, intermediate_size=32, vocab_size=64).train()
+    inputs, used = [model, torch.randint(1, 64, (2, 8))], []
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: used.append(1) or sdpa(*a, **k)
     )
-    crowded = {
-        "large inputs": full | {"contenders": {}},
-        "large contender": {"contenders": {"inductor": full}},
-        "crash": {"error": "it crashed, or took more than 9 s", "contenders": {}},
-        "wrong op": wrong | {"contenders": {}},
-        "sweep/slow": timed(fusion=2, inductor=1),
-        "sweep/fast": timed(fusion=2, inductor=3),
-        "wrong and large": {"contenders": {"fusion": wrong, "inductor": full}},
+    gradients = case.contenders()["SDPA"].make()(*inputs)
+    case.check(gradients, inputs)
+    assert (len(used), len(gradients)) == (2, 4)
+    with pytest.raises(AssertionError, match="off by"):
+        case.check([2 * gradient for gradient in gradients], inputs)
+
+
+def test_only_a_job_that_others_may_have_spoilt_gets_a_second_attempt(tmp_path):
+    wrong = {"error": "the bits change from run to run"}
+    found = {
+        "full": {"fusion": {"time": 1}, "inductor": {"absent": OUT_OF_MEMORY}},
+        "lost": {"fusion": {"error": workers.LOST}, "inductor": {"absent": workers.LOST}},
+        "sweep/slow": timed(fusion=2, inductor=1)["contenders"],
+        "sweep/fast": timed(fusion=2, inductor=3)["contenders"],
+        "no peer": {"fusion": {"time": 1}, "inductor": {"absent": "ImportError"}},
+        "wrong and full": {"fusion": wrong, "inductor": {"absent": OUT_OF_MEMORY}},
+    }
+    journal, jobs = Journal(tmp_path, {"gpu": "H200"}), [Job(name, ("fusion", "inductor")) for name in found]
+    for expected in (["full", "lost", "sweep/slow"], []):
+        for name, contenders in found.items():
+            journal.add(name, {"contenders": contenders})
+        assert [job.case for job in bench.second_attempts(jobs, journal, {})] == expected
+
+
+def test_results_accumulate_under_the_conditions_that_they_were_measured_in(tmp_path):
+    def add(gpu, **times):
+        Journal(tmp_path, {"gpu": gpu}).add("case", {"contenders": timed(**times)["contenders"]})
+
+    add("H200", fusion=1)
+    add("H100", fusion=2, FLA=3)
+    add("H200", inductor=4)
+    assert results.read(tmp_path / "results.jsonl") == [timed(fusion=1, inductor=4)]
+    journal, jobs = Journal(tmp_path, {"gpu": "H200"}), [Job("case", (who,)) for who in ("fusion", "FLA")]
+    assert bench.first_attempts(jobs, journal) == jobs[1:]
+    journal.forget(["case"])
+    assert bench.first_attempts(jobs, journal) == jobs
+    assert not bench.first_attempts(jobs, Journal(tmp_path, {"gpu": "H100"}))
+
+
+def test_a_step_that_runs_out_of_memory_waits_for_room_and_keeps_new_jobs_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing.time, "sleep", lambda seconds: None)
+    lock, was_locked = FileLock(tmp_path / "lock"), []
+
+    def step(*errors):
+        was_locked.append(lock.is_locked)
+        raise RuntimeError(errors[len(was_locked) - 1])
+
+    with pytest.raises(RuntimeError, match="another"):
+        sharing.SharedGpu(types.SimpleNamespace(lock=lock)).patiently(lambda: step(OUT_OF_MEMORY, "another"))
+    assert [*was_locked, lock.is_locked] == [False, True, False]
+
+
+def ran(jobs, folder, count, limit=600):
+    return {
+        job.case: found
+        for job, found in workers.run(jobs, functools.partial(troubled.work, folder), count, limit)
     }
 
-    def wave(names, args):
-        return [(name, crowded[name] if len(names) > 1 else timed(fusion=1)) for name in names]
 
-    monkeypatch.setattr(bench, "_wave", wave)
-    found = dict(bench._measured(list(crowded), argparse.Namespace(workers=7)))
-    assert found == crowded | dict.fromkeys(
-        ["large inputs", "large contender", "sweep/slow"], timed(fusion=1)
-    )
+def test_a_job_that_is_alone_pauses_the_others_and_their_children(tmp_path):
+    found = ran([Job("neighbour"), Job("alone")], tmp_path, count=2)
+    assert found["alone"] == 0
+    assert isinstance(found["neighbour"], int)
 
 
-def test_each_target_names_a_case_and_its_contender():
-    cases = all_cases()
-    for pattern, other, _ in targets.TARGETS:
-        assert any(other in {"floor", *cases[name].contenders()} for name in fnmatch.filter(cases, pattern))
+def test_a_worker_is_used_again_unless_a_job_is_apart_or_fails(tmp_path):
+    names = ["first", "apart", "second", "raises", "dies with the lock", "dies alone", "last"]
+    found = ran([Job(name, is_apart=name == "apart") for name in names], tmp_path, count=1)
+    assert found["first"] == found["second"]
+    assert len({found["first"], found["apart"], found["last"]}) == 3
+    assert found["raises"] == Failure("ValueError: no")
+    assert found["dies with the lock"] == found["dies alone"] == Failure(workers.LOST)
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_or_hangs_costs_only_its_own_result():
-    names = ["dies with the lock", "hangs when timed", "dies when timed", "sound"]
-    found = dict(workers.measured(names, troubled.prepare, limit=20))
-    assert [name for name in names if "error" not in found[name]] == ["sound"]
-    assert found["sound"] == {"others running": False}
+def test_a_worker_that_hangs_costs_only_its_own_result(tmp_path):
+    found = ran([Job("hangs"), Job("hangs alone"), Job("sound")], tmp_path, count=2, limit=15)
+    assert [name for name in found if not isinstance(found[name], Failure)] == ["sound"]
 
 
-@pytest.mark.parametrize(("code", "kept"), [("same", ["done"]), ("changed", [])])
-def test_an_interrupted_run_keeps_what_the_same_code_measured(tmp_path, code, kept):
-    first = Journal(tmp_path, {"code": "same"})
-    first.add("done", timed(fusion=1))
-    first.add("crashed", {"error": "it crashed", "contenders": {}})
-    second = Journal(tmp_path, {"code": code})
-    assert [name for name in ("done", "crashed", "not begun") if second.has(name)] == kept
-
-
-def test_a_finished_run_is_not_resumed(tmp_path):
-    journal = Journal(tmp_path, {"gpu": "H200"})
-    journal.add("late", timed(fusion=2))
-    journal.add("early", timed(fusion=1))
-    cases = journal.finish(["early", "late"])
-    assert list(cases) == ["early", "late"]
-    assert json.loads((tmp_path / "results.json").read_text()) == {"gpu": "H200", "cases": cases}
-    assert not Journal(tmp_path, {"gpu": "H200"}).has("early")
+@pytest.mark.slow
+def test_what_the_workers_are_forked_from_does_not_start_cuda():
+    script = (
+        "import os, torch\n"
+        "torch.cuda.is_available = lambda: os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] == '1' or os._exit(1)\n"
+        "torch.cuda._lazy_init = torch._C._cuda_getDeviceCount = lambda: os._exit(1)\n"
+        "import tools.preloading\n"
+    )
+    plain = {name: value for name, value in os.environ.items() if "NVML" not in name}
+    subprocess.run([sys.executable, "-c", script], cwd=results.ROOT, env=plain, check=True)

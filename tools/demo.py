@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend
-from tools.measure import Replay
+from tools.timers import Replay
 
 
 class HyperConnection(torch.nn.Module):

@@ -1,40 +1,48 @@
-"""Keeps each result of a benchmark run as it arrives, so that an interrupted run can go on."""
+"""Keeps each job's result as it arrives, so that a benchmark can be run in parts, and on several machines."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from tools import results
+from tools.results import Record
 
 
 class Journal:
-    def __init__(self, folder: Path, conditions: Mapping[str, Any]) -> None:
-        """Takes over the results of an unfinished run in `folder`, if its `conditions` were the same."""
+    """Only results of the same `conditions` count. The others stay in the folder, for when theirs return."""
+
+    def __init__(self, folder: Path, conditions: Mapping[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path, self._conditions = folder / "unfinished.json", conditions
-        stored = json.loads(self._path.read_text()) if self._path.exists() else {}
-        cases = stored.pop("cases", {})
-        self._cases: dict[str, Any] = cases if stored == conditions else {}
+        self._path, self._conditions = folder / "journal.jsonl", conditions
+        self._lines = results.read(self._path) if self._path.exists() else []
 
-    def has(self, name: str) -> bool:
-        """A case that failed does not count: the interruption may be what killed it."""
-        return name in self._cases and not results.errors(name, self._cases[name])
+    def attempts(self, case: str, contender: str) -> int:
+        return sum(line["case"] == case and contender in line["contenders"] for line in self._own())
 
-    def add(self, name: str, result: Mapping[str, Any]) -> None:
-        self._cases[name] = result
-        self._write(self._path, self._cases)
+    def records(self) -> dict[str, Record]:
+        """For each case, the last attempt of each contender."""
+        found: dict[str, Record] = {}
+        for line in self._own():
+            earlier = found.get(line["case"], {"contenders": {}})
+            found[line["case"]] = earlier | line | {"contenders": earlier["contenders"] | line["contenders"]}
+        return found
 
-    def finish(self, names: Sequence[str]) -> dict[str, Any]:
-        """Writes the results of `names`, in that order, to `results.json`."""
-        cases = {name: self._cases[name] for name in names}
-        self._write(self._path.with_name("results.json"), cases)
-        self._path.unlink()
-        return cases
+    def add(self, case: str, result: Mapping[str, Any]) -> None:
+        self._lines.append({"case": case, **self._conditions, **result})
+        self._write()
 
-    def _write(self, path: Path, cases: Mapping[str, Any]) -> None:
-        draft = path.with_suffix(".tmp")
-        draft.write_text(json.dumps({**self._conditions, "cases": cases}, indent=1))
-        draft.replace(path)
+    def forget(self, cases: Collection[str]) -> None:
+        self._lines = [line for line in self._lines if not (line["case"] in cases and self._is_own(line))]
+        self._write()
+
+    def _own(self) -> list[Record]:
+        return [*filter(self._is_own, self._lines)]
+
+    def _is_own(self, line: Record) -> bool:
+        return self._conditions.items() <= line.items()
+
+    def _write(self) -> None:
+        results.write(self._path, self._lines)
+        results.write(self._path.with_name("results.jsonl"), self.records().values())

@@ -1,120 +1,92 @@
-"""Measures one benchmark case on the GPU."""
+"""Compiles, checks and times the contenders of one benchmark case."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import dataclasses
 import functools
-import gc
-import itertools
 import math
-import random
-import statistics
-import time
-import timeit
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch._inductor.utils import fresh_cache
 from torch.utils._pytree import tree_leaves
 
 from tools.cases import Case, Contender
+from tools.results import Entry
+from tools.sharing import SharedGpu, release
+from tools.timers import ROUNDS, Profile, Replay, events_of, in_turn
 
 # Read bandwidth in bytes per second, by GPU. Other GPUs are measured with a sum.
 BANDWIDTH = {"H100": 3.05e12, "H200": 4.4e12}
 BF16_FLOPS = 790e12
 _MOST_INPUT_SETS = 128
 _REPEATS = 20
-_ROUNDS = 7
-
-Name = TypeVar("Name", bound=Hashable)
+_PROFILED_ROUNDS = 3  # The profiler is slow, and the other workers wait.
 
 
-class Replay:
-    """A CUDA graph that calls a function once on each set of inputs."""
+class Measurement:
+    """`prepare` shares the GPU with the other workers, and `time` has it alone."""
 
-    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]], pool: Any = None) -> None:
-        self._sets, self._function = sets, function  # The graph reads tensors that the function may own.
-        self._graph = torch.cuda.CUDAGraph()
-        stream = _side_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            function(*sets[0])
-            stream.synchronize()
-            self._graph.capture_begin(pool)  # `torch.cuda.graph` would empty the allocator's cache each time.
-            try:
-                for inputs in sets:
-                    function(*inputs)
-            finally:
-                self._graph.capture_end()
+    def __init__(self, case: Case, gpu: SharedGpu) -> None:
+        self._case, self._gpu = case, gpu
+        self._timers: dict[str, Any] = {}
+        self._entries: dict[str, Entry] = {}
+        torch.manual_seed(0)
+        self._sets = gpu.admitted(lambda: self._made(case.inputs))
 
-    def microseconds(self) -> float:
-        """The median time of one call."""
-        return in_turn({"alone": self})["alone"]
+    def prepare(self, name: str) -> None:
+        contender = self._case.contenders()[name]
+        try:
+            self._entries[name] = self._prepare(name, contender)
+        except Exception as error:
+            self._entries[name] = failed(contender, f"{type(error).__name__}: {error}"[-1500:])
 
-    def samples(self, count: int) -> list[float]:
-        """Microseconds per call in each of `count` replays. One more goes first, to keep the GPU busy."""
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-        for event in events:
-            self._graph.replay()
-            event.record()
-        events[-1].synchronize()
-        return [start.elapsed_time(end) * 1e3 / len(self._sets) for start, end in itertools.pairwise(events)]
+    def time(self, profile: bool) -> dict[str, Any]:
+        case, entries = self._case, self._entries
+        if case.is_model:  # First, because launches stay slower once the profiler has run.
+            for name, timer in self._timers.items():
+                entries[name]["clock"] = self._alone(timer.clock)
+        if not case.is_captured:
+            events_of(lambda: None)  # The profiler is slow to start, and the others need not wait for that.
+        rounds = ROUNDS if case.is_captured else _PROFILED_ROUNDS
+        times, least = self._alone(lambda: (in_turn(self._timers, rounds), floor(case)))
+        for name, timer in self._timers.items():
+            entries[name]["time"] = times[name]
+            if profile and case.contenders()[name].ours:
+                entries[name]["kernels"] = self._alone(timer.kernels)
+        return {"floor": least, "contenders": entries}
 
-    def kernels(self) -> dict[str, float]:
-        """Microseconds per call in each kernel."""
-        return _kernel_times(self._graph.replay, len(self._sets))
+    def _made(self, make: Callable[[], Sequence[Any]]) -> list[Sequence[Any]]:
+        return input_sets(make, self._case.moved_bytes) if self._case.is_captured else [make()]
 
+    def _prepare(self, name: str, contender: Contender) -> Entry:
+        case, function, inputs = self._case, contender.make(), contender.inputs
+        sets = self._step(self._made, inputs) if inputs else self._sets
+        start = _processor_seconds()
+        self._step(function, *sets[0])
+        entry: Entry = {"cold": _processor_seconds() - start} if case.is_model else {}
+        release()  # What the first call left in cycles would be freed during the second, and hide its peak.
+        entry["mib"] = self._step(_peak_bytes, function, sets[0]) / 2**20
+        if name != "inductor":
+            entry |= self._step(verdict, case, contender, function, sets[0])
+        timer = case.timer or (Replay if case.is_captured else Profile)
+        self._timers[name] = self._step(timer, function, sets)
+        return entry
 
-class Profile:
-    """For a function that a CUDA graph cannot hold: its time is the sum of its kernels' durations."""
+    def _step(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self._gpu.patiently(functools.partial(function, *args))
+        finally:
+            torch.cuda.empty_cache()
 
-    def __init__(self, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> None:
-        self._call = functools.partial(function, *sets[0])
-
-    def samples(self, count: int) -> list[float]:
-        self._call()
-        return [sum(self.kernels().values())]
-
-    def kernels(self) -> dict[str, float]:
-        return _kernel_times(self._call, 1)
-
-
-def _kernel_times(run: Callable[[], Any], calls: int) -> dict[str, float]:
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-        torch.cuda.synchronize()
-    times: collections.Counter[str] = collections.Counter()
-    for event in profile.key_averages():
-        times[event.key[:60]] += event.device_time_total / calls
-    return {name: round(spent, 2) for name, spent in times.most_common() if spent}
+    def _alone(self, function: Callable[[], Any]) -> Any:
+        return self._step(self._gpu.alone()(function))
 
 
-@functools.cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def in_turn(replays: Mapping[Name, Replay | Profile], rounds: int = _ROUNDS) -> dict[Name, float]:
-    """The median time of each. They take turns in a shuffled order, because a GPU slows down as it warms."""
-    samples: dict[Name, list[float]] = {name: [] for name in replays}
-    order = random.Random(0)
-    for _ in range(rounds):
-        for name in order.sample(list(replays), len(replays)):
-            samples[name] += replays[name].samples(3)
-    return {name: statistics.median(found) for name, found in samples.items()}
-
-
-def host_microseconds(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
-    """How long a call takes to return, in runs too short to fill the GPU's queue."""
-    runs = []
-    for _ in range(_ROUNDS):
-        torch.cuda.synchronize()
-        runs.append(timeit.timeit(lambda: function(*inputs), number=50) / 50 * 1e6)
-    return statistics.median(runs)
+def failed(contender: Contender, reason: str) -> Entry:
+    """Only a failure of ours fails the run. A peer may not be installed, or not support the case."""
+    return {"error" if contender.ours else "absent": reason}
 
 
 def check(case: Case, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
@@ -140,10 +112,6 @@ def verdict(
     return {}
 
 
-def described(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[-1500:]
-
-
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
     """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
     sets = [make()]
@@ -161,76 +129,16 @@ def floor(case: Case) -> float:
     return max(case.moved_bytes / bandwidth, case.flops / BF16_FLOPS) * 1e6
 
 
-class Measurement:
-    """`prepare` compiles and checks, and may share the GPU. `time` must have it alone."""
+def _peak_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function(*inputs)
+    return torch.cuda.max_memory_allocated() - before
 
-    def __init__(self, case: Case, skip: Collection[str] = (), lock: Any = None) -> None:
-        """Cases check their values one at a time, under `lock`: an oracle may need much of the GPU's memory."""
-        self._case, self._lock = case, lock or contextlib.nullcontext()
-        self._contenders = {name: c for name, c in case.contenders().items() if name not in skip}
-        self._replays: dict[str, Replay | Profile] = {}
-        self._results: dict[str, dict[str, Any]] = {}
 
-    def prepare(self) -> None:
-        torch.manual_seed(0)
-        case = self._case
-        sets = input_sets(case.inputs, case.moved_bytes) if case.is_captured else [case.inputs()]
-        self._inputs = sets[0]
-        # No contender pays for the start-up.
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
-        if self._case.op is not None:
-            op = self._case.runs(self._case.op)
-            op(*self._inputs)  # It compiles without the lock.
-            with self._lock:
-                check(self._case, op, self._inputs)
-                torch.cuda.empty_cache()
-        for name, contender in self._contenders.items():
-            try:
-                own = input_sets(contender.inputs, self._case.moved_bytes) if contender.inputs else sets
-                self._results[name] = self._prepare(name, contender, own)
-            except ImportError as error:
-                self._results[name] = {"absent": str(error)}
-            except Exception as error:
-                self._results[name] = {"error": described(error)}
-
-    def _prepare(self, name: str, contender: Contender, sets: Sequence[Sequence[Any]]) -> dict[str, Any]:
-        with fresh_cache(delete=False):  # No contender finds kernels that another has compiled.
-            function = contender.make()
-            start = time.perf_counter()
-            function(*sets[0])
-            seconds = time.perf_counter() - start
-        gc.collect()  # What the first call left in cycles would be freed during the second, and hide its peak.
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        result = function(*sets[0])
-        peak = torch.cuda.max_memory_allocated() - before
-        found: dict[str, Any] = {
-            "compile_seconds": seconds,
-            "peak_bytes": peak,
-            "workspace_bytes": peak - (torch.cuda.memory_allocated() - before),
-        }
-        del result
-        if contender.ours or name in self._case.others:
-            with self._lock:
-                found |= verdict(self._case, contender, function, sets[0])
-                torch.cuda.empty_cache()
-        self._replays[name] = (Replay if self._case.is_captured else self._case.timer or Profile)(
-            function, sets
-        )
-        torch.cuda.empty_cache()  # Other cases share the GPU.
-        return found
-
-    def time(self, profile: bool) -> dict[str, Any]:
-        for name, microseconds in in_turn(self._replays).items():
-            self._results[name]["microseconds"] = microseconds
-        host = self._case.op and host_microseconds(self._case.op, self._inputs)
-        for name, replay in self._replays.items():
-            if hasattr(replay, "figures"):
-                self._results[name]["figures"] = replay.figures()
-            if profile and self._contenders[name].ours:
-                self._results[name]["kernels"] = replay.kernels()
-        gpu = torch.cuda.get_device_name()
-        return {"gpu": gpu, "floor": floor(self._case), "host": host, "contenders": self._results}
+def _processor_seconds() -> float:
+    """Of this process and its compilers. Unlike the clock, they stand still while another worker is timed."""
+    return sum(os.times()[:4])
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

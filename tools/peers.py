@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,13 +26,13 @@ def deep_gemm_einsum(expr: str) -> Callable[[Tensor, Tensor], Tensor]:
     return run
 
 
-def deep_gemm_product(allowed: Sequence[int] = range(1, 133)) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Only mHC's product and sum of squares, in TF32 and in splits: a lower bound on any pipeline built on it."""
+def _deep_gemm_product() -> Callable[..., tuple[Tensor, Tensor]]:
+    """Only mHC's product and sum of squares, in TF32 and in splits."""
     import deep_gemm
 
     def run(x: Tensor, weight: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
         most = max(1, min(132 // -(-len(x) // 64), weight.shape[1] // 256))  # that fill the GPU once
-        splits = max(count for count in allowed if count <= most)
+        splits = max(count for count in (1, 2, 4, 8, 16) if count <= most)
         product, squares = weight.new_empty(splits, len(x), len(weight)), weight.new_empty(splits, len(x))
         deep_gemm.tf32_hc_prenorm_gemm(x.flatten(1), weight, product, squares, splits)
         return product, squares
@@ -44,7 +44,7 @@ def flashinfer_pre() -> Callable[..., Any]:
     """DeepGEMM's product, then FlashInfer's gates and mix."""
     from flashinfer import mhc
 
-    multiply = deep_gemm_product(allowed=(1, 2, 4, 8, 16))
+    multiply = _deep_gemm_product()
 
     def run(x: Tensor, weight: Tensor, scale: Tensor, base: Tensor) -> Any:
         product, squares = multiply(x, weight)

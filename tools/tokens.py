@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import math
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 
+from tools.timers import Event, busy, by_kernel, events_of, on_the_clock
+
 MOST_TOKENS = 64
 _FEWEST, _PROFILED = 4, 20
-_LAUNCH_CYCLES = 2_000_000  # The GPU spins for these while the host launches a graph.
-
-Event = tuple[float, float, str]  # when a kernel or a copy starts and ends, and its name
+_LAUNCH_CYCLES = 4_000_000  # The GPU spins for these while the host launches a graph.
 
 
 class Tokens:
@@ -28,36 +25,18 @@ class Tokens:
         self._generate(MOST_TOKENS)
 
     def samples(self, count: int) -> list[float]:
-        """GPU time: a replay of the step's CUDA graph, and the kernels that `generate` launches around it.
-
-        Kernels that overlap count their wait, so their durations do not add up to a step's time.
-        """
+        """A replay of the step's CUDA graph, and the kernels that `generate` launches around it."""
         with mock.patch.object(torch.cuda.CUDAGraph, "replay"):
-            around = self._per_token(_busy)
+            around = busy(self._later_steps()) / (_PROFILED - _FEWEST)
         return [around + self._in_replays()]
 
     def kernels(self) -> dict[str, float]:
-        return {name: round(spent, 2) for name, (spent, _) in self.launches().items()}
+        return by_kernel(self._later_steps(), _PROFILED - _FEWEST)
 
-    def launches(self) -> dict[str, tuple[float, float]]:
-        """For each kernel, its microseconds and its launches in one token."""
-        times: dict[str, float] = collections.defaultdict(float)
-        counts: dict[str, float] = collections.defaultdict(float)
-        for sign, tokens in ((1, _PROFILED), (-1, _FEWEST)):
-            for start, end, name in self._events(tokens):
-                times[name] += sign * (end - start) / (_PROFILED - _FEWEST)
-                counts[name] += sign / (_PROFILED - _FEWEST)
-        names = sorted((name for name in times if counts[name]), key=lambda name: -times[name])
-        return {name: (times[name], counts[name]) for name in names}
-
-    def figures(self) -> dict[str, float]:
-        """A token's microseconds on the clock and in which any kernel runs, and its launches."""
-        clock = statistics.median(self._seconds(MOST_TOKENS) - self._seconds(_FEWEST) for _ in range(5))
-        return {
-            "clock": round(clock * 1e6 / (MOST_TOKENS - _FEWEST)),
-            "busy": round(self._per_token(_busy)),
-            "launches": round(self._per_token(len)),
-        }
+    def clock(self) -> float:
+        long, short = (functools.partial(self._generate, count) for count in (MOST_TOKENS, _FEWEST))
+        difference = statistics.median(on_the_clock(long) - on_the_clock(short) for _ in range(5))
+        return difference / (MOST_TOKENS - _FEWEST)
 
     def _in_replays(self) -> float:
         """A graph may overwrite its inputs, so each replay is timed where `generate` makes it."""
@@ -78,28 +57,7 @@ class Tokens:
         graphs = len(times) // _PROFILED
         return sum(statistics.median(times[at::graphs]) for at in range(graphs))
 
-    def _per_token(self, measure: Callable[[Sequence[Event]], float]) -> float:
-        return (measure(self._events(_PROFILED)) - measure(self._events(_FEWEST))) / (_PROFILED - _FEWEST)
-
-    def _seconds(self, tokens: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self._generate(tokens)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    def _events(self, tokens: int) -> list[Event]:
-        torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self._generate(tokens)
-            torch.cuda.synchronize()
-        on_gpu = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-        return sorted((e.time_range.start, e.time_range.end, e.name[:80]) for e in on_gpu)
-
-
-def _busy(events: Sequence[Event]) -> float:
-    total, reached = 0.0, -math.inf
-    for start, end, _ in events:
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+    def _later_steps(self) -> list[Event]:
+        """What a long call launches beyond a short one. A difference of their times would have the prefill's noise."""
+        long, short = (events_of(functools.partial(self._generate, count)) for count in (_PROFILED, _FEWEST))
+        return long[len(short) :]

@@ -30,7 +30,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it al
 from fusion_backend._torch import inductor
 from fusion_backend.codegen.device import trying
 from tools.cases import Case, Search, all_searches
-from tools.measure import Replay, check, in_turn, input_sets
+from tools.measure import check, input_sets
+from tools.timers import Replay, in_turn
 
 NOISE = 0.01
 

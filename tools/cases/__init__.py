@@ -21,6 +21,7 @@ class Contender:
     inputs: Callable[[], Sequence[Any]] | None = None  # if they differ from the case's
     ours: bool = False  # then a wrong value fails the run, and so do bits that change from call to call
     check: Callable[[Any, Sequence[Any]], None] | None = None  # if it differs from the case's
+    is_slow: bool = False  # It takes minutes to compile or to tune itself, so it starts first.
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,26 @@ class Case:
     options: Mapping[str, Any] = field(default_factory=dict)  # for this backend
     others: Mapping[str, Contender] = field(default_factory=dict)
     runs: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda run: run  # adds a backward pass, say
-    is_captured: bool = True  # in a CUDA graph. Otherwise its time is the sum of its kernels' durations.
+    is_captured: bool = True  # in a CUDA graph. Otherwise the profiler times it.
     repeats: bool = True  # whether its bits do. Inductor's own gradient of experts adds with atomics.
-    op: Callable[..., Any] | None = None  # `function` as an eager call of our kernels
-    timer: Callable[..., Any] | None = None  # takes the place of `measure.Profile`, and has `figures()` too
+    op: Callable[..., Any] | None = None  # `function` as an eager call of our kernels, for the tuner
+    timer: Callable[..., Any] | None = None  # takes the place of `timers.Profile`
+    has_inductor: bool = True  # It is left out where it takes too long to compile.
+    is_model: bool = (
+        False  # Then each contender has a process of its own, and reports its clock and cold compile.
+    )
+
+    def compiled(self, backend: str, options: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.runs(
+            torch.compile(self.function, backend=backend, dynamic=False, options=dict(options) or None)
+        )
 
     def contenders(self) -> dict[str, Contender]:
-        def compiled(backend: str, **options: Any) -> Callable[..., Any]:
-            return self.runs(
-                torch.compile(self.function, backend=backend, dynamic=False, options=options or None)
-            )
-
-        return {
-            "fusion": Contender(lambda: compiled("fusion", **self.options), ours=True),
-            "inductor": Contender(lambda: compiled("inductor")),
-            "eager": Contender(lambda: self.runs(self.function)),
-            **self.others,
-        }
+        """A table shows each under its name. The names of ours begin with "fusion"."""
+        found = {"fusion": Contender(lambda: self.compiled("fusion", self.options), ours=True)}
+        if self.has_inductor:
+            found["inductor"] = Contender(lambda: self.compiled("inductor", {}))
+        return found | dict(self.others)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -42,25 +41,12 @@ def decode(q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor
     return torch.einsum("bht,bthd->bhd", weights, values).to(q.dtype)
 
 
-def decode_with_sdpa(
-    q: Tensor, k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, used: Tensor, mask: Tensor
-) -> Tensor:
-    """As `transformers` does it, with the mask as a tensor."""
-    keys, values = ((c * s[..., None]).to(q.dtype).transpose(1, 2) for c, s in ((k, ks), (v, vs)))
-    return F.scaled_dot_product_attention(q[:, :, None], keys, values, mask, enable_gqa=True)[:, :, 0]
-
-
 def decode_inputs(sequences: int, length: int, capacity: int) -> list[Tensor]:
     shape = (sequences, capacity, HEADS, SIZE)
     k, v = (torch.randint(-127, 128, shape, device="cuda", dtype=torch.int8) for _ in "kv")
     ks, vs = (torch.rand(shape[:3], device="cuda") * 0.02 + 0.005 for _ in "kv")
     q = torch.randn(sequences, QUERY_HEADS, SIZE, device="cuda", dtype=torch.bfloat16)
     return [q, k, v, ks, vs, torch.full((sequences,), length, device="cuda", dtype=torch.int32)]
-
-
-def with_mask(sequences: int, length: int, capacity: int) -> list[Tensor]:
-    mask = torch.arange(capacity, device="cuda").repeat(sequences, 1, 1, 1) < length
-    return [*decode_inputs(sequences, length, capacity), mask]
 
 
 def unquantised(sequences: int, length: int, _: int) -> list[Tensor]:
@@ -79,7 +65,7 @@ def paged(sequences: int, length: int, _: int) -> list[Tensor]:
 
 
 def check(result: Tensor, inputs: Sequence[Tensor]) -> None:
-    q, k, v, ks, vs, used = inputs[:6]
+    q, k, v, ks, vs, used = inputs
     exact = attention_reference(q.double(), k, v, ks, vs, used, SIZE**-0.5)
     torch.testing.assert_close(result.double(), exact, rtol=1e-2, atol=1e-3)
     assert (result - exact).norm() < 4e-3 * exact.norm()  # Long sequences average to little more than `atol`.
@@ -101,12 +87,9 @@ def _check_unscaled(result: Tensor, q: Tensor, caches: Sequence[Tensor], used: T
     check(result, [q, *caches, ones, ones, used])
 
 
-def _sdpa(backend: SDPBackend) -> Callable[..., Any]:
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-    return run
+def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
 
 def cases() -> Iterator[Case]:
@@ -120,19 +103,8 @@ def cases() -> Iterator[Case]:
             check,
             moved_bytes=sequences * (length * HEADS * 2 * (SIZE + 4) + QUERY_HEADS * SIZE * 4),
             others={
-                "mask tensor": Contender(
-                    lambda: torch.compile(decode_with_sdpa, backend="fusion", dynamic=False),
-                    functools.partial(with_mask, *shape),
-                    ours=True,
-                ),
-                "op": Contender(lambda: ops.attention, ours=True),
-                "cudnn (bf16 cache)": Contender(
-                    functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), halves, check=_check_halves
-                ),
-                "flash (bf16 cache)": Contender(
-                    functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), halves, check=_check_halves
-                ),
-                "XQA (fp8 cache)": Contender(peers.xqa, functools.partial(paged, *shape), check=_check_pages),
+                "cuDNN": Contender(lambda: _cudnn, halves, check=_check_halves),
+                "XQA": Contender(peers.xqa, functools.partial(paged, *shape), check=_check_pages),
             },
             op=ops.attention,
         )

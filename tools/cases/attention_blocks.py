@@ -108,6 +108,11 @@ def library(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
+def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    keys, values = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    return F.scaled_dot_product_attention(q, keys, values, is_causal=True)
+
+
 def padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), mask)
 
@@ -162,9 +167,9 @@ def _library(block: Block, runs: Callable[..., Any]) -> Contender:
 
 def _case(name: str, block: Block, trains: bool) -> Case:
     runs: Callable[..., Any] = with_gradients if trains else lambda run: run
-    others = {"flex": Contender(functools.partial(_flex, block, runs))}
+    others = {"FlexAttention": Contender(functools.partial(_flex, block, runs))}
     if not block.window:
-        others["library"] = _library(block, runs)
+        others["cuDNN"] = _library(block, runs)
     return Case(
         f"attention/{name}{'/training' * trains}",
         block.__call__,
@@ -179,15 +184,15 @@ def _case(name: str, block: Block, trains: bool) -> Case:
 
 def cases() -> Iterator[Case]:
     yield from (_case(name, block, trains) for name, block in BLOCKS.items() for trains in (False, True))
-    yield Case(
-        "attention/padded",
-        padded,
-        padded_inputs,
-        functools.partial(check, padded),
-        PADDED.moved_bytes,
-        PADDED.flops,
-        others={"library": _library(PADDED, lambda run: run)},
-    )
+    for name, function, block, inputs in (
+        ("padded", padded, PADDED, padded_inputs),
+        ("repeated", with_repeated_heads, BLOCKS["plain"], BLOCKS["plain"].inputs),
+    ):
+        others = {"cuDNN": _library(block, lambda run: run)}
+        checked = functools.partial(check, function)
+        yield Case(
+            f"attention/{name}", function, inputs, checked, block.moved_bytes, block.flops, others=others
+        )
 
 
 def searches() -> Iterator[Search]:

@@ -82,7 +82,6 @@ def _einsum_case(name: str, expr: str, inputs: Any, check: Any, elements: int, f
         moved_bytes=2 * elements,
         flops=flops,
         others={
-            "ops.einsum": Contender(lambda: functools.partial(ops.einsum, expr), ours=True),
             "DeepGEMM": Contender(functools.partial(peers.deep_gemm_einsum, expr)),
         },
         op=functools.partial(ops.einsum, expr),
@@ -134,7 +133,6 @@ def _linear_case(tokens: int, width: int, outputs: int, dtype: torch.dtype = tor
         moved_bytes=dtype.itemsize * (tokens * (width + outputs) + width * outputs),
         flops=2 * tokens * width * outputs,
         options={"fusion.batch_invariant": True},
-        others={"ops.matmul_persistent": Contender(lambda: ops.matmul_persistent, ours=True)},
         op=ops.matmul_persistent,
     )
 

@@ -1,29 +1,29 @@
 """Whole calls of `generate`: greedy, after a prompt, with random weights. A time is that of one new token.
 
 Inductor is what `generate` does by itself over a static cache. Ours is `hf.compile(model)`.
+FlexAttention does not take part: over a static cache, `transformers` 5.17 gives it a mask that is one token off.
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tools.cases import Case, Contender, formats, hybrids, invariant, models
+from tools import routes
+from tools.cases import Case, Contender, formats, models
 from tools.tokens import MOST_TOKENS, Tokens
 
-LLAMA_1B = {
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "tie_word_embeddings": True,
+# One of `models.MODELS`, and the sizes that differ from its own.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama-1b", {}),
+    "llama-int4": ("llama-1b", {}),
+    "qwen3-moe": ("qwen3-moe", {"num_hidden_layers": 6, "head_dim": 128}),
+    "qwen3.5": ("qwen3.5", {"num_hidden_layers": 8}),
 }
 ENDLESS = {"use_cache": True, "eos_token_id": None}
 CHECKED_TOKENS = 8
@@ -41,119 +41,73 @@ class Int4Linear(nn.Module):
         return formats.linear("int4", x, self.codes, self.scales, self.scales)
 
 
-def _int4_llama(device: str, **settings: Any) -> Any:
-    model = invariant.llama(device, **LLAMA_1B | settings)
-    for name, layer in [*model.model.layers.named_modules()]:
-        if isinstance(layer, nn.Linear):
-            model.model.layers.set_submodule(name, Int4Linear(layer))
-    return model
-
-
-MODELS: dict[str, Callable[..., Any]] = {
-    "llama": lambda device, **own: invariant.llama(device, **LLAMA_1B | own),
-    "llama-int4": _int4_llama,
-    "qwen3-moe": lambda device, **own: models.model(
-        "qwen3-moe", device, **{"num_hidden_layers": 6, "head_dim": 128} | own
-    ),
-    "qwen3.5": lambda device, **own: hybrids.model("qwen3.5", device, **{"num_hidden_layers": 8} | own),
-}
-
-
-def inputs(name: str, batch: int, tokens: int, device: str = "cuda", **settings: Any) -> list[Any]:
-    model = MODELS[name](device, **ENDLESS | settings).eval().requires_grad_(False)
+def inputs(name: str, batch: int, tokens: int, device: str = "cuda", **sizes: Any) -> list[Any]:
+    base, own = MODELS[name]
+    model = models.model(base, device, **ENDLESS | own | sizes).eval().requires_grad_(False)
+    for path, layer in [*model.model.layers.named_modules()]:
+        if name.endswith("int4") and isinstance(layer, nn.Linear):
+            model.model.layers.set_submodule(path, Int4Linear(layer))
     return [model, torch.randint(1, model.config.vocab_size, (batch, tokens), device=device)]
 
 
 class Generate:
-    """Calls `generate` on a twin of the model that it is first given, so that contenders share only weights."""
+    """Calls `generate` on a twin, with `settings`, of the model that it is first given."""
 
-    def __init__(self, compiles: bool = False, is_static: bool = True, **settings: Any) -> None:
-        """With `compiles`, the twin is given to `hf.compile`. `settings` are those of `generate`."""
-        self._compiles, self._is_static, self._settings = compiles, is_static, settings
-        self.model: Any = None
-        self.cache: Any = None
+    def __init__(self, settings: Sequence[routes.Setting] = (), is_static: bool = True) -> None:
+        self._settings, self._is_static = settings, is_static
+        self._model: Any = None
+        self._caches: dict[str, Any] = {}  # the static cache, under the name of its argument
 
     def __call__(self, model: Any, prompt: Tensor) -> list[Tensor]:
         """The whole text, and the logits behind each new token."""
-        if self.model is None:
+        if self._model is None:
             self._prepare(model, prompt)
         output = self.tokens(prompt, CHECKED_TOKENS, output_logits=True, return_dict_in_generate=True)
         return [output.sequences, torch.stack(output.logits, 1)]
 
-    def tokens(self, prompt: Tensor, count: int, **settings: Any) -> Any:
-        if self.cache is not None:
-            self.cache.reset()
-        settings |= self._settings | {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        return self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+    def tokens(self, prompt: Tensor, count: int, **arguments: Any) -> Any:
+        for cache in self._caches.values():
+            cache.reset()
+        arguments |= self._caches | {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        return self._model.generate(prompt, attention_mask=torch.ones_like(prompt), **arguments)
 
     def _prepare(self, model: Any, prompt: Tensor) -> None:
         from transformers import StaticCache
 
-        from fusion_backend import hf
-
-        self.model = copy.deepcopy(model, {id(weight): weight for weight in _weights(model)})
-        if self._compiles:
-            hf.compile(self.model)
+        self._model = routes.twin(model, self._settings)
         if self._is_static:
-            self.cache = StaticCache(model.config, prompt.shape[1] + MOST_TOKENS)
-            is_renamed = "cache" in inspect.signature(model.forward).parameters
-            self._settings["cache" if is_renamed else "past_key_values"] = self.cache
-
-
-def _weights(module: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
-
-
-@contextlib.contextmanager
-def _in_float32(model: Any) -> Iterator[None]:
-    """Widens each part only while it runs: all the experts at once would fill the GPU."""
-    narrow: list[tuple[Tensor, Tensor]] = []
-
-    def widen(part: nn.Module, _: Any) -> None:
-        narrow[:] = [(weight, weight.data) for weight in _weights(part) if weight.is_floating_point()]
-        for weight, data in narrow:
-            weight.data = data.float()
-
-    def restore(*_: Any) -> None:
-        for weight, data in narrow:
-            weight.data = data
-
-    with contextlib.ExitStack() as hooks:
-        for part in (model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head):
-            hooks.enter_context(part.register_forward_pre_hook(widen))
-            hooks.enter_context(part.register_forward_hook(restore, always_call=True))
-        yield
+            name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+            self._caches[name] = StaticCache(model.config, prompt.shape[1] + MOST_TOKENS)
 
 
 def check(result: Sequence[Tensor], given: Sequence[Any]) -> None:
-    """Against one float32 pass over the same text, by the norm of the error."""
-    (text, logits), model = result, given[0]
-    run = functools.partial(model, text[:, :-1], use_cache=False, logits_to_keep=logits.shape[1])
-    with _in_float32(model):
-        oracle = run().logits
-    error, baseline = (logits - oracle).norm(), (run().logits - oracle).norm()
-    assert error <= 2 * baseline, f"off by {error:.3g}; eager by {baseline:.3g}"
+    """Against one pass over the same text."""
+    text, logits = result
 
+    def score(model: Any, ids: Tensor) -> Tensor:
+        return model(ids, use_cache=False, logits_to_keep=logits.shape[1]).logits
 
-class _Generation(Case):
-    def contenders(self) -> dict[str, Contender]:
-        return dict(self.others)
+    models.check(score, logits, [given[0], text[:, :-1]])
 
 
 def _case(name: str, batch: int, tokens: int = 512, is_static: bool = True) -> Case:
-    others = {
-        "fusion": Contender(lambda: Generate(compiles=True, is_static=is_static), ours=True),
-        "inductor" if is_static else "eager": Contender(lambda: Generate(is_static=is_static)),
-    }
-    return _Generation(
+    settings = {"fusion": [routes.fusion()], "inductor" if is_static else "eager": []}
+    if "FLA" in models.MODELS[MODELS[name][0]].peers:
+        settings["FLA"] = [routes.fla("generate")]
+    return Case(
         f"generate/{name}/{batch}" + "/default_cache" * (not is_static),
-        Generate(disable_compile=True),
+        Generate(is_static=False),
         functools.partial(inputs, name, batch, tokens),
         check,
         moved_bytes=0,
-        others=others,
+        others={
+            who: Contender(functools.partial(Generate, own, is_static), ours=who == "fusion")
+            for who, own in settings.items()
+        },
         is_captured=False,
         timer=Tokens,
+        has_inductor=False,
+        is_model=True,
     )
 
 

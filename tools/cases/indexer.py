@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from fusion_backend.codegen.products import tiles
 from fusion_backend.testing import assert_accurate, in_float64
-from tools.cases import Case, Contender, Search
+from tools.cases import Case, Search
 
 WIDTH = 128
 _CHECKED = 64  # queries at a time. All their heads' scores are in memory, in float64.
@@ -42,11 +41,6 @@ def _check(result: Tensor, inputs: Sequence[Tensor]) -> None:
         assert bool((result[rows, seen:] == -1e4).all())
 
 
-def _without_the_pattern() -> Callable[..., Tensor]:
-    options: dict[str, Any] = {"fusion.disable": ["indexer"]}
-    return torch.compile(causal, backend="fusion", dynamic=False, options=options)
-
-
 def _case(queries: int, keys: int, heads: int = 64) -> Case:
     live = queries * keys - queries * (queries - 1) // 2
     return Case(
@@ -56,7 +50,6 @@ def _case(queries: int, keys: int, heads: int = 64) -> Case:
         _check,
         moved_bytes=2 * (queries * heads * (WIDTH + 1) + keys * WIDTH) + 4 * queries * keys,
         flops=2 * live * heads * WIDTH,
-        others={"without the pattern": Contender(_without_the_pattern)},
     )
 
 

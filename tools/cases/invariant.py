@@ -12,7 +12,7 @@ import torch
 from fusion_backend import ops
 from fusion_backend.lowerings.invariant import tiles
 from fusion_backend.testing import assert_accurate
-from tools.cases import Case, Contender, Search
+from tools.cases import Case, Search
 
 INVARIANT = {"fusion.batch_invariant": True}
 LLAMA = {
@@ -106,7 +106,6 @@ def _reduction_case(
         check,
         moved_bytes=4 * (example.numel() + plain(example, dim).numel()),
         options=INVARIANT,
-        others={f"ops.{ours.__name__}": Contender(lambda: functools.partial(ours, dim=dim), ours=True)},
         op=lambda x: ours(x, dim),
     )
 

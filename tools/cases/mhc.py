@@ -114,25 +114,6 @@ def check_gradients(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tenso
     assert_accurate(result, with_backward(layer)(*inputs), exact)
 
 
-def _apart() -> Callable[..., Any]:
-    options: dict[str, Any] = {"fusion.disable": ["mhc_post_pre"]}
-    return torch.compile(lambda *inputs: post_then_pre(*inputs), backend="fusion", options=options)
-
-
-def _dynamic(hidden: int) -> Callable[..., Any]:
-    """One graph for every token count, first traced at another. Dynamo always compiles one token apart."""
-    compiled = torch.compile(lambda *inputs: pre(*inputs), backend="fusion")
-    for tokens in (34, 65):
-        compiled(*pre_inputs(tokens, hidden))
-    return compiled
-
-
-def _check_sums(result: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-    x, weight = inputs[0].flatten(1).double(), inputs[1].double()
-    for splits, exact in zip(result, (x @ weight.T, x.square().sum(1)), strict=True):
-        torch.testing.assert_close(splits.double().sum(0), exact, rtol=1e-5, atol=1e-5)
-
-
 def pre_op(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return ops.mhc_pre_big_fuse(*inputs, mhc_post_mult_value=2.0)  # type: ignore[arg-type,misc]
 
@@ -165,8 +146,6 @@ def pre_case(tokens: int, hidden: int) -> Case:
         check_pre,
         moved_bytes=tokens * ((STREAMS + 1) * hidden * 2 + 20 * 4) + ROWS * STREAMS * hidden * 4,
         others={
-            "dynamic": Contender(functools.partial(_dynamic, hidden), ours=True),
-            "deep_gemm (product only)": Contender(peers.deep_gemm_product, check=_check_sums),
             "FlashInfer": Contender(peers.flashinfer_pre),
         },
         op=pre_op,
@@ -193,7 +172,6 @@ def post_pre_case(tokens: int, hidden: int) -> Case:
         check_post_then_pre,
         moved_bytes=hidden * (tokens * 20 + ROWS * STREAMS * 4),
         others={
-            "apart": Contender(_apart, ours=True),
             "FlashInfer": Contender(peers.flashinfer_post_then_pre),
         },
         op=post_then_pre_op,

@@ -118,13 +118,6 @@ def _check(function: Function, result: Sequence[Tensor], inputs: Sequence[Tensor
         assert error <= 0.006, f"result {at} is off by {error:.2%}"
 
 
-class _Unrolled(Case):
-    """Inductor alone would unroll the loop over chunks, and take many minutes to compile it."""
-
-    def contenders(self) -> dict[str, Contender]:
-        return {who: contender for who, contender in super().contenders().items() if who != "inductor"}
-
-
 def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
     kind = KINDS[name]
     runs: Function = with_gradients if trains else lambda run: run
@@ -139,16 +132,20 @@ def _case(name: str, batch: int, tokens: int, trains: bool = False) -> Case:
     def ours() -> Function:
         return runs(torch.compile(kind.call(fusion_backend.recurrence), backend="fusion", dynamic=False))
 
-    return _Unrolled(
+    return Case(
         f"recurrence/{name}/{batch}x{tokens}{'/training' * trains}",
         function,
         inputs,
         functools.partial(_check, runs(function)),
         moved_bytes=batch * tokens * kind.token_bytes * (2 if trains else 1),
-        others={"fusion": Contender(ours, ours=True), "FLA": Contender(lambda: runs(kind.peer()))},
+        others={
+            "fusion": Contender(ours, ours=True),
+            "FLA": Contender(lambda: runs(kind.peer()), is_slow=trains),
+        },
         runs=runs,
         is_captured=False,
         op=kind.op,
+        has_inductor=False,  # It would unroll the loop over chunks.
     )
 
 
