@@ -255,6 +255,7 @@ def test_a_product_that_must_be_widened_is_compared_with_the_users_own():
         ("wide", 32768, True, False),
         ("mixtral", 4096, False, True),
         ("mixtral", 16384, False, False),
+        ("mixtral", 2048, True, False),
     ],
 )
 def test_sorted_experts_fuse_unless_their_products_are_nearly_all(name, tokens, trains, is_fused):

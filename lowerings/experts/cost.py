@@ -11,10 +11,10 @@ from fusion_backend.codegen.device import Device
 from fusion_backend.lowerings.experts.layer import ExpertLayer
 
 _OPERATIONS_PER_BYTE = 150  # that the tensor cores do while memory moves it
-# For inference and for training: how much slower our products are, from how many pairs for each expert.
-_SLOWER = {False: (0.08, 1024), True: (0.16, 512)}
 _MOST_DECODED = 512  # pairs for each expert. Every tile of them decodes the weights again.
 _MEMORY_BOUND = 128  # pairs for each expert
+# For inference and for training: how much slower our products may be, above how many pairs for each expert.
+_SLOWER = {False: [(0.08, 1024)], True: [(0.08, _MEMORY_BOUND), (0.16, 512)]}
 
 
 def objection(
@@ -27,9 +27,8 @@ def objection(
 
     if layer.decodes and (trains or exceeds(_MOST_DECODED)):
         return "it is faster to decode the quantised weights once. Nothing needs to change."
-    slower, least = _SLOWER[trains]
     if device.capability == 90:
-        loses = _saved_share(layer) < slower and exceeds(least)
+        loses = any(_saved_share(layer) < slower and exceeds(least) for slower, least in _SLOWER[trains])
     else:  # Before Hopper PyTorch loops over the experts. After it, it has instructions that our tiles lack.
         loses = device.capability > 90 and exceeds(_MEMORY_BOUND)
     if loses:
