@@ -178,7 +178,8 @@ def _for_a_short_cache(op: Attention, segment: Segment, device: Device) -> list[
     count = caches * ix.ceildiv(tokens, split.tokens_per_step(segment, few))
     if count <= tiles.FEW_TILES_PER_MULTIPROCESSOR * device.multiprocessors:
         return [few]
-    return [tiles.SHORT_NARROW.on(device)] * (operands.width(segment) <= tiles.NARROW_HEAD)
+    is_narrow = operands.width(segment) <= tiles.NARROW_HEAD and caches <= tiles.MOST_NARROW_CACHES
+    return [tiles.SHORT_NARROW.on(device)] if is_narrow else []
 
 
 def _variants(

@@ -48,6 +48,7 @@ HALVES = Table(TABLE, "halves", SplitTile)  # 16-bit keys and values
 SHORT_FEW, SHORT_NARROW = (Tuned(TABLE, f"short/{name}", SplitTile) for name in ("few", "narrow"))
 SHORT_TOKENS, FEW_TILES_PER_MULTIPROCESSOR = 2048, 2
 NARROW_HEAD = 128  # bytes
+MOST_NARROW_CACHES = 256  # sequences times cache heads. The tile is tuned up to this many.
 COMPUTED = Table(TABLE, "computed", SplitTile)  # the others: wider, or computed element by element
 WIDE = Table(TABLE, "wide", SplitTile)  # of those, codes wider than 256 on Hopper, for many rows
 # The same where one decoded block of 16 bits is both keys and values, which leaves shared memory for 64 queries.

@@ -20,7 +20,12 @@ def inputs(batch, heads, tokens, size, device="cpu"):
 
 @pytest.mark.parametrize(
     ("sizes", "warps", "step", "next_waits"),
-    [((1, 8, 576, 64), 4, 64, True), ((4, 8, 576, 64), 1, 32, False), ((1, 1, 2049, 64), 1, 64, False)],
+    [
+        ((1, 8, 576, 64), 4, 64, True),
+        ((4, 8, 576, 64), 1, 32, False),
+        ((33, 8, 576, 64), 1, 64, False),
+        ((1, 1, 2049, 64), 1, 64, False),
+    ],
 )
 def test_the_sizes_choose_the_tile(sizes, warps, step, next_waits, without_inductor):
     with record_launches(run=False) as launched:
