@@ -103,10 +103,12 @@ def test_the_example_with_grpo_scores_with_the_samplers_bits(kernels, tmp_path, 
     policy.generate = sampling
     monkeypatch.setattr(ops, "log_softmax", lambda *args: (scored.append(log_softmax(*args)), scored[-1])[1])
     own = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 3, "max_steps": 2}
-    args = trl.GRPOConfig(**trainers.settings(tmp_path, generation_kwargs={"min_new_tokens": 3}, **own))
+    # TRL scores prompts and completions with more padding than it samples with. On a GPU it does so by default.
+    own |= {"pad_to_multiple_of": 8, "generation_kwargs": {"min_new_tokens": 3}}
+    args = trl.GRPOConfig(**trainers.settings(tmp_path, **own))
     names = {"prompts": trainers.sentences("prompt"), "tokenizer": trainers.tokenizer()}
     run_example("GRPOTrainer", tmp_path, policy=policy, grpo_args=args, reward=trainers.odd_tokens, **names)
     assert not kernels.breaks, kernels
     assert len(sampled) == len(scored) == 2
     for pair in zip(sampled, scored, strict=True):  # The trainer shuffles the rows.
-        assert sorted(pair[0].tolist()) == sorted(pair[1].tolist())
+        assert sorted(pair[0].tolist()) == sorted(pair[1][:, :3].tolist())
