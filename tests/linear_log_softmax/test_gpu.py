@@ -95,7 +95,9 @@ def test_returned_logits_have_no_copy_in_float32(options):
 
     x, w, y = inputs((4096,), trains=True)
     compiled = torch.compile(function, backend="fusion", options=options)
-    assert extra_bytes(lambda: compiled(x, w, y)) < len(x) * WORDS * 4
+    # A logit takes 2 bytes, and 2 more if the backward pass keeps its own, since the caller may overwrite it.
+    # A float32 copy would make that 6.
+    assert extra_bytes(lambda: compiled(x, w, y)) < len(x) * WORDS * 5
 
 
 def test_a_loss_over_65536_tokens_takes_a_fifth_of_its_logits_memory():
