@@ -241,10 +241,17 @@ def test_a_command_names_a_target_or_flags_that_exist(words, monkeypatch, capsys
     assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_demo(capsys):
