@@ -75,7 +75,8 @@ class Allocator:
         if torch.is_grad_enabled() or not _is_new(cache) or self._may_notice:
             return contextlib.nullcontext()
         device = self._model.device
-        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        autocast = is_cast and torch.get_autocast_dtype(device.type)
         known = self._known.setdefault((self._model.dtype, device, autocast), {})
         names = getattr(self._model.config.get_text_config(decoder=True), "layer_types", None) or ()
         kinds = [*zip(map(type, cache.layers), itertools.chain(names, itertools.repeat(None)), strict=False)]

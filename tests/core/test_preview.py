@@ -41,6 +41,16 @@ def test_a_model_on_the_meta_device_and_the_remedy_for_its_head():
     assert not report.breaks
 
 
+def test_a_compiled_model_on_the_meta_device_takes_a_new_cache():
+    config = transformers.Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=1)
+    with torch.device("meta"):
+        model, ids = transformers.Qwen3ForCausalLM(config).bfloat16(), torch.zeros(1, 1, dtype=torch.long)
+    cache = transformers.StaticCache(config, 512)
+    with torch.no_grad():
+        report = explain(hf.compile(model), gpu="H100")(ids, past_key_values=cache)
+    assert "projection" in {match.pattern for match in report.matches}
+
+
 def test_the_output_is_eagers_and_no_kernel_runs(without_inductor):
     inputs = post_inputs(256, hidden=512)
     with record_launches() as launched:
