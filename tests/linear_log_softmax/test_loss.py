@@ -137,7 +137,9 @@ def test_a_hook_on_a_result_is_kept(on_the_loss, calls):
         result.register_hook(lambda grad: grad * 3)
         return result.sum()
 
-    assert_trains(function, *head_inputs(trains=True))
+    # A tensor with a hook is never replaced. PyTorch 2.11 puts the hook on an alias of the result.
+    hooks_the_result = torch.__version__ >= "2.14"
+    assert_gradients(function, *head_inputs(trains=True), patterns=[] if hooks_the_result else [NAME])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
