@@ -66,7 +66,8 @@ def _matrices(graph: Graph) -> Iterator[fx.Node]:
 def _is_chunks_decay(total: fx.Node) -> bool:
     """Whether a cumulative sum becomes a masked matrix of decays between positions, which scales a product."""
     names = {target_name(node) for node in _after(total, _VIEWS | _MASKS | {"sub", "exp"})}
-    return names >= {"exp", "mul"} and bool(names & _MASKS)
+    scales = bool(names & {"mul", "einsum"})  # The pattern `einsum` may have absorbed the multiplication.
+    return "exp" in names and scales and bool(names & _MASKS)
 
 
 def _is_in_a_loop(total: fx.Node) -> bool:
