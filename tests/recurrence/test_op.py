@@ -42,7 +42,8 @@ def test_other_dtypes(kind, dtype, device):
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (128, 64), (96, 192), (256, 256), (16, 64), (24, 5)])
 @pytest.mark.quick(2)
 def test_head_sizes(kind, sizes, device):
-    assert_accurate_layer(*layer(kind, heads=(1, 1), sizes=sizes, state=False, device=device))
+    """Two heads: one head's gradient of the decay is mostly a single sum, which may cancel by chance."""
+    assert_accurate_layer(*layer(kind, heads=(2, 1), sizes=sizes, state=False, device=device))
 
 
 @pytest.mark.parametrize("length", [1, 4, 5, 63, 64, 65, 128])
