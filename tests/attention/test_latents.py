@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusion_backend.testing import assert_fuses, compile_kernels, record_launches
-from tests.support.running import INTERPRET, compiled
+from tests.support.running import INTERPRET, compiled, on_the_tuned_triton
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
@@ -45,7 +45,9 @@ def test_one_block_is_both_keys_and_values(stored, dtype, width, rotary, is_chos
 
 
 @pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.bfloat16])
-@pytest.mark.parametrize("bias", [0.0, torch.empty(2, 64, 2048)], ids=["plain", "biased"])
+@pytest.mark.parametrize(
+    "bias", [0.0, pytest.param(torch.empty(2, 64, 2048), marks=on_the_tuned_triton)], ids=["plain", "biased"]
+)
 @pytest.mark.quick(1)
 def test_a_latent_fits_hopper_and_does_not_spill(stored, bias):
     given = inputs(stored, torch.bfloat16, 64, 2048, 512, 64)

@@ -5,6 +5,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from torch.torch_version import TorchVersion
 
 from fusion_backend.testing import assert_accurate, in_float64, record_launches
 from tests.support.mhc.models import small_model
@@ -33,7 +35,13 @@ def as_two(tensors):
     return [tensors[0], *([torch.cat([t.flatten() for t in tensors[1:]])] if tensors[1:] else [])]
 
 
+def skip_if_dynamo_cannot_trace(family, checkpointing):
+    if family == "glm5_next" and checkpointing and TorchVersion(transformers.__version__) >= "5.27":
+        pytest.skip("its choice of kernel sets a global variable, which Dynamo refuses inside a checkpoint")
+
+
 def check(family, training, checkpointing, autocast, device):
+    skip_if_dynamo_cannot_trace(family, checkpointing)
     model = small_model(family, checkpointing).to(device).train(training)
     tokens = torch.randint(0, 32, (2, 6), device=device)
     exact = in_float64(lambda: run(copy.deepcopy(model).double(), tokens, training))
@@ -88,6 +96,7 @@ def test_every_step_fuses(family, mode, device):
 @pytest.mark.parametrize("family", QUICK)
 def test_every_gradient_is_as_accurate_as_eagers_under_autocast(family, checkpointing, device):
     """Over 32 batches: on a few, eager itself misses the bound once its weights change by 2e-5 of their size."""
+    skip_if_dynamo_cannot_trace(family, checkpointing)
     model, batches = (
         small_model(family, checkpointing).to(device).train(),
         torch.randint(0, 32, (32, 2, 6), device=device),

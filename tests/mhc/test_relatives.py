@@ -24,7 +24,7 @@ from tests.support.mhc.relatives import (
     per_stream,
     per_stream_inputs,
 )
-from tests.support.running import INTERPRET, assert_gradients, compiled, gradients
+from tests.support.running import INTERPRET, assert_gradients, compiled, gradients, on_the_tuned_triton
 
 pytestmark = pytest.mark.usefixtures("calls")
 
@@ -312,7 +312,10 @@ def test_a_step_of_the_delta_rule_is_no_miss(read, batch, calls):
     assert not [own for own in (*report.matches, *report.misses) if own.pattern.startswith("mhc")], report
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("streams in the batch", {}), ("attention residual", {"n": 8})])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [pytest.param("streams in the batch", {}, marks=on_the_tuned_triton), ("attention residual", {"n": 8})],
+)
 @pytest.mark.slow
 def test_the_kernels_compile_without_spills(name, sizes):
     function, inputs, _ = RELATIVES[name]

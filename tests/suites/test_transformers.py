@@ -35,7 +35,7 @@ LATENT = {
 ARCHITECTURES = {
     "llama": (GROUPED, {}),
     "gpt2": ({}, {}),
-    "bert": ({}, {}),
+    "bert": ({"attn_implementation": "eager"}, {}),
     "qwen3": (GROUPED | {"attn_implementation": "eager"}, {}),
     "gemma2": (GROUPED | {"attn_implementation": "eager"}, {}),
     "mixtral": (GROUPED | EXPERTS | {"num_local_experts": 4}, {"experts": 1}),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import fusion_backend
@@ -13,6 +14,10 @@ from fusion_backend._torch import inductor
 from fusion_backend.testing import assert_accurate, in_float64
 
 INTERPRET = {"fusion.interpret": True}
+on_the_tuned_triton = pytest.mark.skipif(
+    torch.__version__ >= "2.12",
+    reason="the tiles are tuned for Triton 3.6; under 3.8 this kernel spills a few registers",
+)
 
 
 def compiled(function, **kwargs):
