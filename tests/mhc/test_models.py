@@ -95,11 +95,11 @@ def test_every_step_fuses(family, mode, device):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", QUICK)
 def test_every_gradient_is_as_accurate_as_eagers_under_autocast(family, checkpointing, device):
-    """Over 32 batches: on a few, eager itself misses the bound once its weights change by 2e-5 of their size."""
+    """Over 64 batches: on 32, eager itself may miss the bound once its weights change by 2e-6 of their size."""
     skip_if_dynamo_cannot_trace(family, checkpointing)
     model, batches = (
         small_model(family, checkpointing).to(device).train(),
-        torch.randint(0, 32, (32, 2, 6), device=device),
+        torch.randint(0, 32, (64, 2, 6), device=device),
     )
 
     def stacked(*args):
