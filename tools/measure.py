@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tools import results
 from tools.cases import Case, Contender
 from tools.results import Entry
 from tools.sharing import SharedGpu, release
@@ -40,7 +41,7 @@ class Measurement:
         try:
             self._entries[name] = self._prepare(name, contender)
         except Exception as error:
-            self._entries[name] = failed(contender, f"{type(error).__name__}: {error}"[-1500:])
+            self._entries[name] = failed(contender, results.reason(error))
 
     def time(self, profile: bool) -> dict[str, Any]:
         case, entries = self._case, self._entries

@@ -39,6 +39,11 @@ def write(path: Path, records: Iterable[Record]) -> None:
     draft.replace(path)
 
 
+def reason(error: Exception) -> str:
+    """As an entry holds it."""
+    return f"{type(error).__name__}: {error}"[-1500:]
+
+
 def is_ours(contender: str) -> bool:
     return contender.startswith("fusion")
 

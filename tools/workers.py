@@ -16,6 +16,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from tools import results
+
 LOST = "its process died, or took too long"
 _PAUSE, _RESUME = "pause the others", "resume the others"
 _SHARE_ALONE = 0.2  # of the time limit, for which a job may keep the others waiting at one time
@@ -147,5 +149,5 @@ def _serve(work: Work, folder: str, pipe: Connection) -> None:
             result = work(job, pool)
         except Exception as error:
             traceback.print_exc()
-            result = Failure(f"{type(error).__name__}: {error}"[-1500:])
+            result = Failure(results.reason(error))
         pipe.send(result)

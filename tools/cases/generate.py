@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tools import routes
+from tools import results, routes
 from tools.cases import Case, Contender, formats, models
 from tools.tokens import MOST_TOKENS, Tokens
 
@@ -101,7 +101,7 @@ def _case(name: str, batch: int, tokens: int = 512, is_static: bool = True) -> C
         check,
         moved_bytes=0,
         others={
-            who: Contender(functools.partial(Generate, own, is_static), ours=who == "fusion")
+            who: Contender(functools.partial(Generate, own, is_static), ours=results.is_ours(who))
             for who, own in settings.items()
         },
         is_captured=False,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tools import routes
+from tools import results, routes
 from tools.cases import Case, Contender
 from tools.cases.invariant import INVARIANT, cache_tensors, llama, step
 
@@ -153,7 +153,7 @@ def _case(
     contenders = {
         who: Contender(
             functools.partial(_on_a_twin, function, settings),
-            ours=who.startswith("fusion"),
+            ours=results.is_ours(who),
             is_slow=any(fnmatch.fnmatch(f"{label}/{who}", pattern) for pattern in _SLOW),
         )
         for who, settings in _settings(name, trains, invariant).items()
