@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusion_backend.testing import assert_fuses, compile_kernels, record_launches
-from tests.support.running import INTERPRET, compiled, on_the_tuned_triton
+from tests.support.running import INTERPRET, UNTUNED_SPILL, compiled
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
@@ -46,10 +46,11 @@ def test_one_block_is_both_keys_and_values(stored, dtype, width, rotary, is_chos
 
 @pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.bfloat16])
 @pytest.mark.parametrize(
-    "bias", [0.0, pytest.param(torch.empty(2, 64, 2048), marks=on_the_tuned_triton)], ids=["plain", "biased"]
+    ("bias", "spill"), [(0.0, 0), (torch.empty(2, 64, 2048), UNTUNED_SPILL)], ids=["plain", "biased"]
 )
 @pytest.mark.quick(1)
-def test_a_latent_fits_hopper_and_does_not_spill(stored, bias):
+def test_a_latent_fits_hopper_and_does_not_spill(stored, bias, spill):
     given = inputs(stored, torch.bfloat16, 64, 2048, 512, 64)
     found = compile_kernels(compiled(attend), *given, None, bias)
-    assert [own.spilled_bytes for own in found if own.kernel.name == "attention_split"] == [0]
+    [split] = [own for own in found if own.kernel.name == "attention_split"]
+    assert split.spilled_bytes <= spill

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-import triton
 
 from fusion_backend import ops
 from fusion_backend.lowerings.attention.sdpa import attention
 from fusion_backend.testing import assert_snapshot, compile_kernels
+from tests.support.running import IS_TUNED_TRITON
 
 
 def sdpa_call(queries, tokens, mask=None, depth=128, dtype=torch.bfloat16):
@@ -34,7 +34,7 @@ OTHERS = {
     "sdpa_float32": lambda: sdpa_call(301, 301, depth=64, dtype=torch.float32),
 }
 # Bytes. With a mask as data, both accumulators and the loop over first keys fill a thread's 255 registers.
-MASKED = 128 if triton.__version__.startswith("3.6") else 448  # The tiles are chosen for Triton 3.6.
+MASKED = 128 if IS_TUNED_TRITON else 448
 SPILLS = {"sdpa_masked": MASKED, "sdpa_biased": MASKED, "sdpa_wide": MASKED, "sdpa_float32": 8}
 
 

@@ -24,7 +24,7 @@ from tests.support.mhc.relatives import (
     per_stream,
     per_stream_inputs,
 )
-from tests.support.running import INTERPRET, assert_gradients, compiled, gradients, on_the_tuned_triton
+from tests.support.running import INTERPRET, UNTUNED_SPILL, assert_gradients, compiled, gradients
 
 pytestmark = pytest.mark.usefixtures("calls")
 
@@ -313,15 +313,15 @@ def test_a_step_of_the_delta_rule_is_no_miss(read, batch, calls):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"),
-    [pytest.param("streams in the batch", {}, marks=on_the_tuned_triton), ("attention residual", {"n": 8})],
+    ("name", "sizes", "spill"),
+    [("streams in the batch", {}, UNTUNED_SPILL), ("attention residual", {"n": 8}, 0)],
 )
 @pytest.mark.slow
-def test_the_kernels_compile_without_spills(name, sizes):
+def test_the_kernels_compile_without_spills(name, sizes, spill):
     function, inputs, _ = RELATIVES[name]
     fused, given = compiled(function, dynamic=False), learned(inputs(2, 512, hidden=4096, **sizes))
     binaries = compile_kernels(lambda: gradients(fused, *given))
-    assert {binary.kernel.name: binary.spilled_bytes for binary in binaries if binary.spilled_bytes} == {}
+    assert {own.kernel.name: own.spilled_bytes for own in binaries if own.spilled_bytes > spill} == {}
 
 
 def test_a_post_step_stays_in_the_report_when_the_pre_step_takes_its_copy_of_a_gate():

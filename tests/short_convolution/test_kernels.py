@@ -10,7 +10,7 @@ from torch._inductor.utils import sympy_product
 import fusion_backend
 from fusion_backend.testing import assert_snapshot, compile_kernels, record_launches, through_inductor
 from tests.support.convolutions import channels_last, inputs, prefill, step
-from tests.support.running import INTERPRET, assert_gradients, compiled, on_the_tuned_triton
+from tests.support.running import INTERPRET, UNTUNED_SPILL, assert_gradients, compiled
 
 
 def unfilled(batch, tokens, taps=4, trains=False):
@@ -31,8 +31,7 @@ def test_snapshots(calls):
     ("taps", "capability"),
     [
         (4, 90),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(16, 90), (4, 89), (4, 100)]),
-        pytest.param(4, 80, marks=[pytest.mark.slow, on_the_tuned_triton]),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(16, 90), (4, 80), (4, 89), (4, 100)]),
     ],
 )
 def test_the_loads_are_pipelined_and_nothing_spills(taps, capability, calls):
@@ -42,7 +41,8 @@ def test_the_loads_are_pipelined_and_nothing_spills(taps, capability, calls):
     )
     assert len(binaries) == 2
     for binary in binaries:
-        assert (binary.spilled_bytes, "cp.async" in binary.ptx, "atom." in binary.ptx) == (0, True, False)
+        assert binary.spilled_bytes <= (UNTUNED_SPILL if capability == 80 else 0)
+        assert ("cp.async" in binary.ptx, "atom." in binary.ptx) == (True, False)
 
 
 @pytest.mark.slow

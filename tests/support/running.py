@@ -6,18 +6,16 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
+import triton
 
 import fusion_backend
 from fusion_backend._torch import inductor
 from fusion_backend.testing import assert_accurate, in_float64
 
 INTERPRET = {"fusion.interpret": True}
-on_the_tuned_triton = pytest.mark.skipif(
-    torch.__version__ >= "2.12",
-    reason="the tiles are tuned for Triton 3.6; under 3.8 this kernel spills a few registers",
-)
+IS_TUNED_TRITON = triton.__version__.startswith("3.6")  # The tiles are chosen for this version.
+UNTUNED_SPILL = 0 if IS_TUNED_TRITON else 56  # bytes, for the few kernels that spill under a later one
 
 
 def compiled(function, **kwargs):
