@@ -35,8 +35,8 @@ _TRAINED = (
 _RELATIVES = ("hyper", "manifold", "attention_residual")
 MODELS = {
     "generate": _named(
-        "generate/{}", "llama/1", "llama/1/default_cache", "llama/32", "llama-int4/1", "qwen3-moe/1", "qwen3-moe/32",
-        "qwen3.5/1",
+        "generate/{}", "llama/1", "llama/1/default_cache", "llama/32", "llama/256", "llama-int4/1", "qwen3-moe/1",
+        "qwen3-moe/32", "qwen3.5/1",
     ),
     "prefill": _named("model/{}/prefill", *_TRAINED, "kimi-linear", "nemotron-h", "v3.2", "v4-compressed"),
     "training": _named("model/{}/training", *_TRAINED),
@@ -49,9 +49,9 @@ BLOCKS = {
     "decode steps": _named("model/llama/decode{}", 1, 16),
     "int8 caches": _named("attention/{}", "1x2048", "1x6053", "1x131072", "32x8192", "1x2048_of_131072"),
     "packed": _named(
-        "formats/{}", "int4_1x8192", "int4_32x8192", "int4_32x8192/32_heads", "int8_32x8192/32_heads", "nvfp4_32x8192",
-        "mxfp4_32x8192", "latent", "chosen_latent", "int8_weight_1", "int8_weight_64", "int4_weight_1",
-        "int4_weight_64", "int4_in_bfloat16_weight_1",
+        "formats/{}", "int4_1x8192", "int4_32x8192", "nvfp4_32x8192", "mxfp4_32x8192",
+        *_named("{}_32x8192/32_heads", "int8", "int4", "int4_with_zeros", "hf_int4"), "latent", "chosen_latent",
+        "int8_weight_1", "int8_weight_64", "int4_weight_1", "int4_weight_64", "int4_in_bfloat16_weight_1",
     ) + _named("torchao/{}/1", "int8", "int4", "float8", "nvfp4"),
     "experts": _named(
         "experts/{}", "qwen3/1", "qwen3/32", "qwen3/256", "qwen3/8192", "qwen3/8192/skewed", "qwen3/8192/training",

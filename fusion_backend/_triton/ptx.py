@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ def _round_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
     return pairs.view(torch.int32).numpy().view(np.uint32).ravel()
 
 
+def _fma_of_pairs(dtype: torch.dtype, *registers: np.ndarray) -> np.ndarray:
+    a, b, c = (torch.from_numpy(own.view(np.int16)).view(dtype).double() for own in registers)
+    return (a * b + c).to(dtype).view(torch.int32).numpy().view(np.uint32)
+
+
 def _signed_field(word: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
     return ((word << 32 - start - length).view(np.int32) >> (32 - length).view(np.int32)).view(np.uint32)
 
@@ -47,6 +53,8 @@ def _shuffle(value: np.ndarray, lane: np.ndarray, *_: np.ndarray) -> np.ndarray:
 
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cvt.rn.bf16x2.f32": _round_pair,
+    "fma.rn.f16x2": functools.partial(_fma_of_pairs, torch.float16),
+    "fma.rn.bf16x2": functools.partial(_fma_of_pairs, torch.bfloat16),
     "add.s32": np.add,
     "sub.s32": np.subtract,
     "mov.b32": np.copy,

@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from fusion_backend.codegen import naming, printer, tables
+from fusion_backend.codegen import halves, naming, printer, tables
 from fusion_backend.codegen.plan import Planner
 from fusion_backend.codegen.tile import Tile, block_for
 from fusion_backend.ir import algebra, codes
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.codes import Field
 from fusion_backend.ir.index import Axis, Expr
 from fusion_backend.ir.term import Term
 
@@ -152,16 +151,18 @@ def in_planes(
         ]
     planes = [tm.substitute(plane, ix.flattened([*kept], word)) for plane in found.planes]
     variables = [f"{name}_plane{at}" for at in range(len(planes))] if found.within else [name]
-    is_whole = all(plane.free >= {down, word} for plane in planes)  # Else it must be broadcast.
-    if dtype == torch.float16 and found.are_fields and is_whole:
-        lines += _as_halves(tile, name, variables, [*filter(None, map(codes.field_of, planes))])
-        return Decoded("\n".join(lines), tuple(variables), extents, found.within)
     lines += _shared_reads(tile, name, found.planes, {down: height}, kept, word)
+    mask = tile.mask([word, down] if pads_down else [word])
+    scaled = halves.as_scaled(planes, dtype) if found.within else []
+    if scaled and all(own.field.word.free >= {down, word} for own in scaled):  # Else it must be broadcast.
+        lines += halves.statements(tile, name, dict(zip(variables, scaled, strict=True)), dtype)
+        if mask and not found.are_fields:
+            lines += [f"{variable} = tl.where({mask}, {variable}, 0.0)" for variable in variables]
+        return Decoded("\n".join(lines), tuple(variables), extents, found.within)
     notes: list[str] = []
     planes = algebra.inline(planes, lambda part: _without_conversion(part, notes))
     lines += tables.looked_up(tile, name, planes, shape)
     lines += [*dict.fromkeys(notes), tile.assign(**dict(zip(variables, planes, strict=True)))]
-    mask = tile.mask([word, down] if pads_down else [word])
     for variable, plane in zip(variables, planes, strict=True):
         value = f"tl.where({mask}, {variable}, 0.0)" if mask else variable
         value = value if plane.free >= {down, word} else f"tl.broadcast_to({value}, {shape})"
@@ -222,35 +223,8 @@ def _shared_reads(
     return lines
 
 
-def _as_halves(tile: Tile, name: str, variables: Sequence[str], fields: Sequence[Field]) -> list[str]:
-    """Statements that leave each field in its variable as float16, two elements to an instruction."""
-    halves: dict[Term, str] = {}
-    lines = [
-        "# A code n, put under a float16's exponent, reads as a power of two plus n. 0x6a is (a & b) ^ c."
-    ]
-    for variable, field in zip(variables, fields, strict=True):
-        skipped, field = field.lowered(below=16, by=16)
-        half = tm.cast(codes.shifted(field.word, skipped), torch.int16)
-        word = halves.setdefault(half, f"{name}_words{len(halves) or ''}")
-        moved, field = field.lowered(below=10, by=8)
-        exponent = (25 - field.shift) << 10
-        folded = field.offset if 0 <= -field.offset << field.shift < 1024 else 0  # into the same subtraction
-        mask, base, bias = (
-            hex(0x10001 * (above | n << field.shift))
-            for above, n in ((0, field.mask), (exponent, field.flip), (exponent, -folded))
-        )
-        lines += [
-            f"{variable} = tl.inline_asm_elementwise(",
-            f'    "{{ .reg .b32 n, bias; shr.b32 n, $1, {moved}; lop3.b32 n, n, {mask}, {base}, 0x6a;"',
-            f'    " mov.b32 bias, {bias}; sub.f16x2 $0, n, bias; }}",',
-            f'    "=r,r", [{word}], tl.float16, is_pure=True, pack=2,',
-            ")" + f" + {field.offset}" * (folded != field.offset),
-        ]
-    return [tile.assign(**{variable: half for half, variable in halves.items()}), *lines]
-
-
 def _without_conversion(term: Term, notes: list[str]) -> Term | None:
-    """A code as a float32, in the same way. The instruction that converts an integer is several times slower.
+    """A code as a float32, by way of its mantissa. The instruction that converts an integer is several times slower.
 
     `notes` gains the kernel's comments on the constants.
     """

@@ -4,6 +4,9 @@
 
 This works where each factor but the codes varies with the token or with the element, and not with both. The two sums
 cancel, which costs bits that a product in 16 bits has to spare. In float32 a zero point stays beside its codes.
+
+Where sums cancel, `x · scale` goes to the tensor cores in two pieces. One piece does for 4-bit values in bfloat16:
+counted from their middle, the codes are at most 8, which takes just the three bits that float16 has over bfloat16.
 """
 
 from __future__ import annotations
@@ -53,10 +56,12 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
         score = _replaced(score, product_at(which), parts)
     values, factors = segment.values, list(segment.factors)
     addends, parts = _addends(values, segment.token), []
-    for addend in addends:
+    centred = _centred(addends, values) if result.dtype == values.dtype == torch.bfloat16 else []
+    for addend in centred or addends:
         left = _times(segment.values.left, addend.by_token)
         if addend.codes:
-            values = CacheProduct(left, addend.codes, values.axis, values.dtype, cancels=len(addends) > 1)
+            cancels = len(addends) > 1 and not centred
+            values = CacheProduct(left, addend.codes, values.axis, values.dtype, cancels)
         else:
             factors.append(left)
         total = accumulator_of(segment.name) if addend.codes else sum_of(segment.name, len(factors) - 1)
@@ -82,6 +87,22 @@ def _addends(product: CacheProduct, token: Axis) -> list[Addend]:
     return found if may_cancel and sum(addend.codes is not None for addend in found) == 1 else []
 
 
+def _centred(addends: list[Addend], product: CacheProduct) -> list[Addend]:
+    """The same sum with codes from -8 to 7, if it is 4-bit codes and a zero point for each token. Otherwise nothing."""
+    if len(addends) != 2 or addends[0].by_element is not addends[1].by_element:
+        return []
+    coded, rest = sorted(addends, key=lambda addend: addend.codes is None)
+    assert coded.codes
+    fields = [*map(codes.field_of, codes.packing(coded.codes, product.axis).planes)]
+    middles = {field.offset + 8 if field and field.width == 4 else None for field in fields}
+    if len(middles) > 1 or (middle := middles.pop()) is None:
+        return []
+    return [
+        dataclasses.replace(coded, codes=tm.cast(coded.codes, torch.float32) - middle),
+        dataclasses.replace(rest, by_token=tm.cast(coded.by_token, torch.float32) * middle + rest.by_token),
+    ]
+
+
 def _expanded(term: Term, token: Axis, element: Axis) -> list[Addend]:
     factors = [
         tm.cast(factor, torch.float32) if factor.dtype.itemsize == 1 else factor
@@ -104,7 +125,8 @@ def _opened(factor: Term, token: Axis, element: Axis) -> list[Addend]:
     if factor.op == "cast" and factor.dtype.is_floating_point:
         # Integers may become floats earlier if they are only chosen among, or too wide to wrap around.
         [inner] = factor.args
-        factor = inner if inner.op == "where" or inner.dtype in (torch.int32, torch.int64) else factor
+        may_skip = inner.op == "where" or inner.dtype in (torch.int32, torch.int64)
+        factor = inner if may_skip or algebra.is_skippable(factor) else factor
     if factor.op in ("add", "sub"):
         a, b = (tm.cast(arg, torch.float32) for arg in factor.args)
         sides = [_expanded(side, token, element) for side in (a, b if factor.op == "add" else -b)]

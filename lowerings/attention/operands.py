@@ -94,8 +94,9 @@ def width(segment: Segment) -> int:
 
     def own(product: CacheProduct) -> int:
         if are_fields(product):
-            # Beside a zero point the other side has two pieces, which take the registers.
-            return block(product) // (1 if product.cancels else 2)
+            # Two pieces of the other side would take the registers that this saves.
+            is_stored = product is not segment.values and _query_bits(product) <= _BITS[torch.float16]
+            return block(product) // (1 if product.cancels and not is_stored else 2)
         if codes_of(product.cached) or are_packed(product, segment.token):
             return block(product)
         return block(product) * max(2, _bytes_beside_codes(product, segment.token) // 2)

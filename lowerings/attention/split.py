@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,8 +22,6 @@ from fusion_backend.lowerings.attention.operands import CACHED
 from fusion_backend.lowerings.attention.segment import ONE, Segment, product_at
 from fusion_backend.lowerings.attention.skipping import Mask, Scan
 from fusion_backend.lowerings.attention.term_op import TEMPLATES
-
-TOKEN = Axis("token", CACHED.size)  # the same tokens, along a tile of scores
 
 
 @dataclass(frozen=True)
@@ -85,26 +83,29 @@ def plan(
     step = tokens_per_step(segment, tile)
     keys = tuple(operands.in_stored_order(operands.in_words(product, planner)) for product in segment.keys)
     segment = replace(segment, keys=keys, values=operands.in_words(segment.values, planner))
-    scores = Tile(planner, {row: tile.rows, TOKEN: step})
+    holes = {"score": mask.score, "value_scale": segment.values.left}
+    holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
+    holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
+    token = _token_axis(segment, holes.values())
+    holes = {name: tm.substitute(t, {segment.token: token}) for name, t in holes.items() if t is not ONE}
+    scores = Tile(planner, {row: tile.rows, token: step})
     in_cache = functools.partial(tm.substitute, mapping={segment.token: CACHED})
     out = scores.sibling({row: tile.rows, channel: operands.block(segment.values)})
     limits = {name: limit for name, limit in (("first", mask.first), ("last", mask.last)) if limit}
     by_row = [name for name, limit in limits.items() if row in limit.free]
-    holes = {"score": mask.score, "value_scale": segment.values.left}
-    holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
-    holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
-    holes = {name: tm.substitute(t, {segment.token: TOKEN}) for name, t in holes.items() if t is not ONE}
     shared = operands.keys_that_are_values(segment)
     products = [_keys(segment, at, mask, row, tile, step, scores, at == shared) for at in range(len(keys))]
     held_in = None if shared is None else f"k{products[shared].suffix}"
     values = operands.values(segment.values.map(in_cache), scores, step, tile.rows, result_dtype, held_in)
     block = Axis("block", ix.ceildiv(row.size, tile.rows))
     grid = Grid.over([*partials.caches[:-1], partials.part, *partials.caches[-1:], block])
+    stages = tile.num_stages + tiles.GATHER_STAGES * operands.is_gathered(segment)
     planner.launch(
         TEMPLATES / "attention_split.py.jinja",
         grid.when(active),
         num_warps=tile.num_warps,
-        num_stages=tile.num_stages + tiles.GATHER_STAGES * operands.is_gathered(segment),
+        num_stages=stages,
+        stages=stages,
         varying=growing_sizes([segment]),
         name=f"attention_{segment.name}split",
         torch=torch,
@@ -139,6 +140,15 @@ def plan(
             out.write(partials.accumulator, "accumulator"),
         ],
     )
+
+
+def _token_axis(segment: Segment, holes: Iterable[Term]) -> Axis:
+    """The tokens along a tile of scores. The template drops whatever the holes give past `last`.
+
+    So their loads go on to the cache's end, and need no mask for each element, which would keep 16-bit scales out of
+    Triton's pipeline. Only where a value is used as an index do they stop at `last`.
+    """
+    return Axis("token", CACHED.size if any(read.args for read in tm.reads(*holes)) else segment.token.size)
 
 
 def _watched(keys: Sequence[operands.CachedOperand], values: operands.CachedOperand) -> list[str]:

@@ -183,13 +183,15 @@ def test_a_cache_in_the_rows_of_a_wider_tensor(name, offset):
     fuses(function, q, keys, values, used)
 
 
-@pytest.mark.parametrize("name", ["two_in_a_byte", "with_zero_points", "in_groups_with_offsets"])
+@pytest.mark.parametrize(
+    "name", ["two_in_a_byte", "with_zero_points", "with_offsets", "in_groups_with_offsets"]
+)
 @pytest.mark.parametrize("magnitude", [1e-20, 1e15])
 @pytest.mark.quick(2)
 def test_scales_of_any_size_and_nan_past_the_length(name, magnitude):
     function, q, keys, values, used = attention_over(name)
     for cache in (keys, values):
-        for part in cache[1 : 2 + (name == "in_groups_with_offsets")]:
+        for part in cache[1 : 2 + name.endswith("with_offsets")]:
             part *= magnitude
     q /= magnitude
     expected = in_float64(function, q, keys, values, used) / magnitude
@@ -197,6 +199,30 @@ def test_scales_of_any_size_and_nan_past_the_length(name, magnitude):
         cache[1][0, :, used[0] :] = math.nan
     found = compiled(function)(q, keys, values, used) / magnitude
     torch.testing.assert_close(found.double(), expected, rtol=2e-2, atol=5e-3)
+
+
+@pytest.mark.parametrize("zero", [0, 8, 15])
+@pytest.mark.parametrize("tokens", [10, 300])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.quick(3)
+def test_values_within_a_step_of_their_zero_point_are_as_accurate_as_eagers(zero, tokens, dtype):
+    """The sum over the codes and the sum over the zero points cancel most there."""
+    function, q, keys, (_, scale, _), used = attention_over("with_zero_points", tokens=tokens, dtype=dtype)
+    codes = (zero + torch.randint(-1, 2, (2, *keys[0].shape))).clamp(0, 15).to(torch.uint8)
+    values = codes[0] | codes[1] << 4, scale, torch.full_like(scale, zero)
+    assert_fuses(function, q, keys, values, used, patterns=["quantized_attention"])
+
+
+@pytest.mark.parametrize("name", ["two_in_a_byte", "with_zero_points", "with_offsets"])
+@pytest.mark.quick(1)
+def test_scales_for_each_token_are_loaded_ahead_and_stay_out_of_the_products(name):
+    function, q, *caches, used = attention_over(name, heads=(32, 8), tokens=1024, size=128)
+    caches = [(codes, *(scale.bfloat16() for scale in scales)) for codes, *scales in caches]
+    [walk, _] = compile_kernels(compiled(function), q, *caches, used)
+    loop = walk.ttgir.partition("scf.for")[2].partition("scf.yield")[0]
+    assert loop.count("tt.dot") == 1 + 4  # the keys, and one for each plane of the values
+    assert "tt.load" not in loop
+    assert "bf16x2" not in walk.ptx
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -69,6 +69,11 @@ def with_zero_points(packed, scale, zero):
     return (nibbles(packed) - zero) * scale
 
 
+@stored_as(lambda s: (words(s, 2), scales(s, dtype=torch.bfloat16), -8 * scales(s, dtype=torch.bfloat16)))
+def with_offsets(packed, scale, offset):
+    return nibbles(packed).float() * scale + offset
+
+
 @stored_as(lambda s: (words(s, 2), scales(s, 16, torch.bfloat16), -8 * scales(s, 16, torch.bfloat16)))
 def in_groups_with_offsets(packed, scale, offset):
     return in_groups(nibbles(packed).float(), scale) + offset.repeat_interleave(16, -1)

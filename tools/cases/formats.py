@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_backend.codegen.products import tiles as einsum_tiles
+from fusion_backend.hf import formats as hf_formats
 from fusion_backend.lowerings.attention import tiles as attention_tiles
 from fusion_backend.testing import in_float64
 from tools.cases import Case, Search
@@ -43,11 +44,13 @@ FORMATS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int, torch.
     "int8": (lambda c, s, _: _scaled(c, s), 8, torch.int8),
     "int4": (lambda c, s, _: _scaled(_nibbles(c).float() - 8, s), 4, torch.uint8),
     "int4_in_bfloat16": (lambda c, s, _: _scaled(_nibbles(c).to(s.dtype) - 8, s), 4, torch.uint8),
+    "int4_with_zeros": (lambda c, s, _: (_nibbles(c) - 30 * s[..., 1:]) * s[..., :1], 4, torch.uint8),
+    "hf_int4": (lambda c, s, _: hf_formats.FORMATS["int4"].decode(c, s), 4, torch.uint8),
     "int32_words": (lambda c, s, _: _scaled(_from_words(c) - 8, s), 4, torch.int32),
     "nvfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], s.float()), 4, torch.uint8),
     "mxfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], (s - 127.0).exp2()), 4, torch.uint8),
 }
-_SCALES = {"nvfp4": torch.float8_e4m3fn, "int4_in_bfloat16": torch.bfloat16}
+_SCALES = {"nvfp4": torch.float8_e4m3fn, "int4_in_bfloat16": torch.bfloat16, "hf_int4": torch.bfloat16}
 
 
 def stored(name: str, shape: Sequence[int], group: int, device: str) -> list[Tensor]:
@@ -138,7 +141,9 @@ def cases() -> Iterator[Case]:
     yield _cache_case("int4", sequences=1)
     for name, group in (("int4", SIZE), ("int32_words", SIZE), ("nvfp4", 16), ("mxfp4", 32)):
         yield _cache_case(name, group)
-    yield from (_cache_case(name, heads=(32, 8)) for name in ("int4", "int8"))
+    # A zero point or a minimum is stored like a second scale, so those formats halve their groups.
+    for name, group in (("int8", SIZE), ("int4", SIZE), ("int4_with_zeros", SIZE // 2), ("hf_int4", 16)):
+        yield _cache_case(name, group, heads=(32, 8))
     yield from LATENTS
     yield from (_weight_case("int4_in_bfloat16", rows) for rows in (1, 16))
     yield from (_weight_case(name, rows) for name in WEIGHT_GROUPS for rows in (1, 16, 64, 256))

@@ -115,6 +115,7 @@ def cases() -> Iterator[Case]:
     yield _case("llama", 1)
     yield _case("llama", 1, is_static=False)
     yield _case("llama", 32)
+    yield _case("llama", 256, tokens=128)
     yield _case("llama-int4", 1)
     yield _case("qwen3-moe", 1)
     yield _case("qwen3-moe", 32, tokens=128)
