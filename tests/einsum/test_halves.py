@@ -85,3 +85,12 @@ def test_what_would_be_rounded_twice_stays_in_float32(form, device):
 def test_the_instructions_exist_on_the_a100():
     function, *inputs = decoder("centred", with_an_offset, torch.bfloat16, "cpu")
     assert "fma.rn.bf16x2" in compile_kernels(compiled(function), *inputs, capability=80)[0].ptx
+
+
+def test_a_scale_for_128_codes_is_loaded_ahead():
+    def linear(x, packed, scale):
+        return F.linear(x, scaled(CODES["centred"](packed), scale, None))
+
+    x, scale = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((1, 4096), (14336, 32)))
+    [binary] = compile_kernels(compiled(linear), x, torch.empty(14336, 2048, dtype=torch.uint8), scale)
+    assert "tt.load" not in binary.ttgir

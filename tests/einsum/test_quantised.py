@@ -340,9 +340,9 @@ def test_any_integer_code_decodes_exactly_as_in_eager(seed):
     dtype = rng.choice([torch.uint8, torch.int8, torch.int16, torch.int32])
 
     def function(x, packed):
-        return x @ join([low(packed & 127), high(packed >> 2)], -1).flatten(1).T
+        return x @ join([low(packed & 127), high(packed >> 2)], -1).flatten(1).T.to(x.dtype)
 
-    inputs = torch.eye(32), words((32, 16), 1, dtype)
+    inputs = torch.eye(32, dtype=(torch.float32, torch.bfloat16)[seed % 2]), words((32, 16), 1, dtype)
     with record_launches() as launched:
         assert torch.equal(compiled(function)(*inputs), function(*inputs))
     assert launched or function(*inputs).unique().numel() <= 2  # All bits were shifted out.

@@ -27,7 +27,7 @@ from fusion_backend.codegen.products.results import (
 from fusion_backend.codegen.products.schedule import Schedule, schedules
 from fusion_backend.codegen.products.tiles import Tables, Tiling
 from fusion_backend.codegen.tile import Tile, block_for
-from fusion_backend.ir import codes
+from fusion_backend.ir import codes, pieces
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis, Expr
@@ -82,7 +82,7 @@ def tables_for_sums(
     """Only one product with one result is ever split. Other sums share the registers of one product's tile."""
     tables = _tables(sums, device, aligned)
     if sums.is_one_product and [output.element.indices for output in outputs] == [sums.first.axes]:
-        return tables
+        return _deepened(tables, sums.first) if aligned and sums.first.decodes else tables
     whole = (_shared(row, sums, widest_hole(outputs)) for row in tables.whole if len(row.panels) == 1)
     return Tables(tuple(whole), ())
 
@@ -99,6 +99,19 @@ def _tables(sums: Sums, device: Device, aligned: bool) -> Tables:
         is_direct = aligned and not sums.pads_small and all(product.is_direct for product in sums.products)
         tables = tiles.half(device) if is_direct else tiles.HALF
     return device.tile(tiles.WHOLE_TABLE, tables)
+
+
+def _deepened(tables: Tables, product: Product) -> Tables:
+    """Doubles the step where a thread would load a single 16-bit scale, since Triton pipelines no load of two bytes."""
+    k, (*others, smallest) = product.summed[-1], tables.whole
+    scales = [r for r in tm.reads(product.left) if r.dtype == product.operand_dtype and k in r.free]
+    if not scales or product.operand_dtype.itemsize != 2 or k.size % (2 * smallest.depth):
+        return tables
+    count = smallest.rows * smallest.depth // pieces.digits(scales, [k])[k][-1].size  # in one step
+    if count != 32 * smallest.num_warps or not codes.packing(product.left, k).within:
+        return tables
+    deep = dataclasses.replace(smallest, depth=2 * smallest.depth, num_stages=smallest.num_stages - 1)
+    return dataclasses.replace(tables, whole=(*others, deep))
 
 
 def _shared(tiling: Tiling, sums: Sums, widest: int) -> Tiling:
