@@ -104,8 +104,10 @@ def events_of(run: Callable[[], Any]) -> list[Event]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    on_gpu = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    return sorted((e.time_range.start, e.time_range.end, e.name[:80]) for e in on_gpu)
+    trace = profile.profiler.kineto_results  # `profile.events()` would take seconds for a call of `generate`.
+    zero, cuda = trace.trace_start_ns(), torch.autograd.DeviceType.CUDA
+    on_gpu = (e for e in trace.events() if e.device_type() == cuda and not e.is_hidden_event())
+    return sorted(((e.start_ns() - zero) / 1e3, (e.end_ns() - zero) / 1e3, e.name()[:80]) for e in on_gpu)
 
 
 def busy(events: Sequence[Event]) -> float:
