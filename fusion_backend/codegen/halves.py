@@ -29,21 +29,28 @@ class Scaled:
 
 def as_scaled(planes: Sequence[Term], dtype: torch.dtype) -> list[Scaled]:
     """The planes, if `dtype` holds all their operands, so that only the result is rounded. Otherwise nothing."""
-    found = [own for plane in planes if dtype in _FMA and (own := _scaled(plane, dtype, ("add", "mul")))]
+    found = [own for plane in planes if dtype in _FMA and (own := _scaled(plane, dtype))]
     return found if len(found) == len(planes) else []
 
 
-def _scaled(term: Term, dtype: torch.dtype, ops: Sequence[str]) -> Scaled | None:
-    """`ops` are those that may still follow, from the outermost on."""
-    if field := codes.field_of(term):
+def _scaled(plane: Term, dtype: torch.dtype) -> Scaled | None:
+    if field := codes.field_of(plane):
         return Scaled(field, ())
-    if (term := _without_widening(term)).op not in ops:
-        return None
-    for inner, operand in (term.args, term.args[::-1]):
-        found = _scaled(inner, dtype, ops[ops.index(term.op) + 1 :])
-        if found and _without_widening(operand).dtype == dtype and len(found.operands) == (term.op == "add"):
-            return Scaled(found.field, (*found.operands, operand))
+    for product, offset in [(plane, None), *_sides(plane, "add", dtype)]:
+        for code, scale in _sides(product, "mul", dtype):
+            if field := codes.field_of(code):
+                return Scaled(field, (scale, offset) if offset else (scale,))
     return None
+
+
+def _sides(term: Term, op: str, dtype: torch.dtype) -> list[tuple[Term, Term]]:
+    """If `term` is an `op`, each order of its arguments in which the second is a tensor of `dtype`.
+
+    A Python number will not do, because PyTorch applies it unrounded.
+    """
+    term = _without_widening(term)
+    orders = [(term.args[at], term.args[1 - at]) for at in range(2 * (term.op == op))]
+    return [(a, b) for a, b in orders if (own := _without_widening(b)).op == "read" and own.dtype == dtype]
 
 
 def _without_widening(term: Term) -> Term:
@@ -55,8 +62,7 @@ def statements(tile: Tile, name: str, planes: dict[str, Scaled], dtype: torch.dt
     variables: dict[Term, str] = {}
 
     def variable(term: Term, stem: str) -> str:
-        count = sum(known.startswith(f"{name}_{stem}") for known in variables.values())
-        return variables.setdefault(term, f"{name}_{stem}{count or ''}")
+        return variables.get(term) or variables.setdefault(term, tile.variable(f"{name}_{stem}"))
 
     kind, lines = printer.TRITON_TYPES[dtype], []
     for plane, scaled in planes.items():
@@ -85,7 +91,7 @@ def _assembly(field: Field, operands: int, dtype: torch.dtype) -> list[str]:
     power = 2 ** (mantissa - field.shift)
     mask, flip = (0x10001 * (bits << field.shift) for bits in (field.mask, field.flip))
     base = hex(int(_twice(power, dtype), 16) | flip)
-    is_exact = abs(field.offset - power) <= 2 << mantissa
+    is_exact = abs(field.offset - power) <= 2 << mantissa  # Up to there, `dtype` holds every integer.
     addends = [field.offset - power] if is_exact else [-power, field.offset]
     steps = [f"mov.b32 c, {_twice(addend, dtype)}; {fma} n, n, one, c;" for addend in addends]
     if operands:

@@ -4,9 +4,6 @@
 
 This works where each factor but the codes varies with the token or with the element, and not with both. The two sums
 cancel, which costs bits that a product in 16 bits has to spare. In float32 a zero point stays beside its codes.
-
-Where sums cancel, `x · scale` goes to the tensor cores in two pieces. One piece does for 4-bit values in bfloat16:
-counted from their middle, the codes are at most 8, which takes just the three bits that float16 has over bfloat16.
 """
 
 from __future__ import annotations
@@ -42,8 +39,8 @@ class Addend:
     codes: Term | None = None
 
 
-def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
-    """The segment with bare codes in its products where possible, and `result` in its terms."""
+def factored(segment: Segment, result: Term) -> tuple[Segment, Term, Term | None]:
+    """The segment with bare codes in its products where possible, `result` in its terms, and any `_zero_point`."""
     keys, score = list(segment.keys), segment.score
     for which, key in enumerate(segment.keys):
         addends, parts = _addends(key, segment.token), []
@@ -56,11 +53,11 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
         score = _replaced(score, product_at(which), parts)
     values, factors = segment.values, list(segment.factors)
     addends, parts = _addends(values, segment.token), []
-    centred = _centred(addends, values) if result.dtype == values.dtype == torch.bfloat16 else []
-    for addend in centred or addends:
+    zero_point = _zero_point(addends, values.axis) if result.dtype.itemsize == 2 else None
+    for addend in addends:
         left = _times(segment.values.left, addend.by_token)
         if addend.codes:
-            cancels = len(addends) > 1 and not centred
+            cancels = len(addends) > 1 and not zero_point
             values = CacheProduct(left, addend.codes, values.axis, values.dtype, cancels)
         else:
             factors.append(left)
@@ -69,7 +66,7 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term]:
     changed = dataclasses.replace(
         segment, keys=tuple(keys), score=score, factors=tuple(factors), values=values
     )
-    return changed, _replaced(result, accumulator_of(segment.name), parts)
+    return changed, _replaced(result, accumulator_of(segment.name), parts), zero_point
 
 
 def _replaced(term: Term, old: Term, addends: list[Term]) -> Term:
@@ -87,20 +84,23 @@ def _addends(product: CacheProduct, token: Axis) -> list[Addend]:
     return found if may_cancel and sum(addend.codes is not None for addend in found) == 1 else []
 
 
-def _centred(addends: list[Addend], product: CacheProduct) -> list[Addend]:
-    """The same sum with codes from -8 to 7, if it is 4-bit codes and a zero point for each token. Otherwise nothing."""
+def _zero_point(addends: list[Addend], element: Axis) -> Term | None:
+    """For packed codes with a scale and an offset for each token: the point in their range that decodes nearest to 0.
+
+    The kernel adds each weight's rounding error times this point. The error that is left is then small beside the
+    value, however much the two sums cancel, so the weights can be rounded.
+    """
     if len(addends) != 2 or addends[0].by_element is not addends[1].by_element:
-        return []
-    coded, rest = sorted(addends, key=lambda addend: addend.codes is None)
-    assert coded.codes
-    fields = [*map(codes.field_of, codes.packing(coded.codes, product.axis).planes)]
-    middles = {field.offset + 8 if field and field.width == 4 else None for field in fields}
-    if len(middles) > 1 or (middle := middles.pop()) is None:
-        return []
-    return [
-        dataclasses.replace(coded, codes=tm.cast(coded.codes, torch.float32) - middle),
-        dataclasses.replace(rest, by_token=tm.cast(coded.by_token, torch.float32) * middle + rest.by_token),
-    ]
+        return None
+    scaled, offset = sorted(addends, key=lambda addend: addend.codes is None)
+    fields = map(codes.field_of, codes.packing(scaled.codes or ONE, element).planes)
+    ranges = {(field.offset, field.offset + field.mask) if field else None for field in fields}
+    if len(ranges) > 1 or (ends := ranges.pop()) is None:
+        return None
+    point = -tm.cast(offset.by_token, torch.float32) / tm.cast(scaled.by_token, torch.float32)
+    for is_inside, end in zip(("gt", "lt"), ends, strict=True):  # This also replaces NaN, from a scale of 0.
+        point = tm.where(tm.apply(is_inside, point, end), point, end)
+    return point
 
 
 def _expanded(term: Term, token: Axis, element: Axis) -> list[Addend]:

@@ -94,9 +94,9 @@ def width(segment: Segment) -> int:
 
     def own(product: CacheProduct) -> int:
         if are_fields(product):
-            # Two pieces of the other side would take the registers that this saves.
-            is_stored = product is not segment.values and _query_bits(product) <= _BITS[torch.float16]
-            return block(product) // (1 if product.cancels and not is_stored else 2)
+            # Where sums cancel, weights and computed queries are cut in two pieces, which need as much room again.
+            is_cut = product is segment.values or _query_bits(product) > _BITS[torch.float16]
+            return block(product) // (1 if product.cancels and is_cut else 2)
         if codes_of(product.cached) or are_packed(product, segment.token):
             return block(product)
         return block(product) * max(2, _bytes_beside_codes(product, segment.token) // 2)

@@ -64,7 +64,7 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         span = op.span(segment) if op.skips_finite_masks(segment) else None
         segment = segment.map(flat)
         segment = dataclasses.replace(segment, values=dataclasses.replace(segment.values, axis=channel))
-        segment, stores[out] = factoring.factored(_with_wide_keys_cut(segment), stores[out])
+        segment, stores[out], zero_point = factoring.factored(_with_wide_keys_cut(segment), stores[out])
         segment = operands.with_latent_marked(segment)
         mask = Mask.of(segment)
         mask = dataclasses.replace(mask, first=flat(span.first), last=flat(span.last)) if span else mask
@@ -74,7 +74,9 @@ def plan(op: Attention, planner: Planner, active: Expr) -> None:
         blocks[part] = block_for(part.size if ix.is_static(count) else max(most for *_, most in variants))
         parts_of[segment.name] = partials = split.Partials.of(planner, segment, op.caches, row, part)
         for tile, chosen, _, _ in variants:
-            split.plan(planner, segment, mask, partials, tile, active * chosen, alike, op.result.dtype)
+            split.plan(
+                planner, segment, zero_point, mask, partials, tile, active * chosen, alike, op.result.dtype
+            )
     stores = dict(
         zip(stores, tm.rewrite([*stores.values()], _merged(op.segments, parts_of).get), strict=True)
     )

@@ -71,6 +71,7 @@ def growing_sizes(segments: Sequence[Segment]) -> list[Expr]:
 def plan(
     planner: Planner,
     segment: Segment,
+    zero_point: Term | None,
     mask: Mask,
     partials: Partials,
     tile: tiles.SplitTile,
@@ -86,6 +87,7 @@ def plan(
     holes = {"score": mask.score, "value_scale": segment.values.left}
     holes |= {f"factor{which}": factor for which, factor in enumerate(segment.factors)}
     holes |= {"live": masks.all_of(mask.conditions)} if mask.conditions else {}
+    holes |= {"zero_point": zero_point} if zero_point else {}
     token = _token_axis(segment, holes.values())
     holes = {name: tm.substitute(t, {segment.token: token}) for name, t in holes.items() if t is not ONE}
     scores = Tile(planner, {row: tile.rows, token: step})

@@ -213,6 +213,21 @@ def test_values_within_a_step_of_their_zero_point_are_as_accurate_as_eagers(zero
     assert_fuses(function, q, keys, values, used, patterns=["quantized_attention"])
 
 
+@pytest.mark.parametrize("name", ["with_zero_points", "with_offsets"])
+@pytest.mark.parametrize(("code", "scale"), [(0, 1.0), (15, -1.0), (5, 1.0), (5, 0.0)])
+@pytest.mark.quick(3)
+def test_a_token_of_zeros_with_any_scale_does_not_spoil_small_values(name, code, scale):
+    """Quantisers give such a token a scale of 1, which is far larger than the others' here."""
+    function, q, keys, values, used = attention_over(name, tokens=32)
+    for part in values[1 : 2 + (name == "with_offsets")]:
+        part /= 1024
+    for part, number in zip(
+        values, (17 * code, scale, -code * scale if name == "with_offsets" else code), strict=True
+    ):
+        part[:, :, :4] = number
+    assert_fuses(function, q, keys, values, used, patterns=["quantized_attention"])
+
+
 @pytest.mark.parametrize("name", ["two_in_a_byte", "with_zero_points", "with_offsets"])
 @pytest.mark.quick(1)
 def test_scales_for_each_token_are_loaded_ahead_and_stay_out_of_the_products(name):

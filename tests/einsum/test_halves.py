@@ -40,6 +40,10 @@ def with_a_wide_scale(codes, scale, _):
     return in_groups(codes.float(), scale.float() * 1.001)
 
 
+def with_a_number(codes, scale, _):
+    return codes.to(scale.dtype) * (2 / 15)
+
+
 CODES = {
     "centred": lambda packed: nibbles(packed).int() - 8,
     "signed": signed,
@@ -77,7 +81,7 @@ def test_the_weight_has_eagers_bits(codes, form, dtype, device):
     assert "f16x2 n, n, $2" in assert_decodes_as_eager(*decoder(codes, form, dtype, device))
 
 
-@pytest.mark.parametrize("form", [with_a_zero_point, with_a_wide_scale])
+@pytest.mark.parametrize("form", [with_a_zero_point, with_a_wide_scale, with_a_number])
 def test_what_would_be_rounded_twice_stays_in_float32(form, device):
     assert "f16x2" not in assert_decodes_as_eager(*decoder("centred", form, torch.bfloat16, device))
 

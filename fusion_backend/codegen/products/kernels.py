@@ -107,9 +107,10 @@ def _deepened(tables: Tables, product: Product) -> Tables:
     scales = [r for r in tm.reads(product.left) if r.dtype == product.operand_dtype and k in r.free]
     if not scales or product.operand_dtype.itemsize != 2 or k.size % (2 * smallest.depth):
         return tables
-    count = smallest.rows * smallest.depth // pieces.digits(scales, [k])[k][-1].size  # in one step
-    if count != 32 * smallest.num_warps or not codes.packing(product.left, k).within:
+    group, threads = pieces.digits(scales, [k])[k][-1].size, 32 * smallest.num_warps
+    if smallest.rows * smallest.depth != group * threads or not codes.packing(product.left, k).within:
         return tables
+    # One stage less leaves shared memory for four programs on a multiprocessor.
     deep = dataclasses.replace(smallest, depth=2 * smallest.depth, num_stages=smallest.num_stages - 1)
     return dataclasses.replace(tables, whole=(*others, deep))
 
