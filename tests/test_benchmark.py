@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 
 from tests.support import workers as troubled
-from tools import bench, guard, measure, results, sharing, tables, timers, workers
+from tools import bench, guard, measure, results, routes, sharing, tables, timers, workers
 from tools.cases import Case, Contender, all_cases, models
 from tools.journal import Journal
 from tools.workers import Failure, Job
@@ -176,3 +176,28 @@ def test_what_the_workers_are_forked_from_does_not_start_cuda():
     )
     plain = {name: value for name, value in os.environ.items() if "NVML" not in name}
     subprocess.run([sys.executable, "-c", script], cwd=results.ROOT, env=plain, check=True)
+
+
+@pytest.mark.parametrize(
+    ("mib", "read_mib", "count"), [(1024, 1024, 2), (15, 15, 10), (1024, 1, 16), (1, 0, 128)]
+)
+def test_inputs_overflow_the_l2_cache_and_fit_the_gpu(mib, read_mib, count, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda: types.SimpleNamespace(L2_cache_size=50 << 20)
+    )
+    sets = measure.input_sets(lambda: [torch.empty(mib << 18, device="meta")], read_mib << 20)
+    assert len(sets) == count
+
+
+def test_fla_gets_only_the_arguments_that_it_names(monkeypatch):
+    def kernel(q, beta=None, **unknown):
+        return q, beta, unknown
+
+    code = types.SimpleNamespace(torch_recurrent_gated_delta_rule=None)
+    monkeypatch.setitem(sys.modules, "modeling", code)
+    library = types.SimpleNamespace(fused_recurrent_gated_delta_rule=kernel)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", library)
+    model = type("Model", (), {"__module__": "modeling"})()
+    model.forward = lambda: code.torch_recurrent_gated_delta_rule(1, beta=2, use_cache=True)
+    routes.fla("forward")(model)
+    assert model.forward() == (1, 2, {})

@@ -68,3 +68,11 @@ def test_only_a_sound_comparison_replaces_a_stored_one():
         [record(name, fusion=9) for name in names], [*run, run[2] | {"case": "of no table"}]
     )
     assert [results.figures(own)["fusion"] for own in found.values()] == [9, 9, 1]
+
+
+@pytest.mark.parametrize(("peers", "is_taken"), [({}, False), ({"FLA": {"absent": "not installed"}}, True)])
+def test_a_model_waits_for_all_its_contenders(peers, is_taken):
+    """Otherwise an interrupted run would name a best other that is not the best."""
+    run = record("model/qwen3.5/prefill", fusion=1, inductor=2)
+    run["contenders"] |= peers
+    assert bool(report.merged([], [run])) == is_taken

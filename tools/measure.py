@@ -21,7 +21,7 @@ from tools.timers import ROUNDS, Profile, Replay, events_of, in_turn
 # Read bandwidth in bytes per second, by GPU. Other GPUs are measured with a sum.
 BANDWIDTH = {"H100": 3.05e12, "H200": 4.4e12}
 BF16_FLOPS = 790e12
-_MOST_INPUT_SETS = 128
+_MOST_INPUT_SETS, _MOST_INPUT_BYTES = 128, 16 * 2**30
 _REPEATS = 20
 _PROFILED_ROUNDS = 3  # The profiler is slow, and the other workers wait.
 
@@ -116,9 +116,10 @@ def verdict(
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
     """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
     sets = [make()]
-    size = min(sum(t.numel() * t.element_size() for t in _tensors(sets[0])), moved_bytes)
-    wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / max(size, 1))
-    return sets + [make() for _ in range(min(max(wanted, 2), _MOST_INPUT_SETS) - 1)]
+    size = max(sum(t.numel() * t.element_size() for t in _tensors(sets[0])), 1)
+    wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / max(min(size, moved_bytes), 1))
+    count = max(min(wanted, _MOST_INPUT_SETS, _MOST_INPUT_BYTES // size), 2)
+    return sets + [make() for _ in range(count - 1)]
 
 
 def floor(case: Case) -> float:

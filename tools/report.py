@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tools import chart, results, tables
+from tools.cases import all_cases
 from tools.results import Record
 
 PAGES = [results.ROOT / "README.md", results.ROOT / "docs" / "benchmarks.md"]
@@ -26,13 +27,14 @@ def filled(page: str, parts: Mapping[str, str]) -> str:
 
 
 def merged(stored: Iterable[Record], run: Iterable[Record]) -> dict[str, Record]:
-    """Takes the cases of `run` that the docs show, unless we failed there, or have not been compared with any other."""
-    found = results.by_case(stored)
+    """Takes the cases of `run` that the docs show, unless we failed there, or a contender has yet to run."""
+    found, cases = results.by_case(stored), all_cases()
     for record in run:
         name, timed = record["case"], results.figures(record)
         if name not in tables.SHOWN and not name.startswith(tables.SWEEP):
             continue
-        if results.notes(record, "error") or "fusion" not in timed or all(map(results.is_ours, timed)):
+        is_unfinished = name in cases and cases[name].contenders().keys() - record["contenders"].keys()
+        if results.notes(record, "error") or is_unfinished or all(map(results.is_ours, timed)):
             print(f"{name} is left out: it failed, or is unfinished")
             continue
         found[name] = _rounded(record)

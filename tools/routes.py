@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -73,13 +74,19 @@ def fla(method: str) -> Setting:
     def patch(model: Any) -> None:
         code = sys.modules[type(model).__module__]
         kernels = {
-            own: getattr(importlib.import_module(f"fla.ops.{module}"), theirs)
+            own: _with_known_arguments(getattr(importlib.import_module(f"fla.ops.{module}"), theirs))
             for own, (module, theirs) in _FLA.items()
             if hasattr(code, own)
         }
         setattr(model, method, mock.patch.multiple(code, **kernels)(getattr(model, method)))
 
     return patch
+
+
+def _with_known_arguments(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Models pass on all their keyword arguments. `transformers` too drops those that the kernel does not name."""
+    known = tuple(inspect.signature(kernel).parameters)
+    return lambda *args, **kwargs: kernel(*args, **{name: kwargs[name] for name in kwargs if name in known})
 
 
 @contextlib.contextmanager
