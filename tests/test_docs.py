@@ -143,7 +143,8 @@ def einsum(device):
 @scene("log-probabilities.md")
 def log_probabilities(device):
     names = yield {}
-    assert (names["score"](*head_inputs(device=device))[1] > 0).all()
+    sizes = ((2, 4096), 64, 151936, torch.bfloat16) if device == "cuda" else ()  # A GPU leaves a small head.
+    assert (names["score"](*head_inputs(*sizes, device=device))[1] > 0).all()
     yield {"linear_log_softmax"}
 
 
