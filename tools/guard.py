@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tools import results
 from tools.results import Record
 
-# A time differs by up to 7% between runs, so a ratio of two by 15%. Kinds of GPU differ in more.
+# A time differs by up to 10% between runs, so a ratio of two by up to 20%. Kinds of GPU differ in more.
 MARGIN, MARGIN_BETWEEN_GPUS = 1.2, 1.4
 SWEEP_MARGIN = 1.05  # over Inductor's time
 

@@ -21,6 +21,7 @@ def _named(form: str, *parts: object) -> list[str]:
 # The README's cases, each with its label and, for `generate`, its batch.
 HEADLINE = {
     "generate/llama/1": ("`generate`, Llama 1B", 1),
+    "generate/qwen3-moe/1": ("`generate`, Qwen3-MoE, 6 layers", 1),
     "generate/qwen3-moe/32": ("`generate`, Qwen3-MoE, 6 layers, batch 32", 32),
     "model/qwen3.5/prefill": ("prefill, Qwen3.5, 4 layers", 0),
     "model/qwen3-moe/prefill": ("prefill, Qwen3-MoE, 2 layers", 0),
@@ -50,8 +51,9 @@ BLOCKS = {
     "int8 caches": _named("attention/{}", "1x2048", "1x6053", "1x131072", "32x8192", "1x2048_of_131072"),
     "packed": _named(
         "formats/{}", "int4_1x8192", "int4_32x8192", "nvfp4_32x8192", "mxfp4_32x8192",
-        *_named("{}_32x8192/32_heads", "int8", "int4", "int4_with_zeros", "hf_int4"), "latent", "chosen_latent",
-        "int8_weight_1", "int8_weight_64", "int4_weight_1", "int4_weight_64", "int4_in_bfloat16_weight_1",
+        *_named("{}_32x8192/32_heads", "int8", "int4", "int4_with_zeros", "int4_in_groups", "hf_int4"),
+        "latent", "chosen_latent", "int8_weight_1", "int8_weight_64", "int4_weight_1", "int4_weight_64",
+        "int4_in_bfloat16_weight_1",
     ) + _named("torchao/{}/1", "int8", "int4", "float8", "nvfp4"),
     "experts": _named(
         "experts/{}", "qwen3/1", "qwen3/32", "qwen3/256", "qwen3/8192", "qwen3/8192/skewed", "qwen3/8192/training",

@@ -50,6 +50,7 @@ FORMATS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int, torch.
     "nvfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], s.float()), 4, torch.uint8),
     "mxfp4": (lambda c, s, table: _scaled(table[_nibbles(c).long()], (s - 127.0).exp2()), 4, torch.uint8),
 }
+FORMATS["int4_in_groups"] = FORMATS["int4"]
 _SCALES = {"nvfp4": torch.float8_e4m3fn, "int4_in_bfloat16": torch.bfloat16, "hf_int4": torch.bfloat16}
 
 
@@ -142,7 +143,8 @@ def cases() -> Iterator[Case]:
     for name, group in (("int4", SIZE), ("int32_words", SIZE), ("nvfp4", 16), ("mxfp4", 32)):
         yield _cache_case(name, group)
     # A zero point or a minimum is stored like a second scale, so those formats halve their groups.
-    for name, group in (("int8", SIZE), ("int4", SIZE), ("int4_with_zeros", SIZE // 2), ("hf_int4", 16)):
+    groups = {"int8": SIZE, "int4": SIZE, "int4_with_zeros": SIZE // 2, "int4_in_groups": 32, "hf_int4": 16}
+    for name, group in groups.items():
         yield _cache_case(name, group, heads=(32, 8))
     yield from LATENTS
     yield from (_weight_case("int4_in_bfloat16", rows) for rows in (1, 16))
