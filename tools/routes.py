@@ -73,7 +73,7 @@ def fla(method: str) -> Setting:
 
     def patch(model: Any) -> None:
         code = sys.modules[type(model).__module__]
-        kernels = {
+        kernels: dict[str, Any] = {
             own: _with_known_arguments(getattr(importlib.import_module(f"fla.ops.{module}"), theirs))
             for own, (module, theirs) in _FLA.items()
             if hasattr(code, own)
