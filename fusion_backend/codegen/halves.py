@@ -20,26 +20,26 @@ _FMA = {torch.float16: "fma.rn.f16x2", torch.bfloat16: "fma.rn.bf16x2"}
 
 
 @dataclass(frozen=True)
-class Scaled:
+class ScaledField:
     """`field * scale + offset`. A plane may end after the field, or after the scale."""
 
     field: Field
     operands: tuple[Term, ...]  # the scale and the offset
 
 
-def as_scaled(planes: Sequence[Term], dtype: torch.dtype) -> list[Scaled]:
+def as_scaled(planes: Sequence[Term], dtype: torch.dtype) -> list[ScaledField]:
     """The planes, if `dtype` holds all their operands, so that only the result is rounded. Otherwise nothing."""
     found = [own for plane in planes if dtype in _FMA and (own := _scaled(plane, dtype))]
     return found if len(found) == len(planes) else []
 
 
-def _scaled(plane: Term, dtype: torch.dtype) -> Scaled | None:
+def _scaled(plane: Term, dtype: torch.dtype) -> ScaledField | None:
     if field := codes.field_of(plane):
-        return Scaled(field, ())
+        return ScaledField(field, ())
     for product, offset in [(plane, None), *_sides(plane, "add", dtype)]:
         for code, scale in _sides(product, "mul", dtype):
             if field := codes.field_of(code):
-                return Scaled(field, (scale, offset) if offset else (scale,))
+                return ScaledField(field, (scale, offset) if offset else (scale,))
     return None
 
 
@@ -57,7 +57,7 @@ def _without_widening(term: Term) -> Term:
     return _without_widening(term.args[0]) if term.op == "cast" and algebra.is_exact(term) else term
 
 
-def statements(tile: Tile, name: str, planes: dict[str, Scaled], dtype: torch.dtype) -> list[str]:
+def statements(tile: Tile, name: str, planes: dict[str, ScaledField], dtype: torch.dtype) -> list[str]:
     """Statements that leave each plane in the variable named for it."""
     variables: dict[Term, str] = {}
 
