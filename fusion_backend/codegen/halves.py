@@ -48,13 +48,9 @@ def _sides(term: Term, op: str, dtype: torch.dtype) -> list[tuple[Term, Term]]:
 
     A Python number will not do, because PyTorch applies it unrounded.
     """
-    term = _without_widening(term)
+    term = algebra.peel(term)
     orders = [(term.args[at], term.args[1 - at]) for at in range(2 * (term.op == op))]
-    return [(a, b) for a, b in orders if (own := _without_widening(b)).op == "read" and own.dtype == dtype]
-
-
-def _without_widening(term: Term) -> Term:
-    return _without_widening(term.args[0]) if term.op == "cast" and algebra.is_exact(term) else term
+    return [(a, b) for a, b in orders if (own := algebra.peel(b)).op == "read" and own.dtype == dtype]
 
 
 def statements(tile: Tile, name: str, planes: dict[str, ScaledField], dtype: torch.dtype) -> list[str]:
