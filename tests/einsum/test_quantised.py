@@ -333,8 +333,9 @@ def random_decoding(rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("decoded", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.quick(5)
-def test_any_integer_code_decodes_exactly_as_in_eager(seed):
+def test_any_integer_code_decodes_exactly_as_in_eager(seed, decoded):
     rng = random.Random(seed)
     low, high, join = random_decoding(rng), random_decoding(rng), rng.choice([torch.stack, torch.cat])
     dtype = rng.choice([torch.uint8, torch.int8, torch.int16, torch.int32])
@@ -342,7 +343,7 @@ def test_any_integer_code_decodes_exactly_as_in_eager(seed):
     def function(x, packed):
         return x @ join([low(packed & 127), high(packed >> 2)], -1).flatten(1).T.to(x.dtype)
 
-    inputs = torch.eye(32, dtype=(torch.float32, torch.bfloat16)[seed % 2]), words((32, 16), 1, dtype)
+    inputs = torch.eye(32, dtype=decoded), words((32, 16), 1, dtype)
     with record_launches() as launched:
         assert torch.equal(compiled(function)(*inputs), function(*inputs))
     assert launched or function(*inputs).unique().numel() <= 2  # All bits were shifted out.
