@@ -179,7 +179,7 @@ def test_what_the_workers_are_forked_from_does_not_start_cuda():
 
 
 @pytest.mark.parametrize(
-    ("mib", "read_mib", "count"), [(1024, 1024, 2), (15, 15, 10), (1024, 1, 16), (1, 0, 128)]
+    ("mib", "read_mib", "count"), [(1024, 1024, 2), (15, 15, 10), (1024, 1, 16), (1, 0, 128), (600, 0, 4)]
 )
 def test_inputs_overflow_the_l2_cache_and_fit_the_gpu(mib, read_mib, count, monkeypatch):
     monkeypatch.setattr(

@@ -114,10 +114,14 @@ def verdict(
 
 
 def input_sets(make: Callable[[], Sequence[Any]], moved_bytes: float = math.inf) -> list[Sequence[Any]]:
-    """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs."""
+    """Enough to overflow the L2 cache three times, also if a call reads only `moved_bytes` of its inputs.
+
+    A case that does not count its bytes gives 0, and must read at least a sixteenth.
+    """
     sets = [make()]
     size = max(sum(t.numel() * t.element_size() for t in _tensors(sets[0])), 1)
-    wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / max(min(size, moved_bytes), 1))
+    read = min(size, moved_bytes or size / 16)
+    wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / read)
     count = max(min(wanted, _MOST_INPUT_SETS, _MOST_INPUT_BYTES // size), 2)
     return sets + [make() for _ in range(count - 1)]
 
