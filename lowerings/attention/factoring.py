@@ -25,6 +25,7 @@ from fusion_backend.lowerings.attention.segment import (
     Segment,
     accumulator_of,
     codes_of,
+    key_scale,
     product_at,
     sum_of,
 )
@@ -48,8 +49,9 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term, Term | None
             left = _times(key.left, addend.by_element)
             if addend.codes:
                 keys[which] = CacheProduct(left, addend.codes, key.axis, key.dtype, cancels=len(addends) > 1)
-            total = product_at(which) if addend.codes else tm.reduce("sum", [key.axis], left)
-            parts.append(_times(total, addend.by_token))
+                parts.append(_times(product_at(which), key_scale(addend.by_token, segment.token)))
+            else:
+                parts.append(_times(tm.reduce("sum", [key.axis], left), addend.by_token))
         score = _replaced(score, product_at(which), parts)
     values, factors = segment.values, list(segment.factors)
     addends, parts = _addends(values, segment.token), []

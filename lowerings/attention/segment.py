@@ -55,6 +55,14 @@ def codes_of(operand: Term) -> Term | None:
     return operand if operand.op == "read" and operand.dtype in CODES else None
 
 
+def key_scale(scale: Term, token: Axis) -> Term:
+    """A factor of quantised keys, to be applied after their product with the query. It is NaN where it was infinite.
+
+    Inside the product an infinity makes NaN. After it, it could make a score of -inf, and so hide its token.
+    """
+    return scale * 0.0 + scale if token in scale.free and scale.dtype.is_floating_point else scale
+
+
 @dataclass(frozen=True)
 class CacheProduct:
     """`Σ left · cached`, which the user computes in `dtype`. Only `cached` is read from the cache."""

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_backend.ir import algebra, softmax
+from fusion_backend.ir import algebra, codes, softmax
 from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
-from fusion_backend.ir.codes import CODES
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import CacheProduct, Segment
+from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, key_scale
 from fusion_backend.matching.skeleton.binding import Binder
 from fusion_backend.matching.skeleton.scopes import SoftmaxScope
 from fusion_backend.matching.unfusable import Unfusable
@@ -72,7 +71,9 @@ def shared_by_rows(segment: Segment) -> list[Term]:
 
 
 def as_floats(factors: Sequence[Term]) -> tuple[Term, ...]:
-    return tuple(tm.cast(factor, torch.float32) if factor.dtype in CODES else factor for factor in factors)
+    return tuple(
+        tm.cast(factor, torch.float32) if factor.dtype in codes.CODES else factor for factor in factors
+    )
 
 
 @dataclass
@@ -91,4 +92,7 @@ class _ScoreScope(SoftmaxScope):
             )
         depth = Axis("depth", ix.extent(found.axes))
         inner = (tm.substitute(factor, ix.flattened(found.axes, depth)) for factor in as_floats(found.inner))
-        return algebra.Contraction((depth,), tuple(inner), as_floats(found.outer))
+        outer = as_floats(found.outer)
+        if codes.stored(*found.inner):
+            outer = tuple(key_scale(factor, self.token) for factor in outer)
+        return algebra.Contraction((depth,), tuple(inner), outer)

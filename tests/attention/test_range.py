@@ -65,8 +65,24 @@ def test_the_gradients(queries, keys, values, upstream, device):
         assert_accurate(*tensors, atol=2e-6 * tensors[2].abs().max().item())
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "in_groups_with_offsets", "halves_of_each_group", "two_in_a_byte"])
-@pytest.mark.quick(1)
+@pytest.mark.parametrize("name", ["int8", "with_offsets", "with_zero_points", "two_in_a_byte"])
+@pytest.mark.parametrize("scale", [torch.inf, -torch.inf])
+@pytest.mark.quick(2)
+def test_an_infinite_scale_of_a_key_does_not_hide_its_token(name, scale, device):
+    function, q, keys, values, used = tree_map_only(
+        torch.Tensor, lambda t: t.to(device), attention_over(name, heads=(16, 2))
+    )
+    keys[1][1, 0, 3] = scale
+    expected = function(q.cpu(), *tree_map_only(torch.Tensor, torch.Tensor.cpu, (keys, values, used)))
+    assert expected[1, :8].isnan().all()
+    found = fused(function, ["quantized_attention"])(q, keys, values, used)
+    assert torch.equal(found.isnan().cpu(), expected.isnan())
+
+
+@pytest.mark.parametrize(
+    "name", ["with_offsets", "nvfp4", "in_groups_with_offsets", "halves_of_each_group", "two_in_a_byte"]
+)
+@pytest.mark.quick(2)
 def test_an_infinite_last_scale_in_a_packed_cache(name, device):
     function, q, keys, values, used = tree_map_only(
         torch.Tensor, lambda t: t.to(device), attention_over(name)
