@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -37,12 +38,21 @@ def of_inputs(
     memory |= zip(op.outputs, op(*(memory[buffer] for buffer in op.inputs)), strict=True)
     found: list[tuple[Term, Sequence[Axis], Tensor]] = []  # a term, its axes and its gradient there
 
-    def sum_by_expert(term: Term, factors: dict[Axis, Term], dtype: torch.dtype) -> None:
+    def summed(factors: dict[Axis, Term], dtype: torch.dtype) -> Tensor:
         # `upstream.size` is passed for its shape, which gives the op a symbolic number of tokens.
         reads = tm.reads(*factors.values(), routes.chosen, upstream.size)
         inputs = tuple(dict.fromkeys([*SortedPairs(routes).buffers, *(read.tensor for read in reads)]))
         sums = SumsByExpert(inputs, routes, tuple(factors.values()), tuple(factors), dtype, layer.tf32)
-        found.append((term, (routes.expert, *factors), sums(*(memory[buffer] for buffer in inputs))[0]))
+        return sums(*(memory[buffer] for buffer in inputs))[0]
+
+    def sum_by_expert(term: Term, factors: dict[Axis, Term], dtype: torch.dtype) -> None:
+        found.append((term, (routes.expert, *factors), summed(factors, dtype)))
+
+    @functools.cache
+    def column_sums(rows: Buffer) -> Tensor:
+        """Of all columns at once. Two biases may each have every other one, and loads with a stride are slow."""
+        every = Axis(layer.down.summed.name, rows.shape[1])
+        return summed({every: rows[routes.place, every]}, torch.float32)
 
     def of_weight(matmul: Matmul, of_totals: Term, rows: Term) -> None:
         if op.wants(matmul.weight):
@@ -55,7 +65,9 @@ def of_inputs(
     pair, column = (routes.token, routes.choice), layer.down.column
     found += [(read, pair, memory[at.tensor]) for read, at in op.of_pair_reads.items()]
     for read, at in op.of_expert_reads.items():
-        sum_by_expert(read, {layer.down.summed: at}, torch.float32)
+        sums = Buffer("sums", (routes.expert.size, at.tensor.shape[1]), torch.float32)
+        own, axes = sums[routes.expert, at.indices[1]], (routes.expert, layer.down.summed)
+        found.append((read, axes, on_tensors([sums], [column_sums(at.tensor)])(own, axes)))
     seeds = [(upstream.rest, tm.cast(upstream.grad, torch.float32), ())] if upstream.rest else []
     for read, of_read in gradient.of_reads(seeds, lambda read: read.tensor in wanted, None).items():
         if read.free.isdisjoint(pair):

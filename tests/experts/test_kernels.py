@@ -60,3 +60,12 @@ def test_training_fits_each_gpu_and_has_no_atomics_in_global_memory(dtype, capab
 def test_every_regime_fits_other_gpus(block, capability):
     counts = 1, 8, 32, 256, 8192
     assert compile_kernels(lambda: [launch(block, n, symbolic=True) for n in counts], capability=capability)
+
+
+def test_interleaved_biases_are_summed_in_one_pass_over_whole_rows():
+    block = ExpertBlock(4, 2, 128, 64, "gpt_oss", "transposed")
+    with record_launches(run=False) as launched:
+        launch(block, 256, True)
+    sources = [own.kernel.source for own in launched if own.kernel.name == "experts_bias_grad"]
+    [of_first_product] = [source for source in sources if "total_grad" in source]
+    assert "tl.load(total_grad + place * 128 + column)" in of_first_product
