@@ -29,8 +29,10 @@ def timed(case="case", gpu="H200", **times):
         (timed(fusion=10.7, inductor=18.6), False),  # the noise, both ways at once
         (timed(fusion=30, inductor=60), False),
         (timed(fusion=13, inductor=20), True),
-        (timed(gpu="H100", fusion=13, inductor=20), False),
-        (timed(gpu="H100", fusion=15, inductor=20), True),
+        (timed(fusion=10.5, inductor=14), False),  # Inductor tuned itself better.
+        (timed(fusion=11.5, inductor=18), True),
+        (timed(gpu="H100", fusion=15, inductor=20), False),
+        (timed(gpu="H100", fusion=9, inductor=10), True),
         (timed(fusion=10, inductor=20, FLA=1), False),
         (timed(fusion=13, FLA=12), True),
         (timed(fusion=99), False),
