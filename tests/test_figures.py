@@ -7,9 +7,14 @@ from tools import chart, report, results, tables
 STORED = results.by_case(results.read(results.STORED))
 
 
-def record(case, gpu="NVIDIA H200", figure="time", **times):
-    contenders = {who: {figure: time} for who, time in times.items()}
-    return {"case": case, "gpu": gpu, "torch": "2.11.0", "contenders": contenders}
+def record(case, gpu="NVIDIA H200", **times):
+    contenders = {who: {"time": time} for who, time in times.items()}
+    return {"case": case, "gpu": gpu, "torch": "2.11.0", "code": "0", "contenders": contenders}
+
+
+def model(case, **clocks):
+    contenders = {who: {"time": 1, "clock": clock, "mib": 1, "cold": 1} for who, clock in clocks.items()}
+    return record(case) | {"contenders": contenders}
 
 
 def part(name, *records):
@@ -24,38 +29,37 @@ def test_the_docs_agree_with_the_stored_results():
     assert chart.digest(STORED).encode() in report.CHART.read_bytes()
 
 
-def test_each_kind_of_gpu_has_a_table_of_its_own():
-    one = record("indexer/4096x4096x64", inductor=9937.4, fusion=27.71)
-    other = record("indexer/512x16384x64", "NVIDIA H100 80GB HBM3", fusion=2.0)
-    assert part("indexers", one, other) == [
-        "|µs on H200|fusion|Inductor|",
+def test_a_table_names_its_gpu_and_leaves_out_what_was_not_measured():
+    one = record("indexer/4096x4096x64", "NVIDIA H100 80GB HBM3", inductor=9937.4, fusion=27.71)
+    assert part("indexers", one) == [
+        "|µs on H100|fusion|Inductor|",
         "|-|-:|-:|",
         "|`indexer/4096x4096x64`|27.7|9937|",
-        "",
-        "|µs on H100|fusion|",
-        "|-|-:|",
-        "|`indexer/512x16384x64`|2|",
     ]
+
+
+def test_a_run_on_another_kind_of_gpu_replaces_all_figures_or_none():
+    names = tables.BLOCKS["indexers"]
+    stored, run = ([record(name, gpu, fusion=1, inductor=2) for name in names] for gpu in ("H200", "H100"))
+    assert {own["gpu"] for own in report.merged(stored, run).values()} == {"H100"}
+    with pytest.raises(SystemExit, match=f"1 on H200, such as {names[0]}; 2 on H100"):
+        report.merged(stored, run[1:])
 
 
 @pytest.mark.parametrize(
     ("found", "cells"),
     [
         (
-            record("generate/qwen3-moe/32", figure="clock", fusion=2000, inductor=8000),
+            model("generate/qwen3-moe/32", fusion=2000, inductor=8000),
             ["tokens/s", "16000", "4000 (4.00×)", "4000 (4.00×): Inductor"],
         ),
         (
-            record("model/qwen3/training", figure="clock", fusion=2000, inductor=3000, Liger=1500),
+            model("model/qwen3/training", fusion=2000, inductor=3000, Liger=1500),
             ["ms", "2", "3 (1.50×)", "1.5 (0.75×): Liger"],
-        ),
-        (
-            record("model/qwen3/training", fusion=2000, inductor=3000),
-            ["ms of GPU time", "2", "3 (1.50×)", ""],
         ),
     ],
 )
-def test_the_headline_says_what_it_compares_and_names_the_best_other_only_if_peers_ran(found, cells):
+def test_the_headline_names_the_best_other_on_the_clock(found, cells):
     assert part("headline", found)[2].split("|")[2:-1] == cells
 
 

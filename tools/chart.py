@@ -27,7 +27,7 @@ def draw(stored: tables.Stored, path: Path) -> None:
     for axes, (measured, label) in zip(panels, _PANELS.items(), strict=True):
         rows = [figures(record, measured) for record in records]
         for who in others:
-            places = [at for at, times in enumerate(rows) if {who, "fusion"} <= times.keys()]
+            places = [at for at, times in enumerate(rows) if who in times]
             ratios = [rows[at][who] / rows[at]["fusion"] for at in places]
             axes.scatter(ratios, places, label=tables.title(who), zorder=3)
         axes.axvline(1, color="grey")
@@ -43,7 +43,4 @@ def draw(stored: tables.Stored, path: Path) -> None:
 
 
 def _charted(stored: tables.Stored) -> list[Record]:
-    """The models that have another contender, on the GPU that has the most."""
-    cases = [case for own in tables.MODELS.values() for case in own if case in stored]
-    compared = [case for case in cases if not all(map(is_ours, stored[case]["contenders"]))]
-    return next(iter(tables.by_gpu(compared, stored).values()))
+    return [stored[case] for cases in tables.MODELS.values() for case in cases if case in stored]

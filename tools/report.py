@@ -8,6 +8,7 @@ The results of a run, if one is given, first take the place of the stored ones f
 from __future__ import annotations
 
 import argparse
+import collections
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,17 +29,29 @@ def filled(page: str, parts: Mapping[str, str]) -> str:
 
 def merged(stored: Iterable[Record], run: Iterable[Record]) -> dict[str, Record]:
     """Takes the cases of `run` that the docs show, unless we failed there, or a contender has yet to run."""
-    found, cases = results.by_case(stored), all_cases()
-    for record in run:
+    found, cases = results.by_case(filter(_is_shown, stored)), all_cases()
+    for record in filter(_is_shown, run):
         name, timed = record["case"], results.figures(record)
-        if name not in tables.SHOWN and not name.startswith(tables.SWEEP):
-            continue
         is_unfinished = name in cases and cases[name].contenders().keys() - record["contenders"].keys()
         if results.notes(record, "error") or is_unfinished or all(map(results.is_ours, timed)):
             print(f"{name} is left out: it failed, or is unfinished")
             continue
         found[name] = _rounded(record)
+    _check_one_gpu(found.values())
     return found
+
+
+def _is_shown(record: Record) -> bool:
+    return record["case"] in tables.SHOWN or record["case"].startswith(tables.SWEEP)
+
+
+def _check_one_gpu(records: Iterable[Record]) -> None:
+    by_gpu = collections.defaultdict(list)
+    for record in records:
+        by_gpu[record["gpu"]].append(record["case"])
+    if len(by_gpu) > 1:
+        counts = "; ".join(f"{len(own)} on {gpu}, such as {own[0]}" for gpu, own in by_gpu.items())
+        raise SystemExit(f"The docs show one kind of GPU, so a run on another must have every case: {counts}")
 
 
 def _rounded(record: Record) -> Record:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -29,6 +28,7 @@ HEADLINE = {
     "model/llama-1b/prefill": ("prefill, Llama 1B", 0),
     "model/qwen3-moe/training": ("training, Qwen3-MoE, 2 layers", 0),
     "model/qwen3/training": ("training, Qwen3, 2 layers", 0),
+    "model/bert/training": ("training, BERT, 2 layers", 0),
 }
 _TRAINED = (
     "llama-1b", "llama", "qwen3", "qwen3-moe", "qwen3.5", "gpt-oss", "gpt-oss-32", "v4", "gemma2", "gemma4", "bert",
@@ -85,15 +85,6 @@ BLOCKS = {
         "channels_first", "blocks_of_34_bytes", "small_int8", "channel_mix",
     ),
 }  # fmt: skip
-_LEGEND = (
-    "Unedited `transformers` 5.17 models with random weights, on the clock unless said. "
-    "In brackets is our speed-up. An empty cell has not been measured."
-)
-# Records with no "code" were not written by `make bench`.
-_EARLIER_METHOD = (
-    "Some used a simpler method: a model's GPU time is the sum of its kernels' durations, "
-    "and it was compiled through a function that returns only its logits or its loss."
-)
 _WITH_MEMORY = ("decode steps", "packed", "experts", "indexers", "head")
 SWEEP = ("sweep/0/", "sweep/1/")
 SHOWN = [*itertools.chain(*MODELS.values(), *BLOCKS.values())]
@@ -101,38 +92,27 @@ SHOWN = [*itertools.chain(*MODELS.values(), *BLOCKS.values())]
 
 def rendered(stored: Stored) -> dict[str, str]:
     """The text of each part of the docs, by the name in its marker."""
-    found = {"sweep": _sweep(stored), "runs": _runs(stored)}
-    found["headline"] = f"{_by_gpu(HEADLINE, stored, _headline)}\n\n{_LEGEND}"
+    found = {"sweep": _table([name for name in stored if name.startswith(SWEEP)], stored, _sweep)}
+    found |= {"runs": _runs(stored), "headline": _table(HEADLINE, stored, _headline)}
     for name, cases in MODELS.items():
-        found[name] = _by_gpu(cases, stored, _models)
+        found[name] = _table(cases, stored, _models)
     for name, cases in BLOCKS.items():
-        found[name] = _by_gpu(cases, stored, functools.partial(_blocks, has_memory=name in _WITH_MEMORY))
+        found[name] = _table(cases, stored, functools.partial(_blocks, has_memory=name in _WITH_MEMORY))
     return found
-
-
-def by_gpu(cases: Iterable[str], stored: Stored) -> dict[str, list[Record]]:
-    """The cases that were measured. The GPU with the most comes first."""
-    found: dict[str, list[Record]] = {}
-    for record in filter(None, map(stored.get, cases)):
-        found.setdefault(record["gpu"], []).append(record)
-    return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 
 
 def title(contender: str) -> str:
     return contender.replace("inductor", "Inductor")
 
 
-def _by_gpu(cases: Iterable[str], stored: Stored, rows: Callable[[Sequence[Record]], Rows]) -> str:
-    """No table mixes kinds of GPU: each kind gets its own, and names it in the first cell."""
-    tables = []
-    for gpu, records in by_gpu(cases, stored).items():
-        header, *body = rows(records)
-        header[0] = header[0].format(gpu=gpu.removeprefix("NVIDIA ").removesuffix(" 80GB HBM3"))
-        rule = [
-            "-:" if all(row[at][:1] in "0123456789" for row in body) else "-" for at in range(len(header))
-        ]
-        tables.append("\n".join(f"|{'|'.join(row)}|" for row in (header, rule, *body)))
-    return "\n\n".join(tables) or "Not measured yet."
+def _table(cases: Iterable[str], stored: Stored, rows: Callable[[Sequence[Record]], Rows]) -> str:
+    """Of the cases that were measured. Its first cell names the GPU."""
+    if not (records := [stored[case] for case in cases if case in stored]):
+        return "Not measured yet."
+    header, *body = rows(records)
+    header[0] = header[0].format(gpu=records[0]["gpu"].removeprefix("NVIDIA ").removesuffix(" 80GB HBM3"))
+    rule = ["-:" if all(row[at][:1] in "0123456789" for row in body) else "-" for at in range(len(header))]
+    return "\n".join(f"|{'|'.join(row)}|" for row in (header, rule, *body))
 
 
 def _number(value: float | None, unit: float = 1) -> str:
@@ -163,51 +143,39 @@ def _models(records: Sequence[Record]) -> Rows:
     """Ours first, and then the others; each from the fastest."""
     rows = [["on {gpu}", "contender", "clock, ms", "GPU, ms", "peak MiB", "compile, s"]]
     for record in records:
-        times, label = figures(record, _compared(record)), f"`{record['case']}`"
-        for who in sorted(record["contenders"], key=lambda who: (not is_ours(who), times.get(who, math.inf))):
+        times, label = figures(record, "clock"), f"`{record['case']}`"
+        for who in sorted(record["contenders"], key=lambda who: (not is_ours(who), times[who])):
             own = record["contenders"][who]
-            clock, time = (_number(own.get(figure), 1000) for figure in ("clock", "time"))
-            rows.append([label, title(who), clock, time, _whole(own.get("mib")), _whole(own.get("cold"))])
+            clock, time = (_number(own[figure], 1000) for figure in ("clock", "time"))
+            rows.append([label, title(who), clock, time, _whole(own["mib"]), _whole(own["cold"])])
             label = ""
     return rows
-
-
-def _compared(record: Record) -> str:
-    return "clock" if "clock" in record["contenders"]["fusion"] else "time"
 
 
 def _headline(records: Sequence[Record]) -> Rows:
     rows = [["on {gpu}", "unit", "fusion", "Inductor", "best other"]]
     for record in records:
-        (label, batch), figure = HEADLINE[record["case"]], _compared(record)
-        times = figures(record, figure)
+        (label, batch), times = HEADLINE[record["case"]], figures(record, "clock")
         cells = {
             who: _whole(batch * 1e6 / time) if batch else _number(time, 1000) for who, time in times.items()
         }
         for who in (others := [who for who in times if not is_ours(who)]):
             cells[who] += f" ({times[who] / times['fusion']:.2f}×)"
-        best = ""
-        # These cases of `generate` have no peer. Elsewhere, the best is not known until the peers have run.
-        if others if batch else set(others) - {"inductor"}:
-            fastest = min(others, key=times.__getitem__)
-            best = f"{cells[fastest]}: {title(fastest)}"
-        unit = ("tokens/s" if batch else "ms") + " of GPU time" * (figure == "time")
-        rows.append([label, unit, cells["fusion"], cells.get("inductor", ""), best])
+        best = min(others, key=times.__getitem__)
+        unit = "tokens/s" if batch else "ms"
+        rows.append(
+            [label, unit, cells["fusion"], cells.get("inductor", ""), f"{cells[best]}: {title(best)}"]
+        )
     return rows
 
 
-def _sweep(stored: Stored) -> str:
-    def rows(records: Sequence[Record]) -> Rows:
-        ratios = [
-            times["fusion"] / times["inductor"] for times in map(figures, records) if "inductor" in times
-        ]
-        found = (min(ratios), statistics.geometric_mean(ratios), max(ratios))
-        return [
-            ["blocks on {gpu}", "least", "geometric mean", "most"],
-            [str(len(ratios)), *(f"{ratio:.2f}" for ratio in found)],
-        ]
-
-    return _by_gpu([name for name in stored if name.startswith(SWEEP)], stored, rows)
+def _sweep(records: Sequence[Record]) -> Rows:
+    ratios = [times["fusion"] / times["inductor"] for times in map(figures, records)]
+    found = (min(ratios), statistics.geometric_mean(ratios), max(ratios))
+    return [
+        ["blocks on {gpu}", "least", "geometric mean", "most"],
+        [str(len(ratios)), *(f"{ratio:.2f}" for ratio in found)],
+    ]
 
 
 def _runs(stored: Stored) -> str:
@@ -216,8 +184,6 @@ def _runs(stored: Stored) -> str:
     lines = [f"The figures are for PyTorch {versions}."]
     if missing := len(SHOWN) - len(records):
         lines.append(f"{missing} of the {len(SHOWN)} cases have not been measured, and have no row.")
-    if len(codes := {record.get("code") for record in records}) > 1 or None in codes:
-        lines.append("The rows were measured on several versions of the backend.")
-    if None in codes:
-        lines.append(_EARLIER_METHOD)
+    if (count := len({record["code"] for record in records})) > 1:
+        lines.append(f"The rows come from {count} versions of the backend's code.")
     return " ".join(lines)

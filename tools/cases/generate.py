@@ -1,7 +1,6 @@
 """Whole calls of `generate`: greedy, after a prompt, with random weights. A time is that of one new token.
 
 Inductor is what `generate` does by itself over a static cache. Ours is `hf.compile(model)`.
-FlexAttention does not take part: over a static cache, `transformers` 5.17 gives it a mask that is one token off.
 """
 
 from __future__ import annotations
