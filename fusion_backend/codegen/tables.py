@@ -64,24 +64,24 @@ def _shuffled(tile: Tile, variable: str, entries: dict[str, Term], shape: list[i
         held = chosen
     asm += [f"shfl.sync.idx.b32 $0, {held[0]}, $1, 31, -1;"]
     pieces = [" ".join(asm[at : at + 3]) for at in range(0, len(asm), 3)]
+    pieces[0] = "{ " + pieces[0]
+    pieces[-1] += " }"
+    names, code = f"({', '.join(entries)}{',' * (len(entries) == 1)})", f"{variable}_code"
+    # The assembly has no name, because a second pass repeats these lines, and Triton defines a constant only once.
     return [
         f"{variable} = [\n    {load}\n    for {place} in {places}\n]",
         f"# Lane i of a warp picks entry i % {size} (0xca is a ? b : c), and a code names the lane to read.",
         f"# So only a code's lowest {size.bit_length() - 1} bits count, and the others need no mask.",
-        f"{variable}_shuffle: tl.constexpr = (",
-        *(
-            f'    "{"{" * (at == 0)} {piece}{" }" * (at == len(pieces) - 1)}"'
-            for at, piece in enumerate(pieces)
-        ),
-        ")",
         tile.assign(
             **{entry: tm.cast(_position(read, size), torch.int32) for entry, read in entries.items()}
         ),
-        *(
-            f'{entry} = tl.inline_asm_elementwise({variable}_shuffle, "=r" + ",r" * {size + 1}, '
-            f"[{entry}] + {variable}, tl.float32, is_pure=True, pack=1)"
-            for entry in entries
-        ),
+        f"{names} = [",
+        "    tl.inline_asm_elementwise(",
+        "\n".join(f'        " {piece}"' for piece in pieces) + ",",
+        f'        "=r" + ",r" * {size + 1}, [{code}] + {variable}, tl.float32, is_pure=True, pack=1,',
+        "    )",
+        f"    for {code} in {names}",
+        "]",
     ]
 
 

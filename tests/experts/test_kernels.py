@@ -69,3 +69,11 @@ def test_interleaved_biases_are_summed_in_one_pass_over_whole_rows():
     sources = [own.kernel.source for own in launched if own.kernel.name == "experts_bias_grad"]
     [of_first_product] = [source for source in sources if "total_grad" in source]
     assert "tl.load(total_grad + place * 128 + column)" in of_first_product
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("width", [64, 256])
+def test_a_table_compiles_in_both_passes_of_a_float32_product(width):
+    block = ExpertBlock(3, 2, width, 32, "gpt_oss", "mxfp4", torch.float32)
+    binaries = compile_kernels(lambda: launch(block, 9))
+    assert any(binary.kernel.source.count("shfl.sync.idx") > 1 for binary in binaries)
