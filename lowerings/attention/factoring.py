@@ -25,7 +25,7 @@ from fusion_backend.lowerings.attention.segment import (
     Segment,
     accumulator_of,
     codes_of,
-    key_scale,
+    key_factor,
     product_at,
     sum_of,
 )
@@ -49,9 +49,8 @@ def factored(segment: Segment, result: Term) -> tuple[Segment, Term, Term | None
             left = _times(key.left, addend.by_element)
             if addend.codes:
                 keys[which] = CacheProduct(left, addend.codes, key.axis, key.dtype, cancels=len(addends) > 1)
-                parts.append(_times(product_at(which), key_scale(addend.by_token, segment.token)))
-            else:
-                parts.append(_times(tm.reduce("sum", [key.axis], left), addend.by_token))
+            total = product_at(which) if addend.codes else tm.reduce("sum", [key.axis], left)
+            parts.append(_times(total, key_factor(addend.by_token, segment.token)))
         score = _replaced(score, product_at(which), parts)
     values, factors = segment.values, list(segment.factors)
     addends, parts = _addends(values, segment.token), []

@@ -126,7 +126,7 @@ def _op(
     ks, vs = (Buffer(name, k.shape[:3], torch.float32) for name in ("key_scales", "value_scales"))
     used = Buffer("used", (batch.size,), lengths)
 
-    score = segment.product_at(0) * scale * segment.key_scale(ks[batch, token, head], token)
+    score = segment.product_at(0) * scale * segment.key_factor(ks[batch, token, head], token)
     cache = Segment(
         name="",
         token=token,

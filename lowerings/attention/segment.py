@@ -55,12 +55,13 @@ def codes_of(operand: Term) -> Term | None:
     return operand if operand.op == "read" and operand.dtype in CODES else None
 
 
-def key_scale(scale: Term, token: Axis) -> Term:
-    """A factor of quantised keys, to be applied after their product with the query. It is NaN where it was infinite.
+def key_factor(factor: Term, token: Axis) -> Term:
+    """A scale or an offset of quantised keys, to be applied after their product with the query.
 
     Inside the product an infinity makes NaN. After it, it could make a score of -inf, and so hide its token.
+    So `x * 0 + x` turns an infinity into NaN, and leaves other numbers as they are.
     """
-    return scale * 0.0 + scale if token in scale.free and scale.dtype.is_floating_point else scale
+    return factor * 0.0 + factor if token in factor.free and factor.dtype.is_floating_point else factor
 
 
 @dataclass(frozen=True)

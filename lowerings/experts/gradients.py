@@ -50,7 +50,7 @@ def of_inputs(
 
     @functools.cache
     def column_sums(rows: Buffer) -> Tensor:
-        """Of all columns at once. Two biases may each have every other one, and loads with a stride are slow."""
+        """Sums each expert's whole rows. Interleaved biases share this pass, and so need no strided loads."""
         every = Axis(layer.down.summed.name, rows.shape[1])
         return summed({every: rows[routes.place, every]}, torch.float32)
 

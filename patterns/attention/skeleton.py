@@ -12,7 +12,7 @@ from fusion_backend.ir import index as ix
 from fusion_backend.ir import term as tm
 from fusion_backend.ir.index import Axis
 from fusion_backend.ir.term import Term
-from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, key_scale
+from fusion_backend.lowerings.attention.segment import CacheProduct, Segment, key_factor
 from fusion_backend.matching.skeleton.binding import Binder
 from fusion_backend.matching.skeleton.scopes import SoftmaxScope
 from fusion_backend.matching.unfusable import Unfusable
@@ -94,5 +94,5 @@ class _ScoreScope(SoftmaxScope):
         inner = (tm.substitute(factor, ix.flattened(found.axes, depth)) for factor in as_floats(found.inner))
         outer = as_floats(found.outer)
         if codes.stored(*found.inner):
-            outer = tuple(key_scale(factor, self.token) for factor in outer)
+            outer = tuple(key_factor(factor, self.token) for factor in outer)
         return algebra.Contraction((depth,), tuple(inner), outer)

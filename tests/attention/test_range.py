@@ -65,14 +65,22 @@ def test_the_gradients(queries, keys, values, upstream, device):
         assert_accurate(*tensors, atol=2e-6 * tensors[2].abs().max().item())
 
 
-@pytest.mark.parametrize("name", ["int8", "with_offsets", "with_zero_points", "two_in_a_byte"])
-@pytest.mark.parametrize("scale", [torch.inf, -torch.inf])
-@pytest.mark.quick(2)
-def test_an_infinite_scale_of_a_key_does_not_hide_its_token(name, scale, device):
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("int8", 1),
+        ("two_in_a_byte", 1),
+        *((name, at) for name in ("with_offsets", "with_zero_points") for at in (1, 2)),
+    ],
+)
+@pytest.mark.parametrize("infinity", [torch.inf, -torch.inf])
+@pytest.mark.quick(3)
+def test_an_infinite_scale_or_offset_of_a_key_does_not_hide_its_token(name, part, infinity, device):
     function, q, keys, values, used = tree_map_only(
         torch.Tensor, lambda t: t.to(device), attention_over(name, heads=(16, 2))
     )
-    keys[1][1, 0, 3] = scale
+    keys = [keys[0], *(own.float() for own in keys[1:])]
+    keys[part][1, 0, 3] = infinity
     expected = function(q.cpu(), *tree_map_only(torch.Tensor, torch.Tensor.cpu, (keys, values, used)))
     assert expected[1, :8].isnan().all()
     found = fused(function, ["quantized_attention"])(q, keys, values, used)
