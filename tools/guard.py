@@ -21,7 +21,7 @@ def failures(record: Record, stored: Mapping[str, Record]) -> list[str]:
 def regressions(record: Record, stored: Mapping[str, Record]) -> list[str]:
     """Each of our times is taken over Inductor's, or else over that of the first peer that both runs have."""
     name, now = record["case"], results.figures(record)
-    least = 0.0  # times its stored time, that a time of ours must be to count
+    least = 0.0  # Our time counts only above this multiple of its stored time.
     if name.startswith("sweep/"):
         before, margin = {"fusion": 1.0, "inductor": 1.0}, SWEEP_MARGIN
     elif name not in stored:

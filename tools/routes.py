@@ -55,6 +55,11 @@ def attention(implementation: str) -> Setting:
     return choose
 
 
+def grouped_experts(model: Any) -> None:
+    """Keeps `generate` from swapping the grouped products for `batched_mm`, which copies each token's experts."""
+    model._optimize_model_for_decode = contextlib.nullcontext
+
+
 def liger(model: Any, **kernels: bool) -> None:
     """As Trainer's `use_liger_kernel` does it."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance

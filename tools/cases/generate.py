@@ -93,6 +93,8 @@ def _case(name: str, batch: int, tokens: int = 512, is_static: bool = True) -> C
     settings = {"fusion": [routes.fusion()], "inductor" if is_static else "eager": []}
     if "FLA" in models.MODELS[MODELS[name][0]].peers:
         settings["FLA"] = [routes.fla("generate")]
+    if name == "qwen3-moe":
+        settings["inductor, grouped"] = [routes.grouped_experts]
     return Case(
         f"generate/{name}/{batch}" + "/default_cache" * (not is_static),
         Generate(is_static=False),
