@@ -76,10 +76,21 @@ def _compile(model: PreTrainedModel, return_logits: bool, compile_kwargs: dict[s
     if encoder is None and isinstance(getattr(model, "create_masks_for_generate", None), MaskMaker | None):
         model.create_masks_for_generate = MaskMaker(model, model.forward)
     make_input_hooks_traceable(model)
-    # On a GPU, transformers 5.17 decodes with other code for experts than it trains with.
-    vars(model).pop("_optimize_model_for_decode", None)
+    vars(model).pop("_optimize_model_for_decode", None)  # An earlier call may have set it.
     if model.forward.is_invariant:
-        model._optimize_model_for_decode = contextlib.nullcontext
+        _keep_one_experts_implementation(model)
+
+
+def _keep_one_experts_implementation(model: PreTrainedModel) -> None:
+    """On a GPU, `transformers` swaps the experts' grouped products for code that may round elsewhere.
+
+    5.17 does so in every decode step. 5.27's default, "auto", does so for few tokens on some GPUs.
+    """
+    model._optimize_model_for_decode = contextlib.nullcontext
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config._experts_implementation == "auto":
+            # Not through the setter, which would overwrite the choice in each sub-config.
+            part.config._experts_implementation_internal = "grouped_mm"
 
 
 def _has_head(model: PreTrainedModel) -> bool:

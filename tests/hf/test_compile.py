@@ -9,9 +9,11 @@ import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations import moe
 
 from fusion_backend import hf, listening
 from tests.support.hf import IDS, Toy, cache_of, greedy, model_of, over
+from tests.support.moe_models import moe_model
 from tests.support.running import INTERPRET
 
 pytestmark = pytest.mark.filterwarnings("error:.*not batch invariant")
@@ -189,6 +191,25 @@ def test_under_invariance_decoding_keeps_the_trainers_experts():
     for options, expected in [(INVARIANT, "grouped_mm"), ({}, "batched_mm")]:
         with hf.compile(model, options=options)._optimize_model_for_decode():
             assert model.config._experts_implementation == expected
+
+
+@pytest.mark.skipif(not hasattr(moe, "auto_experts_forward"), reason="this release never chooses by size")
+@pytest.mark.usefixtures("left")
+def test_under_invariance_scoring_keeps_the_trainers_experts_on_a_gpu_without_grouped_products(monkeypatch):
+    # The CPU poses as an A100: that bandwidth, and no kernel for grouped products.
+    monkeypatch.setitem(moe._DEVICE_STRATEGIES, "cpu", lambda _: (2e12, False))
+    model, ids = moe_model("Qwen3Moe"), torch.randint(64, (2, 5))
+    model.model.layers[0].mlp.experts._is_expert_parallel = True  # Its masks round the grouped products.
+    hf.compile(model, options=INVARIANT)
+    with torch.no_grad():
+        scored = model(ids).logits
+    assert torch.equal(scored, model(ids).logits)
+
+
+@pytest.mark.parametrize("chosen", ["eager", "batched_mm"])
+def test_under_invariance_the_users_choice_of_experts_stays(chosen):
+    model = hf.compile(moe_model("Qwen3Moe", experts_implementation=chosen), options=INVARIANT)
+    assert model.config._experts_implementation == chosen
 
 
 def test_bad_arguments_are_named_at_once():
