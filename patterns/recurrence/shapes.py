@@ -17,9 +17,13 @@ _REMEDY = (
     "this looks like linear attention or a state-space layer that Dynamo has traced call by call. Put it in a function "
     "of tensors and wrap that in fusion_backend.recurrence, as hf.compile does with a transformers model's functions."
 )
-_TRANSPOSES = {"transpose", "permute", "getattr", "t"}
+# `x.mT` and its like are a `getattr` in PyTorch 2.11's graphs, and ops of their own in 2.14's.
+_TRANSPOSES = {
+    "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis", "adjoint", "t",
+    "getattr", "mT", "mH", "numpy_T", "matrix_H",
+}  # fmt: skip
 _VIEWS = _TRANSPOSES | {
-    "getitem", "unsqueeze", "squeeze", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "movedim",
+    "getitem", "unsqueeze", "squeeze", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten",
     "expand", "expand_as", "contiguous", "to", "type_as", "float", "clone",
 }  # fmt: skip
 _SCALINGS = _VIEWS | {"mul", "imul", "mul_", "einsum"}

@@ -40,6 +40,30 @@ def test_a_step_is_one_kernel(name, sizes, device, layers, left):
     assert [layer.delta_rule for layer in layers] == ["beta" in names]
 
 
+TRANSPOSES = {
+    "mT": lambda x: x.mT,
+    "mH": lambda x: x.mH,
+    "adjoint": lambda x: x.adjoint(),
+    "transpose": lambda x: x.transpose(-1, -2),
+    "swapaxes": lambda x: x.swapaxes(-1, -2),
+    "swapdims": lambda x: x.swapdims(-1, -2),
+    "movedim": lambda x: x.movedim(-1, -2),
+    "moveaxis": lambda x: x.moveaxis(-1, -2),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSES)
+def test_a_step_fuses_however_it_transposes(name, device, left):
+    transposed = TRANSPOSES[name]
+
+    def function(q, k, v, state):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        state = 0.9 * state + transposed(transposed(v) @ k)
+        return q @ state, state
+
+    assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("name", ["the delta rule", *NEAR])
 def test_a_step_has_eagers_gradients_whatever_it_predicts(name, device, left):
