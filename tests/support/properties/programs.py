@@ -79,7 +79,9 @@ class Program:
             if not isinstance(values[name], torch.Tensor) or not (what := how(graph, node, values, rng)):
                 continue
             module = fx.GraphModule(self.module, graph)
-            if what not in but and _result(_run_and_differentiate, module, self.arguments()) is not None:
+            if what in but or _result(_run_and_differentiate, module, self.arguments()) is None:
+                continue
+            if not _returns_uninitialised_memory(module, self.inputs):
                 self.module = module
                 self.history.append(f"{name}: {what}")
                 return True
@@ -97,6 +99,21 @@ def _run_and_differentiate(module, arguments):
     if live := [result.sum() for result in results if result.requires_grad]:
         sum(live).backward()
     return results
+
+
+def _returns_uninitialised_memory(module, inputs):
+    """Whether the results depend on what `empty_like` and its like hold. Then even eager has no right answer."""
+    empty = {node for node in module.graph.nodes if "empty" in target_name(node)}
+
+    def results(filling):
+        class Filling(fx.Interpreter):
+            def run_node(self, node):
+                value = super().run_node(node)
+                return value.fill_(filling) if node in empty else value
+
+        return Filling(module).run(*_copies(inputs))
+
+    return bool(empty) and not all(map(_is_close, results(0), results(1)))
 
 
 def _result(compute, /, *args, **kwargs):
