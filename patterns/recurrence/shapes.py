@@ -1,4 +1,4 @@
-"""Notices a recurrence that Dynamo has traced call by call, from nothing but the names and sizes of those calls."""
+"""Notices a recurrence that Dynamo has traced call by call, from nothing but the ops and sizes of those calls."""
 
 from __future__ import annotations
 
@@ -6,146 +6,124 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fusion_backend._torch import eager, fake_tensors
-from fusion_backend._torch.fx_nodes import example, target_name
+from fusion_backend._torch import eager
 from fusion_backend.matching import prefilter
-from fusion_backend.matching.graph import Graph
+from fusion_backend.matching.graph import Graph, Value
 from fusion_backend.matching.match import Miss
-from fusion_backend.matching.trace import Trace, tensors_of
 
 _REMEDY = (
     "this looks like linear attention or a state-space layer that Dynamo has traced call by call. Put it in a function "
     "of tensors and wrap that in fusion_backend.recurrence, as hf.compile does with a transformers model's functions."
 )
-# `x.mT` and its like are a `getattr` in PyTorch 2.11's graphs, and ops of their own in 2.14's.
-_TRANSPOSES = {
-    "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis", "adjoint", "t",
-    "getattr", "mT", "mH", "numpy_T", "matrix_H",
-}  # fmt: skip
-_VIEWS = _TRANSPOSES | {
-    "getitem", "unsqueeze", "squeeze", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten",
-    "expand", "expand_as", "contiguous", "to", "type_as", "float", "clone",
-}  # fmt: skip
-_SCALINGS = _VIEWS | {"mul", "imul", "mul_", "einsum"}
-_SUMS = {"add", "iadd", "add_"}
-_PRODUCTS = {"matmul", "bmm", "einsum"}
-_MASKS = {"masked_fill", "tril", "where"}
-_CUTS = {"getitem", "select", "narrow"}
-_NEAR = 24  # calls
+# The pattern `einsum` runs earlier. Its op may have absorbed a scaling before the product, and a sum after it.
+_FUSED_PRODUCT = "fusion.einsum.default"
+_EINSUMS = frozenset({"einsum", _FUSED_PRODUCT})
+_SCALINGS = _EINSUMS | {"mul"}
+_PRODUCTS = _EINSUMS | {"matmul", "bmm"}
+_MASKS = frozenset({"masked_fill", "tril", "where"})
+_TRANSPOSES = frozenset({"transpose", "permute", "t"})
+_CUTS = frozenset({"slice", "select", "index", "unbind", "split", "split_with_sizes", "chunk"})
+_JOINS = frozenset({"cat", "stack"})
+_NEAR = 24  # values
 
 
 def find_unrolled(graph: Graph) -> Iterator[Miss]:
     """One miss at most: the layers of a model would all give the same."""
-    for node in _matrices(graph):
-        name = target_name(node)
-        if (name == "cumsum" and _is_chunks_decay(node)) or (_adds(node) and _is_in_a_loop(node)):
-            yield Miss(graph.value(node), _REMEDY)
+    for value in _matrices(graph):
+        if (value.operations == {"cumsum"} and _is_chunks_decay(value)) or (
+            _adds(value) and _is_in_a_loop(value)
+        ):
+            yield Miss(value, _REMEDY)
             return
 
 
-def state_updates(graph: Graph) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
-    """Each sum that may add `k vᵀ` to a state that the graph is given, with the calls that may read the new state."""
-    for node in _matrices(graph):
-        if target_name(node) in _SUMS and example(node).dim() > 2:
-            is_given = any(state.op in ("placeholder", "get_attr") for state, _ in _updates(node))
-            if is_given and (
-                readers := [reader for reader in _readers(node) if fake_tensors.is_fake(example(reader))]
-            ):
-                yield node, readers
+def state_updates(graph: Graph) -> Iterator[tuple[Value, list[Value]]]:
+    """Each sum that may add `k vᵀ` to a state that the graph is given, with the values that may read the new state."""
+    for value in _matrices(graph):
+        if value.operations == {"add"} and value.fake.dim() > 2:
+            is_given = any(state.is_input for state, _ in _updates(value))
+            if is_given and (readers := _readers(value)):
+                yield value, readers
 
 
 def products_of_steps(graph: Graph) -> set[fx.Node]:
     """The calls that may read a decode step's old or new state. An earlier search leaves them to this family."""
-    sums = [node for node, _ in state_updates(graph)]
-    states = [state for node in sums for state, _ in _updates(node)]
-    return {reader for state in (*sums, *states) for reader in _readers(state)}
+    sums = [value for value, _ in state_updates(graph)]
+    states = [state for value in sums for state, _ in _updates(value)]
+    return {reader.node for state in (*sums, *states) for reader in _readers(state)}
 
 
-def _matrices(graph: Graph) -> Iterator[fx.Node]:
-    for node in graph.trace.nodes:
-        if fake_tensors.is_fake(value := example(node)) and value.is_floating_point() and value.dim() > 1:
-            yield node
+def _matrices(graph: Graph) -> Iterator[Value]:
+    return (value for value in graph if value.dtype.is_floating_point and value.fake.dim() > 1)
 
 
-def _is_chunks_decay(total: fx.Node) -> bool:
+def _is_chunks_decay(total: Value) -> bool:
     """Whether a cumulative sum becomes a masked matrix of decays between positions, which scales a product."""
-    names = {target_name(node) for node in _after(total, _VIEWS | _MASKS | {"sub", "exp"})}
-    scales = bool(names & {"mul", "einsum"})  # The pattern `einsum` may have absorbed the multiplication.
-    return "exp" in names and scales and bool(names & _MASKS)
+    found = {name for value in _after(total, _MASKS | {"sub", "exp"}) for name in value.operations}
+    return "exp" in found and bool(found & _SCALINGS) and bool(found & _MASKS)
 
 
-def _is_in_a_loop(total: fx.Node) -> bool:
+def _is_in_a_loop(total: Value) -> bool:
     """Whether it adds `k vᵀ` to zeros or to this very line's last result, with a key that is cut from a sequence."""
+    line = total.node.meta.get("stack_trace")
     for state, outer in _updates(total):
-        is_earlier = _adds(state) and state.meta.get("stack_trace") == total.meta.get("stack_trace")
-        if (is_earlier or target_name(state) in ("zeros", "new_zeros")) and _readers(state):
-            for factor in outer.all_input_nodes:
-                calls = _since(state, factor)
-                if state not in calls and _CUTS & set(map(target_name, calls)):
+        is_earlier = _adds(state) and state.node.meta.get("stack_trace") == line
+        if (is_earlier or state.operations & {"zeros", "new_zeros"}) and _readers(state):
+            for factor in outer.operands:
+                since = _since(state, factor)
+                is_cut = any(value.operations & _CUTS for value in since)
+                if is_cut and all(value.node is not state.node for value in since):
                     return True
     return False
 
 
-def _updates(total: fx.Node) -> Iterator[tuple[fx.Node, fx.Node]]:
+def _updates(total: Value) -> Iterator[tuple[Value, Value]]:
     """Each pair of a state and an outer product, both as large as `total`, that it may be the sum of."""
-    operands, count = total.all_input_nodes, _count(total)
-    pairs = [operands, operands[::-1]] if len(operands) == 2 else []
-    if _is_fused_product(total):
-        pairs = [[carried, operands[0]] for carried in operands[0].all_input_nodes]
+    pairs = [total.operands, total.operands[::-1]] if len(total.operands) == 2 else []
+    if _FUSED_PRODUCT in total.operations:
+        pairs = [[carried, total] for carried in total.operands]
     for carried, update in pairs:
         for outer in _before(update, _SCALINGS):
-            if _count(outer) == count and _is_outer_product(outer):
-                yield from (
-                    (state, outer)
-                    for state in _before(carried, _SCALINGS | {"sub"})
-                    if _count(state) == count
-                )
+            if outer.count == total.count and _is_outer_product(outer):
+                states = _before(carried, _SCALINGS | {"sub"})
+                yield from ((state, outer) for state in states if state.count == total.count)
 
 
-def _adds(node: fx.Node) -> bool:
-    return target_name(node) in _SUMS or _is_fused_product(node)
+def _adds(value: Value) -> bool:
+    return value.operations in ({"add"}, {_FUSED_PRODUCT})
 
 
-def _is_fused_product(node: fx.Node) -> bool:
-    """Whether it is the result of the pattern `einsum`, which runs earlier and may have absorbed the sum after it."""
-    return Trace.is_element(node) and target_name(node.all_input_nodes[0]) == "einsum"
-
-
-def _is_outer_product(node: fx.Node) -> bool:
-    name, factors = target_name(node), node.all_input_nodes
-    if len(factors) < 2 or name not in _PRODUCTS | {"mul"}:
+def _is_outer_product(value: Value) -> bool:
+    factors = value.operands
+    if len(factors) < 2 or not value.operations & (_PRODUCTS | {"mul"}):
         return False
-    is_over_tokens = name != "mul" and (name == "einsum" or target_name(factors[0]) in _TRANSPOSES)
-    return is_over_tokens or all(_count(factor) < _count(node) or _is_expanded(factor) for factor in factors)
+    if value.operations & _EINSUMS or (value.operations & _PRODUCTS and factors[0].operations & _TRANSPOSES):
+        return True  # It may sum over tokens.
+    return all(factor.count < value.count or _is_expanded(factor) for factor in factors)
 
 
-def _is_expanded(node: fx.Node) -> bool:
-    return any(eager.typical(step) == 0 for tensor in tensors_of(node) for step in tensor.stride())
+def _is_expanded(value: Value) -> bool:
+    return any(eager.typical(step) == 0 for step in value.fake.stride())
 
 
-def _readers(state: fx.Node) -> list[fx.Node]:
-    return [node for node in _after(state, _SCALINGS) if target_name(node) in _PRODUCTS | {"sum"}]
+def _readers(state: Value) -> list[Value]:
+    return [value for value in _after(state, _SCALINGS) if value.operations & (_PRODUCTS | {"sum"})]
 
 
-def _since(start: fx.Node, end: fx.Node) -> list[fx.Node]:
-    return prefilter.nearby([end], lambda node: node.all_input_nodes if node > start else ())
+def _since(start: Value, end: Value) -> list[Value]:
+    return prefilter.nearby([end], lambda value: value.operands if value.position > start.position else ())
 
 
-def _after(start: fx.Node, through: set[str]) -> list[fx.Node]:
-    return prefilter.nearby(start.users, lambda node: node.users if _is_among(node, through) else (), _NEAR)
+def _after(start: Value, through: frozenset[str]) -> list[Value]:
+    return prefilter.nearby(start.users, lambda value: value.users if _passes(value, through) else (), _NEAR)
 
 
-def _before(start: fx.Node, through: set[str]) -> list[fx.Node]:
-    return prefilter.nearby(
-        [start], lambda node: node.all_input_nodes if _is_among(node, through) else (), _NEAR
-    )
+def _before(start: Value, through: frozenset[str]) -> list[Value]:
+    return prefilter.nearby([start], lambda value: value.operands if _passes(value, through) else (), _NEAR)
 
 
-def _is_among(node: fx.Node, names: set[str]) -> bool:
-    """A `cat` of one tensor, as einops's `pack` makes, is a copy."""
-    name = target_name(node)
-    return ("clone" if name == "cat" and len(node.all_input_nodes) == 1 else name) in names
-
-
-def _count(node: fx.Node) -> int:
-    return sum(eager.typical(tensor.numel()) for tensor in tensors_of(node))
+def _passes(value: Value, through: frozenset[str]) -> bool:
+    """Whether it is a view, a copy or a cast of one tensor, or else one of the ops in `through`."""
+    if not value.operations:  # Either the call returns its operand, or what it does is not known.
+        return value.is_view
+    return prefilter.only(value, through) and not (value.operations & _JOINS and len(value.operands) > 1)

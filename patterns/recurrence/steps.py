@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir import algebra
@@ -36,22 +35,22 @@ _FORM = (
 
 
 def find_steps(graph: Graph) -> Iterator[Match | Miss]:
-    for node, readers in shapes.state_updates(graph):
-        batch, *others = graph.value(node).shape
+    for total, readers in shapes.state_updates(graph):
+        batch, *others = total.shape
         fixed = {symbol for size in others for symbol in size.free_symbols}
-        new = graph.assuming_static(but=batch.free_symbols - fixed).value(node)
+        new = graph.assuming_static(but=batch.free_symbols - fixed).value(total.node)
         try:
             yield _match(new, readers)
         except Unfusable as error:
             yield Miss(new, str(error))
 
 
-def _match(new: Value, readers: Sequence[fx.Node]) -> Match:
+def _match(new: Value, readers: Sequence[Value]) -> Match:
     if len(new.shape) > 4 or not all(1 < size <= LARGEST_HEAD for size in new.shape[-2:]):
         raise Unfusable(
             f"its state is not [batch, heads, channels, channels], with 2 to {LARGEST_HEAD} channels."
         )
-    for out in map(new.graph.value, readers):
+    for out in (new.graph.value(reader.node) for reader in readers):
         if new.dtype not in FLOATS or out.dtype not in FLOATS:
             raise Unfusable("its state or its result is not bfloat16, float16 or float32.")
         for key, column in (new.axes[-2:], new.axes[:-3:-1]):

@@ -64,6 +64,29 @@ def test_a_step_fuses_however_it_transposes(name, device, left):
     assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
 
 
+MOVES = {
+    "type": lambda x: x.type(torch.float32),
+    "type_as": lambda x: x.type_as(x),
+    "bfloat16": lambda x: x.bfloat16(),
+    "half": lambda x: x.half(),
+    "broadcast_to": lambda x: x.broadcast_to(x.shape),
+    "narrow": lambda x: x.narrow(0, 0, x.shape[0]),
+    "tile": lambda x: x.tile(1, 1, 1, 1),
+    "ravel": lambda x: x.ravel().view(x.shape),
+    "cat": lambda x: torch.cat([x]),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_step_fuses_through_any_view_copy_or_cast(name, device, left):
+    def function(q, k, v, state):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        state = 0.9 * state + MOVES[name](k.mT @ v)
+        return q @ state, state
+
+    assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("name", ["the delta rule", *NEAR])
 def test_a_step_has_eagers_gradients_whatever_it_predicts(name, device, left):
