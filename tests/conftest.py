@@ -2,6 +2,7 @@ import collections
 import contextlib
 import gc
 import os
+import sys
 
 # Inductor's vectorised C++ takes twice as long to compile, and the tests' tensors are tiny.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
@@ -16,6 +17,11 @@ from tests.support.sampling import sampled
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, default=0, help="the seed that picks the cases of `quick` tests")
+
+
+def pytest_sessionstart():
+    """Tests compare with the models' own code. `transformers` would call an installed flash-linear-attention."""
+    sys.modules["fla"] = None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects

@@ -35,7 +35,8 @@ def test_every_layer_fuses(name, trains, padded, device):
     model = small_model(name, device).train(trains).requires_grad_(trains)
     tokens, mask = batch(150 if device == "cuda" else 24, padded, device)
     others = [] if device == "cuda" else ["einsum", "experts", "mhc_pre", "mhc_post", "mhc_post_pre"]
-    options = {"fusion.interpret": device == "cpu", "fusion.disable": others}
+    # By default, the cost rule would leave layers this small to Inductor.
+    options = {"fusion.interpret": True, "fusion.disable": others}
     with left_to_inductor(run_eagerly=True) if device == "cpu" else contextlib.nullcontext():
         report = fusion_backend.explain(model, options=options)(tokens, mask)
         actual = results(model, report.output.logits, mask)

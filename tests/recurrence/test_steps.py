@@ -31,7 +31,7 @@ def arguments(names, device, **sizes):
 @pytest.mark.quick(3)
 @pytest.mark.parametrize("sizes", [{}, {"batch": 1, "values": 16}], ids=["batch", "square"])
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_is_one_kernel(name, sizes, device, layers, left):
+def test_a_step_is_one_kernel(name, sizes, device, layers, calls):
     function, names = STEPS[name]
     args = arguments(names, device, **sizes)
     with record_launches() as launched:
