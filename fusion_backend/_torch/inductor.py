@@ -90,7 +90,7 @@ def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _register(custom_op: Any) -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str) -> Any:
-        if _may_inline(op := template_op.lookup(key), tensors):
+        if _may_inline(op := template_op.lookup(key), tensors, sizes):
             stored = [_in_memory(tensor) for tensor in tensors]
             overwrite = in_place.find(op, stored)
             op = overwrite.op if overwrite else op
@@ -114,7 +114,7 @@ def _register(custom_op: Any) -> None:
 @functools.cache
 def _register_updating() -> None:
     def lower(tensors: list[Any], sizes: list[Any], key: str, targets: list[Any]) -> None:
-        if not _may_inline(op := template_op.lookup(key), tensors):
+        if not _may_inline(op := template_op.lookup(key), tensors, sizes):
             lowering.fallback_handler(template_op.UPDATING, add_to_fallback_set=False)(
                 tensors, sizes, key, targets
             )
@@ -128,10 +128,15 @@ def _register_updating() -> None:
     lowering.add_layout_constraint(template_op.UPDATING, lowering.constrain_to_fx_strides)
 
 
-def _may_inline(op: template_op.TemplateOp, tensors: list[Any]) -> bool:
+def _may_inline(op: template_op.TemplateOp, tensors: list[Any], sizes: list[Any]) -> bool:
     """A lowering stays registered, so plain Inductor meets it too."""
     is_ours = cache_keys.is_marked() and tensors[0].get_device().type in INLINE_ON
-    return is_ours and op.has_plan and not config.fx_wrapper
+    return is_ours and op.has_plan and not config.fx_wrapper and all(map(_can_be_passed, sizes))
+
+
+def _can_be_passed(number: Any) -> bool:
+    """Inductor passes a kernel's integer as an int32 unless it is too large, and so fails if it is too small."""
+    return V.graph.sizevars.guard_or_true(sympy.Ge(number, torch.iinfo(torch.int32).min))
 
 
 def _planned(

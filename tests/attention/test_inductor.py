@@ -10,6 +10,7 @@ from fusion_backend.testing import (
     assert_accurate,
     assert_fuses,
     in_float64,
+    interpret,
     record_launches,
     through_inductor,
 )
@@ -120,3 +121,16 @@ def test_no_decoded_copy_is_allocated(name):
         assert_fuses(function, *inputs, patterns=["quantized_attention"], **TOLERANCE)
     assert allocations(modules[-1])
     assert "cpp_fused" not in modules[-1]
+
+
+def test_an_offset_below_int32_is_left_to_the_ops_own_launcher():
+    """Inductor would declare it an int32."""
+
+    def attend(q, k, v, n):
+        return (q @ k.mT / 4 + torch.arange(n, n + 40) % 7).softmax(-1) @ v
+
+    fast, tensors = compiled(attend, dynamic=True), torch.randn(3, 1, 1, 40, 16).unbind()
+    with interpret(), through_inductor() as modules:
+        for n in (-20, -(2**31), -(2**31) - 20):
+            torch.testing.assert_close(fast(*tensors, n), attend(*tensors, n))
+    assert ["attention_tiled_0.run(" in module for module in modules] == [True, False]
