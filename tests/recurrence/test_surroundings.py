@@ -101,4 +101,5 @@ def test_a_state_that_is_detached_by_another_name_is_a_miss(cut, device):
     function = recurrence(stepping(lambda state, t: cut(state)))
     report = explain(function, options=INTERPRET)(*tensors("q k v g beta", length=2, device=device))
     assert "recurrence" not in [match.pattern for match in report.matches]
-    assert "gradients are not the recurrence's" in report.misses[0].reason
+    [miss] = [miss for miss in report.misses if miss.pattern == "recurrence"]
+    assert "gradients are not the recurrence's" in miss.reason
