@@ -17,7 +17,7 @@ from fusion_backend.patterns.einsum import exclusions, fusing, quantised
 from fusion_backend.patterns.experts import calls_of_experts
 from fusion_backend.patterns.indexer import products_of_indexers
 from fusion_backend.patterns.projection import quantised_projections
-from fusion_backend.patterns.recurrence.shapes import products_of_steps
+from fusion_backend.patterns.recurrence.steps import products_of_steps
 from fusion_backend.registry import register_search
 from fusion_backend.skeleton import Bound, Group, Hole, Match, Miss, Sum, skeleton
 

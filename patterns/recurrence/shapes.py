@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torch import fx
-
 from fusion_backend._torch import eager
 from fusion_backend.matching import prefilter
 from fusion_backend.matching.graph import Graph, Value
@@ -41,16 +39,15 @@ def state_updates(graph: Graph) -> Iterator[tuple[Value, list[Value]]]:
     """Each sum that may add `k vᵀ` to a state that the graph is given, with the values that may read the new state."""
     for value in _matrices(graph):
         if value.operations == {"add"} and value.fake.dim() > 2:
-            is_given = any(state.is_input for state, _ in _updates(value))
-            if is_given and (readers := _readers(value)):
+            is_step = any(state.is_input and _is_of_one_token(outer) for state, outer in _updates(value))
+            if is_step and (readers := _readers(value)):
                 yield value, readers
 
 
-def products_of_steps(graph: Graph) -> set[fx.Node]:
-    """The calls that may read a decode step's old or new state. An earlier search leaves them to this family."""
-    sums = [value for value, _ in state_updates(graph)]
-    states = [state for value in sums for state, _ in _updates(value)]
-    return {reader.node for state in (*sums, *states) for reader in _readers(state)}
+def readers_of_states(total: Value) -> list[Value]:
+    """The values that may read the state before or after the update `total`."""
+    states = [total, *(state for state, _ in _updates(total))]
+    return [reader for state in states for reader in _readers(state)]
 
 
 def _matrices(graph: Graph) -> Iterator[Value]:
@@ -100,6 +97,10 @@ def _is_outer_product(value: Value) -> bool:
     if value.operations & _EINSUMS or (value.operations & _PRODUCTS and factors[0].operations & _TRANSPOSES):
         return True  # It may sum over tokens.
     return all(factor.count < value.count or _is_expanded(factor) for factor in factors)
+
+
+def _is_of_one_token(outer: Value) -> bool:
+    return _FUSED_PRODUCT not in outer.operations and not prefilter.contracts(outer)
 
 
 def _is_expanded(value: Value) -> bool:

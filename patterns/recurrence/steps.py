@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusion_backend.arguments import FLOATS
 from fusion_backend.ir import algebra
@@ -43,6 +44,12 @@ def find_steps(graph: Graph) -> Iterator[Match | Miss]:
             yield _match(new, readers)
         except Unfusable as error:
             yield Miss(new, str(error))
+
+
+def products_of_steps(graph: Graph) -> set[fx.Node]:
+    """The calls that read the state of a decode step that fuses. An earlier search leaves them to this family."""
+    steps = [found.at for found in find_steps(graph) if isinstance(found, Match)]
+    return {reader.node for step in steps for reader in shapes.readers_of_states(step)}
 
 
 def _match(new: Value, readers: Sequence[Value]) -> Match:

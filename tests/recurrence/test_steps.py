@@ -10,7 +10,7 @@ from fusion_backend.testing import assert_fuses, record_launches
 from tests.support.recurrence.layers import inductors_modules
 from tests.support.recurrence.spellings import qwen, tensors
 from tests.support.recurrence.steps import DELTA, STEPS, step
-from tests.support.running import assert_gradients, compiled
+from tests.support.running import INTERPRET, assert_gradients, compiled
 
 # The kernel may take these, but must leave what differs to a hole.
 NEAR = {
@@ -105,6 +105,25 @@ def test_another_decay_is_a_miss(kept, device, left):
         lambda *args: step(*args, kept=kept), *arguments(DELTA, device), patterns=[], atol=1e-5
     )
     assert ["exp(g)" in miss.reason for miss in report.misses if miss.pattern == "recurrence"] == [True]
+
+
+UPDATES = {
+    "a projection": lambda x, w: torch.einsum("btr,rc->btc", x, w),
+    "with dropout": lambda x, w: torch.dropout(torch.einsum("btr,rc->btc", x, w), 0.1, False),
+    "of rank one": lambda x, w: x[..., :1] * w[0],
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_contraction_after_a_residual_is_no_step(name, device, left):
+    def function(residual, x, w, z):
+        return torch.einsum("bmk,bnk->mn", residual + UPDATES[name](x, w), z)
+
+    args = [torch.randn(size, device=device) for size in [(3, 20, 16), (3, 20, 8), (8, 16), (3, 24, 16)]]
+    report = fusion_backend.explain(function, options=INTERPRET)(*args)
+    assert "einsum" in [match.pattern for match in report.matches]
+    assert ("recurrence" in [miss.pattern for miss in report.misses]) == (name == "of rank one")
+    torch.testing.assert_close(report.output, function(*args), atol=1e-4, rtol=1e-5)
 
 
 def test_one_dynamic_graph_serves_every_batch(device, left):
