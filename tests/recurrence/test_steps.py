@@ -115,11 +115,11 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
-def test_a_contraction_after_a_residual_is_no_step(name, device, left):
+def test_a_contraction_after_a_residual_is_no_step(name, calls):
     def function(residual, x, w, z):
         return torch.einsum("bmk,bnk->mn", residual + UPDATES[name](x, w), z)
 
-    args = [torch.randn(size, device=device) for size in [(3, 20, 16), (3, 20, 8), (8, 16), (3, 24, 16)]]
+    args = [torch.randn(size) for size in [(3, 20, 16), (3, 20, 8), (8, 16), (3, 24, 16)]]
     report = fusion_backend.explain(function, options=INTERPRET)(*args)
     assert "einsum" in [match.pattern for match in report.matches]
     assert ("recurrence" in [miss.pattern for miss in report.misses]) == (name == "of rank one")
