@@ -24,10 +24,10 @@ HEADLINE = {
     "generate/qwen3-moe/32": ("`generate`, Qwen3-MoE, 6 layers, batch 32", 32),
     "model/qwen3.5/prefill": ("prefill, Qwen3.5, 4 layers", 0),
     "model/qwen3-moe/prefill": ("prefill, Qwen3-MoE, 2 layers", 0),
-    "model/gpt-oss-32/prefill": ("prefill, gpt-oss, 2 layers", 0),
+    "model/gpt-oss-32/prefill": ("prefill, gpt-oss, 2 layers of 32 experts", 0),
     "model/llama-1b/prefill": ("prefill, Llama 1B", 0),
     "model/qwen3-moe/training": ("training, Qwen3-MoE, 2 layers", 0),
-    "model/qwen3/training": ("training, Qwen3, 2 layers", 0),
+    "model/llama-1b/training": ("training, Llama 1B", 0),
     "model/bert/training": ("training, BERT, 2 layers", 0),
 }
 _TRAINED = (
