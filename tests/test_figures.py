@@ -54,7 +54,7 @@ def test_a_run_on_another_kind_of_gpu_replaces_all_figures_or_none():
             ["tokens/s", "16000", "4000 (4.00×)", "4000 (4.00×): Inductor"],
         ),
         (
-            model("model/qwen3/training", fusion=2000, inductor=3000, Liger=1500),
+            model("model/llama-1b/training", fusion=2000, inductor=3000, Liger=1500),
             ["ms", "2", "3 (1.50×)", "1.5 (0.75×): Liger"],
         ),
     ],
