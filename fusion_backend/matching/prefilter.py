@@ -42,6 +42,11 @@ def only(value: Value, operations: frozenset[str] = frozenset()) -> bool:
     return not value.is_input and value.operations - MOVES <= operations
 
 
+def joins_several(value: Value) -> bool:
+    """Whether `value` puts several tensors together. A `cat` of one, as einops's `pack` makes, is only a copy."""
+    return bool(value.operations & {"cat", "stack"}) and len(value.operands) > 1
+
+
 def fills(value: Value) -> bool:
     """Whether `value` is a constant that takes only its shape or its dtype from another, as `zeros_like` does."""
     return bool(value.operations & _FILLS) and only(value, _FILLS)

@@ -21,7 +21,6 @@ _PRODUCTS = _EINSUMS | {"matmul", "bmm"}
 _MASKS = frozenset({"masked_fill", "tril", "where"})
 _TRANSPOSES = frozenset({"transpose", "permute", "t"})
 _CUTS = frozenset({"slice", "select", "index", "unbind", "split", "split_with_sizes", "chunk"})
-_JOINS = frozenset({"cat", "stack"})
 _NEAR = 24  # values
 
 
@@ -127,4 +126,4 @@ def _passes(value: Value, through: frozenset[str]) -> bool:
     """Whether it is a view, a copy or a cast of one tensor, or else one of the ops in `through`."""
     if not value.operations:  # Either the call returns its operand, or what it does is not known.
         return value.is_view
-    return prefilter.only(value, through) and not (value.operations & _JOINS and len(value.operands) > 1)
+    return prefilter.only(value, through) and not prefilter.joins_several(value)

@@ -77,8 +77,7 @@ def _may_repeat(value: Value, count: int, steps: int = 8) -> bool:
     if value.count < count or not steps:
         return True
     repeats = (_may_repeat(operand, count, steps - 1) for operand in value.operands)
-    joins_several = value.operations & {"cat", "stack"} and len(value.operands) > 1
-    if prefilter.only(value) and not joins_several:
+    if prefilter.only(value) and not prefilter.joins_several(value):
         return any(repeats)  # The others may only lend a shape or a dtype, as in `expand_as`.
     return bool(value.operations & prefilter.SCALINGS) and all(repeats)
 
