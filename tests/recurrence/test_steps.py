@@ -40,6 +40,15 @@ def test_a_step_is_one_kernel(name, sizes, device, layers, calls):
     assert [layer.delta_rule for layer in layers] == ["beta" in names]
 
 
+def assert_fuses_with(outer_product, device):
+    def function(q, k, v, state):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        state = 0.9 * state + outer_product(k, v)
+        return q @ state, state
+
+    assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+
+
 TRANSPOSES = {
     "mT": lambda x: x.mT,
     "mH": lambda x: x.mH,
@@ -55,13 +64,7 @@ TRANSPOSES = {
 @pytest.mark.parametrize("name", TRANSPOSES)
 def test_a_step_fuses_however_it_transposes(name, device, left):
     transposed = TRANSPOSES[name]
-
-    def function(q, k, v, state):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        state = 0.9 * state + transposed(transposed(v) @ k)
-        return q @ state, state
-
-    assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+    assert_fuses_with(lambda k, v: transposed(transposed(v) @ k), device)
 
 
 MOVES = {
@@ -79,12 +82,7 @@ MOVES = {
 
 @pytest.mark.parametrize("name", MOVES)
 def test_a_step_fuses_through_any_view_copy_or_cast(name, device, left):
-    def function(q, k, v, state):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        state = 0.9 * state + MOVES[name](k.mT @ v)
-        return q @ state, state
-
-    assert_fuses(function, *arguments("q k v state", device), patterns=["recurrence"], rtol=1e-5, atol=1e-5)
+    assert_fuses_with(lambda k, v: MOVES[name](k.mT @ v), device)
 
 
 @pytest.mark.quick(2)
