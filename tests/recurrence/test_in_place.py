@@ -41,8 +41,11 @@ def last_state_is_returned(step, cache):
     return out, state
 
 
-def check(use, device, length=1, dtype=torch.float32, offset=0):
-    """Checks two steps, between which the cache moves to `offset` in a buffer. Returns whether they were in place."""
+def check(use, device, length=1, dtype=torch.float32):
+    """Checks two steps, between which the cache moves to an odd address. Returns whether they were in place.
+
+    On a GPU it stays aligned unless our kernel alone touches it, because Inductor's kernels need that of a parameter.
+    """
     tensors, options = layer("gated_delta", length, dtype=torch.float32, batch=2, device=device)
     first = tensors.pop("state").to(dtype)
     cache, expected = torch.nn.Parameter(first.clone(), requires_grad=False), first
@@ -51,15 +54,16 @@ def check(use, device, length=1, dtype=torch.float32, offset=0):
         for _ in range(2):
             result = use(lambda state: by_definition(tensors | {"state": state}, options), expected)
             torch.testing.assert_close((function(), cache), (result, expected))
+            in_place = not re.search(r"def recurrence_steps\w*\(.*last_state", modules[0])
+            offset = int(in_place or device == "cpu")
             cache.data = cache.new_empty(offset + cache.numel())[offset:].view_as(cache).copy_(expected)
-    [module] = modules
-    return not re.search(r"def recurrence_steps\w*\(.*last_state", module)
+    assert len(modules) == 1
+    return in_place
 
 
 @pytest.mark.parametrize(("use", "dtype"), [(plain, torch.float32), (transposed, torch.bfloat16)])
 def test_a_step_overwrites_the_cache(use, dtype, device):
-    """Only our kernel then touches the cache. Inductor's would need a parameter to stay aligned."""
-    assert check(use, device, dtype=dtype, offset=1)
+    assert check(use, device, dtype=dtype)
 
 
 @pytest.mark.parametrize("use", [stored_the_other_way, first_state_is_read_later, last_state_is_returned])
